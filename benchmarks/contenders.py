@@ -1,0 +1,180 @@
+"""Each contender turns a workload into a function that yields one shuffled epoch of (x, y) tensors."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import count, pairwise
+from pathlib import Path
+
+import numpy as np
+import torch
+import workloads
+from workloads import BATCH, decode, pad
+
+import raydata_feed as rf
+
+Epoch = Callable[[], Iterable]
+READERS = 2
+SMALL_WINDOW = 64 * 2**20
+"""Less than half of either data set, so that every epoch decodes the files again."""
+
+
+def start_ray() -> None:
+    """Ray as a loader would start it, so that the time to the first batch leaves that out."""
+    from raydata_feed.runtime.session import connect
+
+    connect()
+
+
+def _feed_epochs(workload: str, feed: rf.Feed, readers: int = READERS, **shuffle: int) -> Epoch:
+    if workload == "images":
+        feed = feed.map(lambda row: {"x": decode(row["x"]), "y": row["y"]})
+    loader = feed.shuffle(**shuffle).batch(BATCH[workload]).loader(readers, framework="torch")
+    if workload == "tokens":
+        return lambda: ((batch["x"].pad()[0], batch["y"]) for batch in loader)
+    return lambda: ((batch["x"], batch["y"]) for batch in loader)
+
+
+def feed_from_memory(workload: str, folder: Path, readers: int = READERS) -> Callable[[], Epoch]:
+    if workload == "tokens":
+        ids, offsets, y = workloads.tokens()
+        x = rf.Ragged(ids, offsets)
+    else:
+        x, y = workloads.dense() if workload == "dense" else workloads.images(folder)
+    if readers:
+        start_ray()
+    return lambda: _feed_epochs(workload, rf.from_arrays({"x": x, "y": y}), readers)
+
+
+def feed_from_parquet(workload: str, folder: Path, **shuffle: int) -> Callable[[], Epoch]:
+    start_ray()
+    return lambda: _feed_epochs(workload, rf.read_parquet(folder / workload), **shuffle)
+
+
+class _Rows:
+    """The workload as a data set with `len` and `[i]`."""
+
+    def __init__(self, workload: str, folder: Path) -> None:
+        self.decodes = workload == "images"
+        if workload == "tokens":
+            ids, offsets, self.y = workloads.tokens()
+            self.x = [ids[start:stop] for start, stop in pairwise(offsets.tolist())]
+        else:
+            self.x, self.y = workloads.images(folder) if self.decodes else workloads.dense()
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def __getitem__(self, index: int) -> tuple:
+        return decode(self.x[index]) if self.decodes else self.x[index], self.y[index]
+
+
+def _stack(workload: str, rows: list[tuple]) -> tuple[np.ndarray, np.ndarray]:
+    x, y = zip(*rows, strict=True)
+    return pad(x) if workload == "tokens" else np.array(x), np.array(y)
+
+
+def _tensors(arrays: Iterable[np.ndarray]) -> tuple:
+    return tuple(map(torch.from_numpy, arrays))
+
+
+def _collate(workload: str, rows: list[tuple]) -> tuple:
+    return _tensors(_stack(workload, rows))
+
+
+def dataloader(
+    workload: str, folder: Path, workers: int, numpy_collate: bool = True
+) -> Callable[[], Epoch]:
+    rows = _Rows(workload, folder)
+    if not numpy_collate and workload == "dense":
+        rows = torch.utils.data.TensorDataset(*_tensors((rows.x, rows.y)))
+    loader = torch.utils.data.DataLoader(
+        rows,
+        BATCH[workload],
+        shuffle=True,
+        num_workers=workers,
+        persistent_workers=workers > 0,
+        collate_fn=partial(_collate, workload) if numpy_collate else None,
+    )
+    return lambda: lambda: loader
+
+
+def grain_dataset(workload: str, folder: Path) -> Callable[[], Epoch]:
+    import grain
+
+    rows, seeds = _Rows(workload, folder), count()
+    # Threads only help where the work releases the GIL.
+    options = grain.ReadOptions(2, 8) if workload == "images" else grain.ReadOptions(0, 0)
+
+    def epoch() -> Iterator:
+        shuffled = grain.MapDataset.source(rows).shuffle(next(seeds))
+        batches = shuffled.batch(BATCH[workload], batch_fn=partial(_stack, workload))
+        return map(_tensors, batches.to_iter_dataset(options))
+
+    return lambda: epoch
+
+
+def ray_data(workload: str, folder: Path) -> Callable[[], Epoch]:
+    import ray.data
+
+    start_ray()
+    ray.data.DataContext.get_current().enable_progress_bars = False
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+
+    def tensors(table) -> tuple:
+        x, y = table["x"].combine_chunks(), np.array(table["y"])
+        values = x.flatten().to_numpy()
+        if workload == "dense":
+            return _tensors((values.reshape(len(y), -1).copy(), y))
+        lengths = x.value_lengths().to_numpy()
+        padded = np.zeros((len(y), lengths.max()), np.int32)
+        padded[np.arange(lengths.max()) < lengths[:, None]] = values
+        return _tensors((padded, y))
+
+    def start() -> Epoch:
+        data, size = ray.data.read_parquet(str(folder / workload), shuffle="files"), BATCH[workload]
+        if workload == "images":
+            data = data.map(lambda row: {"x": decode(row["x"]), "y": row["y"]})
+            batches = partial(
+                data.iter_torch_batches, batch_size=size, local_shuffle_buffer_size=512
+            )
+            return lambda: ((batch["x"], batch["y"]) for batch in batches())
+        options = {
+            "batch_size": size,
+            "batch_format": "pyarrow",
+            "local_shuffle_buffer_size": 65536,
+        }
+        return lambda: map(tensors, data.iter_batches(**options))
+
+    return start
+
+
+def numpy_by_hand(workload: str, folder: Path) -> Callable[[], Epoch]:
+    rows, size = _Rows(workload, folder), BATCH[workload]
+
+    def epoch() -> Iterator:
+        order = np.random.default_rng().permutation(len(rows))
+        for start in range(0, len(order), size):
+            index = order[start : start + size]
+            if workload == "dense":
+                yield _tensors((rows.x.take(index, axis=0), rows.y[index]))
+            else:
+                yield _collate(workload, [rows[row] for row in index.tolist()])
+
+    return lambda: epoch
+
+
+EVERY = ("dense", "tokens", "images")
+CONTENDERS = {
+    "raydata_feed, memory": (feed_from_memory, EVERY),
+    "raydata_feed, Parquet": (partial(feed_from_parquet, window_bytes=SMALL_WINDOW), EVERY[:2]),
+    "raydata_feed, Parquet in one window": (feed_from_parquet, EVERY[:2]),
+    "raydata_feed, memory, no reader": (partial(feed_from_memory, readers=0), EVERY[:2]),
+    "DataLoader, 0 workers": (partial(dataloader, workers=0, numpy_collate=False), EVERY[:1]),
+    "DataLoader, 0 workers, NumPy collate": (partial(dataloader, workers=0), EVERY),
+    "DataLoader, 2 workers, NumPy collate": (partial(dataloader, workers=2), EVERY),
+    "DataLoader, 2 workers": (partial(dataloader, workers=2, numpy_collate=False), EVERY[2:]),
+    "Grain": (grain_dataset, EVERY),
+    "Ray Data": (ray_data, EVERY),
+    "NumPy by hand": (numpy_by_hand, EVERY[:2]),
+}

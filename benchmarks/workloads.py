@@ -1,0 +1,75 @@
+"""The benchmarks' data, made from fixed seeds."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+BATCH = {"dense": 256, "tokens": 64, "images": 64}
+ROWS = {"dense": 1_000_000, "tokens": 400_000, "images": 4096}
+ROW_GROUP = 8192
+
+
+def dense(rows: int = ROWS["dense"]) -> tuple[np.ndarray, np.ndarray]:
+    rng = np.random.default_rng(0)
+    return rng.random((rows, 64), np.float32), rng.integers(0, 10, rows)
+
+
+def tokens() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """All ids, their offsets, and a label for each sequence."""
+    rng = np.random.default_rng(0)
+    lengths = np.clip(rng.lognormal(4.4, 0.65, ROWS["tokens"]), 1, 512).astype(np.int64)
+    offsets = np.concatenate([[0], lengths.cumsum()])
+    ids = rng.integers(1, 30_000, offsets[-1], np.int32)
+    return ids, offsets, rng.integers(0, 2, len(lengths))
+
+
+def dense_table(rows: int = ROWS["dense"]) -> pa.Table:
+    x, y = dense(rows)
+    return pa.table({"x": pa.FixedSizeListArray.from_arrays(x.reshape(-1), 64), "y": y})
+
+
+def write_files(workload: str, folder: Path) -> None:
+    """`folder/WORKLOAD` gets four Parquet files."""
+    if workload == "dense":
+        table = dense_table()
+    elif workload == "tokens":
+        ids, offsets, labels = tokens()
+        table = pa.table({"x": pa.ListArray.from_arrays(offsets, ids), "y": labels})
+    else:
+        rows = ROWS["images"]
+        table = pa.table({"x": [_jpeg(seed) for seed in range(rows)], "y": np.arange(rows) % 10})
+    (folder / workload).mkdir()
+    part = len(table) // 4
+    for number in range(4):
+        path = folder / workload / f"{number}.parquet"
+        pq.write_table(table.slice(number * part, part), path, row_group_size=ROW_GROUP)
+
+
+def images(folder: Path) -> tuple[list[bytes], np.ndarray]:
+    table = pq.read_table(folder / "images")
+    return table["x"].to_pylist(), table["y"].to_numpy()
+
+
+def _jpeg(seed: int) -> bytes:
+    from PIL import Image
+
+    coarse = np.random.default_rng(seed).integers(0, 256, (47, 63, 3), np.uint8)
+    file = io.BytesIO()
+    Image.fromarray(coarse).resize((500, 375)).save(file, "JPEG", quality=85)
+    return file.getvalue()
+
+
+def decode(jpeg: bytes) -> np.ndarray:
+    from PIL import Image
+
+    return np.array(Image.open(io.BytesIO(jpeg)).convert("RGB").resize((224, 224)))
+
+
+def pad(rows: list[np.ndarray]) -> np.ndarray:
+    padded = np.zeros((len(rows), max(map(len, rows))), np.int32)
+    for number, row in enumerate(rows):
+        padded[number, : len(row)] = row
+    return padded

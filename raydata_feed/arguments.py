@@ -1,0 +1,48 @@
+"""Checks of the arguments that users pass, with messages that name them."""
+
+import difflib
+import operator
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from raydata_feed.errors import ArgumentError, ArgumentTypeError, UnknownFieldError
+
+
+def whole_number(name: str, value: Any, least: int = 0) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise ArgumentTypeError(f"{name} must be a whole number, not {value!r}")
+    number = operator.index(value)
+    if number < least:
+        raise ArgumentError(f"{name} must be at least {least}, not {number}")
+    return number
+
+
+def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    if value not in choices:
+        raise ArgumentError(f"{name} must be one of {_listed(choices)}, not {value!r}")
+    return str(value)
+
+
+def field_names(name: str, value: Any) -> tuple[str, ...]:
+    """One name or several, as a tuple with no repeats."""
+    names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not names or not all(isinstance(item, str) for item in names):
+        raise ArgumentTypeError(f"{name} must be a list of one or more field names, not {value!r}")
+    if len(set(names)) < len(names):
+        raise ArgumentError(f"{name} names a field twice: {_listed(names)}")
+    return names
+
+
+def require_fields(names: Iterable[str], fields: Collection[str], asker: str, holder: str) -> None:
+    for name in names:
+        if name not in fields:
+            near = difflib.get_close_matches(str(name), list(fields), n=1)
+            raise UnknownFieldError(
+                f"{asker} names {name!r}, but the fields of {holder} are {_listed(fields)}"
+                + (f"; did you mean {near[0]!r}?" if near else "")
+            )
+
+
+def _listed(names: Collection[str], most: int = 30) -> str:
+    shown = ", ".join(map(repr, list(names)[:most]))
+    return shown + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -1,0 +1,1 @@
+"""Field types, columns, batches and their Arrow form."""

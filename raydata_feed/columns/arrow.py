@@ -1,0 +1,221 @@
+"""Columns to Arrow arrays and back, without a copy where the layouts agree."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raydata_feed.columns.build import build, filler
+from raydata_feed.columns.cast import Misfit, Null, checked_text, empty
+from raydata_feed.columns.column import Column, Nested, as_buffer, concat, offsets_of, take
+from raydata_feed.columns.types import Array, Binary, Dense, FieldType, Sequence, Text
+
+_is = pa.types
+_UNITS = ("s", "ms", "us", "ns")
+_ARROW_TYPES: dict[np.dtype[Any], Any] = {
+    **{
+        np.dtype(code): pa.from_numpy_dtype(np.dtype(code))
+        for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
+    },
+    **{np.dtype(f"M8[{unit}]"): pa.timestamp(unit) for unit in _UNITS},
+    **{np.dtype(f"m8[{unit}]"): pa.duration(unit) for unit in _UNITS},
+    np.dtype("M8[D]"): pa.date32(),
+}
+_DTYPES = {
+    **{arrow: dtype for dtype, arrow in _ARROW_TYPES.items()},
+    **{pa.time32(unit): np.dtype(f"m8[{unit}]") for unit in _UNITS[:2]},
+    **{pa.time64(unit): np.dtype(f"m8[{unit}]") for unit in _UNITS[2:]},
+    pa.date64(): np.dtype("M8[ms]"),
+}
+
+
+def to_arrow(column: Column) -> Any:
+    """Dense rows become fixed-size lists, and sequences large lists."""
+    if isinstance(column, Nested):
+        offsets = as_buffer(column.offsets)
+        if column.kind == "sequence":
+            items = to_arrow(column.items)
+            kind = pa.large_list(items.type)
+            return pa.Array.from_buffers(kind, len(column), [None, offsets], children=[items])
+        kind = pa.large_string() if column.kind == "text" else pa.large_binary()
+        data: Any = column.items
+        return pa.Array.from_buffers(kind, len(column), [None, offsets, as_buffer(data)])
+    array = _flat_to_arrow(column.reshape(-1))
+    for axis in range(column.ndim - 1, 0, -1):
+        kind = pa.list_(array.type, column.shape[axis])
+        array = pa.Array.from_buffers(
+            kind, math.prod(column.shape[:axis]), [None], children=[array]
+        )
+    return array
+
+
+def _flat_to_arrow(values: Array) -> Any:
+    kind = _ARROW_TYPES.get(values.dtype)
+    if kind is None:  # Complex numbers and long doubles, for which Arrow has no type.
+        stored = pa.binary(values.itemsize)
+        storage = pa.Array.from_buffers(stored, len(values), [None, as_buffer(values)])
+        return pa.ExtensionArray.from_storage(
+            pa.opaque(stored, str(values.dtype), "numpy"), storage
+        )
+    data = values
+    if _is.is_boolean(kind):
+        data = np.packbits(values, bitorder="little")
+    elif _is.is_date32(kind):
+        data = values.astype(np.int32)
+    return pa.Array.from_buffers(kind, len(values), [None, as_buffer(data)])
+
+
+def field_type(kind: Any) -> FieldType | None:
+    """The field type that holds an Arrow type without loss, if there is one."""
+    if (dtype := _dtype(kind)) is not None:
+        return Dense(dtype)
+    if isinstance(kind, pa.FixedShapeTensorType):
+        dtype = _dtype(kind.value_type)
+        in_order = list(kind.permutation or []) == sorted(kind.permutation or [])
+        return Dense(dtype, tuple(kind.shape)) if dtype is not None and in_order else None
+    if isinstance(kind, pa.BaseExtensionType):
+        return field_type(kind.storage_type)
+    if _is.is_dictionary(kind):
+        return field_type(kind.value_type)
+    if _is.is_string(kind) or _is.is_large_string(kind) or _is.is_string_view(kind):
+        return Text()
+    if kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or _is.is_fixed_size_binary(kind):
+        return Binary()
+    if _is_list(kind) and (item := field_type(kind.value_type)):
+        if _is.is_fixed_size_list(kind) and isinstance(item, Dense):
+            return Dense(item.dtype, (kind.list_size, *item.shape))
+        return Sequence(item)
+    return None
+
+
+def _dtype(kind: Any) -> np.dtype[Any] | None:
+    if isinstance(kind, pa.OpaqueType) and kind.vendor_name == "numpy":
+        try:
+            dtype = np.dtype(kind.type_name)
+        except TypeError:
+            return None
+        fits = dtype.kind in "fcmM" and kind.storage_type == pa.binary(dtype.itemsize)
+        return dtype if fits else None
+    if isinstance(kind, pa.BaseExtensionType) or _is.is_nested(kind):
+        return None
+    return _DTYPES.get(pa.timestamp(kind.unit) if _is.is_timestamp(kind) else kind)
+
+
+def _is_list(kind: Any) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def from_arrow(array: Any, fill: Any = None, *, trusted: bool = False) -> Column:
+    """The column of an array for which `field_type` has an answer. `fill` replaces its nulls."""
+    kind = array.type
+    target = field_type(kind)
+    assert target is not None
+    if not len(array):
+        return empty(target)
+    if isinstance(array, pa.ChunkedArray):
+        return _from_chunks(array, fill)
+    if _is.is_dictionary(kind):
+        return from_arrow(array.dictionary_decode(), fill)
+    if array.null_count:
+        return _fill_nulls(array, target, fill)
+    if (dtype := _dtype(kind)) is not None:
+        return _flat_from_arrow(array, dtype)
+    if isinstance(kind, pa.BaseExtensionType):
+        stored: Any = from_arrow(array.storage, fill)
+        return stored.reshape(len(array), *target.shape) if isinstance(target, Dense) else stored
+    if not _is_list(kind):
+        strings = _strings_from_arrow(array, isinstance(target, Text))
+        return strings if trusted or strings.kind == "binary" else checked_text(strings)
+    if _is.is_fixed_size_list(kind):
+        offsets = (np.arange(len(array) + 1) + array.offset) * kind.list_size
+    else:
+        offsets = _offsets(array, np.int64 if _is.is_large_list(kind) else np.int32)
+    first, last = int(offsets[0]), int(offsets[-1])
+    offsets = offsets - first if first else offsets
+    try:
+        items: Any = from_arrow(array.values.slice(first, last - first), fill, trusted=trusted)
+    except Misfit as misfit:
+        raise misfit.within(offsets) from None
+    if isinstance(target, Dense):
+        return np.reshape(items, (len(array), *target.shape))
+    return Nested("sequence", offsets, items)
+
+
+def _from_chunks(array: Any, fill: Any) -> Column:
+    columns: list[Column] = []
+    for chunk in array.chunks:
+        try:
+            columns.append(from_arrow(chunk, fill))
+        except Misfit as misfit:
+            raise type(misfit)(misfit.row + sum(map(len, columns)), misfit.found) from None
+    return concat(columns)
+
+
+def _fill_nulls(array: Any, target: FieldType, fill: Any) -> Column:
+    valid = _flat_from_arrow(array.is_valid(), np.dtype(bool))
+    first_null = int(valid.argmin())
+    value = None if fill is None else filler(target, fill)
+    if value is None:
+        raise Null(first_null, "a null")
+    try:
+        stand_in = build([value], target)
+    except Misfit:
+        raise Misfit(first_null, f"the fill_null value {fill!r}") from None
+    try:
+        present = from_arrow(array.drop_null(), fill)
+    except Misfit as misfit:
+        raise type(misfit)(int(np.flatnonzero(valid)[misfit.row]), misfit.found) from None
+    return take(concat([stand_in, present]), np.cumsum(valid) * valid)
+
+
+def _flat_from_arrow(array: Any, dtype: np.dtype[Any]) -> Array:
+    data, start, stop = array.buffers()[1], array.offset, array.offset + len(array)
+    if dtype.kind == "b":
+        bits = np.unpackbits(np.frombuffer(data, np.uint8), count=stop, bitorder="little")
+        return bits[start:].view(bool)
+    if _is.is_date32(array.type) or _is.is_time32(array.type):
+        return np.frombuffer(data, np.int32, stop)[start:].astype(dtype)
+    return np.frombuffer(data, dtype, stop)[start:]
+
+
+def _offsets(array: Any, dtype: type) -> Array:
+    offsets: Array = np.frombuffer(array.buffers()[1], dtype, array.offset + len(array) + 1)
+    return offsets[array.offset :].astype(np.int64, copy=False)
+
+
+def _strings_from_arrow(array: Any, text: bool) -> Nested:
+    large = pa.large_string() if text else pa.large_binary()
+    array = array if array.type == large else array.cast(large)
+    offsets = _offsets(array, np.int64)
+    data = np.frombuffer(array.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]]
+    return Nested("text" if text else "binary", offsets - offsets[0], data)
+
+
+def leaves(name: str, array: Any) -> Iterator[tuple[str, Any]]:
+    """A struct's members as `name.member`, also inside lists and maps. Other arrays as they are."""
+    if not _holds_struct(array.type):
+        yield name, array
+        return
+    if isinstance(array, pa.ChunkedArray):
+        array = array.combine_chunks()
+    kind = array.type
+    if _is.is_struct(kind):
+        for member, values in zip(kind, array.flatten(), strict=True):
+            yield from leaves(f"{name}.{member.name}", values)
+        return
+    if _is.is_map(kind):
+        array = array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field])))
+    import pyarrow.compute as pc
+
+    lengths = from_arrow(pc.list_value_length(array), 0)
+    offsets = to_arrow(offsets_of(lengths))
+    for leaf, values in leaves(name, array.flatten()):
+        yield leaf, pa.LargeListArray.from_arrays(offsets, values, mask=array.is_null())
+
+
+def _holds_struct(kind: Any) -> bool:
+    if _is.is_struct(kind) or _is.is_map(kind):
+        return True
+    return _is_list(kind) and _holds_struct(kind.value_type)

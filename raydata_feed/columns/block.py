@@ -1,0 +1,107 @@
+"""`Block`: the rows that a task takes and returns, which travel between processes as Arrow."""
+
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raydata_feed.columns.arrow import from_arrow, to_arrow
+from raydata_feed.columns.column import Columns, Nested, concat, cut, take, values_of
+from raydata_feed.columns.fit import Sample
+from raydata_feed.columns.types import Array
+from raydata_feed.pickling import dumps_each
+
+_LOOSE = "\0samples"
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    columns: Columns
+    ids: Array
+
+    @classmethod
+    def loose(cls, samples: Iterable[Sample], ids: Array, maker: str) -> "Block":
+        """Samples on their way from one per-row function to the next, which need fit no schema."""
+        return cls({_LOOSE: pickled(samples, f"a sample from {maker}")}, ids)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Built from the columns' own rows, so a block cut from a larger one does not carry it.
+        arrays = [to_arrow(column) for column in (self.ids, *self.columns.values())]
+        return _from_record_batch, (pa.RecordBatch.from_arrays(arrays, ["", *self.columns]),)
+
+    @property
+    def nbytes(self) -> int:
+        return self.ids.nbytes + sum(column.nbytes for column in self.columns.values())
+
+    def take(self, rows: Array) -> "Block":
+        columns = {name: take(column, rows) for name, column in self.columns.items()}
+        return Block(columns, self.ids[rows])
+
+    def cut(self, start: int, stop: int) -> "Block":
+        columns = {name: cut(column, start, stop) for name, column in self.columns.items()}
+        return Block(columns, self.ids[start:stop])
+
+    def where(self, keep: Array) -> "Block":
+        return self if keep.all() else self.take(np.flatnonzero(keep))
+
+    def samples(self) -> Iterator[Sample]:
+        """A fresh dict for each row, which its user may change."""
+        if (loose := self.columns.get(_LOOSE)) is not None:
+            return map(pickle.loads, values_of(loose))
+        if not self.columns:
+            return ({} for _ in range(len(self)))
+        names = list(self.columns)
+        rows = zip(*map(values_of, self.columns.values()), strict=True)
+        return (dict(zip(names, row, strict=False)) for row in rows)
+
+
+def _from_record_batch(batch: Any) -> Block:
+    ids: Any
+    ids, *columns = (from_arrow(array, trusted=True) for array in batch.columns)
+    return Block(dict(zip(batch.schema.names[1:], columns, strict=True)), ids)
+
+
+def pickled(values: Iterable[Any], what: str) -> Nested:
+    data, offsets = dumps_each(values, what)
+    return Nested("binary", np.array(offsets, np.int64), np.frombuffer(data, np.uint8))
+
+
+def join(blocks: Sequence[Block]) -> Block:
+    blocks = [block for block in blocks if len(block)] or blocks[:1]
+    if len(blocks) < 2:
+        return blocks[0] if blocks else Block({}, np.zeros(0, np.int64))
+    columns = {
+        name: concat([block.columns[name] for block in blocks]) for name in blocks[0].columns
+    }
+    return Block(columns, np.concatenate([block.ids for block in blocks]))
+
+
+def gather(offsets: Array, rows: Array, fetch: Callable[[int, Array], Block]) -> Block:
+    """The given rows of several parts, as if they were joined; `fetch` takes rows from one part."""
+    if len(offsets) == 2:
+        return fetch(0, rows)
+    # A small type makes the stable sort a radix sort.
+    parts = (np.searchsorted(offsets, rows, "right") - 1).astype(np.min_scalar_type(len(offsets)))
+    in_order = bool((parts[1:] >= parts[:-1]).all())
+    order = np.argsort(parts, kind="stable")
+    rows = rows[order]
+    bounds = np.searchsorted(parts[order], np.arange(len(offsets))).tolist()
+    joined = join(
+        [
+            fetch(part, rows[start:stop] - offsets[part])
+            for part, (start, stop) in enumerate(pairwise(bounds))
+            if stop > start
+        ]
+    )
+    if in_order:
+        return joined
+    back = np.empty_like(order)
+    back[order] = np.arange(len(order))
+    return joined.take(back)

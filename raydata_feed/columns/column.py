@@ -1,0 +1,112 @@
+"""Columns as the engine holds them, and the vectorised operations on them.
+
+A column is never written to: it may be a user's own array, or lie in the object store.
+"""
+
+from collections.abc import Sequence as SequenceOf
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+
+from raydata_feed.columns.types import Array, Binary, Dense, FieldType, Sequence, Text
+
+
+@dataclass(frozen=True, eq=False)
+class Nested:
+    """Rows of varying length. `offsets` runs from 0 to `len(items)`. Strings' items are uint8."""
+
+    kind: Literal["sequence", "text", "binary"]
+    offsets: Array
+    items: "Column"
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def nbytes(self) -> int:
+        return self.offsets.nbytes + self.items.nbytes
+
+    @cached_property
+    def byte_offsets(self) -> Array:
+        """The offsets in bytes, where the items are dense."""
+        width = self.items.nbytes // max(len(self.items), 1)
+        return self.offsets if width == 1 else self.offsets * width
+
+
+Column = Array | Nested
+Columns = dict[str, Column]
+
+
+def offsets_of(lengths: Any) -> Array:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def type_of(column: Column) -> FieldType:
+    if not isinstance(column, Nested):
+        return Dense(column.dtype, column.shape[1:])
+    if column.kind == "sequence":
+        return Sequence(type_of(column.items))
+    return Text() if column.kind == "text" else Binary()
+
+
+def cut(column: Column, start: int, stop: int) -> Column:
+    """Rows `start` to `stop`, as a view."""
+    if not isinstance(column, Nested):
+        return column[start:stop]
+    offsets = column.offsets[start : stop + 1]
+    first = int(offsets[0])
+    return Nested(column.kind, offsets - first, cut(column.items, first, int(offsets[-1])))
+
+
+def take(column: Column, rows: Array) -> Column:
+    """A copy of the given rows."""
+    if not isinstance(column, Nested):
+        return column.take(rows, axis=0)
+    starts = column.offsets[rows]
+    lengths = column.offsets[rows + 1] - starts
+    offsets = offsets_of(lengths)
+    items = column.items
+    if isinstance(items, Nested) or not items.size or not offsets[-1]:
+        inner = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+        return Nested(column.kind, offsets, take(items, inner))
+    # As binary values Arrow copies each row whole, four times as fast as its take on lists.
+    buffers = [None, as_buffer(column.byte_offsets), as_buffer(items)]
+    strings = pa.Array.from_buffers(pa.large_binary(), len(column), buffers)
+    index = pa.Array.from_buffers(pa.int64(), len(rows), [None, as_buffer(rows.astype(np.int64))])
+    taken = np.frombuffer(strings.take(index).buffers()[2], items.dtype)
+    return Nested(column.kind, offsets, taken.reshape(-1, *items.shape[1:]))
+
+
+def concat(columns: SequenceOf[Any]) -> Column:
+    """Columns of one type, joined."""
+    first = columns[0]
+    if len(columns) == 1:
+        return first  # type: ignore[no-any-return]
+    if not isinstance(first, Nested):
+        return np.concatenate(columns)
+    offsets = offsets_of(np.concatenate([np.diff(column.offsets) for column in columns]))
+    return Nested(first.kind, offsets, concat([column.items for column in columns]))
+
+
+def as_buffer(array: Array) -> Any:
+    return pa.py_buffer(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+
+
+def values_of(column: Column) -> Any:
+    """The rows as a user's function sees them: an indexable of values that share nothing."""
+    if not isinstance(column, Nested):
+        return column.copy()
+    bounds = pairwise(column.offsets.tolist())
+    if column.kind == "sequence":
+        items = values_of(column.items)
+        return [items[start:stop] for start, stop in bounds]
+    data = memoryview(column.items)  # type: ignore[arg-type]
+    if column.kind == "text":
+        return [str(data[start:stop], "utf-8") for start, stop in bounds]
+    return [bytes(data[start:stop]) for start, stop in bounds]

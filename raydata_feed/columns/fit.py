@@ -1,0 +1,235 @@
+"""Whatever users and files hold, fitted to a schema, with errors that name field, row and fix."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raydata_feed.arguments import require_fields
+from raydata_feed.columns.arrow import field_type, from_arrow, leaves
+from raydata_feed.columns.build import build
+from raydata_feed.columns.cast import Misfit, Null, cast
+from raydata_feed.columns.column import Column, Columns, Nested, cut, type_of, values_of
+from raydata_feed.columns.infer import as_array, infer, widen
+from raydata_feed.columns.ragged import Ragged
+from raydata_feed.columns.types import (
+    DENSE_KINDS,
+    Dense,
+    FieldType,
+    Schema,
+    Sequence,
+    Text,
+    declared_schema,
+)
+from raydata_feed.errors import ArgumentTypeError, SchemaError
+
+Sample = dict[str, Any]
+NameRow = Callable[[int], str]
+"""Says where the row at an index of the columns came from, such as "row 412"."""
+
+
+@dataclass(frozen=True)
+class Declared:
+    """A user's `schema=` and `fill_null=`."""
+
+    types: Schema = field(default_factory=dict)
+    fills: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, schema: Any, fill_null: Any = None) -> "Declared":
+        if not isinstance(fill_null, Mapping | None):
+            raise ArgumentTypeError(f"fill_null must be a dict of name to value, not {fill_null!r}")
+        return cls(declared_schema(schema), dict(fill_null or {}))
+
+    def __bool__(self) -> bool:
+        return bool(self.types or self.fills)
+
+    def __repr__(self) -> str:
+        return repr((sorted(self.types.items()), sorted(self.fills.items())))
+
+    def require_in(self, fields: Iterable[str], holder: str) -> None:
+        fields = list(fields)
+        require_fields(self.types, fields, "schema=", holder)
+        require_fields(self.fills, fields, "fill_null=", holder)
+
+
+def schema_of_samples(
+    first: Sample | None, seen: Schema, declared: Declared, holder: str
+) -> Schema:
+    """The fields of the first sample, with the declared types or else those `seen`."""
+    if first is None:
+        return dict(declared.types)
+    names = dict.fromkeys([*first, *declared.fills])
+    _require_names(names, holder)
+    require_fields(declared.types, names, "schema=", holder)
+    return {name: declared.types.get(name) or seen[name] for name in names}
+
+
+def fit_samples(samples: list[Sample], schema: Schema, declared: Declared, row: NameRow) -> Columns:
+    for index, sample in enumerate(samples):
+        if sample.keys() != schema.keys():
+            _require_same_fields(sample, schema, declared, row(index))
+    return {
+        name: _fit(name, [sample.get(name) for sample in samples], kind, declared, row)
+        for name, kind in schema.items()
+    }
+
+
+def as_columns(table: Any, holder: str) -> dict[str, Any]:
+    """A mapping of columns, an Arrow table or a data frame, as lists, columns and Arrow arrays."""
+    if not isinstance(table, Mapping | pa.Table | pa.RecordBatch):
+        if not hasattr(table, "__arrow_c_stream__"):
+            raise ArgumentTypeError(
+                f"{holder} must be a dict of columns or an Arrow table, not {type(table).__name__}"
+            )
+        table = pa.table(table)
+    if not isinstance(table, Mapping):
+        if len(set(table.schema.names)) < table.num_columns:
+            raise SchemaError(f"{holder} has two columns of one name: {table.schema.names}")
+        table = dict(zip(table.schema.names, table.columns, strict=True))
+    _require_names(table, holder)
+    columns: dict[str, Any] = {}
+    for name, values in table.items():
+        if isinstance(values, pa.Array | pa.ChunkedArray):
+            columns.update(leaves(name, values))
+        else:
+            columns[name] = _as_column(name, values, holder)
+    if len({len(values) for values in columns.values()}) > 1:
+        lengths = ", ".join(f"{name!r} has {len(values)}" for name, values in columns.items())
+        raise SchemaError(f"the columns of {holder} differ in their number of rows: {lengths}")
+    return columns
+
+
+def _as_column(name: str, values: Any, holder: str) -> Any:
+    if isinstance(values, Ragged):
+        column = _as_column(name, values.values, holder)
+        if isinstance(column, list):
+            column = _fit(name, column, infer(column, ""), Declared(), "item {}".format)
+        for level in reversed(values.offsets):
+            column = Nested("sequence", as_array(level).astype(np.int64), column)
+        return column
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        return values.tolist()
+    values = as_array(values)
+    if isinstance(values, list | tuple | range):
+        return list(values)
+    if not isinstance(values, np.ndarray) or not values.ndim:
+        raise SchemaError(
+            f"field {name!r} of {holder} must be an array, a list or a Ragged with a value for "
+            f"each row, not {repr(values)[:60]}"
+        )
+    if values.dtype.kind not in DENSE_KINDS:
+        return values.tolist()
+    return np.ascontiguousarray(values, values.dtype.newbyteorder("="))
+
+
+def schema_of_columns(columns: Mapping[str, Any], declared: Declared, holder: str) -> Schema:
+    """The schema of what `as_columns` gave."""
+    schema: Schema = {}
+    for name, values in columns.items():
+        kind = declared.types.get(name)
+        if kind is None and isinstance(values, list):
+            kind = infer(values, declared.fills.get(name))
+        elif kind is None:
+            kind = (
+                type_of(values)
+                if isinstance(values, np.ndarray | Nested)
+                else field_type(values.type)
+            )
+        if kind is None:
+            raise SchemaError(
+                f"field {name!r} of {holder} has the Arrow type {values.type}, which no field type "
+                f"holds exactly; leave it out with columns=, or declare what to read it as with "
+                + declaration(name, Dense(np.dtype(np.float64)))
+            )
+        schema[name] = kind
+    return schema
+
+
+def fit_columns(
+    columns: Mapping[str, Any], schema: Schema, declared: Declared, row: NameRow
+) -> Columns:
+    """What `as_columns` gave, as columns of `schema`."""
+    if columns.keys() != schema.keys():
+        _require_same_fields(columns, schema, Declared(), row(0))
+    return {name: _fit(name, columns[name], kind, declared, row) for name, kind in schema.items()}
+
+
+def _fit(name: str, values: Any, kind: FieldType, declared: Declared, row: NameRow) -> Column:
+    fill = declared.fills.get(name)
+    try:
+        if isinstance(values, pa.Array | pa.ChunkedArray):
+            values = _from_file(values, kind, fill)
+        return build(values, kind, fill) if isinstance(values, list) else cast(values, kind)
+    except Null as null:
+        example = {Text: '""', Sequence: "[]"}.get(type(kind), "0") if fill is None else "..."
+        raise SchemaError(
+            f"field {name!r} has a null in {row(null.row)}; give the source a value to put there, "
+            f"such as fill_null={{{_quoted(name)}: {example}}}"
+        ) from None
+    except Misfit as misfit:
+        wider = widen(kind, _value_at(values, misfit.row))
+        fix = f"declare it with {declaration(name, wider)}" if wider else _OTHER_FIX
+        raise SchemaError(
+            f"field {name!r} has {misfit.found} in {row(misfit.row)}, but its type is {kind!r}; {fix}"
+        ) from None
+
+
+_OTHER_FIX = "turn it into numbers, arrays, lists or strings in a map, or declare another schema="
+
+
+def _from_file(array: Any, kind: FieldType, fill: Any) -> Any:
+    if pa.types.is_decimal(array.type) and isinstance(kind, Dense | Text):
+        array = array.cast(pa.string() if isinstance(kind, Text) else pa.float64())
+    # What has no field type is all nulls, as a rule, and takes the type of the other files.
+    return from_arrow(array, fill) if field_type(array.type) else array.to_pylist()
+
+
+def _value_at(values: Any, row: int) -> Any:
+    if isinstance(values, np.ndarray | Nested):
+        return values_of(cut(values, row, row + 1))[0]
+    return values[row] if isinstance(values, list) else None
+
+
+def declaration(name: str, kind: FieldType) -> str:
+    return f"schema={{{_quoted(name)}: {kind!r}}}"
+
+
+def _quoted(name: str) -> str:
+    return json.dumps(name, ensure_ascii=False)
+
+
+def _require_names(names: Iterable[Any], holder: str) -> None:
+    names = list(names)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise SchemaError(f"{holder} must have one or more fields, named by strings, not {names}")
+
+
+def _require_same_fields(
+    have: Mapping[str, Any], schema: Schema, declared: Declared, row: str
+) -> None:
+    for name in schema:
+        if name not in have and name not in declared.fills:
+            raise SchemaError(
+                f"field {name!r} is missing from {row}; all rows need the same fields"
+            )
+    for name in have:
+        if name not in schema:
+            raise SchemaError(
+                f"field {name!r} is in {row}, but the first rows have only {list(schema)}; all "
+                "rows need the same fields"
+            )
+
+
+def wanted_fields(columns: Iterable[str] | None, fields: Iterable[str], holder: str) -> list[str]:
+    """The fields that `columns=` asks for, in its order. A struct's name means all its members."""
+    fields = list(fields)
+    wanted = []
+    for name in fields if columns is None else columns:
+        members = [name] if name in fields else [f for f in fields if f.startswith(f"{name}.")]
+        require_fields(members or [name], fields, "columns=", holder)
+        wanted += members
+    return list(dict.fromkeys(wanted))

@@ -1,0 +1,190 @@
+"""`Ragged`, the column that users get for a sequence field."""
+
+import functools
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from raydata_feed.arguments import one_of, whole_number
+from raydata_feed.columns.cast import Misfit, cast_numbers
+from raydata_feed.columns.infer import as_array
+from raydata_feed.columns.types import Array
+from raydata_feed.errors import ArgumentError, ArgumentTypeError
+
+_TABLED_WIDTH = 1024
+
+
+class Ragged:
+    """Sequences of varying length, joined.
+
+    `values` holds all items in order: an array, a tensor, or a list of strings. `offsets` has an
+    array for each level, outermost first; each starts at 0 and counts the items of the next.
+    """
+
+    __slots__ = ("_host_offsets", "offsets", "values")
+
+    def __init__(self, values: Any, offsets: Any) -> None:
+        is_levels = isinstance(offsets, list | tuple) and offsets and hasattr(offsets[0], "__len__")
+        levels = [
+            level if hasattr(level, "dtype") else np.asarray(level)
+            for level in (offsets if is_levels else [offsets])
+        ]
+        for level, below in zip(
+            levels, [*(len(o) - 1 for o in levels[1:]), len(values)], strict=True
+        ):
+            host = as_array(level)
+            is_counts = host.ndim == 1 and host.size and host.dtype.kind in "iu"
+            if not is_counts or host[0] != 0 or host[-1] != below or (host[1:] < host[:-1]).any():
+                raise ArgumentError(
+                    f"offsets must be whole numbers that rise from 0 to the {below} items below "
+                    f"them, not {host}"
+                )
+        is_numbers = isinstance(values, list) and values and not isinstance(values[0], str | bytes)
+        self.values: Any = np.asarray(values) if is_numbers else values
+        self.offsets: list[Any] = levels
+        self._host_offsets: list[Array] | None = None
+
+    def __len__(self) -> int:
+        return len(self.offsets[0]) - 1
+
+    def __getitem__(self, row: int) -> Any:
+        """One row: its values, or a `Ragged` of its inner sequences."""
+        row = range(len(self))[row]
+        start, stop = int(self.offsets[0][row]), int(self.offsets[0][row + 1])
+        inner = []
+        for level in self.offsets[1:]:
+            inner.append(level[start : stop + 1] - level[start])
+            start, stop = int(level[start]), int(level[stop])
+        values = self.values[start:stop]
+        return unchecked(values, inner) if inner else values
+
+    def __repr__(self) -> str:
+        return f"Ragged(values={self.values!r}, offsets={self.offsets!r})"
+
+    @property
+    def lengths(self) -> Any:
+        """How many items each row has at the outermost level."""
+        return self.offsets[0][1:] - self.offsets[0][:-1]
+
+    def to_list(self) -> list[Any]:
+        """Nested Python lists."""
+        rows: list[Any] = self.values if isinstance(self.values, list) else self.values.tolist()
+        for level in reversed(self.offsets):
+            rows = [rows[start:stop] for start, stop in pairwise(level.tolist())]
+        return rows
+
+    def to(self, device: Any, non_blocking: bool = False) -> "Ragged":
+        """The same sequences of torch tensors on `device`."""
+        return map_arrays(self, lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def pad(
+        self, value: Any = 0, *, multiple: int = 1, length: int | None = None, side: str = "right"
+    ) -> tuple[Any, Any]:
+        """The rows as one array, and a bool mask that is True on real items.
+
+        The width is `length`, or else the longest sequence, rounded up to `multiple`. A sequence
+        longer than `length` is an error. With two levels the shape is (rows, most sequences,
+        width), and the arguments describe the last axis.
+        """
+        values = self.values
+        if isinstance(values, list):
+            raise ArgumentTypeError("sequences of strings cannot be padded; use to_list()")
+        is_numpy = isinstance(values, np.ndarray)
+        levels = self._host_offsets or [
+            level if isinstance(level, np.ndarray) else level.cpu().numpy()
+            for level in self.offsets
+        ]
+        if multiple != 1 or side != "right":
+            whole_number("multiple", multiple, 1)
+            one_of("side", side, ("right", "left"))
+        mask = _mask(levels, multiple, length, side == "left")
+        if is_numpy:
+            return _scatter(values, mask, value), mask
+        import torch
+
+        if values.is_cpu and not values.requires_grad and values.dtype != torch.bfloat16:
+            return torch.from_numpy(_scatter(values.numpy(), mask, value)), torch.from_numpy(mask)
+        return _scatter_on_device(values, mask, value)
+
+
+def unchecked(values: Any, offsets: list[Any]) -> Ragged:
+    """A `Ragged` of parts that are known to agree."""
+    ragged = Ragged.__new__(Ragged)
+    ragged.values, ragged.offsets, ragged._host_offsets = values, offsets, None
+    return ragged
+
+
+def map_arrays(ragged: Ragged, move: Any) -> Ragged:
+    """`ragged` with `move` applied to each of its tensors."""
+    values = ragged.values if isinstance(ragged.values, list) else move(ragged.values)
+    moved = unchecked(values, list(map(move, ragged.offsets)))
+    if not getattr(moved.offsets[0], "is_cpu", True):
+        # With these `pad` need not wait for the device to learn the lengths.
+        moved._host_offsets = ragged._host_offsets or list(map(as_array, ragged.offsets))
+    return moved
+
+
+def _mask(levels: list[Array], multiple: int, length: int | None, left: bool) -> Array:
+    lengths = levels[-1][1:] - levels[-1][:-1]
+    width = int(lengths.max()) if lengths.size else 0
+    if length is not None:
+        if whole_number("length", length) < width:
+            raise ArgumentError(
+                f"length={length} is less than the longest sequence, which has {width} items; "
+                "cut the sequences in a map, or pass a greater length"
+            )
+        width = length
+    width = -(-width // multiple) * multiple
+    mask = _prefixes(lengths, width)
+    if left:
+        mask = mask[:, ::-1].copy()
+    for level in reversed(levels[:-1]):
+        counts = np.diff(level)
+        mask = _scatter(mask, _prefixes(counts, int(counts.max(initial=0))), False)
+    return mask
+
+
+def _prefixes(lengths: Array, width: int) -> Array:
+    if width > _TABLED_WIDTH:
+        return np.arange(width) < lengths[:, None]
+    return _prefix_table()[lengths, :width]
+
+
+@functools.cache
+def _prefix_table() -> Array:
+    # Copying rows of a table is several times as fast as comparing each place with the length.
+    return np.tri(_TABLED_WIDTH + 1, _TABLED_WIDTH, -1, dtype=bool)
+
+
+def _scatter(values: Array, mask: Array, value: Any) -> Array:
+    shape = mask.shape + values.shape[1:]
+    if type(value) in (int, bool) and not value:
+        padded = np.zeros(shape, values.dtype)
+    else:
+        try:
+            padded = np.full(shape, cast_numbers(np.array([value]), values.dtype)[0])
+        except Misfit:
+            raise ArgumentError(
+                f"the padding value {value!r} does not fit {values.dtype}"
+            ) from None
+    padded[mask] = values
+    return padded
+
+
+def _scatter_on_device(values: Any, mask: Array, value: Any) -> tuple[Any, Any]:
+    import torch
+
+    def upload(array: Array) -> Any:
+        tensor = torch.from_numpy(array)
+        return (tensor.pin_memory() if values.is_cuda else tensor).to(
+            values.device, non_blocking=True
+        )
+
+    # A gather by index, since assignment through a mask would wait for the device.
+    index = _scatter(np.arange(1, len(values) + 1), mask, 0)
+    table = torch.cat([values.new_full((1, *values.shape[1:]), value), values])
+    signed = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+    if values.dtype in signed:  # Torch cannot index its wide unsigned types.
+        return table.view(signed[values.dtype])[upload(index)].view(values.dtype), upload(mask)
+    return table[upload(index)], upload(mask)

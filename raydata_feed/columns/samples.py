@@ -1,0 +1,68 @@
+"""Samples from whatever a data set or a generator hands over."""
+
+import pickle
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from raydata_feed.arguments import require_fields
+from raydata_feed.columns.fit import Sample
+from raydata_feed.errors import SchemaError
+
+_FIXED = {bool, int, float, str, bytes, type(None)}
+_NUMBERS = (bool, int, float)
+
+
+def as_sample(item: Any, names: tuple[str, ...] | None, maker: str) -> Sample:
+    """A dict that shares no array or list with `item`, which its maker may keep or reuse."""
+    if type(item) is dict or isinstance(item, Mapping):
+        if names is None:
+            return {name: detached(value) for name, value in item.items()}
+        require_fields(names, item, "names=", f"the sample from {maker}")
+        return {name: detached(item[name]) for name in names}
+    if names is None:
+        if hasattr(item, "_asdict"):
+            return as_sample(item._asdict(), None, maker)
+        raise SchemaError(
+            f"{maker} gave a {type(item).__name__}, not a dict; name its parts with names=, "
+            'such as names=["x", "y"]'
+        )
+    if len(names) == 1 and not (isinstance(item, tuple) and len(item) == 1):
+        item = (item,)
+    if not isinstance(item, tuple | list) or len(item) != len(names):
+        parts = f"{len(item)} values" if isinstance(item, tuple | list) else "one value"
+        raise SchemaError(f"{maker} gave {parts}, but names= has {len(names)}: {list(names)}")
+    return {name: detached(value) for name, value in zip(names, item, strict=True)}
+
+
+def detached(value: Any) -> Any:
+    kind = type(value)
+    if kind in _FIXED:
+        return value
+    if isinstance(value, np.ndarray):
+        return np.array(value) if kind is np.memmap else value.copy()
+    if kind is list:
+        return value.copy() if value and type(value[0]) in _FIXED else list(map(detached, value))
+    if kind is dict:
+        return {name: detached(item) for name, item in value.items()}
+    return value.clone() if hasattr(value, "clone") else value
+
+
+def size_of(value: Any) -> int:
+    """About how many bytes a value takes in a column. Equal values give equal sizes."""
+    if type(value) in _NUMBERS or value is None:
+        return 8
+    if isinstance(value, str | bytes):
+        return 8 + len(value)
+    if isinstance(value, list | tuple):
+        is_flat = value and type(value[0]) in _NUMBERS
+        return 8 + (8 * len(value) if is_flat else sum(map(size_of, value)))
+    if isinstance(value, dict):
+        return sum(map(size_of, value.values()))
+    if (nbytes := getattr(value, "nbytes", None)) is not None:
+        return int(nbytes)
+    try:
+        return len(pickle.dumps(value)) // 1024 * 1024 + 1024
+    except Exception:
+        return 1024

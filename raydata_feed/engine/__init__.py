@@ -1,0 +1,1 @@
+"""The compiler, the tasks and the scheduler. Nothing here imports Ray."""

@@ -1,0 +1,115 @@
+"""`Board`: the jobs that wait for a worker, and the results that consumers can share."""
+
+import bisect
+import weakref
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from raydata_feed.engine.jobs import Died, Job, Outcome, Pool
+from raydata_feed.engine.tasks import Summary
+from raydata_feed.errors import ReaderError
+
+MOST_DEATHS = 4
+
+
+class Board:
+    """Cutters post a job only once its inputs exist, so no worker ever waits for another."""
+
+    def __init__(self, pools: Mapping[str, Pool]) -> None:
+        self.pools = pools
+        self.deaths = 0
+        self.skipped: Counter[int] = Counter()
+        """The rows that `on_error="skip"` dropped, by epoch."""
+        self.first_skip = ""
+        self._waiting: list[Job] = []
+        self._running: set[Job] = set()
+        self._shared: weakref.WeakValueDictionary[Hashable, Job] = weakref.WeakValueDictionary()
+        self._kept: dict[Hashable, Job] = {}
+        self._homes: dict[Hashable, int] = {}
+
+    def find(self, key: Hashable) -> Job | None:
+        """The job posted under `key`, while anyone still holds it."""
+        job = self._shared.get(key)
+        return job if job is not None and job.error is None else None
+
+    def post(self, job: Job, consumer: int, key: Hashable = None, keep: bool = False) -> Job:
+        """Have `job` run, unless one with its key can serve. `keep` holds the result for good."""
+        if (found := self.find(key)) is None:
+            bisect.insort(self._waiting, job, key=_priority)
+            if key is not None:
+                self._shared[key] = job
+        job = found or job
+        job.consumers.add(consumer)
+        if keep:
+            self._kept[key] = job
+        return job
+
+    def withdraw(self, consumer: int) -> None:
+        for job in self._waiting:
+            job.consumers.discard(consumer)
+        dropped = {job for job in self._waiting if not job.consumers}
+        self._waiting = [job for job in self._waiting if job.consumers]
+        self._kept = {key: job for key, job in self._kept.items() if job not in dropped}
+        for key in [key for key, job in self._shared.items() if job in dropped]:
+            del self._shared[key]
+
+    def forget_results(self) -> None:
+        self._shared.clear()
+        self._kept.clear()
+
+    def dispatch(self) -> None:
+        """Give each free worker the earliest job that it may run."""
+        idle = {pool: pool.idle() for pool in self.pools.values()}
+        number = 0
+        while number < len(self._waiting) and any(idle.values()):
+            job = self._waiting[number]
+            pool = self.pools[job.pool]
+            free = idle[pool]
+            worker = self._homes.get(job.affinity, free[0] if free else None)
+            if worker is None or worker not in free:
+                number += 1
+                continue
+            del self._waiting[number]
+            free.remove(worker)
+            if job.affinity is not None:
+                self._homes[job.affinity] = worker
+            self._running.add(job)
+            pool.submit(worker, job)
+
+    def activity(self) -> str:
+        return ", and ".join(str(job.task) for job in sorted(self._running, key=_priority)[:3])
+
+    def collect(self) -> None:
+        for pool in set(self.pools.values()):
+            for job, outcome in pool.finished():
+                self._running.discard(job)
+                self._settle(job, outcome)
+
+    def _settle(self, job: Job, outcome: Outcome) -> None:
+        if isinstance(outcome, Died):
+            self.deaths += 1
+            job.deaths += 1
+            self._homes.pop(job.affinity, None)
+            if job.deaths < MOST_DEATHS:
+                bisect.insort(self._waiting, job, key=_priority)
+                return
+            outcome = ReaderError(
+                f"a reader died {job.deaths} times in a row while {job.task}; a row there may crash "
+                f"the process or exhaust its memory. Ray's last word was: {outcome.reason}"
+            )
+        job.done, job.inputs = True, ()
+        if not isinstance(outcome, Summary):
+            job.error = outcome
+            return
+        job.summary = outcome
+        self.skipped[job.priority[0]] += outcome.skipped
+        self.first_skip = self.first_skip or outcome.first_skip
+        if outcome.ended:
+            self._homes.pop(job.affinity, None)
+        if job.on_done:
+            job.on_done(outcome)
+
+
+def _priority(job: Job) -> Any:
+    return job.priority

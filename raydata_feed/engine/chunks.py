@@ -1,0 +1,68 @@
+"""The windows of a chunked source, from its metadata alone."""
+
+import numpy as np
+
+from raydata_feed.columns.column import offsets_of
+from raydata_feed.engine.recipe import Recipe
+from raydata_feed.errors import ArgumentError
+from raydata_feed.plan.permutation import Ints
+from raydata_feed.plan.position import Position
+from raydata_feed.plan.selection import NO_STOP
+from raydata_feed.plan.windows import FEWEST_CHUNKS, Windows, cut_windows
+from raydata_feed.sources.protocol import Chunked, Streamed
+
+
+class ChunkPlan:
+    """The chunks that hold a selected row, with the rows (at most) and bytes that they keep."""
+
+    def __init__(self, recipe: Recipe, stop: int = NO_STOP) -> None:
+        source, self._shuffle = recipe.source, recipe.shuffle
+        assert isinstance(source, Chunked)
+        chunks, below = source.chunks, recipe.selection.before(stop).count_below
+        rows = below(chunks.stop_ids) - below(chunks.first_ids)
+        self.numbers: Ints = np.flatnonzero(rows)
+        self.rows: Ints = rows[self.numbers]
+        self.nbytes: Ints = chunks.nbytes[self.numbers]
+        if source.id_range is not None:
+            kept = self.rows / (chunks.stop_ids - chunks.first_ids)[self.numbers]
+            self.nbytes = (self.nbytes * kept).astype(np.int64)
+
+    def windows(self, epoch: int) -> Windows:
+        return cut_windows(self.nbytes, self._shuffle, epoch)
+
+
+def position_of(recipe: Recipe, epoch: int, step: int) -> Position:
+    """Where a step starts, for a feed that knows its number of rows."""
+    assert recipe.batching is not None
+    row = step * recipe.batching.size
+    if not isinstance(recipe.source, Chunked):
+        return Position(epoch, step, 0, row)
+    plan = ChunkPlan(recipe)
+    windows = plan.windows(epoch)
+    starts = offsets_of(plan.rows[windows.order])[windows.offsets]
+    window = int(np.searchsorted(starts, row, "right")) - 1
+    return Position(epoch, step, window, row - int(starts[window]))
+
+
+def check_shuffle(recipe: Recipe) -> str | None:
+    """A warning if the windows mix badly, and an error if they cannot give a full shuffle."""
+    shuffle, source = recipe.shuffle, recipe.source
+    if shuffle is None or not isinstance(source, Chunked | Streamed):
+        return None
+    plan = ChunkPlan(recipe) if isinstance(source, Chunked) else None
+    windows = len(plan.windows(0)) if plan else None
+    if shuffle.full and (windows is None or windows > 1):
+        raise ArgumentError(
+            f"a loader cannot give shuffle(full=True) for {source}, which may not fit one window; "
+            "leave full out, and raise window_bytes to the size of the data for a uniform order"
+        )
+    if not plan or not windows or windows == 1 or recipe.limits:
+        return None
+    if (each := len(plan.numbers) / windows) >= FEWEST_CHUNKS - 0.5:
+        return None
+    enough = min(int(plan.nbytes.mean() * 2 * FEWEST_CHUNKS), int(plan.nbytes.sum())) + 1
+    return (
+        f"the shuffle's window of {shuffle.window_bytes:,} bytes holds only about {each:.0f} of the "
+        f"{len(plan.numbers):,} chunks of {source}, too few to mix rows that are stored in order; "
+        f"pass shuffle(window_bytes={enough:_}), or write smaller row groups"
+    )

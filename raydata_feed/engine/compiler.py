@@ -1,0 +1,144 @@
+"""From a recipe to a program: which steps run in which task, and on which pool."""
+
+import math
+from dataclasses import dataclass
+from itertools import groupby
+
+from raydata_feed.engine.operations import Grouping, Operation, RowChain, Selecting
+from raydata_feed.engine.recipe import Recipe
+from raydata_feed.sources.protocol import Streamed
+from raydata_feed.steps.cache import Cache
+from raydata_feed.steps.protocol import READERS, GroupStep, RowStep, Step
+from raydata_feed.steps.select import Select
+from raydata_feed.usercode import UserCode
+
+_LONGEST_SPAN = 4096
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Work that comes before the batches are cut, since it decides counts, groups rows or moves."""
+
+    pool: str
+    operations: tuple[Operation, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Load, then each stage, then assemble. It is sent to every worker once."""
+
+    recipe: Recipe
+    loose_source: bool
+    """Whether a generator's samples go to a per-row step as they are."""
+    cached: bool
+    load: tuple[Operation, ...]
+    """What comes before `cache()`."""
+    stages: tuple[Stage, ...]
+    assemble: tuple[Operation, ...]
+    """What runs only on the rows that the consumer gets."""
+    span: int
+    """Stages work on whole spans: this many consecutive places of a window."""
+    load_span: int
+    framework: str = "numpy"
+    collate: UserCode | None = None
+
+    @property
+    def operations(self) -> tuple[Operation, ...]:
+        return (
+            *self.load,
+            *(op for stage in self.stages for op in stage.operations),
+            *self.assemble,
+        )
+
+    @property
+    def seed(self) -> int:
+        return self.recipe.shuffle.seed if self.recipe.shuffle else 0
+
+    @property
+    def needs_probe(self) -> bool:
+        recipe = self.recipe
+        rewritten = any(step.rewrites for step in recipe.steps)
+        return recipe.source.schema is None or rewritten or bool(recipe.limits)
+
+
+def compile_recipe(
+    recipe: Recipe,
+    framework: str = "numpy",
+    collate: UserCode | None = None,
+    ends_loose: bool = False,
+) -> Program:
+    """With `ends_loose`, the last samples are not made into columns: only their ids matter."""
+    marks = [number for number, step in enumerate(recipe.steps) if isinstance(step, Cache)]
+    steps = [step for step in recipe.steps if not isinstance(step, Cache)]
+    loaded = marks[-1] - len(marks) + 1 if marks else 0
+    early = [n + 1 for n, step in enumerate(steps) if _is_early(step)]
+    staged = max([loaded, *early])
+    loose = _loose_points(recipe, steps, ends_loose)
+    load_span, span = _span(steps[:loaded]), _span(steps[loaded:])
+
+    def operations(numbers: list[int] | range, span: int) -> tuple[Operation, ...]:
+        return _operations(steps, list(numbers), loose, span)
+
+    by_pool = groupby(range(loaded, staged), lambda number: steps[number].pool)
+    return Program(
+        recipe=recipe,
+        loose_source=loose[0],
+        cached=bool(marks),
+        load=operations(range(loaded), load_span),
+        stages=tuple(Stage(pool, operations(list(numbers), span)) for pool, numbers in by_pool),
+        assemble=operations(range(staged, len(steps)), span),
+        span=span,
+        load_span=load_span,
+        framework=framework,
+        collate=collate,
+    )
+
+
+def _is_early(step: Step) -> bool:
+    return step.drops_rows or isinstance(step, GroupStep) or step.pool != READERS
+
+
+def _span(steps: list[Step]) -> int:
+    sizes = [step.rows for step in steps if isinstance(step, GroupStep)]
+    common = math.lcm(*sizes)
+    return common if common <= _LONGEST_SPAN else max(sizes)
+
+
+def _loose_points(recipe: Recipe, steps: list[Step], ends_loose: bool) -> list[bool]:
+    """Whether rows are loose samples before each step, and after the last.
+
+    They stay loose from one per-row step to the next, so that an image may be a PIL object, or of
+    any size, on its way. A declared schema makes them columns.
+    """
+    source = recipe.source
+    wants_samples = [isinstance(step, RowStep) for step in steps] + [ends_loose]
+    yields_samples = isinstance(source, Streamed) and not source.batched and not source.declared
+    loose = [yields_samples and wants_samples[0]]
+    for step, wanted in zip(steps, wants_samples[1:], strict=True):
+        is_row_step = isinstance(step, RowStep)
+        loose.append(is_row_step and (loose[-1] or step.rewrites) and not step.declared and wanted)
+    return loose
+
+
+def _operations(
+    steps: list[Step], numbers: list[int], loose: list[bool], span: int
+) -> tuple[Operation, ...]:
+    operations: list[Operation] = []
+    chain: list[tuple[int, RowStep]] = []
+    for number in numbers:
+        step = steps[number]
+        # A step's place keys its random draws; one that runs no user code must not shift others.
+        place = sum(not isinstance(earlier, Select) for earlier in steps[:number])
+        if isinstance(step, GroupStep):
+            operations.append(Grouping(step, place, number, span))
+        elif isinstance(step, Select) and not loose[number]:
+            operations.append(Selecting(step))
+        else:
+            assert isinstance(step, RowStep)
+            chain.append((place, step))
+            stays_loose = loose[number + 1]
+            if not stays_loose or number == numbers[-1]:
+                typed = not stays_loose and (loose[number] or step.rewrites)
+                operations.append(RowChain(tuple(chain), typed, stays_loose, number))
+                chain = []
+    return tuple(operations)

@@ -1,0 +1,68 @@
+"""What a task sees of the process that it runs in."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Any
+
+from raydata_feed.columns.types import Schema
+from raydata_feed.plan.keys import Use, key_of
+from raydata_feed.plan.selection import NO_STOP
+from raydata_feed.sources.protocol import Source
+from raydata_feed.steps.draws import Draws, Seed
+from raydata_feed.usercode import UserCode
+
+SOURCE = -1
+"""The place of the source's own code, before the first step."""
+
+
+@dataclass
+class Facts:
+    """What the probe found. Every task carries it, so that all readers agree."""
+
+    schemas: dict[int, Schema] = field(default_factory=dict)
+    """By the place of the step after which values become columns."""
+    stop: int = NO_STOP
+    """The row id at which the feed's `take` ends."""
+
+
+@dataclass
+class Memory:
+    """What one reader keeps between tasks. None of it changes a task's result."""
+
+    instances: dict[int, Any] = field(default_factory=dict)
+    draws: dict[Any, Draws] = field(default_factory=dict)
+    open_shards: OrderedDict[Any, Any] = field(default_factory=OrderedDict)
+
+
+@dataclass
+class Context:
+    source: Source
+    seed: int
+    memory: Memory
+    facts: Facts
+    epoch: int
+    skipped: list[str] = field(default_factory=list)
+    """A line for each row that `on_error="skip"` dropped."""
+
+    def key(self, place: int, seed: int | None = None, *more: int) -> int:
+        return key_of(Use.CODE, self.seed if seed is None else seed, self.epoch, place, *more)
+
+    def draws(self, site: Any, eager: bool) -> Draws:
+        return self.memory.draws.setdefault(site, Draws(eager))
+
+    def function(self, code: UserCode | None, place: int) -> Any:
+        """The user's function, or this reader's one instance of the user's class."""
+        if code is None or not code.is_class:
+            return code and code.fn
+
+        def build(seed: Seed) -> Any:
+            seed(key_of(Use.BUILD, self.seed, place))
+            return code.fn()
+
+        if place not in self.memory.instances:
+            try:
+                self.memory.instances[place] = Draws(eager=True).run(build)
+            except Exception as error:
+                error.add_note(f"Raised while building the class of {code}.")
+                raise
+        return self.memory.instances[place]

@@ -1,0 +1,105 @@
+"""Jobs, and the pools that run them."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from raydata_feed.engine.compiler import Program
+from raydata_feed.engine.tasks import Summary, Task, Worker
+from raydata_feed.errors import ReaderError
+from raydata_feed.steps.protocol import READERS
+
+
+@dataclass(eq=False)
+class Job:
+    """A task and, in time, a handle to its result. The result lives as long as the job does."""
+
+    task: Task
+    priority: tuple[int, ...]
+    """Epoch, window and place of its first row, then later stages first."""
+    inputs: tuple["Job", ...] = ()
+    pool: str = READERS
+    estimate: int = 0
+    """The bytes to count for it until it is done."""
+    affinity: Hashable = None
+    """Jobs with equal values go to one worker, which keeps something that helps the next."""
+    on_done: Callable[[Summary], None] | None = None
+    consumers: set[int] = field(default_factory=set)
+    deaths: int = 0
+    handle: Any = None
+    done: bool = False
+    summary: Summary = field(default_factory=Summary)
+    error: BaseException | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.summary.nbytes if self.done else self.estimate
+
+
+@dataclass(frozen=True)
+class Died:
+    """The worker died before it answered."""
+
+    reason: str
+
+
+class BlockLostError(ReaderError):
+    """A finished block went down with its node. Reading again from the position makes it anew."""
+
+
+Outcome = Summary | BaseException | Died
+
+
+class Pool(Protocol):
+    """Workers that each hold the program. Only `fetch` may be called from a consumer's thread."""
+
+    size: int
+    depth: int
+    """How many blocks of a stage to keep under way for each consumer."""
+    block_bytes: int
+    """The size of block that costs least for each row."""
+
+    def idle(self) -> list[int]: ...
+
+    def submit(self, worker: int, job: Job) -> None:
+        """Start the job's task on the results of its inputs, and set its handle."""
+
+    def finished(self) -> list[tuple[Job, Outcome]]:
+        """What has ended since the last call. Raises if the pool cannot go on."""
+
+    def fetch(self, handle: Any) -> Any: ...
+
+    def close(self) -> None: ...
+
+
+class InlinePool:
+    """One worker, on the caller's thread."""
+
+    size = depth = 1
+    block_bytes = 2**20
+
+    def __init__(self, program: Program) -> None:
+        self._worker = Worker(program)
+        self._finished: list[tuple[Job, Outcome]] = []
+
+    def idle(self) -> list[int]:
+        return [] if self._finished else [0]
+
+    def submit(self, worker: int, job: Job) -> None:
+        outcome: Outcome
+        try:
+            job.handle, outcome = self._worker.run(job.task, [given.handle for given in job.inputs])
+        except BaseException as error:
+            outcome = error
+        self._finished.append((job, outcome))
+
+    def finished(self) -> list[tuple[Job, Outcome]]:
+        finished, self._finished = self._finished, []
+        return finished
+
+    def fetch(self, handle: Any) -> Any:
+        return handle
+
+    def close(self) -> None:
+        self._worker.memory.open_shards.clear()
+        self._worker.memory.instances.clear()

@@ -1,0 +1,206 @@
+"""Steps as they run: each operation maps a block, and its rows' places, to the next."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from raydata_feed.columns.block import Block, join
+from raydata_feed.columns.fit import (
+    Declared,
+    NameRow,
+    Sample,
+    as_columns,
+    fit_columns,
+    fit_samples,
+)
+from raydata_feed.columns.output import Stamp, batch_cutter
+from raydata_feed.columns.types import Array, Schema
+from raydata_feed.engine.context import Context
+from raydata_feed.errors import FeedError, SchemaError
+from raydata_feed.plan.keys import keys_of
+from raydata_feed.steps.draws import Seed
+from raydata_feed.steps.protocol import GroupStep, RowStep
+from raydata_feed.steps.select import Select
+
+Rows = tuple[Block, Array]
+
+
+@dataclass(frozen=True)
+class Selecting:
+    step: Select
+
+    def apply(self, block: Block, places: Array, context: Context) -> Rows:
+        return Block(self.step.pick(block.columns), block.ids), places
+
+
+@dataclass(frozen=True)
+class RowChain:
+    """Per-row steps, fused. Each row goes through all of them before the next one starts."""
+
+    steps: tuple[tuple[int, RowStep], ...]
+    """Each with its place in the feed."""
+    typed: bool
+    """Whether the samples become columns at the end."""
+    loose: bool
+    """Whether they leave as they are. With neither, the steps only chose among the block's rows."""
+    slot: int
+    """Which of the probe's schemas the columns have."""
+
+    def __str__(self) -> str:
+        return str(next((s for _, s in reversed(self.steps) if s.rewrites), self.steps[-1][1]))
+
+    @property
+    def declared(self) -> Declared:
+        return self.steps[-1][1].declared
+
+    def apply(self, block: Block, places: Array, context: Context) -> Rows:
+        samples, kept = self.make(block, context)
+        ids = block.ids[kept]
+        if self.typed:
+            block = typed_block(samples, ids, self.slot, self.declared, str(self), context)
+        elif self.loose:
+            block = Block.loose(samples, ids, str(self))
+        elif len(kept) < len(block):
+            block = block.take(kept)
+        return block, places[kept]
+
+    def make(self, block: Block, context: Context) -> tuple[list[Sample], Array]:
+        """The samples that come out, and which of the block's rows they are."""
+        calls = [
+            (
+                step,
+                step.bind(context.function(step.code, place)),
+                keys_of(context.key(place, step.seed), block.ids).tolist(),
+            )
+            for place, step in self.steps
+        ]
+        ids = block.ids.tolist()
+
+        def work(seed: Seed) -> tuple[list[Sample], list[int], list[str]]:
+            made, kept, skipped = [], [], []
+            sample: Any
+            for row, sample in enumerate(block.samples()):
+                for step, call, keys in calls:
+                    seed(keys[row])
+                    try:
+                        sample = call(sample, ids[row], keys[row])
+                    except Exception as error:
+                        if not step.skips_errors or isinstance(error, SchemaError):
+                            blame(error, step, context.source.name_row(ids[row]))
+                            raise
+                        skipped.append(f"{step} raised {repr(error)[:200]} on row {ids[row]}")
+                        break
+                    if sample is None:
+                        break
+                else:
+                    made.append(sample)
+                    kept.append(row)
+            return made, kept, skipped
+
+        made, kept, skipped = context.draws(self.slot, eager=False).run(work)
+        context.skipped += skipped
+        return made, np.array(kept, np.int64)
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """A function of columns. Its groups are cut within spans, so they are the same in any block."""
+
+    step: GroupStep
+    place: int
+    slot: int
+    span: int
+
+    def __str__(self) -> str:
+        return str(self.step)
+
+    @property
+    def declared(self) -> Declared:
+        return self.step.declared
+
+    def apply(self, block: Block, places: Array, context: Context) -> Rows:
+        schema = schema_in(self.slot, str(self), context)
+        blocks = []
+        for columns, ids in self.make(block, places, context):
+            fitted = fit_columns(columns, schema, self.declared, row_namer(ids, str(self), context))
+            # A copy, since the function may fill the same array again.
+            blocks.append(Block(fitted, ids).take(np.arange(len(ids))))
+        return join(blocks), places
+
+    def make(
+        self, block: Block, places: Array, context: Context
+    ) -> Iterator[tuple[dict[str, Any], Array]]:
+        fn = context.function(self.step.code, self.place)
+        cut_batch = batch_cutter(block, "numpy")
+        span_starts = np.flatnonzero(np.diff(places // self.span, prepend=-1)).tolist()
+        for span_start, span_stop in pairwise([*span_starts, len(block)]):
+            for start in range(span_start, span_stop, self.step.rows):
+                ids = block.ids[start : min(start + self.step.rows, span_stop)]
+
+                def work(seed: Seed, start: int = start, ids: Array = ids) -> Any:
+                    batch = cut_batch(
+                        Stamp(start, start + len(ids), context.epoch, 0, len(ids), 1.0)
+                    )
+                    seed(context.key(self.place, self.step.seed, ids[0]))
+                    return fn(batch)
+
+                try:
+                    made = context.draws(self.slot, eager=True).run(work)
+                    yield self._checked(made, len(ids)), ids
+                except Exception as error:
+                    first = context.source.name_row(int(ids[0]))
+                    blame(error, self, f"the group of {len(ids)} rows that starts with {first}")
+                    raise
+
+    def _checked(self, made: Any, rows: int) -> dict[str, Any]:
+        columns = as_columns(made, f"the result of {self}")
+        if (count := len(next(iter(columns.values())))) != rows:
+            raise SchemaError(
+                f"{self} returned {count} rows for {rows}; it must keep every row in its order, so "
+                "drop rows with filter"
+            )
+        return columns
+
+
+Operation = Selecting | RowChain | Grouping
+
+
+def apply_all(
+    operations: tuple[Operation, ...], block: Block, places: Array, context: Context
+) -> Rows:
+    for operation in operations:
+        if len(block):
+            block, places = operation.apply(block, places, context)
+    return block, places
+
+
+def typed_block(
+    samples: list[Sample], ids: Array, slot: int, declared: Declared, maker: str, context: Context
+) -> Block:
+    if not samples:
+        return Block({}, ids)
+    schema = schema_in(slot, maker, context)
+    return Block(fit_samples(samples, schema, declared, row_namer(ids, maker, context)), ids)
+
+
+def schema_in(slot: int, maker: str, context: Context) -> Schema:
+    if not (schema := context.facts.schemas[slot]):
+        raise SchemaError(
+            f"{maker} made no row when its types were probed; declare them with schema="
+        )
+    return schema
+
+
+def row_namer(ids: Array, maker: str, context: Context) -> NameRow:
+    return lambda row: f"{context.source.name_row(int(ids[row]))} from {maker}"
+
+
+def blame(error: BaseException, code: object, where: str) -> None:
+    """Say where an exception came from. A user's own keeps its args, and gains a note."""
+    if isinstance(error, FeedError) and len(error.args) == 1:
+        error.args = (f"{error.args[0]} (at {where})",)
+    else:
+        error.add_note(f"Raised by {code} on {where}.")

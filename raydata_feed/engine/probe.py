@@ -1,0 +1,172 @@
+"""The probe: one look at the first rows in storage order, for types and for where `take` ends."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from raydata_feed.columns.block import Block
+from raydata_feed.columns.fit import Declared, Sample, schema_of_columns, schema_of_samples
+from raydata_feed.columns.infer import PROBE_LIMIT, PROBE_ROWS, Evidence
+from raydata_feed.columns.types import Array, Schema
+from raydata_feed.engine.compiler import Program, compile_recipe
+from raydata_feed.engine.context import SOURCE, Context, Facts, Memory
+from raydata_feed.engine.operations import Grouping, Operation, RowChain, Rows, Selecting, apply_all
+from raydata_feed.engine.recipe import Limit
+from raydata_feed.engine.shards import Chunk, ChunkRule, ShardReader, chunk_block
+from raydata_feed.plan.selection import INDEX_BITS, NO_STOP
+from raydata_feed.sources.protocol import Chunked, Indexed, Streamed
+
+_MOST_AT_ONCE = 1024
+
+
+def find_facts(program: Program, memory: Memory, stop: int | None = None) -> Facts:
+    """`stop` is the end of the `take`, if saved state has it."""
+    if stop is None:
+        stop = NO_STOP
+        for limit in program.recipe.limits:
+            stop = min(stop, _find_stop(program, limit, memory, stop))
+    return _Probe(program, memory, stop).facts
+
+
+def final_schema(program: Program, facts: Facts) -> Schema:
+    schema = program.recipe.source.schema or facts.schemas.get(SOURCE, {})
+    for operation in program.operations:
+        if not isinstance(operation, Selecting):
+            schema = facts.schemas.get(operation.slot, schema)
+        elif schema:
+            schema = operation.step.pick(schema)
+    return dict(schema)
+
+
+def _find_stop(whole: Program, limit: Limit, memory: Memory, stop: int) -> int:
+    steps = whole.recipe.steps[: limit.steps]
+    recipe = replace(whole.recipe, steps=steps, selection=limit.selection, limits=())
+    program = compile_recipe(recipe, ends_loose=True)
+    left = limit.rows
+    for block, _ in _Probe(program, memory, stop).scan(program.operations) if left else ():
+        if len(block) >= left:
+            return int(block.ids[left - 1]) + 1
+        left -= len(block)
+    return NO_STOP if left else 0
+
+
+class _Probe:
+    def __init__(self, program: Program, memory: Memory, stop: int) -> None:
+        self.facts = Facts(stop=stop)
+        self._program, self._source = program, program.recipe.source
+        self._selection = program.recipe.selection.before(stop)
+        self._context = Context(self._source, program.seed, memory, self.facts, epoch=0)
+        if self._source.schema is None and isinstance(self._source, Streamed):
+            if not program.loose_source:
+                self.facts.schemas[SOURCE] = self._stream_schema(self._source)
+        operations = program.operations
+        for number, operation in enumerate(operations):
+            if isinstance(operation, Grouping) or (
+                isinstance(operation, RowChain) and operation.typed
+            ):
+                rows = self.scan(operations[:number])
+                self.facts.schemas[operation.slot] = self._step_schema(operation, rows)
+
+    def scan(self, operations: tuple[Operation, ...]) -> Iterator[Rows]:
+        """The selected rows after `operations`, a few at first. Blocks may be empty."""
+        seen = 0
+        for block in self._blocks():
+            block, start = block.where(self._selection.mask(block.ids)), 0
+            while start < len(block):
+                stop = min(start + min(max(seen, PROBE_ROWS), _MOST_AT_ONCE), len(block))
+                places = np.arange(seen, seen + stop - start)
+                yield apply_all(operations, block.cut(start, stop), places, self._context)
+                seen, start = seen + stop - start, stop
+
+    def _blocks(self) -> Iterator[Block]:
+        source, below = self._source, self._selection.count_below
+        if isinstance(source, Indexed):
+            start, count = 0, int(below(source.num_rows))
+            while start < count:
+                stop = min(start + min(max(start, PROBE_ROWS), _MOST_AT_ONCE), count)
+                yield source.take(self._selection.at(np.arange(start, stop)))
+                start = stop
+        elif isinstance(source, Chunked):
+            wanted = below(source.chunks.stop_ids) > below(source.chunks.first_ids)
+            yield from map(source.read, np.flatnonzero(wanted).tolist())
+        else:
+            for chunk in self._chunks():
+                yield chunk_block(chunk, self._program.loose_source, self._context)
+
+    def _chunks(self) -> Iterator[Chunk]:
+        source = self._source
+        assert isinstance(source, Streamed)
+        for shard in range(source.num_shards):
+            if shard << INDEX_BITS >= self._selection.stop:
+                return
+            reader = ShardReader(source, shard, ChunkRule.of(None, 1), self._selection.stop)
+            number, ended = 0, False
+            while not ended:
+                chunk = reader.read(number, self._context)
+                yield chunk
+                number, ended = number + 1, chunk.ended
+
+    def _stream_schema(self, source: Streamed) -> Schema:
+        if source.batched:
+            batches = (item for chunk in self._chunks() for item in chunk.items)
+            return _first_columns(batches, source.declared, str(source))
+        parts = ((chunk.items, len(chunk.items)) for chunk in self._chunks())
+        return _first_samples(parts, source.declared, str(source))
+
+    def _step_schema(self, operation: RowChain | Grouping, rows: Iterator[Rows]) -> Schema:
+        context = self._context
+        if isinstance(operation, Grouping):
+            made = (c for part in rows if len(part[0]) for c, _ in operation.make(*part, context))
+            return _first_columns(made, operation.declared, str(operation))
+        parts = ((operation.make(block, context)[0], _cost(block.ids)) for block, _ in rows)
+        return _first_samples(parts, operation.declared, str(operation))
+
+
+def _cost(ids: Array) -> int:
+    return len(ids) or _MOST_AT_ONCE
+
+
+def _first_samples(
+    parts: Iterable[tuple[list[Sample], int]], declared: Declared, maker: str
+) -> Schema:
+    """`parts` are samples, and how many rows it took to make them."""
+    evidence: dict[str, Evidence] = {}
+    first, count, spent = None, 0, 0
+    for samples, cost in parts:
+        for sample in samples:
+            first = sample if first is None else first
+            for name in first.keys() | declared.fills.keys():
+                if name not in declared.types:
+                    evidence.setdefault(name, Evidence(declared.fills.get(name))).add(
+                        sample.get(name)
+                    )
+        count, spent = count + len(samples), spent + cost
+        enough = count >= PROBE_ROWS and all(field.is_enough for field in evidence.values())
+        if enough or (count and spent >= PROBE_LIMIT):
+            break
+    return schema_of_samples(first, {n: e.type for n, e in evidence.items()}, declared, maker)
+
+
+def _first_columns(batches: Iterable[dict[str, Any]], declared: Declared, maker: str) -> Schema:
+    """Arrays have their type. Lists are gathered from several batches until they show one."""
+    columns: dict[str, Any] = {}
+    evidence: dict[str, Evidence] = {}
+    for batch in batches:
+        if not columns:
+            declared.require_in(batch, maker)
+            columns = batch
+            lists = [name for name, values in batch.items() if isinstance(values, list)]
+            evidence = {
+                n: Evidence(declared.fills.get(n)) for n in lists if n not in declared.types
+            }
+        for name, field in evidence.items():
+            for value in batch[name] if isinstance(batch.get(name), list) else ():
+                field.add(value)
+        if all(field.is_enough for field in evidence.values()):
+            break
+    if not columns:
+        return dict(declared.types)
+    types = {**declared.types, **{name: field.type for name, field in evidence.items()}}
+    return schema_of_columns(columns, Declared(types, declared.fills), maker)

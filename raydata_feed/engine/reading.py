@@ -1,0 +1,127 @@
+"""The first cutter: each epoch's windows of source rows, as runs."""
+
+import itertools
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from raydata_feed.engine.chunks import ChunkPlan
+from raydata_feed.engine.cursor import Cursor
+from raydata_feed.engine.flow import Cutter, EpochEnd, Pending
+from raydata_feed.engine.jobs import Job
+from raydata_feed.engine.operations import Grouping, RowChain
+from raydata_feed.engine.streaming import stream_windows, whole_window
+from raydata_feed.engine.tasks import Load
+from raydata_feed.plan.permutation import Reordering
+from raydata_feed.plan.position import Position
+from raydata_feed.plan.runs import Run, Window
+from raydata_feed.sources.protocol import Chunked, Indexed
+
+_LOAD_BYTES = 8 * 2**20
+_LEAST_LOAD_BYTES = 2**20
+_CACHE_BLOCKS = 64
+
+
+def read_epochs(cursor: Cursor) -> Cutter:
+    yield from cursor.probe()
+    source, start = cursor.program.recipe.source, cursor.start
+    windows: Callable[[Cursor, Position], Cutter] = stream_windows
+    if isinstance(source, Indexed):
+        windows = _cached_rows if cursor.program.cached else _indexed_rows
+    elif isinstance(source, Chunked):
+        windows = partial(_chunk_windows, ChunkPlan(cursor.program.recipe, cursor.facts.stop))
+    for epoch in itertools.count(start.epoch):
+        while epoch > cursor.last_epoch:
+            yield None
+        yield from windows(cursor, start if epoch == start.epoch else Position(epoch))
+        yield EpochEnd(epoch)
+
+
+def _all_rows(cursor: Cursor, epoch: int) -> Run:
+    """An indexed source is one window."""
+    recipe = cursor.program.recipe
+    rows = int(recipe.selection.before(cursor.facts.stop).count_below(recipe.source.num_rows))
+    order = recipe.shuffle and recipe.shuffle.row_order(epoch, 0, rows)
+    return Run(Window(epoch, 0, rows, 1), range(rows), range(rows), order=order)
+
+
+def _indexed_rows(cursor: Cursor, start: Position) -> Cutter:
+    if start.window == 0:
+        yield Pending((), partial(_all_rows, cursor, start.epoch))
+
+
+def _cached_rows(cursor: Cursor, start: Position) -> Cutter:
+    """The cache is filled in the order of the first epoch read, which so need not wait for it.
+
+    That takes steps that treat each row alone and keep it. Others run in storage order.
+    """
+    if start.window:
+        return
+    program, common, whole = cursor.program, cursor.common, _all_rows(cursor, start.epoch)
+    shuffle = program.recipe.shuffle
+    row_for_row = not any(
+        isinstance(op, Grouping)
+        or (isinstance(op, RowChain) and any(s.drops_rows for _, s in op.steps))
+        for op in program.load
+    )
+    order = shuffle and shuffle.row_order(start.epoch, 0, len(whole))
+    if row_for_row and common.cache_order is None:
+        common.cache_order = order
+    stored = common.cache_order
+
+    def load(rows: range) -> Job:
+        job = Job(Load(cursor.facts, rows=rows, order=stored), (start.epoch, 0, rows.start, 1))
+        return cursor.post(job, key=("cache", rows.start), keep=True)
+
+    def part(rows: range, job: Job) -> Run:
+        count = job.summary.rows
+        return Run(whole.window, rows[:count], range(count), (job,), np.array([0, count]))
+
+    ranges = _growing_ranges(len(whole), math.lcm(program.span, program.load_span))
+    if order == stored:
+        for rows in ranges:
+            if rows.stop > start.place:
+                job = load(rows)
+                yield Pending((job,), partial(part, rows, job))
+    else:
+        jobs = tuple(map(load, ranges))
+        reordering = Reordering(order, stored) if order and stored else None
+        yield Pending(
+            jobs, partial(whole_window, cursor, start.epoch, 0, 1, jobs, reordering), True
+        )
+
+
+def _growing_ranges(rows: int, multiple: int) -> list[range]:
+    """Short at first, for a quick first batch, but few in all: later epochs gather from each."""
+    ranges, start = [], 0
+    while start < rows:
+        size = max(32, min(start, rows // _CACHE_BLOCKS))
+        ranges.append(range(start, min(start + -(-size // multiple) * multiple, rows)))
+        start = ranges[-1].stop
+    return ranges
+
+
+def _chunk_windows(plan: ChunkPlan, cursor: Cursor, start: Position) -> Cutter:
+    program, windows = cursor.program, plan.windows(start.epoch)
+    shuffled = program.recipe.shuffle is not None
+    # The only window of small data stays decoded: it is the one that the next epoch needs.
+    keep = program.cached or len(windows) == 1
+    for number in range(start.window, len(windows)):
+        chunks = windows[number]
+        nbytes = plan.nbytes[chunks]
+        # Small chunks are loaded together, since each block costs every task that gathers from it.
+        load_bytes = min(max(int(nbytes.sum()) // 16, _LEAST_LOAD_BYTES), _LOAD_BYTES)
+        if program.cached:
+            load_bytes = 0 if shuffled and len(windows) > 1 else int(nbytes.sum()) // _CACHE_BLOCKS
+        loads = (np.cumsum(nbytes) - nbytes) // load_bytes if load_bytes else chunks
+        posted = []
+        for part in np.split(chunks, np.flatnonzero(np.diff(loads)) + 1):
+            task = Load(cursor.facts, tuple(plan.numbers[part].tolist()))
+            job = Job(task, (start.epoch, number, -1), estimate=int(plan.nbytes[part].sum()))
+            posted.append(cursor.post(job, key=("chunks", task.chunks), keep=keep))
+        jobs = tuple(posted)
+        yield Pending(
+            jobs, partial(whole_window, cursor, start.epoch, number, number + 1, jobs), shuffled
+        )

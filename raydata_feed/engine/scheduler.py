@@ -1,0 +1,90 @@
+"""The scheduler: a plain object that submits every task, and holds only handles and summaries."""
+
+import itertools
+from collections.abc import Mapping
+
+from raydata_feed.engine.board import Board
+from raydata_feed.engine.compiler import Program
+from raydata_feed.engine.cursor import Common, Cursor
+from raydata_feed.engine.cutting import Delivery, cut_stage, cut_steps
+from raydata_feed.engine.flow import Ahead, EpochEnd, Failed
+from raydata_feed.engine.jobs import Pool
+from raydata_feed.engine.reading import read_epochs
+from raydata_feed.plan.batches import Share
+from raydata_feed.plan.position import Position
+from raydata_feed.sources.protocol import Indexed, Streamed
+from raydata_feed.steps.protocol import READERS
+
+DEFAULT_BUDGET = 256 * 2**20
+
+
+class Scheduler:
+    """No method blocks, and one thread at a time may call them; a host decides when.
+
+    Each consumer has a cursor with its own chain of cutters, so none waits for another. What two
+    of them ask for while either still holds it is computed once.
+    """
+
+    def __init__(
+        self, program: Program, pools: Mapping[str, Pool], budget: int = DEFAULT_BUDGET
+    ) -> None:
+        recipe = program.recipe
+        reads_ahead = not (recipe.shuffle or isinstance(recipe.source, Indexed))
+        # A stream holds chunks both in its open shards and in its queue.
+        queues = 1 + len(program.stages) + reads_ahead * (1 + isinstance(recipe.source, Streamed))
+        self.board = Board(pools)
+        self.common = Common(program, self.board, budget // queues)
+        self._cursors: list[Cursor] = []
+        self._numbers = itertools.count()
+
+    def open(self, start: Position, share: Share, first_step: int = 0) -> Cursor:
+        """To end it, set the cursor's `closed`, which is safe from any thread."""
+        cursor = Cursor(self.common, next(self._numbers), start, share, first_step, start.epoch)
+        pools, budget = self.board.pools, self.common.budget
+        chain, depth = cursor.chain, pools[READERS].depth
+        chain.append(Ahead(read_epochs(cursor), depth, budget))
+        for number, stage in enumerate(self.common.program.stages):
+            chain.append(
+                Ahead(cut_stage(cursor, number, chain[-1]), pools[stage.pool].depth, budget)
+            )
+        chain.append(Ahead(cut_steps(cursor, chain[-1]), depth, budget))
+        self._cursors.append(cursor)
+        return cursor
+
+    def poll(self, cursor: Cursor) -> Delivery | EpochEnd | None:
+        """The cursor's next block or epoch end, if it is there. Raises what a task raised."""
+        try:
+            return cursor.chain[-1].poll()  # type: ignore[no-any-return]
+        except Failed as failed:
+            error = failed.error
+        raise error
+
+    def collect(self) -> None:
+        """Take note of finished tasks and closed cursors."""
+        self.board.collect()
+        for cursor in [cursor for cursor in self._cursors if cursor.closed]:
+            self._cursors.remove(cursor)
+            cursor.chain.clear()
+            self.board.withdraw(cursor.number)
+
+    def dispatch(self) -> None:
+        """Cut as far ahead as the budget allows, and give work to the free workers."""
+        for cursor in self._cursors:
+            # Later cutters first: what they take makes room in the earlier ones.
+            for ahead in reversed(cursor.chain):
+                ahead.fill()
+        self.board.dispatch()
+
+    @property
+    def nbytes(self) -> int:
+        """Of the blocks that are made, or being made, ahead of the consumers."""
+        return sum(ahead.nbytes for cursor in self._cursors for ahead in cursor.chain)
+
+    def close(self) -> None:
+        for cursor in self._cursors:
+            cursor.chain.clear()
+            self.board.withdraw(cursor.number)
+        self._cursors.clear()
+        self.board.forget_results()
+        for pool in set(self.board.pools.values()):
+            pool.close()

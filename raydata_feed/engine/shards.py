@@ -1,0 +1,127 @@
+"""Chunks of a streamed source. A task names a shard and a chunk; a live iterator is only a cache."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raydata_feed.columns.block import Block, join
+from raydata_feed.columns.fit import fit_columns
+from raydata_feed.columns.samples import size_of
+from raydata_feed.engine.context import SOURCE, Context
+from raydata_feed.engine.operations import blame, row_namer, schema_in, typed_block
+from raydata_feed.errors import FeedError
+from raydata_feed.plan.selection import INDEX_BITS
+from raydata_feed.plan.windows import UNSHUFFLED_WINDOW_BYTES, Shuffle
+from raydata_feed.sources.protocol import Streamed
+from raydata_feed.steps.draws import Seed, States, get_states, set_states
+
+_MOST_OPEN = 64
+_LEAST_SAMPLE_BYTES = 128
+"""A sample counts as this much at least, or a window of tiny rows would take minutes to fill."""
+
+
+@dataclass(frozen=True)
+class ChunkRule:
+    """A chunk ends at `nbytes`, or at a row count that doubles from `rows` for `doublings` chunks."""
+
+    nbytes: int
+    rows: int
+    doublings: int
+
+    @classmethod
+    def of(cls, shuffle: Shuffle | None, span: int) -> "ChunkRule":
+        if shuffle:
+            return cls(max(shuffle.window_bytes // 64, 4096), 2**INDEX_BITS, 0)
+        # Short at first, so that a slow generator's first batch comes soon.
+        rows = -(-32 // span) * span
+        return cls(UNSHUFFLED_WINDOW_BYTES, rows, (8192 // rows).bit_length() - (rows <= 8192))
+
+    def is_full(self, chunk: int, rows: int, nbytes: int) -> bool:
+        return nbytes >= self.nbytes or rows >= self.rows << min(chunk, self.doublings)
+
+
+class Chunk(NamedTuple):
+    items: list[dict[str, Any]]
+    first_id: int
+    nbytes: int
+    """From the values alone, so that it may decide where windows end."""
+    ended: bool
+
+
+class ShardReader:
+    """One pass over one shard. Its code draws from global generators that are its own."""
+
+    def __init__(self, source: Streamed, shard: int, rule: ChunkRule, stop: int) -> None:
+        self._source, self._shard, self._rule, self._stop = source, shard, rule, stop
+        self._restart()
+
+    def _restart(self) -> None:
+        self._items = self._source.open(self._shard)
+        self._chunk, self._next_id = 0, self._shard << INDEX_BITS
+        self._states: States = {}
+
+    def read(self, number: int, context: Context) -> Chunk:
+        def work(seed: Seed) -> Chunk:
+            if self._chunk > number:
+                self._restart()
+            seed(context.key(SOURCE, None, self._shard))
+            set_states(self._states)
+            chunk = self._next_chunk()
+            while self._chunk <= number:
+                chunk = self._next_chunk()
+            self._states = get_states()
+            return chunk
+
+        return context.draws(SOURCE, eager=True).run(work)
+
+    def _next_chunk(self) -> Chunk:
+        items, first_id, nbytes, batched = [], self._next_id, 0, self._source.batched
+        try:
+            for item in self._items if self._next_id < self._stop else ():
+                rows = len(next(iter(item.values()), ())) if batched else 1
+                items += [item] if rows else []
+                nbytes += size_of(item) if batched else max(size_of(item), _LEAST_SAMPLE_BYTES)
+                self._next_id += rows
+                if self._next_id >= self._stop:
+                    break
+                if self._rule.is_full(self._chunk, self._next_id - first_id, nbytes):
+                    self._chunk += 1
+                    return Chunk(items, first_id, nbytes, False)
+        except Exception as error:
+            if self._source.schema is None or not isinstance(error, FeedError):
+                blame(error, self._source, self._source.name_row(self._next_id))
+            self._restart()
+            raise
+        self._chunk += 1
+        return Chunk(items, first_id, nbytes, True)
+
+
+def read_chunk(shard: int, number: int, rule: ChunkRule, stop: int, context: Context) -> Chunk:
+    source, readers = context.source, context.memory.open_shards
+    assert isinstance(source, Streamed)
+    reader = readers.pop((shard, context.epoch), None) or ShardReader(source, shard, rule, stop)
+    chunk = reader.read(number, context)
+    if not chunk.ended:
+        readers[shard, context.epoch] = reader
+        if len(readers) > _MOST_OPEN:
+            readers.popitem(last=False)
+    return chunk
+
+
+def chunk_block(chunk: Chunk, loose: bool, context: Context) -> Block:
+    source = context.source
+    assert isinstance(source, Streamed)
+    if not source.batched:
+        ids = chunk.first_id + np.arange(len(chunk.items))
+        if loose:
+            return Block.loose(chunk.items, ids, str(source))
+        return typed_block(chunk.items, ids, SOURCE, source.declared, str(source), context)
+    blocks, first_id = [], chunk.first_id
+    for item in chunk.items:
+        ids = first_id + np.arange(len(next(iter(item.values()))))
+        schema = source.schema or schema_in(SOURCE, str(source), context)
+        name_row = row_namer(ids, str(source), context)
+        blocks.append(Block(fit_columns(item, schema, source.declared, name_row), ids))
+        first_id += len(ids)
+    return join(blocks)

@@ -1,0 +1,147 @@
+"""The windows of a streamed source, whose chunks come to light only as its shards are read.
+
+A window's number says where its reading starts: a group of shards (or one shard, with no shuffle)
+in the high bits, and a chunk of each in the low ones.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+
+import numpy as np
+
+from raydata_feed.columns.column import offsets_of
+from raydata_feed.engine.cursor import Cursor
+from raydata_feed.engine.flow import Cutter, Pending, wait_for
+from raydata_feed.engine.jobs import Job
+from raydata_feed.engine.shards import ChunkRule
+from raydata_feed.engine.tasks import LoadShard
+from raydata_feed.plan.permutation import Reordering
+from raydata_feed.plan.position import Position
+from raydata_feed.plan.runs import Run, Window
+from raydata_feed.plan.selection import INDEX_BITS
+from raydata_feed.plan.windows import FEWEST_CHUNKS, OPEN_SHARDS, Shuffle
+from raydata_feed.sources.protocol import Streamed
+from raydata_feed.steps.protocol import READERS
+
+_GROUP = 2**32
+
+
+def whole_window(
+    cursor: Cursor,
+    epoch: int,
+    number: int,
+    following: int,
+    jobs: tuple[Job, ...],
+    order: Reordering | None = None,
+) -> Run:
+    """The rows of these finished jobs, in the epoch's order."""
+    shuffle = cursor.program.recipe.shuffle
+    jobs = tuple(job for job in jobs if job.summary.rows)
+    offsets = offsets_of([job.summary.rows for job in jobs])
+    rows = range(offsets[-1])
+    window = Window(epoch, number, len(rows), following)
+    shuffled = order or (shuffle and shuffle.row_order(epoch, number, len(rows)))
+    return Run(window, rows, rows, jobs, offsets, shuffled)
+
+
+def stream_windows(cursor: Cursor, start: Position) -> Cutter:
+    recipe = cursor.program.recipe
+    assert isinstance(recipe.source, Streamed)
+    bounds = np.arange(recipe.source.num_shards + 1) << INDEX_BITS
+    shards = np.flatnonzero(np.diff(recipe.selection.before(cursor.facts.stop).count_below(bounds)))
+    if recipe.shuffle is None:
+        return _in_order(cursor, start, shards.tolist())
+    shards = shards[recipe.shuffle.shard_order(start.epoch, len(shards))]
+    return _in_turns(cursor, start, shards.tolist(), recipe.shuffle)
+
+
+def _load(cursor: Cursor, epoch: int, window: int, shard: int, chunk: int) -> Job:
+    program = cursor.program
+    drawn = 0 if program.cached else epoch
+    task = LoadShard(
+        cursor.facts, drawn, shard, chunk, ChunkRule.of(program.recipe.shuffle, program.span)
+    )
+    job = Job(task, (epoch, window, -1), affinity=(drawn, shard))
+    return cursor.post(job, key=("shard", drawn, shard, chunk), keep=program.cached)
+
+
+def _in_turns(cursor: Cursor, start: Position, shards: list[int], shuffle: Shuffle) -> Cutter:
+    """Each open shard gives a chunk in turn, until the window is full."""
+    first_group, chunk = divmod(start.window, _GROUP)
+    groups = -(-len(shards) // OPEN_SHARDS)
+    number, nbytes = start.window, 0
+    jobs: list[Job] = []
+    for group in range(first_group, groups):
+        # Groups of equal size, so that the last is not one shard alone.
+        live = shards[len(shards) * group // groups : len(shards) * (group + 1) // groups]
+        while live:
+            turn = [_load(cursor, start.epoch, number, shard, chunk) for shard in live]
+            yield from wait_for(turn)
+            jobs += turn
+            nbytes += sum(job.summary.stream_bytes for job in turn)
+            live = [shard for shard, job in zip(live, turn, strict=True) if not job.summary.ended]
+            chunk = chunk + 1 if live else 0
+            following = (group if live else group + 1) * _GROUP + chunk
+            is_last = following == groups * _GROUP
+            if nbytes >= shuffle.window_bytes or is_last:
+                if not is_last and len(shards) < FEWEST_CHUNKS:
+                    cursor.common.warnings.setdefault(_few_shards(cursor, len(shards)), False)
+                window = partial(whole_window, cursor, start.epoch, number, following, tuple(jobs))
+                yield Pending(tuple(jobs), window, alone=True)
+                number, nbytes, jobs = following, 0, []
+
+
+def _few_shards(cursor: Cursor, shards: int) -> str:
+    return (
+        f"{cursor.program.recipe.source} is larger than the shuffle's window and has only {shards} "
+        "shard(s), too few to mix rows that come in order; raise window_bytes, or give it "
+        f"{FEWEST_CHUNKS} shards or more"
+    )
+
+
+class _OpenShard:
+    """The chunks of one shard that have been asked for and not yet passed on."""
+
+    def __init__(self, cursor: Cursor, epoch: int, group: int, shard: int, chunk: int) -> None:
+        self._load = lambda chunk: _load(cursor, epoch, group * _GROUP + chunk, shard, chunk)
+        self.window = group * _GROUP + chunk
+        self._next_chunk = chunk + 1
+        self._last = self._load(chunk)
+        self.jobs = deque([self._last])
+
+    def read_on(self, budget: int) -> None:
+        last = self._last
+        has_room = not self.jobs or sum(job.nbytes for job in self.jobs) + last.nbytes <= budget
+        if last.done and last.error is None and not last.summary.ended and has_room:
+            self._last = self._load(self._next_chunk)
+            self.jobs.append(self._last)
+            self._next_chunk += 1
+
+
+def _in_order(cursor: Cursor, start: Position, shards: list[int]) -> Cutter:
+    """Shard after shard. Spare readers read later shards ahead, as far as the budget goes."""
+    first, chunk = divmod(start.window, _GROUP)
+    unopened: Iterator[_OpenShard] = (
+        _OpenShard(cursor, start.epoch, group, shards[group], chunk if group == first else 0)
+        for group in range(first, len(shards))
+    )
+    readers = cursor.common.board.pools[READERS].size
+    opened = deque(islice(unopened, readers))
+    while opened:
+        for shard in opened:
+            shard.read_on(cursor.common.budget // readers)
+        head = opened[0]
+        if not head.jobs[0].done:
+            yield None
+            continue
+        job, number = head.jobs.popleft(), head.window
+        yield from wait_for([job])
+        head.window = (number // _GROUP + 1) * _GROUP if job.summary.ended else number + 1
+        if job.summary.ended:
+            opened.popleft()
+            opened.extend(islice(unopened, 1))
+        yield Pending(
+            (job,), partial(whole_window, cursor, start.epoch, number, head.window, (job,))
+        )

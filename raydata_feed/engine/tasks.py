@@ -1,0 +1,263 @@
+"""Tasks: pure functions from blocks to a block and a summary, so always safe to run again."""
+
+import pickle
+import time
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from raydata_feed.columns.block import Block, gather, join
+from raydata_feed.columns.column import offsets_of
+from raydata_feed.columns.output import Stamp, batch_cutter
+from raydata_feed.columns.types import Array
+from raydata_feed.engine.compiler import Program
+from raydata_feed.engine.context import Context, Facts, Memory
+from raydata_feed.engine.operations import apply_all, blame
+from raydata_feed.engine.probe import find_facts
+from raydata_feed.engine.shards import ChunkRule, chunk_block, read_chunk
+from raydata_feed.pickling import dumps
+from raydata_feed.plan.batches import Layout, Share
+from raydata_feed.plan.permutation import Permutation
+from raydata_feed.plan.runs import Run
+from raydata_feed.sources.protocol import Chunked, Indexed
+from raydata_feed.steps.draws import Seed
+
+_COLLATE = -2
+"""The place of `collate`, after the last step."""
+
+
+@dataclass
+class Summary:
+    """All that the scheduler learns of a task's result."""
+
+    rows: int = 0
+    nbytes: int = 0
+    input_bytes: int = 0
+    """Of the rows that it gathered."""
+    seconds: float = 0.0
+    places: Array | None = None
+    """Those of the rows that came through, if some did not."""
+    stream_bytes: int = 0
+    ended: bool = False
+    """Whether the shard has no more chunks."""
+    facts: Facts | None = None
+    skipped: int = 0
+    first_skip: str = ""
+
+
+class Task(Protocol):
+    """`str(task)` says what it was doing, should it kill its reader."""
+
+    def run(self, worker: "Worker", inputs: list[Block]) -> tuple[Any, Summary]: ...
+
+
+@dataclass
+class Worker:
+    """Runs tasks. A reader actor is a shell around one, and `num_workers=0` calls one directly."""
+
+    program: Program
+    is_remote: bool = False
+    memory: Memory = field(default_factory=Memory)
+
+    def run(self, task: Task, inputs: list[Block]) -> tuple[Any, Summary]:
+        start = time.perf_counter()
+        result, summary = task.run(self, inputs)
+        summary.seconds = time.perf_counter() - start
+        return result, summary
+
+    def context(self, facts: Facts, epoch: int) -> Context:
+        return Context(self.program.recipe.source, self.program.seed, self.memory, facts, epoch)
+
+
+def _summary(block: Block, context: Context, **more: Any) -> Summary:
+    skipped = context.skipped
+    first = skipped[0] if skipped else ""
+    return Summary(len(block), block.nbytes, skipped=len(skipped), first_skip=first, **more)
+
+
+@dataclass(frozen=True)
+class Probe:
+    stop: int | None
+
+    def __str__(self) -> str:
+        return "looking at the first rows"
+
+    def run(self, worker: Worker, inputs: list[Block]) -> tuple[Any, Summary]:
+        return None, Summary(facts=find_facts(worker.program, worker.memory, self.stop))
+
+
+@dataclass(frozen=True)
+class Load:
+    """Decodes chunks. For `cache()` on an indexed source, it takes a range of an order of rows."""
+
+    facts: Facts
+    chunks: tuple[int, ...] = ()
+    rows: range | None = None
+    order: Permutation | None = None
+
+    def __str__(self) -> str:
+        if self.rows is not None:
+            return f"filling the cache with rows {self.rows.start} to {self.rows.stop - 1}"
+        return f"reading chunks {self.chunks[0]} to {self.chunks[-1]}"
+
+    def run(self, worker: Worker, inputs: list[Block]) -> tuple[Any, Summary]:
+        program, context = worker.program, worker.context(self.facts, epoch=0)
+        source, selection = context.source, program.recipe.selection
+        if isinstance(source, Indexed) and self.rows is not None:
+            rows = np.arange(self.rows.start, self.rows.stop)
+            rows = rows if self.order is None else self.order[rows]
+            block = _loaded(source.take(selection.at(rows)), program, context)
+        else:
+            assert isinstance(source, Chunked)
+            block = join([_loaded(source.read(chunk), program, context) for chunk in self.chunks])
+        return block, _summary(block, context)
+
+
+@dataclass(frozen=True)
+class LoadShard:
+    facts: Facts
+    epoch: int
+    shard: int
+    chunk: int
+    rule: ChunkRule
+
+    def __str__(self) -> str:
+        return f"reading chunk {self.chunk} of shard {self.shard}"
+
+    def run(self, worker: Worker, inputs: list[Block]) -> tuple[Any, Summary]:
+        program, context = worker.program, worker.context(self.facts, self.epoch)
+        stop = min(program.recipe.selection.stop, self.facts.stop)
+        chunk = read_chunk(self.shard, self.chunk, self.rule, stop, context)
+        block = _loaded(chunk_block(chunk, program.loose_source, context), program, context)
+        return block, _summary(block, context, stream_bytes=chunk.nbytes, ended=chunk.ended)
+
+
+def _loaded(block: Block, program: Program, context: Context) -> Block:
+    block = block.where(program.recipe.selection.before(context.facts.stop).mask(block.ids))
+    return apply_all(program.load, block, np.arange(len(block)), context)[0]
+
+
+@dataclass(frozen=True)
+class Gather:
+    """The runs that a task takes its rows from. Their blocks are the task's inputs, in order."""
+
+    facts: Facts
+    runs: tuple[Run, ...]
+
+    @classmethod
+    def of(cls, facts: Facts, runs: list[Run]) -> "Gather":
+        return cls(facts, tuple(replace(run, blocks=(None,) * len(run.blocks)) for run in runs))
+
+    @property
+    def epoch(self) -> int:
+        return self.runs[0].window.epoch
+
+    def rows(self, rows: Array, program: Program, inputs: list[Block]) -> Block:
+        first_inputs = offsets_of([len(run.blocks) for run in self.runs])
+
+        def from_run(number: int, rows: Array) -> Block:
+            run, blocks = self.runs[number], inputs[first_inputs[number] :]
+            sources = run.sources_of(rows)
+            if run.offsets is not None:
+                return gather(run.offsets, sources, lambda block, rows: blocks[block].take(rows))
+            assert isinstance(program.recipe.source, Indexed)
+            return program.recipe.source.take(program.recipe.selection.at(sources))
+
+        return gather(offsets_of(list(map(len, self.runs))), rows, from_run)
+
+
+@dataclass(frozen=True, eq=False)
+class Transform:
+    """Runs a stage on whole spans of one run: on all its rows, or on those in `wanted`."""
+
+    stage: int
+    source: Gather
+    wanted: Array | None
+
+    def __str__(self) -> str:
+        run = self.source.runs[0]
+        return (
+            f"working on rows {run.places[0]} to {run.places[-1]}, in the epoch's order, of window "
+            f"{run.window.number} in epoch {run.window.epoch}"
+        )
+
+    def run(self, worker: Worker, inputs: list[Block]) -> tuple[Any, Summary]:
+        program, run = worker.program, self.source.runs[0]
+        context = worker.context(self.source.facts, self.source.epoch)
+        rows = np.arange(len(run)) if self.wanted is None else np.flatnonzero(self.wanted)
+        given = self.source.rows(rows, program, inputs)
+        operations = program.stages[self.stage].operations
+        block, places = apply_all(operations, given, run.places_of(rows), context)
+        kept = places if len(places) < len(rows) else None
+        return block, _summary(block, context, places=kept, input_bytes=given.nbytes)
+
+
+@dataclass(frozen=True)
+class Collated:
+    """What `collate` made of each batch of a block. Each value is pickled if it has to travel."""
+
+    ids: Array
+    values: list[Any]
+    is_pickled: bool
+
+    def value(self, number: int) -> Any:
+        return pickle.loads(self.values[number]) if self.is_pickled else self.values[number]
+
+
+@dataclass(frozen=True)
+class Assemble:
+    """Makes one consumer's batches for some consecutive steps, as one block."""
+
+    source: Gather
+    first_step: int
+    layout: Layout
+    share: Share
+
+    def __str__(self) -> str:
+        last = self.first_step + len(self.layout.global_rows) - 1
+        return f"making steps {self.first_step} to {last} of epoch {self.source.epoch}"
+
+    def run(self, worker: Worker, inputs: list[Block]) -> tuple[Any, Summary]:
+        program, layout = worker.program, self.layout
+        context = worker.context(self.source.facts, self.source.epoch)
+        rows = layout.rows()
+        given = self.source.rows(rows, program, inputs)
+        block = apply_all(program.assemble, given, rows, context)[0]
+        row_ids = block.ids.copy()
+        row_ids[layout.offsets[:-1][layout.valid_rows == 0]] = -1
+        marked = Block(block.columns, row_ids)
+        summary = _summary(block, context, input_bytes=given.nbytes)
+        if program.collate is None:
+            return marked, summary
+        values = self._collate(marked, block.ids, program, context)
+        if worker.is_remote:
+            values = [dumps(value, f"the result of {program.collate}") for value in values]
+            summary.nbytes = sum(map(len, values))
+        return Collated(row_ids, values, worker.is_remote), summary
+
+    def stamps(self) -> list[Stamp]:
+        layout = self.layout
+        totals = layout.global_rows[layout.steps]
+        scales = layout.valid_rows * (self.share.world_size * self.share.devices) / totals
+        offsets, epochs = layout.offsets, np.full_like(totals, self.source.epoch)
+        parts = offsets[:-1], offsets[1:], epochs, self.first_step + layout.steps, totals, scales
+        return list(map(Stamp, *(part.tolist() for part in parts)))
+
+    def _collate(self, block: Block, ids: Array, program: Program, context: Context) -> list[Any]:
+        fn, stamps = context.function(program.collate, _COLLATE), self.stamps()
+        cut_batch = batch_cutter(block, program.framework)
+
+        def work(seed: Seed) -> list[Any]:
+            values = []
+            for stamp in stamps:
+                seed(context.key(_COLLATE, None, stamp.step, ids[stamp.start]))
+                batch = cut_batch(stamp)
+                try:
+                    values.append(fn(batch))
+                except Exception as error:
+                    blame(error, program.collate, f"step {stamp.step} of epoch {stamp.epoch}")
+                    raise
+            return values
+
+        return context.draws(_COLLATE, eager=True).run(work)

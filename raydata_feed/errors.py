@@ -1,0 +1,71 @@
+"""The library's exceptions. Each is a `FeedError` and the built-in that fits it."""
+
+import pickle
+
+
+class FeedError(Exception):
+    """The base of every error that the library raises itself."""
+
+
+class ArgumentError(FeedError, ValueError):
+    """An argument has a value that cannot be used, or steps are in an order that is refused."""
+
+
+class ArgumentTypeError(ArgumentError, TypeError):
+    """An argument is of the wrong kind."""
+
+
+class SchemaError(FeedError, ValueError):
+    """A row does not fit its schema, or two schemas disagree."""
+
+
+class UnknownFieldError(SchemaError, KeyError):
+    """A name is not among the fields."""
+
+    def __str__(self) -> str:
+        # KeyError would print the message in quotes.
+        return Exception.__str__(self)
+
+
+class DataError(FeedError, ValueError):
+    """A file is damaged, or is not in the format that it is read as."""
+
+
+class StorageError(FeedError, OSError):
+    """Storage could not be listed or read."""
+
+
+class PathNotFoundError(StorageError, FileNotFoundError):
+    """A path does not exist, or names no data file."""
+
+
+class StateError(FeedError, ValueError):
+    """Saved state is malformed, or belongs to another feed."""
+
+
+class OutOfRangeError(ArgumentError, IndexError):
+    """A step or a row id lies outside the data."""
+
+
+class UnknownLengthError(FeedError, TypeError):
+    """Only reading the data can tell how many steps an epoch has."""
+
+
+class PicklingError(FeedError, pickle.PicklingError, TypeError):
+    """A function or a value cannot travel between processes."""
+
+
+class ReaderError(FeedError, RuntimeError):
+    """Readers keep dying, or the loader or its cluster is gone."""
+
+
+class ResourceError(FeedError, RuntimeError):
+    """The cluster, the CPUs, the device or the package that was asked for is not there."""
+
+
+class FeedTimeoutError(FeedError, TimeoutError):
+    """No batch came within the loader's timeout."""
+
+
+class FeedWarning(UserWarning):
+    """The feed works, but probably not as well as its author expects."""

@@ -1,0 +1,1 @@
+"""The loader: iteration, saved state and the copy to a device."""

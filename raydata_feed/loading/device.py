@@ -1,0 +1,156 @@
+"""The copy to a device, ahead of the consumer. It needs torch, and nothing of Ray."""
+
+import copy
+import dataclasses
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+
+from raydata_feed.columns.batch import BatchInfo
+from raydata_feed.columns.ragged import Ragged, map_arrays
+from raydata_feed.errors import ArgumentError, ResourceError
+from raydata_feed.loading.steps import Step
+
+_STEPS_AHEAD = 1
+Move = Callable[[torch.Tensor], torch.Tensor]
+
+
+def find_device(given: Any) -> torch.device:
+    try:
+        device = torch.device("cuda", given) if isinstance(given, int) else torch.device(given)
+    except (RuntimeError, TypeError) as error:
+        raise ArgumentError(f"device={given!r} is not a torch device: {error}") from None
+    if device.type == "cuda":
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        if (device.index or 0) >= count:
+            raise ResourceError(
+                f"device={given!r} needs a CUDA GPU, but torch {torch.__version__} sees {count}; "
+                "check the driver, the build of torch and CUDA_VISIBLE_DEVICES, or leave device out"
+            )
+        if device.index is None:
+            return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+class _Copy:
+    """One batch on its way to one device."""
+
+    def __init__(self, device: torch.device, stream: Any, value: Any, info: Any) -> None:
+        self._device, self._stream = device, stream
+        self._tensors: list[torch.Tensor] = []
+        with torch.cuda.StreamContext(stream):
+            self._value = map_tensors(value, self._move)
+            self._info = self._value if info is value else map_tensors(info, self._move)
+            self._arrived = stream and stream.record_event()
+
+    def _move(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._stream is None:
+            return tensor.to(self._device)
+        # Torch's allocator reuses pinned memory only once the copies from it have ended.
+        staged = tensor.pin_memory() if tensor.is_cpu and tensor.layout == torch.strided else tensor
+        moved = staged.to(self._device, non_blocking=True)
+        if moved.layout == torch.strided:
+            self._tensors.append(moved)
+        return moved
+
+    def hand_over(self) -> tuple[Any, Any]:
+        """Make the consumer's stream wait for the copy. The host does not wait."""
+        if self._stream is not None:
+            consumer = torch.cuda.current_stream(self._device)
+            consumer.wait_event(self._arrived)
+            for tensor in self._tensors:
+                # Else its memory would return to the side stream while a kernel still reads it.
+                tensor.record_stream(consumer)
+        return self._value, self._info
+
+
+class DeviceCopier:
+    def __init__(self, devices: list[torch.device], by_device: bool, by_micro_batch: bool) -> None:
+        self._devices, self._by_device, self._by_micro_batch = devices, by_device, by_micro_batch
+        self._streams = [
+            torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+            for device in devices
+        ]
+
+    def ahead_of(self, steps: Iterator[Step]) -> Iterator[Step]:
+        """The steps on their devices. The next one's copy runs while the consumer has this one."""
+        under_way: deque[tuple[list[list[_Copy]], Any]] = deque()
+        failure = None
+        while True:
+            try:
+                while failure is None and len(under_way) <= _STEPS_AHEAD:
+                    value, info, position = next(steps)
+                    under_way.append((self._start(value, info), position))
+            except Exception as error:  # Kept for its turn, after the steps before it.
+                failure = error
+            if not under_way:
+                break
+            copies, position = under_way.popleft()
+            pairs = [[one.hand_over() for one in micro] for micro in copies]
+            yield self._nested(pairs, 0), self._nested(pairs, 1), position
+        if failure is not None and not isinstance(failure, StopIteration):
+            raise failure
+
+    def _start(self, value: Any, info: Any) -> list[list[_Copy]]:
+        return [
+            list(map(_Copy, self._devices, self._streams, values, infos))
+            for values, infos in zip(self._grid(value), self._grid(info), strict=True)
+        ]
+
+    def _grid(self, step: Any) -> list[list[Any]]:
+        """A step by micro-batch, then by device."""
+        micros = step if self._by_micro_batch else [step]
+        return [micro if self._by_device else [micro] for micro in micros]
+
+    def _nested(self, pairs: list[list[tuple[Any, Any]]], which: int) -> Any:
+        micros = [[pair[which] for pair in micro] for micro in pairs]
+        step = micros if self._by_device else [micro[0] for micro in micros]
+        return step if self._by_micro_batch else step[0]
+
+
+def map_tensors(value: Any, move: Move) -> Any:
+    """A copy of `value` with `move` applied to each tensor in it, however it is nested."""
+    if isinstance(value, torch.Tensor):
+        return move(value)
+    if isinstance(value, Ragged):
+        return map_arrays(value, move)
+    if isinstance(value, list | tuple):
+        items = [
+            item if isinstance(item, str | bytes) else map_tensors(item, move) for item in value
+        ]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, Mapping | BatchInfo):
+        moved: Any = (
+            copy.copy(value) if isinstance(value, MutableMapping | BatchInfo) else dict(value)
+        )
+        for name, item in value.items() if isinstance(value, Mapping) else ():
+            moved[name] = map_tensors(item, move)
+        if isinstance(value, BatchInfo):
+            moved.row_ids = move(value.row_ids)
+        return moved
+    if (
+        callable(getattr(value, "apply", None))
+        and hasattr(value, "to_dict")
+        and hasattr(value, "to")
+    ):
+        return copy.copy(value).apply(move)  # PyG's Data, and TensorDict.
+    return _map_attributes(value, move)
+
+
+def _map_attributes(value: Any, move: Move) -> Any:
+    """Of a dataclass; or of a plain object, whose links to other objects are not followed."""
+    if isinstance(value, type | torch.nn.Module) or callable(value):
+        return value
+    if dataclasses.is_dataclass(value):
+        names = [field.name for field in dataclasses.fields(value)]
+    else:
+        holders = torch.Tensor | Ragged | list | tuple | dict
+        names = [
+            n for n, item in getattr(value, "__dict__", {}).items() if isinstance(item, holders)
+        ]
+    moved = copy.copy(value) if names else value
+    for name in names:
+        object.__setattr__(moved, name, map_tensors(getattr(value, name), move))
+    return moved

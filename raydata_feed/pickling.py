@@ -1,0 +1,142 @@
+"""Pickling of users' functions, values and exceptions, between a program and its own readers."""
+
+import io
+import pickle
+import sys
+import traceback
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from raydata_feed.errors import PicklingError, ReaderError
+
+_LARGE_BUFFER = 2**16
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if torch is not None and type(obj) is getattr(torch, "Tensor", None):
+            # Torch's own pickle of a view holds the whole storage, and is slow.
+            try:
+                return _tensor, (obj.numpy(),)
+            except (TypeError, RuntimeError):
+                return NotImplemented
+        return super().reducer_override(obj)
+
+
+def _tensor(array: Any) -> Any:
+    import torch
+
+    if array.flags.writeable:
+        return torch.from_numpy(array)
+    with warnings.catch_warnings(action="ignore"):  # A data set's tensor, shared by the readers.
+        return torch.from_numpy(array)
+
+
+def dumps(value: Any, what: str) -> bytes:
+    """Pickle `value`, or raise an error that calls it `what`."""
+    file = io.BytesIO()
+    _dump(_Pickler(file, protocol=5), value, what)
+    return file.getvalue()
+
+
+def dumps_apart(value: Any, what: str) -> tuple[bytes, list[Any]]:
+    """A pickle and, beside it, its large buffers, which the object store shares without a copy."""
+    file, buffers = io.BytesIO(), []
+
+    def in_band(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < _LARGE_BUFFER:
+            return True
+        buffers.append(np.frombuffer(buffer.raw(), np.uint8))
+        return False
+
+    _dump(_Pickler(file, protocol=5, buffer_callback=in_band), value, what)
+    return file.getvalue(), buffers
+
+
+def dumps_each(values: Iterable[Any], what: str) -> tuple[bytes, list[int]]:
+    """Pickles that load one by one, joined, and the offsets that part them."""
+    file = io.BytesIO()
+    pickler = _Pickler(file, protocol=5)
+    offsets = [0]
+    for value in values:
+        _dump(pickler, value, what)
+        pickler.clear_memo()
+        offsets.append(file.tell())
+    return file.getvalue(), offsets
+
+
+def _dump(pickler: _Pickler, value: Any, what: str) -> None:
+    try:
+        pickler.dump(value)
+    except PicklingError:
+        raise
+    except Exception as error:
+        raise PicklingError(
+            f"{what} cannot be pickled ({error}), so it cannot pass between processes; make locks, "
+            "open files and connections in the __init__ of a class and pass the class, or use "
+            "num_workers=0"
+        ) from error
+
+
+@dataclass(frozen=True)
+class CarriedError:
+    """An exception on its way out of a reader.
+
+    Plain pickling calls the class with the exception's args, which fails for most classes with an
+    `__init__` of their own, and one unpicklable attribute would lose the whole exception.
+    """
+
+    classes: tuple[bytes | None, ...]
+    args: tuple[tuple[bytes | None, str], ...]
+    attributes: dict[str, bytes | None]
+    trace: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "CarriedError":
+        kinds = [kind for kind in type(error).__mro__ if issubclass(kind, BaseException)]
+        reduced: Any = _built_in(type(error)).__reduce__(error)
+        attributes = {**(reduced[2] if len(reduced) > 2 else {}), **vars(error)}
+        return cls(
+            tuple(map(_try_dumps, kinds)),
+            tuple((_try_dumps(arg), repr(arg)[:1000]) for arg in reduced[1]),
+            {name: _try_dumps(value) for name, value in attributes.items()},
+            "".join(traceback.format_exception(error)),
+        )
+
+    def rebuild(self) -> BaseException:
+        kind = next(filter(None, (_try_loads(data, None) for data in self.classes)))
+        args = [_try_loads(data, shown) for data, shown in self.args]
+        error: BaseException
+        try:
+            base = _built_in(kind)
+            error = base.__new__(kind, *args)
+            base.__init__(error, *args)
+        except Exception:
+            error = ReaderError(f"a reader raised {kind.__name__}{tuple(args)!r}")
+        vars(error).update({name: _try_loads(data, None) for name, data in self.attributes.items()})
+        error.add_note(f"In the reader:\n{self.trace.rstrip()}")
+        return error
+
+
+def _built_in(kind: type[BaseException]) -> type[BaseException]:
+    return next(base for base in kind.__mro__ if base.__module__ == "builtins")
+
+
+def _try_dumps(value: Any) -> bytes | None:
+    try:
+        return dumps(value, "a part of an exception")
+    except PicklingError:
+        return None
+
+
+def _try_loads(data: bytes | None, otherwise: Any) -> Any:
+    try:
+        return otherwise if data is None else pickle.loads(data)
+    except Exception:
+        return otherwise

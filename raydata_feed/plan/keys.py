@@ -1,0 +1,42 @@
+"""Random 64-bit keys, computed from numbers.
+
+Saved state depends on every bit here, so this is SplitMix64's finaliser and not one of NumPy's
+generators, whose streams may change between releases.
+"""
+
+import enum
+
+import numpy as np
+import numpy.typing as npt
+
+_MASK = 2**64 - 1
+_GAMMA, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+
+
+class Use(enum.IntEnum):
+    """What a key is for. It keeps the uses of one seed unrelated."""
+
+    ROWS = 1
+    CHUNKS = 2
+    SPLIT = 3
+    CODE = 4
+    BUILD = 5
+
+
+def key_of(*parts: int) -> int:
+    """A key in which each part counts by its place, so seed 1 of epoch 0 is not seed 0 of epoch 1."""
+    key = 0
+    for part in parts:
+        key = (key + (int(part) + 1) * _GAMMA) & _MASK
+        key = (key ^ key >> 30) * _FIRST & _MASK
+        key = (key ^ key >> 27) * _SECOND & _MASK
+        key ^= key >> 31
+    return key
+
+
+def keys_of(key: int, numbers: npt.NDArray[np.int64]) -> npt.NDArray[np.uint64]:
+    """A key for each number. Distinct numbers get distinct keys."""
+    keys = (numbers.astype(np.uint64) + np.uint64(1)) * np.uint64(_GAMMA) + np.uint64(key)
+    keys = (keys ^ keys >> np.uint64(30)) * np.uint64(_FIRST)
+    keys = (keys ^ keys >> np.uint64(27)) * np.uint64(_SECOND)
+    return keys ^ keys >> np.uint64(31)

@@ -1,0 +1,1 @@
+"""The Ray session and the actor pools. The only package that imports Ray."""

@@ -1,0 +1,117 @@
+"""The Ray cluster that readers run on: the program's own, or one that is started for it."""
+
+import logging
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from unittest import mock
+
+import ray
+
+from raydata_feed.errors import ResourceError
+from raydata_feed.steps.draws import get_states, set_states
+
+_starting = threading.Lock()
+_embedded: set[str] = set()
+
+
+@dataclass(frozen=True)
+class Session:
+    identity: str
+
+    @property
+    def is_embedded(self) -> bool:
+        return self.identity in _embedded
+
+    @property
+    def is_alive(self) -> bool:
+        """Ask before any other call: after `ray.shutdown()`, Ray would start a new cluster for it."""
+        return bool(ray.is_initialized()) and _identity() == self.identity
+
+
+def _identity() -> str:
+    context = ray.get_runtime_context()
+    return f"{context.get_node_id()} {context.get_job_id()}"
+
+
+def connect() -> Session:
+    """Ray stops an embedded cluster when the program exits, and also when it is killed."""
+    with _starting:
+        if not ray.is_initialized():
+            with _leaving_the_program_as_it_was():
+                if os.environ.get("RAY_ADDRESS", "local") in ("", "local"):
+                    _start_embedded()
+                    _embedded.add(_identity())
+                else:
+                    _attach(os.environ["RAY_ADDRESS"])
+        return Session(_identity())
+
+
+def _attach(address: str) -> None:
+    try:
+        ray.init(logging_level=logging.ERROR)
+    except Exception as error:
+        raise ResourceError(
+            f"cannot attach to the Ray cluster at RAY_ADDRESS={address}: {error}"
+        ) from error
+
+
+def _start_embedded() -> None:
+    if threading.current_thread() is threading.main_thread():
+        _init_on_loopback()
+        return
+    # On Linux the cluster's processes die with the thread that started them.
+    started: Future[None] = Future()
+
+    def start_and_stay() -> None:
+        try:
+            _init_on_loopback()
+        except BaseException as error:
+            started.set_exception(error)
+        else:
+            started.set_result(None)
+            threading.Event().wait()
+
+    threading.Thread(target=start_and_stay, name="raydata_feed cluster", daemon=True).start()
+    started.result()
+
+
+def _init_on_loopback() -> None:
+    from ray._private import node, ray_constants
+
+    settings = {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, 0 means loopback on Linux too.
+    }
+    with ExitStack() as stack:
+        # The environment is for the cluster's processes. This one read it when Ray was imported.
+        stack.enter_context(mock.patch.dict(os.environ, settings))
+        stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        # Workers run this interpreter, so `uv run` must not upload the folder and build another.
+        stack.enter_context(
+            mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
+        )
+        # With no dashboard, all that its process does is ask cloud metadata addresses where it
+        # runs, for a usage report that is off. Ray has no setting for that.
+        stack.enter_context(mock.patch.object(node.Node, "start_api_server", _no_api_server))
+        ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR)
+
+
+def _no_api_server(node: object, **options: object) -> None:
+    vars(node)["_webui_url"] = None
+
+
+@contextmanager
+def _leaving_the_program_as_it_was() -> Iterator[None]:
+    """`ray.init` draws from `random`, and replaces the SIGTERM handler that saves checkpoints."""
+    states, handler = get_states(), signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        set_states(states)
+        if callable(handler) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)

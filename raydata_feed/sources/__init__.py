@@ -1,0 +1,1 @@
+"""Where rows come from: a file for each source, behind the protocols in `protocol`."""

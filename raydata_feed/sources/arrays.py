@@ -1,0 +1,56 @@
+"""`from_arrays`, and the bare row numbers that `from_items` starts from."""
+
+import copy
+from typing import Any, Self
+
+from raydata_feed.columns.block import Block
+from raydata_feed.columns.column import Nested, take
+from raydata_feed.columns.fit import Declared, as_columns, fit_columns, schema_of_columns
+from raydata_feed.columns.types import Array, Schema
+from raydata_feed.sources.protocol import Indexed
+
+
+class Arrays(Indexed):
+    schema: Schema
+
+    def __init__(self, table: Any, declared: Declared) -> None:
+        given = as_columns(table, str(self))
+        declared.require_in(given, str(self))
+        self.schema = schema_of_columns(given, declared, str(self))
+        self._columns = fit_columns(given, self.schema, declared, self.name_row)
+        self.num_rows = self.id_range = len(next(iter(self._columns.values())))
+        for column in self._columns.values():
+            if isinstance(column, Nested) and not isinstance(column.items, Nested):
+                _ = column.byte_offsets  # Made here it is shared; made in a reader it is private.
+        self._identity = self.num_rows, [(n, repr(kind)) for n, kind in self.schema.items()]
+
+    def __str__(self) -> str:
+        return "from_arrays"
+
+    def identity(self) -> object:
+        return self._identity
+
+    def project(self, names: tuple[str, ...]) -> Self:
+        narrow = copy.copy(self)
+        narrow.schema = {name: self.schema[name] for name in names}
+        narrow._columns = {name: self._columns[name] for name in names}
+        return narrow
+
+    def take(self, ids: Array) -> Block:
+        return Block({name: take(column, ids) for name, column in self._columns.items()}, ids)
+
+
+class RowNumbers(Indexed):
+    """Rows with no field, for a step to fill."""
+
+    def __init__(self, num_rows: int) -> None:
+        self.num_rows = self.id_range = num_rows
+
+    def __str__(self) -> str:
+        return "from_items"
+
+    def identity(self) -> object:
+        return self.num_rows
+
+    def take(self, ids: Array) -> Block:
+        return Block({}, ids)

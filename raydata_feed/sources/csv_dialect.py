@@ -1,0 +1,148 @@
+"""How a CSV file parts its records and values: the delimiter, the quote and the header's place."""
+
+import re
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+
+from raydata_feed.sources.text import BadLine, count_lines
+
+AUTO = "auto"
+_DELIMITERS = ",\t;|"
+_TSV = re.compile(r".*\.(tsv|tab)(\.\w+)?", re.IGNORECASE)
+_LINE = rb"[^\r\n]*+(?:\r\n?|\n|\Z)"
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What the user left open is settled from the start of the first file."""
+
+    delimiter: str | None
+    quote: str | None
+    skip_rows: int
+    multiline: bool | None
+
+    def __str__(self) -> str:
+        return f"delimiter={self.delimiter!r} and quote={self.quote!r}"
+
+    def settled(self, start: bytes, path: str, names: tuple[str, ...] | None) -> "Dialect":
+        skipped = self._skipped(start)
+        body = start[skipped:]
+        if not body:
+            return self
+        dialect = self
+        if dialect.delimiter is None:
+            usual = "\t" if _TSV.fullmatch(path) else ","
+            line = re.sub(rb'"[^"]*"', b"", re.split(rb"[\r\n]", body, maxsplit=1)[0])
+            found = [mark for mark in _DELIMITERS if mark.encode() in line]
+            is_other = len(found) == 1 and (names is None or len(names) > 1)
+            dialect = replace(dialect, delimiter=found[0] if is_other else usual)
+        if dialect.quote == AUTO:
+            try:
+                dialect = replace(dialect, quote=dialect._usual_quote(body))
+            except BadLine as bad:
+                raise BadLine(count_lines(start[:skipped]) + bad.line, bad.problem) from None
+        if dialect.multiline is None:
+            quoted = dialect._quoted_values(body) if dialect.quote else []
+            dialect = replace(dialect, multiline=any(count_lines(value[0]) for value in quoted))
+        return dialect
+
+    def _usual_quote(self, body: bytes) -> str | None:
+        """CSV has quotes. TSV has none by its standard, yet pandas, R and Excel write them."""
+        if self.delimiter != "\t":
+            return '"'
+        quoting = replace(self, quote='"')
+        lines = body[: body.rfind(b"\n") + 1] or body
+        end = quoting._sound_until(lines)
+        is_open = re.fullmatch(rb'"(?:[^"]++|"")*+', lines[end:]) and len(lines) < len(body)
+        values = quoting._quoted_values(lines[:end])
+        if not values or (end < len(lines) and not is_open):
+            return None
+        if values[0].start() == 0 or any(b'""' in value[0][1:-1] for value in values):
+            return '"'
+        raise BadLine(
+            count_lines(lines[: values[0].start()]),
+            f"has the value {values[0][0][:60].decode(errors='replace')}; pass quote='\"' if the "
+            "quotes only enclose it, or quote=None if they are part of the text",
+        )
+
+    def options(self) -> Any:
+        from pyarrow import csv
+
+        return csv.ParseOptions(
+            delimiter=self.delimiter, quote_char=self.quote or False, newlines_in_values=True
+        )
+
+    def header_size(self, start: bytes, has_names: bool) -> int:
+        skipped = self._skipped(start)
+        if not has_names or skipped == len(start):
+            return skipped
+        header = self._record().match(start, skipped)
+        assert header is not None
+        return header.end()
+
+    def names(self, header: bytes) -> list[str]:
+        from pyarrow import csv
+
+        line = header[self._skipped(header) :]
+        if not line:
+            return []
+        read = csv.ReadOptions(use_threads=False, block_size=len(line) + 2)
+        try:
+            table = csv.read_csv(pa.BufferReader(line + b"\n"), read, self.options())
+        except pa.ArrowInvalid as error:
+            raise BadLine(-1, f"is not a header ({error}); check {self}") from None
+        return [name.strip() for name in table.schema.names]
+
+    def whole_records(self, data: bytes) -> int:
+        end = len(data)
+        while True:
+            end = data.rfind(b"\n", 0, end) + 1 or data.rfind(b"\r", 0, max(end - 1, 0)) + 1
+            sound = self._sound_until(data[:end])
+            if sound == end or self._pattern(rb"Q(?:[^Q]++|QQ)*+Q").match(data, sound, end):
+                return end  # A quote that closes in the wrong place is for the parser to report.
+            end = sound
+
+    def check_quotes(self, piece: bytes) -> None:
+        """pyarrow would take a stray quote as the start of a value, and swallow rows into it."""
+        if (end := self._sound_until(piece)) < len(piece):
+            raise BadLine(
+                count_lines(piece[:end]),
+                "opens a quote that does not close at the end of its value; pass quote=None if "
+                "quotes are part of the text"
+                + ("" if self.multiline else ", or multiline=True if values hold line breaks"),
+            )
+
+    def line_of(self, piece: bytes, row: int) -> int:
+        records = (found for found in self._record().finditer(piece) if found[0].strip(b"\r\n"))
+        found = next(islice(records, row, None), None)
+        return count_lines(piece[: found.start()] if found else piece)
+
+    def _skipped(self, start: bytes) -> int:
+        found = re.match(rb"(?:%b){%d}(?:[ \t]*+[\r\n])*+" % (_LINE, self.skip_rows), start)
+        assert found is not None
+        return found.end()
+
+    def _sound_until(self, data: bytes) -> int:
+        """The offset of the first quote that opens a value and does not close it properly."""
+        if not self.quote or self.quote.encode() not in data:
+            return len(data)
+        sound = rb"(?:[^Q]++|(?<=[^D\r\n])Q|Q(?:[^Q]++|QQ)*+Q(?![^D\r\n]))*+"
+        found = self._pattern(sound).match(data)
+        assert found is not None
+        return found.end()
+
+    def _quoted_values(self, data: bytes) -> list[re.Match[bytes]]:
+        return list(self._pattern(rb"(?<![^D\r\n])Q(?:[^Q]++|QQ)*+(?:Q|\Z)").finditer(data))
+
+    def _record(self) -> re.Pattern[bytes]:
+        if not self.quote:
+            return re.compile(_LINE)
+        return self._pattern(rb"(?:(?<![^D\r\n])Q(?:[^Q]++|QQ)*+Q|[^\r\n])*+(?:\r\n?|\n|\Z)")
+
+    def _pattern(self, template: bytes) -> re.Pattern[bytes]:
+        """`template` with the delimiter for D and the quote for Q."""
+        marks = {b"D": self.delimiter or ",", b"Q": self.quote or '"'}
+        return re.compile(re.sub(rb"[DQ]", lambda mark: rb"\x%02x" % ord(marks[mark[0]]), template))

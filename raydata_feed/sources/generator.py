@@ -1,0 +1,83 @@
+"""`from_generator`."""
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from raydata_feed.columns.fit import Declared, as_columns
+from raydata_feed.columns.samples import as_sample, detached
+from raydata_feed.errors import ArgumentError, ArgumentTypeError
+from raydata_feed.plan.selection import INDEX_BITS
+from raydata_feed.sources.protocol import Streamed
+from raydata_feed.usercode import UserCode
+
+
+class Generated(Streamed):
+    def __init__(
+        self,
+        fn: Any,
+        shards: Iterable[Any] | None,
+        names: tuple[str, ...] | None,
+        batched: bool,
+        declared: Declared,
+    ) -> None:
+        if isinstance(fn, Iterator):
+            raise ArgumentTypeError(
+                "from_generator needs the generator function, not its result, since each epoch "
+                "calls it again; leave out the parentheses"
+            )
+        if isinstance(shards, str | bytes) or not isinstance(shards, Iterable | None):
+            raise ArgumentTypeError(f"shards must be a list with an item for each, not {shards!r}")
+        self._code = UserCode(fn, "from_generator")
+        self._shards = None if shards is None else list(shards)
+        self._names, self.batched, self.declared = names, batched, declared
+        self.num_shards = 1 if self._shards is None else len(self._shards)
+        self._opened: Iterator[Any] | None = None
+
+    def __str__(self) -> str:
+        return str(self._code)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_opened": None}
+
+    def identity(self) -> object:
+        shards = self._shards and list(map(_shard_identity, self._shards))
+        return str(self), shards, self._names, self.batched, repr(self.declared)
+
+    def name_row(self, row_id: int) -> str:
+        shard, row = divmod(row_id, 2**INDEX_BITS)
+        if self._shards is None:
+            return f"row {row}"
+        return f"row {row} of shard {repr(self._shards[shard])[:200]}"
+
+    def open(self, shard: int) -> Iterator[dict[str, Any]]:
+        made = self._code.fn(*([] if self._shards is None else [self._shards[shard]]))
+        try:
+            items = iter(made)
+        except TypeError:
+            raise ArgumentTypeError(f"{self} must yield, but returned {repr(made)[:60]}") from None
+        if items is self._opened:
+            raise ArgumentError(
+                f"{self} returned the same iterator twice, so rows would be lost; make the "
+                "iterator inside the function"
+            )
+        self._opened, maker = items, str(self)
+        for item in items:
+            if not self.batched:
+                yield as_sample(item, self._names, maker)
+            else:
+                named = item if self._names is None else as_sample(item, self._names, maker)
+                yield detached(as_columns(named, f"a batch from {maker}"))
+
+
+def _shard_identity(shard: Any) -> object:
+    """Shards are often paths, whose folder may change, or objects whose repr holds an address."""
+    if isinstance(shard, str | os.PathLike):
+        return os.path.basename(shard)
+    if isinstance(shard, tuple | list) and len(shard) < 10:
+        return list(map(_shard_identity, shard))
+    return (
+        str(shard)
+        if isinstance(shard, range) or hasattr(shard, "__index__")
+        else type(shard).__name__
+    )

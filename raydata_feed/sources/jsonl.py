@@ -1,0 +1,171 @@
+"""The records of `read_jsonl`: a JSON object on each line, parsed by pyarrow."""
+
+import json
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+
+from raydata_feed.columns.arrow import leaves, to_arrow
+from raydata_feed.columns.cast import empty
+from raydata_feed.columns.fit import Declared, declaration, schema_of_columns, wanted_fields
+from raydata_feed.columns.infer import infer, widen
+from raydata_feed.columns.types import Binary, Dense, FieldType, Schema, Sequence
+from raydata_feed.errors import SchemaError
+from raydata_feed.sources.text import BadLine
+from raydata_feed.storage import File
+
+_NOT_CONVERTED = (pa.ArrowException, OverflowError, UnicodeError)
+
+
+class JsonLines:
+    name = "read_jsonl"
+    multiline = False
+
+    def __init__(self, columns: tuple[str, ...] | None, declared: Declared) -> None:
+        self._columns, self._declared = columns, declared
+        self._types: dict[str, Any] = {}
+        self._schema: Schema = {}
+
+    def identity(self) -> object:
+        return list(self._schema)
+
+    def header_size(self, start: bytes, file: File) -> int:
+        return 0
+
+    def whole_records(self, data: bytes) -> int:
+        return data.rfind(b"\n") + 1
+
+    def line_of(self, piece: bytes, row: int) -> int:
+        lines = (number for number, line in enumerate(piece.splitlines()) if line.strip())
+        return next(islice(lines, row, None), 0)
+
+    def learn(self, header: bytes, piece: bytes, file: File) -> Schema:
+        # pyarrow's own inference would take date-like strings for times, and fail on unwanted keys.
+        records = list(_records(piece))
+        if not records:
+            return dict(self._declared.types)
+        named = [*self._declared.types, *self._declared.fills]
+        keys = dict.fromkeys(key for _, record in records for key in record)
+        keys |= dict.fromkeys(name for name in named if name.partition(".")[0] not in keys)
+        asked = self._columns or keys
+        for key in keys:
+            if any(f"{name}.".startswith(f"{key}.") for name in asked):
+                self._types[key] = self._resolved(key, self._first_type(key, records))
+        arrays = dict(
+            leaf for k, kind in self._types.items() for leaf in leaves(k, pa.nulls(0, kind))
+        )
+        fields = [*arrays, *(key for key in keys if key not in self._types)]
+        wanted = wanted_fields(self._columns, fields, file.path)
+        self._schema = schema_of_columns({n: arrays[n] for n in wanted}, self._declared, file.path)
+        return self._schema
+
+    def parse(self, header: bytes, piece: bytes, file: File) -> dict[str, Any]:
+        from pyarrow import json as arrow_json
+
+        read = arrow_json.ReadOptions(use_threads=False, block_size=len(piece) + 1)
+        options = arrow_json.ParseOptions(
+            explicit_schema=pa.schema(self._types),
+            unexpected_field_behavior="ignore" if self._columns else "error",
+        )
+        try:
+            table = arrow_json.read_json(pa.BufferReader(piece), read, options)
+        except pa.ArrowException as error:
+            raise self._explained(piece, str(error)) from None
+        return dict(leaf for key in self._types for leaf in leaves(key, table[key]))
+
+    def _first_type(self, key: str, records: list[tuple[int, dict[str, Any]]]) -> Any:
+        """The type of a key's values; where they clash, that of the earliest, so parsing names it."""
+        values = [record.get(key) for _, record in records]
+        while values:
+            try:
+                return pa.array(values).type
+            except _NOT_CONVERTED:
+                values = values[: len(values) // 2]
+        return pa.null()
+
+    def _resolved(self, name: str, kind: Any) -> Any:
+        """`kind`, with the user's word put in for what is declared or not yet known."""
+        if pa.types.is_struct(kind):
+            return pa.struct([(m.name, self._resolved(f"{name}.{m.name}", m.type)) for m in kind])
+        declared = self._declared.types.get(name)
+        if pa.types.is_list(kind):
+            inner = self._resolved(name, kind.value_type)
+            if declared is None or "struct" in str(kind):
+                return pa.list_(inner)
+        if declared is None and pa.types.is_null(kind):
+            fill = self._declared.fills.get(name)
+            return _parsed_as(infer([], fill), kind) if not isinstance(fill, list) else pa.int64()
+        return kind if declared is None else _parsed_as(declared, kind)
+
+    def _explained(self, piece: bytes, message: str) -> BadLine:
+        for line, record in _records(piece):
+            for key, value in record.items():
+                if key not in self._types:
+                    if self._columns is None:
+                        problem = f"has the key {key!r}, which the first lines lack; declare it "
+                        problem += "with schema= and fill_null=, or pick fields with columns="
+                        return BadLine(line, problem, SchemaError)
+                elif not _fits(value, self._types[key]):
+                    known = self._schema.get(key)
+                    wider = known and widen(known, value)
+                    fix = f"declare it with {declaration(key, wider)}" if wider else _LEAVE_OUT
+                    problem = f"has {json.dumps(value)[:60]} in field {key!r}, whose type is "
+                    return BadLine(
+                        line, f"{problem}{known or self._types[key]}; {fix}", SchemaError
+                    )
+        return BadLine(0, f"starts a stretch that cannot be read: {message}")
+
+
+_LEAVE_OUT = "mend the line, or leave the field out with columns="
+
+
+def _records(piece: bytes) -> Iterator[tuple[int, dict[str, Any]]]:
+    for number, line in enumerate(piece.splitlines()):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            problem = (
+                f"is not JSON ({getattr(error, 'msg', error)}); each line must be one whole object"
+            )
+            raise BadLine(number, problem) from None
+        if not isinstance(record, dict):
+            raise BadLine(number, f"holds a {type(record).__name__}; each line must be one object")
+        yield number, record
+
+
+def _fits(value: Any, kind: Any) -> bool:
+    if value is None:
+        return True
+    if pa.types.is_struct(kind):
+        types = {member.name: member.type for member in kind}
+        return isinstance(value, dict) and all(
+            k in types and _fits(v, types[k]) for k, v in value.items()
+        )
+    if pa.types.is_list(kind):
+        return isinstance(value, list) and all(_fits(item, kind.value_type) for item in value)
+    if pa.types.is_integer(kind):
+        return type(value) is int and -(2**63) <= value < 2**63 + 2**63 * (kind == pa.uint64())
+    if pa.types.is_floating(kind):
+        return type(value) in (int, float)
+    return isinstance(value, bool if pa.types.is_boolean(kind) else str)
+
+
+def _parsed_as(declared: FieldType, seen: Any) -> Any:
+    """The JSON type that holds the declared one, so that the cast can name what does not fit."""
+    if isinstance(declared, Dense) and declared.shape:
+        declared = Sequence(Dense(declared.dtype, declared.shape[1:]))
+    if isinstance(declared, Sequence):
+        return pa.list_(_parsed_as(declared.item, getattr(seen, "value_type", seen)))
+    if not isinstance(declared, Dense):
+        return pa.binary() if isinstance(declared, Binary) else pa.string()
+    if declared.dtype.kind in "fc" or seen == pa.float64():
+        return pa.float64()
+    if seen in (pa.bool_(), pa.int64()) and declared.dtype != "uint64":
+        return seen
+    if declared.dtype.kind in "iu":
+        return pa.uint64() if declared.dtype == "uint64" else pa.int64()
+    return to_arrow(empty(declared)).type

@@ -1,0 +1,193 @@
+"""`read_parquet`: a chunk for each row group."""
+
+import copy
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from raydata_feed.columns.arrow import from_arrow, leaves, to_arrow
+from raydata_feed.columns.block import Block
+from raydata_feed.columns.column import offsets_of
+from raydata_feed.columns.fit import (
+    Declared,
+    declaration,
+    fit_columns,
+    schema_of_columns,
+    wanted_fields,
+)
+from raydata_feed.columns.infer import infer
+from raydata_feed.columns.types import Schema
+from raydata_feed.errors import DataError, SchemaError
+from raydata_feed.sources.hive import partition_columns
+from raydata_feed.sources.parquet_filter import RowFilter
+from raydata_feed.sources.parquet_footer import Footer, read_metadata
+from raydata_feed.sources.protocol import Chunked, Chunks
+from raydata_feed.storage import File
+
+_IDS = "\0ids"
+_FOOTERS_AT_ONCE = 16
+
+
+class Parquet(Chunked):
+    schema: Schema
+
+    def __init__(
+        self, files: list[File], columns: tuple[str, ...] | None, filters: Any, declared: Declared
+    ) -> None:
+        self._files, self._declared = files, declared
+        self._filter: RowFilter | None = None
+        self._open_metadata: dict[int, Any] = {}
+        first = Footer(files[0])
+        partitions = partition_columns(files, declared.types)
+        self._partitions = {key: v for key, v in partitions.items() if key not in first.fields}
+        fields = {**first.fields, **self._partitions}
+        names = wanted_fields(columns, fields, files[0].path)
+        declared.require_in(fields, files[0].path)
+        self._stored_as = {name: first.stored_as[name] for name in names if name in first.fields}
+        if filters is not None and not (isinstance(filters, list | tuple) and not filters):
+            types = {column.name: column.type for column in first.schema}
+            self._filter = RowFilter(
+                filters, types | {k: v.type for k, v in self._partitions.items()}
+            )
+        self._identity = (
+            [(file.name, file.size) for file in files],
+            names,
+            self._filter and self._filter.identity,
+            repr(declared),
+        )
+        self._plan(first, names, every_field=columns is None)
+
+    def __str__(self) -> str:
+        more = len(self._files) - 1
+        return f"read_parquet({self._files[0].path}" + (f" and {more} more)" if more else ")")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_open_metadata": {}}
+
+    def identity(self) -> object:
+        return self._identity
+
+    def name_row(self, row_id: int) -> str:
+        number = int(np.searchsorted(self._file_offsets, row_id, "right")) - 1
+        name = f"row {row_id - self._file_offsets[number]} of {self._files[number].path}"
+        return f"{name} (row id {row_id})" if number else name
+
+    def project(self, names: tuple[str, ...]) -> Self:
+        narrow = copy.copy(self)
+        narrow.schema = {name: self.schema[name] for name in names}
+        return narrow
+
+    def read(self, chunk: int) -> Block:
+        import pyarrow.parquet as pq
+
+        number, group = self._groups[chunk].tolist()
+        file = self._files[number]
+        ids: Any = np.arange(self.chunks.first_ids[chunk], self.chunks.stop_ids[chunk])
+        tested = self._filter.columns if self._filter else []
+        stored = [self._stored_as.get(name, name) for name in (*self.schema, *tested)]
+        with file.open() as handle:
+            reader = pq.ParquetFile(
+                handle, metadata=self._metadata(number), page_checksum_verification=True
+            )
+            wanted = [name for name in dict.fromkeys(stored) if name not in self._partitions]
+            table = reader.read_row_group(group, wanted, use_threads=False)
+        if wanted and table.num_rows != len(ids):
+            raise DataError(f"row group {group} of {file.path} has other rows than its footer says")
+        arrays = dict(zip(table.schema.names, table.columns, strict=True))
+        for key in self._partitions.keys() & stored:
+            arrays[key] = pa.repeat(self._partitions[key][number], len(ids))
+        if self._filter:
+            table = pa.table({**arrays, _IDS: to_arrow(ids)}).filter(self._filter.expression)
+            arrays = dict(zip(table.schema.names, table.columns, strict=True))
+            ids = from_arrow(arrays.pop(_IDS))
+        fields = dict(leaf for name, array in arrays.items() for leaf in leaves(name, array))
+        fields = {name: fields[name] for name in self.schema}
+        columns = fit_columns(fields, self.schema, self._declared, lambda i: self.name_row(ids[i]))
+        return Block(columns, ids)
+
+    def _metadata(self, number: int) -> Any:
+        """A large file's footer takes longer to parse than one of its row groups."""
+        metadata = self._open_metadata.pop(number, None) or read_metadata(self._files[number])
+        self._open_metadata = {**dict(list(self._open_metadata.items())[-7:]), number: metadata}
+        return metadata
+
+    def _plan(self, first: Footer, names: list[str], every_field: bool) -> None:
+        partitions = {name: self._partitions[name] for name in names if name in self._partitions}
+        types = schema_of_columns(partitions, self._declared, "the partitions")
+        origins: dict[str, str] = {}
+        groups, file_rows = [], []
+        matching = self._matching_files()
+        for number, footer in enumerate(self._footers()):
+            self._check_fields(footer, first, every_field)
+            self._check_types(footer, types, origins)
+            sizes = footer.row_groups(set(self._stored_as.values()))
+            kept = set(self._kept_groups(number, footer, len(sizes)) if number in matching else [])
+            groups += [
+                (number, n, *size, n in kept and size[0] > 0) for n, size in enumerate(sizes)
+            ]
+            file_rows.append(sum(rows for rows, _ in sizes))
+        fills = self._declared.fills
+        self.schema = {name: types.get(name) or infer([], fills.get(name)) for name in names}
+        table = np.array(groups, np.int64).reshape(-1, 5)
+        offsets, is_kept = offsets_of(table[:, 2]), table[:, 4] > 0
+        nbytes = table[:, 3] + table[:, 2] * 8 * len(partitions)
+        self._groups, self._file_offsets = table[is_kept, :2], offsets_of(file_rows)
+        self.chunks = Chunks(offsets[:-1][is_kept], offsets[1:][is_kept], nbytes[is_kept])
+        self.id_range = int(offsets[-1])
+        self.num_rows = None if self._filter else int(table[is_kept, 2].sum())
+
+    def _footers(self) -> Iterator[Footer]:
+        with ThreadPoolExecutor(_FOOTERS_AT_ONCE) as threads:
+            for start in range(0, len(self._files), _FOOTERS_AT_ONCE):
+                yield from threads.map(Footer, self._files[start : start + _FOOTERS_AT_ONCE])
+
+    def _matching_files(self) -> set[int]:
+        """A filter on partitions alone picks whole files, so that their rows can be counted."""
+        numbers = np.arange(len(self._files))
+        if self._filter is None or not self._partitions.keys() >= set(self._filter.columns):
+            return set(numbers.tolist())
+        table = pa.table({**self._partitions, _IDS: numbers}).filter(self._filter.expression)
+        self._filter = None
+        return set(table[_IDS].to_pylist())
+
+    def _kept_groups(self, number: int, footer: Footer, count: int) -> list[int]:
+        if self._filter is None:
+            return list(range(count))
+        partition = {key: values[number] for key, values in self._partitions.items()}
+        try:
+            return self._filter.row_groups(footer.file, footer.schema, partition)
+        except pa.ArrowException as error:
+            raise SchemaError(f"filters= does not fit {footer.file.path}: {error}") from error
+
+    def _check_fields(self, footer: Footer, first: Footer, every_field: bool) -> None:
+        for name in {**self._stored_as, **(footer.fields if every_field else {})}:
+            if (name in footer.fields) != (name in first.fields):
+                has, lacks = (footer, first) if name in footer.fields else (first, footer)
+                raise SchemaError(
+                    f"field {name!r} is in {has.file.path} but not in {lacks.file.path}; read the "
+                    "fields that all files have with columns="
+                )
+
+    def _check_types(self, footer: Footer, types: Schema, origins: dict[str, str]) -> None:
+        """Add the file's types to those seen so far. A column of nulls alone has none."""
+        arrays = {
+            name: footer.fields[name]
+            for name in self._stored_as
+            if name in self._declared.types or not _is_untyped(footer.fields[name].type)
+        }
+        path = footer.file.path
+        for name, kind in schema_of_columns(arrays, self._declared, path).items():
+            origins.setdefault(name, path)
+            if types.setdefault(name, kind) != kind:
+                raise SchemaError(
+                    f"field {name!r} is {types[name]!r} in {origins[name]} but {kind!r} in {path}; "
+                    f"declare a type that holds both, as in {declaration(name, kind)}, or leave it "
+                    "out with columns="
+                )
+
+
+def _is_untyped(kind: Any) -> bool:
+    return _is_untyped(kind.value_type) if hasattr(kind, "value_type") else kind == pa.null()

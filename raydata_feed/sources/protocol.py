@@ -1,0 +1,63 @@
+"""The three kinds of source: with random access, in chunks, and as streams."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+from raydata_feed.columns.block import Block
+from raydata_feed.columns.fit import Declared
+from raydata_feed.columns.types import Array, Schema
+
+
+class Source:
+    """A picklable description. `str(source)` names it in errors."""
+
+    schema: Schema | None = None
+    """None where only running user code can tell."""
+    num_rows: int | None = None
+    id_range: int | None = None
+    """Row ids run from 0 to this. None where an id encodes a chunk or shard and an index."""
+
+    def identity(self) -> object:
+        """Plain data that tells this source's rows from others, wherever they are stored."""
+        raise NotImplementedError
+
+    def name_row(self, row_id: int) -> str:
+        return f"row {row_id}"
+
+    def project(self, names: tuple[str, ...]) -> Self:
+        """The same rows, of which no other field will be asked."""
+        return self
+
+
+class Indexed(Source):
+    num_rows: int
+
+    def take(self, ids: Array) -> Block:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class Chunks:
+    """For each chunk, the range that its row ids lie in and about how large it is when decoded."""
+
+    first_ids: Array
+    stop_ids: Array
+    nbytes: Array
+
+
+class Chunked(Source):
+    chunks: Chunks
+
+    def read(self, chunk: int) -> Block:
+        raise NotImplementedError
+
+
+class Streamed(Source):
+    num_shards: int
+    batched: bool
+    declared: Declared = Declared()
+
+    def open(self, shard: int) -> Iterator[dict[str, Any]]:
+        """Samples; or with `batched`, the output of `as_columns`. They are the caller's to keep."""
+        raise NotImplementedError

@@ -1,0 +1,263 @@
+"""Files with a record on each line, as a source. `csv` and `jsonl` say what a record is.
+
+Plain UTF-8 files are cut into chunks by byte range. Others can only be read from their start, so
+each is a shard of a stream.
+"""
+
+import codecs
+import contextlib
+import copy
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any, Protocol, Self
+
+import numpy as np
+import pyarrow as pa
+
+from raydata_feed.columns.block import Block
+from raydata_feed.columns.column import Columns
+from raydata_feed.columns.fit import Declared, fit_columns
+from raydata_feed.columns.types import Schema
+from raydata_feed.errors import ArgumentError, DataError
+from raydata_feed.plan.selection import INDEX_BITS
+from raydata_feed.sources.protocol import Chunked, Chunks, Source, Streamed
+from raydata_feed.storage import File
+
+CHUNK_BYTES = 2**20
+LONGEST_RECORD = 2**26
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
+
+
+class BadLine(Exception):
+    """A fault at line `line` of a piece, from 0. The source knows where the piece starts."""
+
+    def __init__(self, line: int, problem: str, kind: type[Exception] = DataError) -> None:
+        super().__init__(line, problem)
+        self.line, self.problem, self.kind = line, problem, kind
+
+
+class Format(Protocol):
+    """A piece is some whole records. The header is what comes before a file's first record."""
+
+    name: str
+    multiline: bool
+    """Whether a record may hold a line break, so that only reading from the start can cut them."""
+
+    def header_size(self, start: bytes, file: File) -> int: ...
+
+    def whole_records(self, data: bytes) -> int:
+        """How many bytes of `data`, which starts with a record, are whole records."""
+
+    def learn(self, header: bytes, piece: bytes, file: File) -> Schema:
+        """Fix the columns and their types, from the first piece that has records."""
+
+    def parse(self, header: bytes, piece: bytes, file: File) -> dict[str, Any]: ...
+
+    def line_of(self, piece: bytes, row: int) -> int: ...
+
+    def identity(self) -> object: ...
+
+
+def text_source(files: list[File], form: Format, declared: Declared, encoding: str) -> Source:
+    try:
+        encoding = codecs.lookup(encoding).name.replace("utf-8-sig", "utf-8")
+    except LookupError:
+        raise ArgumentError(f"encoding={encoding!r} is not an encoding") from None
+    plain = encoding == "utf-8" and not any(map(_compression, files))
+    return (_Ranges if plain else _Streams)(files, form, declared, encoding)
+
+
+def _compression(file: File) -> str | None:
+    return next((codec for end, codec in COMPRESSIONS.items() if file.path.endswith(end)), None)
+
+
+def count_lines(data: bytes) -> int:
+    return data.count(b"\n") or data.count(b"\r")
+
+
+class _Text(Source):
+    schema: Schema
+
+    def __init__(self, files: list[File], form: Format, declared: Declared, encoding: str) -> None:
+        self._files, self._form, self._types, self._encoding = files, form, declared, encoding
+        self.schema = self._learn()
+
+    def __str__(self) -> str:
+        more = len(self._files) - 1
+        return f"{self._form.name}({self._files[0].path}" + (f" and {more} more)" if more else ")")
+
+    def identity(self) -> object:
+        sizes = [(file.name, file.size) for file in self._files]
+        return sizes, self._form.identity(), self._encoding, repr(self._types)
+
+    def project(self, names: tuple[str, ...]) -> Self:
+        narrow = copy.copy(self)
+        narrow.schema = {name: self.schema[name] for name in names}
+        return narrow
+
+    def _learn(self) -> Schema:
+        firsts = []
+        for file in self._files:
+            header, piece = next(self._pieces(file))
+            firsts.append((header, piece, file))
+            if piece.strip():
+                break
+        header, piece, file = max(firsts, key=lambda first: (bool(first[1].strip()), len(first[0])))
+        with _naming_lines(file, lambda: count_lines(header)):
+            _require_utf8(piece)
+            return self._form.learn(header, piece, file)
+
+    def _pieces(self, file: File) -> Iterator[tuple[bytes, bytes]]:
+        """The file's header with each of its pieces, as UTF-8. There is at least one."""
+        with file.open() as handle:
+            stream = pa.input_stream(handle, compression=_compression(file))
+            stream = pa.transcoding_input_stream(stream, self._encoding, "utf-8")
+            try:
+                data = stream.read(CHUNK_BYTES)
+                header, data = self._split_header(data, file)
+                while more := stream.read(max(CHUNK_BYTES, len(data))):
+                    if size := self._form.whole_records(data):
+                        yield header, data[:size]
+                    data = _within_limit(data[size:], file) + more
+            except UnicodeError as error:
+                raise DataError(
+                    f"{file.path} is not {self._encoding} ({error}); pass encoding="
+                ) from None
+            yield header, data
+
+    def _split_header(self, start: bytes, file: File) -> tuple[bytes, bytes]:
+        with _naming_lines(file, lambda: 0):
+            if b"\0" in start[:64]:
+                raise BadLine(0, 'has zero bytes; if the file is text, pass encoding="utf-16"')
+            mark = len(codecs.BOM_UTF8) * start.startswith(codecs.BOM_UTF8)
+            size = mark + self._form.header_size(start[mark:], file)
+            _require_utf8(start[:size])
+        return start[:size], start[size:]
+
+    def _columns(self, header: bytes, piece: bytes, file: File, lines_before: Any) -> Columns:
+        def name_row(row: int) -> str:
+            return f"line {lines_before() + self._form.line_of(piece, row) + 1} of {file.path}"
+
+        if not piece.strip():
+            fields: dict[str, Any] = {name: [] for name in self.schema}
+        else:
+            with _naming_lines(file, lines_before):
+                _require_utf8(piece)
+                fields = self._form.parse(header, piece, file)
+        return fit_columns({n: fields[n] for n in self.schema}, self.schema, self._types, name_row)
+
+
+class _Ranges(_Text, Chunked):
+    """A chunk holds the lines that start in its range of bytes."""
+
+    def __init__(self, files: list[File], form: Format, declared: Declared, encoding: str) -> None:
+        super().__init__(files, form, declared, encoding)
+        self._headers: dict[int, bytes] = {}
+        ranges = [
+            (number, start, stop)
+            for number, file in enumerate(files)
+            for starts in [self._starts(file)]
+            for start, stop in zip(starts, [*starts[1:], file.size], strict=False)
+        ]
+        self._ranges = np.array(ranges, np.int64).reshape(-1, 3)
+        first_ids = np.arange(len(ranges)) << INDEX_BITS
+        self.chunks = Chunks(first_ids, first_ids + 2**INDEX_BITS, np.diff(self._ranges)[:, 1])
+
+    def _starts(self, file: File) -> list[int]:
+        if not self._form.multiline or file.size <= CHUNK_BYTES:
+            return list(range(0, file.size, CHUNK_BYTES))
+        sizes = [(len(header), len(piece)) for header, piece in self._pieces(file)]
+        return [0, *(sizes[0][0] + end for end in accumulate(size for _, size in sizes[:-1]))]
+
+    def name_row(self, row_id: int) -> str:
+        chunk, row = divmod(row_id, 2**INDEX_BITS)
+        file, _, piece, start = self._piece(chunk)
+        line = _lines_before(file, start) + self._form.line_of(piece, row) + 1
+        return f"row {row_id} (line {line} of {file.path})"
+
+    def read(self, chunk: int) -> Block:
+        file, header, piece, start = self._piece(chunk)
+        columns = self._columns(header, piece, file, lambda: _lines_before(file, start))
+        rows = len(next(iter(columns.values()), ()))
+        return Block(columns, self.chunks.first_ids[chunk] + np.arange(rows))
+
+    def _piece(self, chunk: int) -> tuple[File, bytes, bytes, int]:
+        number, start, stop = self._ranges[chunk].tolist()
+        file = self._files[number]
+        with file.open() as handle:
+            if not start:
+                data = handle.read_at(_line_start(handle, stop, file), 0)
+                header, piece = self._split_header(data, file)
+                return file, header, piece, len(header)
+            if number not in self._headers:
+                self._headers[number] = self._split_header(handle.read_at(CHUNK_BYTES, 0), file)[0]
+            start = _line_start(handle, start, file)
+            piece = handle.read_at(_line_start(handle, stop, file) - start, start)
+        return file, self._headers[number], piece, start
+
+
+class _Streams(_Text, Streamed):
+    batched = True
+
+    def __init__(self, files: list[File], form: Format, declared: Declared, encoding: str) -> None:
+        super().__init__(files, form, declared, encoding)
+        self.num_shards = len(files)
+
+    def name_row(self, row_id: int) -> str:
+        shard, row = divmod(row_id, 2**INDEX_BITS)
+        return f"row {row} of {self._files[shard].path}"
+
+    def open(self, shard: int) -> Iterator[dict[str, Any]]:
+        file, lines = self._files[shard], 0
+        for header, piece in self._pieces(file):
+            yield self._columns(header, piece, file, (count_lines(header) + lines).__int__)
+            lines += count_lines(piece)
+
+
+def _line_start(handle: Any, offset: int, file: File) -> int:
+    """The first offset from `offset` on at which a line starts, or the file ends."""
+    size = 4096
+    while offset < file.size:
+        data = handle.read_at(min(size, file.size - offset + 1), offset - 1)
+        # A carriage return ends a line only where no line feed is near.
+        found = data.find(b"\n")
+        if (found := found if found >= 0 else data.find(b"\r", 0, -1)) >= 0:
+            return offset + int(found)
+        if offset - 1 + len(data) >= file.size:
+            break
+        _within_limit(data, file)
+        size *= 8
+    return file.size
+
+
+def _lines_before(file: File, offset: int) -> int:
+    with file.open() as handle:
+        starts = range(0, offset, CHUNK_BYTES)
+        return sum(count_lines(handle.read_at(min(CHUNK_BYTES, offset - at), at)) for at in starts)
+
+
+def _within_limit(record: bytes, file: File) -> bytes:
+    if len(record) > LONGEST_RECORD:
+        raise DataError(
+            f"{file.path} has a record of over {LONGEST_RECORD >> 20} MiB; it may have a quote that "
+            "never closes, or be in another format"
+        )
+    return record
+
+
+def _require_utf8(data: bytes) -> None:
+    try:
+        data.decode()
+    except UnicodeDecodeError as error:
+        problem = 'is not UTF-8; pass the encoding of the file, such as encoding="cp1252"'
+        raise BadLine(count_lines(data[: error.start]), problem) from None
+
+
+@contextlib.contextmanager
+def _naming_lines(file: File, lines_before: Any) -> Iterator[None]:
+    try:
+        yield
+    except BadLine as bad:
+        raise bad.kind(
+            f"line {lines_before() + bad.line + 1} of {file.path} {bad.problem}"
+        ) from None

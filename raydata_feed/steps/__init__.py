@@ -1,0 +1,1 @@
+"""What is done to rows: a file for each step, behind the protocols in `protocol`."""

@@ -1,0 +1,42 @@
+"""A function or class that a user handed over."""
+
+import functools
+import pickle
+from typing import Any
+
+from raydata_feed.errors import ArgumentTypeError, ReaderError
+from raydata_feed.pickling import dumps
+
+
+class UserCode:
+    """It pickles by value where it must, and an error on either side of the trip names it."""
+
+    def __init__(self, fn: Any, role: str) -> None:
+        if not callable(fn):
+            raise ArgumentTypeError(f"{role} needs a function or a class, not {repr(fn)[:80]}")
+        self.fn, self.role = fn, role
+
+    def __str__(self) -> str:
+        # No module in the name: a script's function is the same one when the script is imported.
+        fn = self.fn
+        while isinstance(fn, functools.partial):
+            fn = fn.func
+        return f"{self.role}({getattr(fn, '__name__', type(fn).__name__)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load, (dumps(self.fn, f"the function of {self}"), self.role, str(self))
+
+    @property
+    def is_class(self) -> bool:
+        fn = self.fn.func if isinstance(self.fn, functools.partial) else self.fn
+        return isinstance(fn, type) and any("__call__" in vars(kind) for kind in fn.__mro__)
+
+
+def _load(data: bytes, role: str, name: str) -> UserCode:
+    try:
+        return UserCode(pickle.loads(data), role)
+    except ImportError as error:
+        raise ReaderError(
+            f"{name} cannot be loaded in this process ({error}); install what it imports on every "
+            "node, or ship it with Ray's runtime_env"
+        ) from error
