@@ -135,10 +135,8 @@ def ray_data(workload: str, folder: Path) -> Callable[[], Epoch]:
         data, size = ray.data.read_parquet(str(folder / workload), shuffle="files"), BATCH[workload]
         if workload == "images":
             data = data.map(lambda row: {"x": decode(row["x"]), "y": row["y"]})
-            batches = partial(
-                data.iter_torch_batches, batch_size=size, local_shuffle_buffer_size=512
-            )
-            return lambda: ((batch["x"], batch["y"]) for batch in batches())
+            batches = partial(data.iter_batches, batch_size=size, local_shuffle_buffer_size=512)
+            return lambda: (_tensors((b["x"].copy(), b["y"].copy())) for b in batches())
         options = {
             "batch_size": size,
             "batch_format": "pyarrow",

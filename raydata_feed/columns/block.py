@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed.columns.arrow import from_arrow, to_arrow
-from raydata_feed.columns.column import Columns, Nested, concat, cut, take, values_of
+from raydata_feed.columns.column import Column, Columns, Nested, concat, cut, interleave, take, values_of
 from raydata_feed.columns.fit import Sample
 from raydata_feed.columns.types import Array
 from raydata_feed.pickling import dumps_each
@@ -83,25 +83,28 @@ def join(blocks: Sequence[Block]) -> Block:
     return Block(columns, np.concatenate([block.ids for block in blocks]))
 
 
-def gather(offsets: Array, rows: Array, fetch: Callable[[int, Array], Block]) -> Block:
-    """The given rows of several parts, as if they were joined; `fetch` takes rows from one part."""
-    if len(offsets) == 2:
-        return fetch(0, rows)
+def gather(blocks: Sequence[Block], offsets: Array, rows: Array) -> Block:
+    """The given rows of several blocks, as if they were joined."""
+    if len(blocks) == 1 or not len(rows):
+        return blocks[0].take(rows)
+    places, parts = by_part(offsets, rows)
+
+    def column(of: Callable[[Block], Column]) -> Any:
+        return interleave((take(of(blocks[part]), taken) for part, taken in parts), places)
+
+    columns = {name: column(lambda b, n=name: b.columns[n]) for name in blocks[0].columns}  # type: ignore[misc]
+    return Block(columns, column(lambda block: block.ids))
+
+
+def by_part(offsets: Array, rows: Array) -> tuple[Array, list[tuple[int, Array]]]:
+    """Rows of a join, as the rows of each part that has some; and where those stand in `rows`."""
     # A small type makes the stable sort a radix sort.
     parts = (np.searchsorted(offsets, rows, "right") - 1).astype(np.min_scalar_type(len(offsets)))
-    in_order = bool((parts[1:] >= parts[:-1]).all())
-    order = np.argsort(parts, kind="stable")
-    rows = rows[order]
-    bounds = np.searchsorted(parts[order], np.arange(len(offsets))).tolist()
-    joined = join(
-        [
-            fetch(part, rows[start:stop] - offsets[part])
-            for part, (start, stop) in enumerate(pairwise(bounds))
-            if stop > start
-        ]
-    )
-    if in_order:
-        return joined
-    back = np.empty_like(order)
-    back[order] = np.arange(len(order))
-    return joined.take(back)
+    places = np.argsort(parts, kind="stable")
+    rows = rows[places]
+    bounds = pairwise(np.searchsorted(parts[places], np.arange(len(offsets))).tolist())
+    return places, [
+        (part, rows[start:stop] - offsets[part])
+        for part, (start, stop) in enumerate(bounds)
+        if stop > start
+    ]

@@ -66,7 +66,7 @@ def _build(values: list[Any], target: FieldType) -> Column:
         values = list(map(as_array, values))
         kinds = set(map(type, values))
     if isinstance(target, Dense):
-        return _dense(values, target)
+        return _dense(values, kinds, target)
     return _sequence(values, kinds, target)
 
 
@@ -82,7 +82,7 @@ def _strings(values: list[Any], kinds: set[type], text: bool) -> Nested:
     return Nested("text" if text else "binary", offsets, np.frombuffer(b"".join(encoded), np.uint8))
 
 
-def _dense(values: list[Any], target: Dense) -> Array:
+def _dense(values: list[Any], kinds: set[type], target: Dense) -> Array:
     try:
         array = np.array(values)
     except ValueError:
@@ -95,14 +95,15 @@ def _dense(values: list[Any], target: Dense) -> Array:
         raise Misfit(
             0, f"shape {array.shape[1:]}" if array.ndim > 1 else _wrong_kind(values[0]).found
         )
-    if len(values) > 1:
+    if len(values) > 1 and (target.dtype.kind in "iu" or int in kinds):
         _refuse_rounded(array, target.dtype)
     return cast_numbers(array, target.dtype)
 
 
 def _refuse_rounded(joined: Array, dtype: np.dtype[Any]) -> None:
-    """Joining integers with floats, or int64 with uint64, rounds the large ones."""
-    if joined.dtype.kind == "f" and dtype.kind in "iu" and (np.abs(joined) >= 2.0**53).any():
+    """Joining integers with floats, or int64 with uint64, hides that the large ones round."""
+    exact = 2.0 ** min(np.finfo(dtype).nmant + 1 if dtype.kind in "fc" else 53, 53)
+    if joined.dtype.kind == "f" and (np.abs(joined) >= np.float64(exact)).any():
         raise Misfit(0, "large integers among floats")
 
 

@@ -3,10 +3,11 @@
 A column is never written to: it may be a user's own array, or lie in the object store.
 """
 
+from collections.abc import Iterable
 from collections.abc import Sequence as SequenceOf
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -92,6 +93,25 @@ def concat(columns: SequenceOf[Any]) -> Column:
         return np.concatenate(columns)
     offsets = offsets_of(np.concatenate([np.diff(column.offsets) for column in columns]))
     return Nested(first.kind, offsets, concat([column.items for column in columns]))
+
+
+def interleave(parts: Iterable[Column], places: Array) -> Column:
+    """Columns of one type, joined, with row i of the join put at `places[i]`."""
+    parts = iter(parts)
+    first = next(parts)
+    if isinstance(first, Nested) or not first.size:
+        back = np.empty_like(places)
+        back[places] = np.arange(len(places))
+        return take(concat([first, *parts]), back)
+    joined = np.empty((len(places), *first.shape[1:]), first.dtype)
+    # As single values rows are copied whole, and each part while it is still in the CPU's cache.
+    row = np.dtype((np.void, first.nbytes // len(first)))
+    rows, start = joined.reshape(-1).view(row), 0
+    part: Any
+    for part in chain([first], parts):
+        rows[places[start : start + len(part)]] = part.reshape(-1).view(row)
+        start += len(part)
+    return joined
 
 
 def as_buffer(array: Array) -> Any:

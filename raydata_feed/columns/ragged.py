@@ -92,7 +92,7 @@ class Ragged:
             raise ArgumentTypeError("sequences of strings cannot be padded; use to_list()")
         is_numpy = isinstance(values, np.ndarray)
         levels = self._host_offsets or [
-            level if isinstance(level, np.ndarray) else level.cpu().numpy()
+            level if isinstance(level, np.ndarray) else level.numpy(force=True)
             for level in self.offsets
         ]
         if multiple != 1 or side != "right":

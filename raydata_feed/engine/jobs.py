@@ -1,5 +1,6 @@
 """Jobs, and the pools that run them."""
 
+import itertools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -25,6 +26,7 @@ class Job:
     """Jobs with equal values go to one worker, which keeps something that helps the next."""
     on_done: Callable[[Summary], None] | None = None
     consumers: set[int] = field(default_factory=set)
+    number: int = field(default_factory=itertools.count().__next__)
     deaths: int = 0
     handle: Any = None
     done: bool = False
@@ -76,7 +78,7 @@ class InlinePool:
     """One worker, on the caller's thread."""
 
     size = depth = 1
-    block_bytes = 2**20
+    block_bytes = 4 * 2**20
 
     def __init__(self, program: Program) -> None:
         self._worker = Worker(program)

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from raydata_feed.columns.block import Block, gather, join
+from raydata_feed.columns.block import Block, by_part, gather, join
 from raydata_feed.columns.column import offsets_of
 from raydata_feed.columns.output import Stamp, batch_cutter
 from raydata_feed.columns.types import Array
@@ -157,14 +157,19 @@ class Gather:
         first_inputs = offsets_of([len(run.blocks) for run in self.runs])
 
         def from_run(number: int, rows: Array) -> Block:
-            run, blocks = self.runs[number], inputs[first_inputs[number] :]
-            sources = run.sources_of(rows)
+            run, source = self.runs[number], program.recipe.source
             if run.offsets is not None:
-                return gather(run.offsets, sources, lambda block, rows: blocks[block].take(rows))
-            assert isinstance(program.recipe.source, Indexed)
-            return program.recipe.source.take(program.recipe.selection.at(sources))
+                blocks = inputs[first_inputs[number] : first_inputs[number + 1]]
+                return gather(blocks, run.offsets, run.sources_of(rows))
+            assert isinstance(source, Indexed)
+            return source.take(program.recipe.selection.at(run.sources_of(rows)))
 
-        return gather(offsets_of(list(map(len, self.runs))), rows, from_run)
+        if len(self.runs) == 1:
+            return from_run(0, rows)
+        places, parts = by_part(offsets_of(list(map(len, self.runs))), rows)
+        joined = join([from_run(*part) for part in parts])
+        # Only a padding row, which repeats an earlier one, is ever out of order.
+        return joined if (np.diff(places) > 0).all() else joined.take(np.argsort(places))
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,17 +1,27 @@
 """The reader actor: a shell around a `Worker`."""
 
+import ctypes
+import platform
 from typing import Any
+
+import ray
 
 from raydata_feed.columns.block import Block
 from raydata_feed.engine.tasks import Summary, Task, Worker
 from raydata_feed.pickling import CarriedError
 from raydata_feed.shipping import Shipment
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
 
 class Reader:
     """Exceptions are returned, since Ray loses some classes and takes `SystemExit` for a death."""
 
     _worker: Worker
+
+    def __init__(self) -> None:
+        self._blocks: dict[int, Block] = {}
+        _keep_freed_memory()
 
     def load(self, shipment: Shipment) -> CarriedError | None:
         try:
@@ -23,9 +33,28 @@ class Reader:
     def ping(self) -> None:
         """Answers if the actor is alive."""
 
-    def run(self, task: Task, *inputs: Block) -> tuple[Any, Summary | CarriedError]:
-        # Returned, not put: the block must outlive this actor.
+    @ray.method(num_returns=2)
+    def run(
+        self, task: Task, inputs: list[int], kept: list[int], *new: Block
+    ) -> tuple[Any, Summary | CarriedError]:
+        """`inputs` numbers the task's blocks. This actor has those in `kept`; the rest are `new`.
+
+        Each task of a shuffled window needs all its blocks, and each argument costs half a
+        millisecond, so a block is passed once.
+        """
+        blocks = {number: self._blocks[number] for number in kept}
+        missing = [number for number in dict.fromkeys(inputs) if number not in blocks]
+        self._blocks = blocks | dict(zip(missing, new, strict=True))
         try:
-            return self._worker.run(task, list(inputs))
+            # Returned, not put: the block must outlive this actor.
+            return self._worker.run(task, [self._blocks[number] for number in inputs])
         except BaseException as error:
             return None, CarriedError.of(error)
+
+
+def _keep_freed_memory() -> None:
+    """glibc gives block-sized arrays back to the kernel, which must then zero them for the next."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)

@@ -3,9 +3,10 @@
 import os
 import queue
 import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
@@ -34,12 +35,14 @@ class _Slot:
     is_loaded: bool = False
     unplaced_since: float | None = None
     failed_starts: int = 0
+    blocks: weakref.WeakSet[Job] = field(default_factory=weakref.WeakSet)
+    """The results that the actor holds, and that a later task may still need."""
 
 
 class ActorPool:
     """Ray's own restarts and retries are off: the scheduler counts a task's deaths itself."""
 
-    block_bytes = 8 * 2**20
+    block_bytes = 16 * 2**20
 
     def __init__(
         self, shipment: Shipment, size: int | None, cpus: float | None, wake: Callable[[], None]
@@ -59,8 +62,15 @@ class ActorPool:
 
     def submit(self, worker: int, job: Job) -> None:
         slot = self._slots[worker]
-        inputs = (given.handle for given in job.inputs)
-        job.handle, summary = slot.actor.run.options(num_returns=2).remote(job.task, *inputs)
+        kept = list(slot.blocks)
+        new = [given for given in dict.fromkeys(job.inputs) if given not in slot.blocks]
+        slot.blocks.update(new)
+        job.handle, summary = slot.actor.run.remote(
+            job.task,
+            [given.number for given in job.inputs],
+            [given.number for given in kept],
+            *(given.handle for given in new),
+        )
         self._watch(slot, job, summary)
 
     def finished(self) -> list[tuple[Job, Outcome]]:
@@ -107,7 +117,8 @@ class ActorPool:
             self._start(slot)
 
     def _start(self, slot: _Slot) -> None:
-        slot.actor = _ReaderActor.options(num_cpus=self._cpus).remote()
+        slot.actor = _ReaderActor.options(num_cpus=self._cpus, enable_task_events=False).remote()
+        slot.blocks.clear()
         slot.is_loaded, slot.unplaced_since = False, time.monotonic()
         self._watch(slot, "ping", slot.actor.ping.remote())
 
@@ -134,6 +145,7 @@ class ActorPool:
             slot.is_idle = True
             result = answer.result()
             return result.rebuild() if isinstance(result, CarriedError) else result  # type: ignore[no-any-return]
+        slot.blocks.clear()
         cause = error.cause if isinstance(error, RayTaskError) else error
         if isinstance(cause, ObjectLostError):
             slot.is_idle = True

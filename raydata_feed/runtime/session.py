@@ -86,6 +86,8 @@ def _init_on_loopback() -> None:
     settings = {
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, 0 means loopback on Linux too.
+        # Ray frees objects once a second, and a second's blocks can be a gigabyte of fresh pages.
+        "RAY_free_objects_batch_size": "1",
     }
     with ExitStack() as stack:
         # The environment is for the cluster's processes. This one read it when Ray was imported.

@@ -1,0 +1,32 @@
+import os
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("tests.promises")
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_ray(tmp_path_factory):
+    """Every cluster of the tests stays on loopback, and keeps its token in a home of its own."""
+    home = tmp_path_factory.mktemp("home")
+    # Without this file a Ray head asks the cloud metadata addresses where it runs.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(home))
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        patch.setenv("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.delenv("RAY_ADDRESS", raising=False)
+        yield
+
+
+@pytest.fixture
+def sst2():
+    folder = SHARED / "data" / "text"
+    if not folder.exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("SST-2 is not in ../shared/data/text")
+    return folder / "sst2_train_20k.tsv", folder / "sst2_dev.tsv"

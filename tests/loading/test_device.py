@@ -1,0 +1,107 @@
+"""Nothing here needs Ray, so it runs wherever there is a GPU: `pytest tests/loading/test_device.py`."""
+
+import collections
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+
+import raydata_feed as rf
+from tests.promises import ids_of, numbers, record
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+CUDA = pytest.param("cuda", marks=needs_gpu)
+FEED = rf.from_arrays(
+    {"x": np.arange(20.0), "ids": [[n] * (n % 3) for n in range(20)], "text": list("abcd" * 5)}
+).batch(9)
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_batches_and_positions_are_the_same_on_a_device(device):
+    on_host, moved = FEED.loader(0), FEED.loader(0, framework="torch", device=device)
+    for _ in range(2):
+        for expected, batch in zip(on_host, moved, strict=True):
+            assert record(batch) == record(expected)
+            assert moved.state_dict() == on_host.state_dict()
+            assert batch["ids"].pad(7)[0].tolist() == expected["ids"].pad(7)[0].tolist()
+
+
+@pytest.mark.parametrize("device", ["meta", CUDA])
+def test_every_tensor_reaches_the_device(device):
+    batch = next(iter(FEED.loader(0, framework="torch", device=device)))
+    ragged = batch["ids"]
+    tensors = [batch["x"], ragged.values, *ragged.offsets, *ragged.pad(), batch.row_ids, batch.valid]
+    assert {tensor.device.type for tensor in tensors} == {device}
+    assert batch["text"][:2] == ["a", "b"]
+
+
+@pytest.mark.parametrize("device", ["meta", CUDA])
+def test_tensors_inside_a_collated_value_reach_the_device(device):
+    Pair = collections.namedtuple("Pair", "x text")
+
+    @dataclasses.dataclass(frozen=True)
+    class Frozen:
+        x: object
+
+    class Plain:
+        def __init__(self, x):
+            self.x = x
+
+    def collate(batch):
+        x = batch["x"]
+        return [{"a": (x,)}, Pair(x, "kept"), Frozen(x), Plain(x), collections.UserDict(x=x)]
+
+    loader = FEED.loader(0, framework="torch", device=device, collate=collate)
+    nested, pair, frozen, other, mapping = next(iter(loader))
+    tensors = [nested["a"][0], pair.x, frozen.x, other.x, mapping["x"], loader.last.row_ids]
+    assert {tensor.device.type for tensor in tensors} == {device}
+    assert pair.text == "kept"
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_a_list_of_devices_gets_a_batch_each_to_the_end(device):
+    steps = list(FEED.loader(0, framework="torch", device=[device] * 3))
+    assert [[batch.num_rows for batch in step] for step in steps] == [[3, 3, 3]] * 2 + [[1, 1, 1]]
+    assert ids_of(batch for step in steps for batch in step) == [*range(20), -1]
+    assert [batch.loss_scale for batch in steps[-1]] == [1.5, 1.5, 0]
+
+
+def test_each_batch_goes_to_its_own_device_in_each_micro_batch():
+    options = {"framework": "torch", "device": ["cpu", "meta"], "micro_batch_size": 2}
+    step = next(iter(FEED.loader(0, **options)))
+    assert [[batch["x"].device.type for batch in micro] for micro in step] == [["cpu", "meta"]] * 3
+    assert [micro[0].row_ids.tolist() for micro in step] == [[0, 1], [4, 5], [8]]
+
+
+def test_an_error_ahead_waits_for_its_turn():
+    feed = numbers(200).map(lambda row: {"x": 1 // int(row["n"] < 100)}).batch(100)
+    steps = iter(feed.loader(0, framework="torch", device="cpu"))
+    assert next(steps).step == 0
+    with pytest.raises(ZeroDivisionError):
+        next(steps)
+
+
+def test_a_device_that_is_not_there_is_a_clear_error():
+    missing = f"cuda:{torch.cuda.device_count()}" if torch.cuda.is_available() else "cuda"
+    with pytest.raises(rf.ResourceError, match="needs a CUDA GPU"):
+        FEED.loader(0, framework="torch", device=missing)
+    with pytest.raises(rf.ArgumentError, match='framework="torch"'):
+        FEED.loader(0, device="cuda")
+    with pytest.raises(rf.ArgumentError, match="'gpu'"):
+        FEED.loader(0, framework="torch", device="gpu")
+
+
+@needs_gpu
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_a_slow_kernel_sees_its_own_batch_while_later_ones_are_copied(own_stream):
+    """Pitfall 28."""
+    rows, width = 40, 2**18
+    feed = rf.from_arrays({"x": np.arange(rows, dtype="f4").repeat(width).reshape(rows, width)})
+    extremes = []
+    with torch.cuda.stream(torch.cuda.Stream() if own_stream else None):
+        for batch in feed.batch(1).loader(0, framework="torch", device="cuda"):
+            torch.cuda._sleep(50_000_000)
+            extremes.append(torch.stack(batch["x"].aminmax()))
+    torch.cuda.synchronize()
+    assert torch.stack(extremes).tolist() == [[n, n] for n in range(rows)]

@@ -1,0 +1,53 @@
+"""For tests that run a script of their own, or watch processes."""
+
+import subprocess
+import sys
+import textwrap
+import time
+
+import psutil
+
+
+def write_script(folder, text, name="script.py"):
+    path = folder / name
+    path.write_text(textwrap.dedent(text))
+    return path
+
+
+def run_python(*arguments, **options):
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition did not come true"
+        time.sleep(0.05)
+
+
+class Tally:
+    """Counts calls across processes."""
+
+    def __init__(self, path):
+        self._path = path
+        self.clear()
+
+    def add(self, value):
+        with open(self._path, "a") as file:
+            file.write(f"{value}\n")
+
+    def values(self):
+        return [int(line) for line in self._path.read_text().split()]
+
+    def clear(self):
+        self._path.write_text("")

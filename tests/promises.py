@@ -1,0 +1,94 @@
+"""The check that every source and step goes through, and what tests use to compare batches."""
+
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import raydata_feed as rf
+
+
+def plain(column):
+    if isinstance(column, rf.Ragged):
+        return column.to_list()
+    return column if isinstance(column, list) else column.tolist()
+
+
+def rows_of(batch):
+    """The valid rows, each with its id."""
+    columns = {"id": plain(batch.row_ids), **{name: plain(batch[name]) for name in batch}}
+    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    return [row for row, valid in zip(rows, plain(batch.valid), strict=True) if valid]
+
+
+def record(batch):
+    return batch.epoch, batch.step, batch.global_rows, rows_of(batch)
+
+
+def epochs(feed, count=1, num_workers=0, **options):
+    with feed.loader(num_workers, **options) as loader:
+        return [record(batch) for _ in range(count) for batch in loader]
+
+
+def ids_of(batches):
+    return [int(row_id) for batch in batches for row_id in batch.row_ids]
+
+
+def read(feed):
+    """All rows of an unbatched feed, as a list for each field."""
+    rows = [row for *_, rows in epochs(feed.batch(1000)) for row in rows]
+    return {name: [row[name] for row in rows] for name in feed.schema}
+
+
+def numbers(rows):
+    return rf.from_arrays({"n": np.arange(rows)})
+
+
+def write_parquet(path, columns, row_group_size=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(columns), path, row_group_size=row_group_size)
+    return path
+
+
+def check_promises(feed, readers=(2,), rows=None):
+    """Two epochs are the same for any readers and ranks, and after a resume at every step.
+
+    `rows` is how many rows an epoch must have. Returns the records of the two epochs.
+    """
+    expected, states = [], []
+    with feed.loader(0) as loader:
+        for _ in range(2):
+            states.append((len(expected), loader.state_dict()))
+            for batch in loader:
+                assert list(batch) == list(feed.schema)
+                expected.append(record(batch))
+                states.append((len(expected), loader.state_dict()))
+    for epoch in range(2):
+        ids = [row["id"] for at, *_, batch in expected if at == epoch for row in batch]
+        assert len(set(ids)) == len(ids)
+        assert rows in (None, len(ids))
+    _check_ranks(feed, expected, 3)
+    _check_resumes(feed, expected, states, 0)
+    for epoch, step, *rest in expected[:: max(1, len(expected) // 4)]:
+        assert record(feed.batch_at(step, epoch)) == (epoch, step, *rest)
+    for count in readers:
+        _check_resumes(feed, expected, [states[0], states[len(states) // 3]], count)
+    return expected
+
+
+def _check_ranks(feed, expected, world_size):
+    ranks = [epochs(feed, 2, rank=rank, world_size=world_size) for rank in range(world_size)]
+    for whole, *shares in zip(expected, *ranks, strict=True):
+        assert {share[:3] for share in shares} == {whole[:3]}
+        assert [row for share in shares for row in share[3]] == whole[3]
+
+
+def _check_resumes(feed, expected, states, readers):
+    for done, state in states:
+        saved = json.dumps(state)
+        assert len(saved) < 1024
+        with feed.loader(readers) as loader:
+            loader.load_state_dict(json.loads(saved))
+            rest = [record(batch) for _ in range(loader.epoch, 2) for batch in loader]
+        assert rest == expected[done:], f"resumed after {done} steps on {readers} readers"

@@ -1,0 +1,211 @@
+"""Each test runs a program of its own, since it is about how that program meets Ray."""
+
+import json
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.processes import is_running, run_python, wait_until, write_script
+
+
+def test_the_embedded_cluster_is_quiet_private_and_gone_at_exit(tmp_path):
+    write_script(tmp_path, "def double(row): return {'n': row['n'] * 2}", "beside.py")
+    script = write_script(
+        tmp_path,
+        """
+        import json, signal, psutil
+        import raydata_feed as rf
+        from beside import double
+
+        def plus_one(row):
+            return {"n": row["n"] + 1}
+
+        signal.signal(signal.SIGTERM, plus_one)
+        feed = rf.from_arrays({"n": [1, 2]}).map(double).map(plus_one).batch(2)
+        train, validation = feed.loader(3), feed.loader()
+        values = [(a["n"] + b["n"]).tolist() for a, b in zip(train, validation)]
+
+        from ray._private.authentication.authentication_utils import is_token_auth_enabled
+        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        raylet = next(p for p in family if p.name() == "raylet")
+        print(json.dumps({
+            "values": values,
+            "pids": [p.pid for p in family],
+            "listening": [
+                c.laddr.ip for p in family if p.status() != "zombie"
+                for c in p.net_connections() if c.status == "LISTEN"
+            ],
+            "dashboard": any("dashboard.py" in " ".join(p.cmdline()) for p in family),
+            "usage": raylet.environ()["RAY_USAGE_STATS_ENABLED"],
+            "auth": is_token_auth_enabled(),
+            "handler": signal.getsignal(signal.SIGTERM) is plus_one,
+        }))
+        """,
+    )
+    environment = dict(os.environ)
+    for name in ("RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"):
+        del environment[name]
+    result = run_python(script, cwd="/", env=environment)
+    seen = json.loads(result.stdout)
+    assert seen["values"] == [[6, 10]]
+    assert {ip.removeprefix("::ffff:") for ip in seen["listening"]} == {"127.0.0.1"}
+    assert (seen["dashboard"], seen["usage"], seen["auth"], seen["handler"]) == (False, "0", True, True)
+    assert [line for line in result.stderr.splitlines() if "authentication token" not in line] == []
+    wait_until(lambda: not any(map(is_running, seen["pids"])))
+
+
+def test_functions_typed_into_a_notebook_and_a_cluster_started_from_a_thread():
+    cell = """if True:
+        import threading, time
+        import raydata_feed as rf
+        OFFSET = 10
+        class Add:
+            def __call__(self, row):
+                return {"n": row["n"] + OFFSET}
+        loader = rf.from_arrays({"n": [1, 2]}).map(Add).batch(2).loader(1)
+        thread = threading.Thread(target=list, args=(loader,))
+        thread.start(); thread.join(); time.sleep(1)
+        print(next(iter(loader))["n"].tolist())
+    """
+    assert run_python("-c", cell).stdout.strip() == "[11, 12]"
+
+
+def test_a_module_beside_the_script_reaches_a_reader_that_cannot_see_the_file(tmp_path):
+    (tmp_path / "tools").mkdir()
+    write_script(tmp_path, "FACTOR = 3", "tools/constants.py")
+    write_script(
+        tmp_path,
+        """
+        from tools.constants import FACTOR
+        def scale(row): return {"n": row["n"] * FACTOR}
+        """,
+        "beside.py",
+    )
+    script = write_script(
+        tmp_path,
+        """
+        import os, shutil
+        import raydata_feed as rf
+        from beside import scale
+
+        loader = rf.from_arrays({"n": [1, 2]}).map(scale).batch(2).loader(1)
+        os.remove("beside.py")
+        shutil.rmtree("tools")
+        print(next(iter(loader))["n"].tolist())
+        """,
+    )
+    assert run_python(script, cwd=tmp_path).stdout.strip() == "[3, 6]"
+
+
+def test_a_killed_driver_leaves_nothing_and_a_rerun_works(tmp_path):
+    """Pitfall 16."""
+    script = write_script(
+        tmp_path,
+        """
+        import sys
+        import numpy as np
+        import raydata_feed as rf
+
+        loader = rf.from_arrays({"x": np.ones((10_000, 100))}).batch(10).loader(2)
+        print(next(iter(loader)).num_rows, flush=True)
+        sys.stdin.read()
+        """,
+    )
+    driver = psutil.Popen([sys.executable, script], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    try:
+        assert driver.stdout.readline() == b"10\n"
+        family = [process.pid for process in driver.children(recursive=True)]
+        segments = [m.path for m in driver.memory_maps() if m.path.startswith("/dev/shm")]
+    finally:
+        driver.kill()
+        driver.communicate()
+    wait_until(lambda: not any(map(is_running, family)))
+    assert segments
+    assert not any(map(os.path.exists, segments))
+    assert run_python(script, input="").stdout == "10\n"
+
+
+def test_on_the_programs_own_cluster(tmp_path):
+    """Pitfall 25; then RAY_ADDRESS from a second program; then a shutdown under an open loader."""
+    write_script(
+        tmp_path,
+        """
+        import raydata_feed as rf
+        loader = rf.from_arrays({"n": [1]}).batch(1).loader(1)
+        list(loader)
+        import ray
+        print(ray.get_runtime_context().get_node_id())
+        """,
+        "attached.py",
+    )
+    script = write_script(
+        tmp_path,
+        """
+        import os, subprocess, sys
+        import pytest, ray
+        import raydata_feed as rf
+
+        context = ray.init(address="local", num_cpus=2, include_dashboard=False)
+        feed = rf.from_arrays({"n": list(range(100))}).batch(1)
+        for _ in range(2):  # A closed loader gives its CPUs back.
+            with feed.loader(2) as loader:
+                assert len(list(loader)) == 100
+
+        address = {"RAY_ADDRESS": context.address_info["gcs_address"]}
+        node = subprocess.check_output([sys.executable, "attached.py"], env=os.environ | address)
+        assert node.decode().strip() == ray.get_runtime_context().get_node_id()
+
+        trainer = ray.util.placement_group([{"CPU": 2}])
+        ray.get(trainer.ready())
+        while ray.available_resources().get("CPU"):
+            pass
+        with pytest.raises(rf.ResourceError, match="need 2 CPU.* 0 of its 2 free.*reader_cpus=0"):
+            list(feed.loader(2))
+        loader = feed.loader(2, reader_cpus=0)
+        steps = iter(loader)
+        next(steps)
+
+        ray.shutdown()
+        with pytest.raises(rf.ReaderError, match="shut down"):
+            list(steps)
+        loader.close()
+        print(ray.is_initialized())
+        """,
+    )
+    assert run_python(script, cwd=tmp_path).stdout.splitlines()[-1] == "False"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="several nodes on one machine need Linux")
+def test_blocks_that_die_with_their_node_are_made_again(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import os
+        os.environ["RAY_health_check_period_ms"] = "500"
+        os.environ["RAY_health_check_initial_delay_ms"] = "0"
+        import numpy as np, pyarrow as pa, pyarrow.parquet as pq, ray
+        from ray.cluster_utils import Cluster
+        import raydata_feed as rf
+
+        pq.write_table(pa.table({"n": np.arange(400_000)}), "a.parquet", row_group_size=10_000)
+        feed = rf.read_parquet("a.parquet").shuffle(window_bytes=800_000).batch(20_000)
+        cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False})
+        try:
+            doomed = cluster.add_node(num_cpus=2)
+            ray.init(address=cluster.address)
+            with feed.loader(2) as loader:
+                for expected, batch in zip(feed.loader(0), loader, strict=True):
+                    assert np.array_equal(batch["n"], expected["n"])
+                    if batch.step == 1:
+                        cluster.add_node(num_cpus=2)
+                        cluster.remove_node(doomed, allow_graceful=False)
+            print("steps", loader.stats()["steps"])
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+        """,
+    )
+    assert "steps 20" in run_python(script, cwd=tmp_path).stdout
