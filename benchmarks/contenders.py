@@ -1,4 +1,8 @@
-"""Each contender turns a workload into a function that yields one shuffled epoch of (x, y) tensors."""
+"""The loaders that are compared.
+
+Each contender loads a workload's data and returns its start-up: a function that returns an `Epoch`,
+which in turn yields one shuffled epoch of (x, y) tensors on each call.
+"""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator

@@ -46,18 +46,16 @@ def measure(workload: str, contender: str, folder: str) -> dict:
 
 
 def report(workload: str, runs: dict[str, list[dict]], memory: dict[str, int]) -> None:
-    print(
-        f"\n| {workload} | rows/s | lowest, highest | first batch, s | peak MB |\n|---|--:|--:|--:|--:|"
-    )
+    print(f"\n| {workload} | rows/s | lowest, highest | first batch, s | peak MB |")
+    print("|---|--:|--:|--:|--:|")
     rates = {}
     for name, results in runs.items():
         each = [result["rate"] for result in results]
         rates[name] = statistics.median(each)
         first = statistics.median(result["first_batch"] for result in results)
         peak = f"{memory[name] / 1e6:,.0f}" if name in memory else ""
-        print(
-            f"| {name} | {rates[name]:,.0f} | {min(each):,.0f}, {max(each):,.0f} | {first:.1f} | {peak} |"
-        )
+        spread = f"{min(each):,.0f}, {max(each):,.0f}"
+        print(f"| {name} | {rates[name]:,.0f} | {spread} | {first:.1f} | {peak} |")
     print()
     for target_workload, ours, peers, target in TARGETS:
         theirs = {name: rate for name, rate in rates.items() if name.startswith(peers)}

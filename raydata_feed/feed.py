@@ -220,7 +220,7 @@ class Feed:
             collate: Runs in the readers on this rank's batch, and may return anything.
             micro_batch_size: Makes each step a list of batches, equally long on all ranks.
             prefetch_bytes: The budget for blocks made ahead, beside the shuffle's two windows.
-            reader_cpus: The CPUs that each reader holds: by default 1, and 0 on an embedded cluster.
+            reader_cpus: The CPUs that a reader holds: by default 1, or 0 on an embedded cluster.
             timeout: Seconds to wait for the readers' next block before raising.
         """
         return Loader(

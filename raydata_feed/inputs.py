@@ -37,12 +37,12 @@ def from_arrays(columns: Any, *, schema: Declaration = None, fill_null: Declarat
 def from_items(
     items: Any, names: Names = None, *, schema: Declaration = None, fill_null: Declaration = None
 ) -> Feed:
-    """A row for each `items[i]`, of a list or a torch or Hugging Face dataset. Tuples need `names`."""
+    """A row for each `items[i]`, of a list or of a data set. Tuples need `names`."""
     if isinstance(items, str | Mapping) or not all(
         hasattr(items, a) for a in ("__len__", "__getitem__")
     ):
         raise ArgumentTypeError(
-            f"from_items needs len() and [i], which a {type(items).__name__} does not give rows by; "
+            f"from_items needs len() and [i], and a {type(items).__name__} gives no rows by them; "
             "use from_arrays for a dict of columns, and from_generator for an iterable"
         )
     declared = Declared.of(schema, fill_null)

@@ -7,6 +7,7 @@ import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 import pyarrow as pa
@@ -64,7 +65,7 @@ def list_files(paths: Paths, filesystem: Any = None) -> list[File]:
         raise ArgumentError("the list of paths is empty")
     found = [_expand(path, filesystem) for path in given]
     roots = [root.split("/") for root, _ in found]
-    depth = len(os.path.commonprefix(roots))
+    depth = len(list(takewhile(lambda names: len(set(names)) == 1, zip(*roots, strict=False))))
     return [
         replace(file, name="/".join(file.path.split("/")[depth:]) or file.name)
         for _, files in found

@@ -28,5 +28,7 @@ def private_ray(tmp_path_factory):
 def sst2():
     folder = SHARED / "data" / "text"
     if not folder.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("SST-2 is not in ../shared/data/text")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            "SST-2 is not in ../shared/data/text"
+        )
     return folder / "sst2_train_20k.tsv", folder / "sst2_dev.tsv"

@@ -123,8 +123,10 @@ def from_arrow(array: Any, fill: Any = None, *, trusted: bool = False) -> Column
     if (dtype := _dtype(kind)) is not None:
         return _flat_from_arrow(array, dtype)
     if isinstance(kind, pa.BaseExtensionType):
-        stored: Any = from_arrow(array.storage, fill)
-        return stored.reshape(len(array), *target.shape) if isinstance(target, Dense) else stored
+        stored = from_arrow(array.storage, fill)
+        if isinstance(target, Dense) and isinstance(stored, np.ndarray):
+            return stored.reshape(len(array), *target.shape)
+        return stored
     if not _is_list(kind):
         strings = _strings_from_arrow(array, isinstance(target, Text))
         return strings if trusted or strings.kind == "binary" else checked_text(strings)

@@ -10,7 +10,16 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed.columns.arrow import from_arrow, to_arrow
-from raydata_feed.columns.column import Column, Columns, Nested, concat, cut, interleave, take, values_of
+from raydata_feed.columns.column import (
+    Column,
+    Columns,
+    Nested,
+    concat,
+    cut,
+    interleave,
+    take,
+    values_of,
+)
 from raydata_feed.columns.fit import Sample
 from raydata_feed.columns.types import Array
 from raydata_feed.pickling import dumps_each

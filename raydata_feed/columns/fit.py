@@ -174,7 +174,8 @@ def _fit(name: str, values: Any, kind: FieldType, declared: Declared, row: NameR
         wider = widen(kind, _value_at(values, misfit.row))
         fix = f"declare it with {declaration(name, wider)}" if wider else _OTHER_FIX
         raise SchemaError(
-            f"field {name!r} has {misfit.found} in {row(misfit.row)}, but its type is {kind!r}; {fix}"
+            f"field {name!r} has {misfit.found} in {row(misfit.row)}, but its type is "
+            f"{kind!r}; {fix}"
         ) from None
 
 

@@ -29,7 +29,7 @@ Guess = Dense | Text | Binary | _List | None
 
 
 def as_array(value: Any) -> Any:
-    """An array for a tensor, an image or anything else that offers one; other values as they are."""
+    """An array for a tensor, an image or whatever offers one; other values as they are."""
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         # NumPy has no bfloat16, and float32 holds each of its values.

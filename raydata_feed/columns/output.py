@@ -60,7 +60,8 @@ def _cutter(name: str, column: Column, framework: str) -> _Cut:
 
     if column.dtype.char in "gG":
         raise SchemaError(
-            f"field {name!r} is {column.dtype}, which torch lacks; declare a narrower type with schema="
+            f"field {name!r} is {column.dtype}, which torch lacks; declare a narrower "
+            "type with schema="
         )
     # By name, since torch refuses NumPy's second spelling of 64-bit integers.
     array = column.view(np.int64 if column.dtype.kind in "mM" else column.dtype.name)

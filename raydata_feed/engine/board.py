@@ -95,8 +95,8 @@ class Board:
                 bisect.insort(self._waiting, job, key=_priority)
                 return
             outcome = ReaderError(
-                f"a reader died {job.deaths} times in a row while {job.task}; a row there may crash "
-                f"the process or exhaust its memory. Ray's last word was: {outcome.reason}"
+                f"a reader died {job.deaths} times in a row while {job.task}; a row there may "
+                f"crash the process or exhaust its memory. Ray said: {outcome.reason}"
             )
         job.done, job.inputs = True, ()
         if not isinstance(outcome, Summary):

@@ -62,7 +62,7 @@ def check_shuffle(recipe: Recipe) -> str | None:
         return None
     enough = min(int(plan.nbytes.mean() * 2 * FEWEST_CHUNKS), int(plan.nbytes.sum())) + 1
     return (
-        f"the shuffle's window of {shuffle.window_bytes:,} bytes holds only about {each:.0f} of the "
-        f"{len(plan.numbers):,} chunks of {source}, too few to mix rows that are stored in order; "
-        f"pass shuffle(window_bytes={enough:_}), or write smaller row groups"
+        f"the shuffle's window of {shuffle.window_bytes:,} bytes holds only about {each:.0f} of "
+        f"the {len(plan.numbers):,} chunks of {source}, too few to mix rows that are stored in "
+        f"order; pass shuffle(window_bytes={enough:_}), or write smaller row groups"
     )

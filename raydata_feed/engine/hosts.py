@@ -20,7 +20,7 @@ _TICK_SECONDS = 0.5
 
 
 class InlineHost:
-    """Runs a task only when the consumer waits for it, so user code stays on the caller's thread."""
+    """Runs a task only when the consumer waits for it, on the consumer's own thread."""
 
     def __init__(self, program: Program, budget: int = DEFAULT_BUDGET) -> None:
         names = [READERS, *(stage.pool for stage in program.stages)]
@@ -49,7 +49,7 @@ class ThreadHost:
         make_pools: Callable[[Callable[[], None]], Mapping[str, Pool]],
         budget: int = DEFAULT_BUDGET,
     ) -> None:
-        """`make_pools` gets the function that a pool must call, from any thread, when it has news."""
+        """`make_pools` gets a function for the pools to call, from any thread, with news."""
         self._alarms: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.scheduler = Scheduler(program, make_pools(self._wake), budget)
         self.lock: Any = threading.Condition()

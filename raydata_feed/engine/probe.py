@@ -58,9 +58,9 @@ class _Probe:
         self._program, self._source = program, program.recipe.source
         self._selection = program.recipe.selection.before(stop)
         self._context = Context(self._source, program.seed, memory, self.facts, epoch=0)
-        if self._source.schema is None and isinstance(self._source, Streamed):
-            if not program.loose_source:
-                self.facts.schemas[SOURCE] = self._stream_schema(self._source)
+        source = self._source
+        if isinstance(source, Streamed) and source.schema is None and not program.loose_source:
+            self.facts.schemas[SOURCE] = self._stream_schema(source)
         operations = program.operations
         for number, operation in enumerate(operations):
             if isinstance(operation, Grouping) or (

@@ -43,7 +43,7 @@ def _all_rows(cursor: Cursor, epoch: int) -> Run:
     """An indexed source is one window."""
     recipe = cursor.program.recipe
     rows = int(recipe.selection.before(cursor.facts.stop).count_below(recipe.source.num_rows))
-    order = recipe.shuffle and recipe.shuffle.row_order(epoch, 0, rows)
+    order = recipe.shuffle.row_order(epoch, 0, rows) if recipe.shuffle else None
     return Run(Window(epoch, 0, rows, 1), range(rows), range(rows), order=order)
 
 
@@ -66,7 +66,7 @@ def _cached_rows(cursor: Cursor, start: Position) -> Cutter:
         or (isinstance(op, RowChain) and any(s.drops_rows for _, s in op.steps))
         for op in program.load
     )
-    order = shuffle and shuffle.row_order(start.epoch, 0, len(whole))
+    order = shuffle.row_order(start.epoch, 0, len(whole)) if shuffle else None
     if row_for_row and common.cache_order is None:
         common.cache_order = order
     stored = common.cache_order

@@ -39,7 +39,7 @@ class Recipe:
         return int(self.selection.count_below(source.num_rows))
 
     def fingerprint(self) -> dict[str, str]:
-        """What must be equal for saved state to apply. Each part is short, and readable if it can be."""
+        """What must be equal for saved state to apply. Each part is kept short."""
         limits = [(limit.rows, limit.steps, limit.selection.identity()) for limit in self.limits]
         steps = ", ".join(step.settings() for step in self.steps) or "none"
         shuffle, batching = self.shuffle, self.batching

@@ -1,4 +1,4 @@
-"""Chunks of a streamed source. A task names a shard and a chunk; a live iterator is only a cache."""
+"""Chunks of a streamed source. A task names a shard and a chunk; an iterator is only a cache."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ _LEAST_SAMPLE_BYTES = 128
 
 @dataclass(frozen=True)
 class ChunkRule:
-    """A chunk ends at `nbytes`, or at a row count that doubles from `rows` for `doublings` chunks."""
+    """A chunk ends at `nbytes`, or at `rows` doubled for each chunk, up to `doublings` times."""
 
     nbytes: int
     rows: int

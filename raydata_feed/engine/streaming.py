@@ -42,7 +42,7 @@ def whole_window(
     offsets = offsets_of([job.summary.rows for job in jobs])
     rows = range(offsets[-1])
     window = Window(epoch, number, len(rows), following)
-    shuffled = order or (shuffle and shuffle.row_order(epoch, number, len(rows)))
+    shuffled = order or (shuffle.row_order(epoch, number, len(rows)) if shuffle else None)
     return Run(window, rows, rows, jobs, offsets, shuffled)
 
 
@@ -105,11 +105,14 @@ class _OpenShard:
     """The chunks of one shard that have been asked for and not yet passed on."""
 
     def __init__(self, cursor: Cursor, epoch: int, group: int, shard: int, chunk: int) -> None:
-        self._load = lambda chunk: _load(cursor, epoch, group * _GROUP + chunk, shard, chunk)
+        self._cursor, self._epoch, self._group, self._shard = cursor, epoch, group, shard
         self.window = group * _GROUP + chunk
         self._next_chunk = chunk + 1
         self._last = self._load(chunk)
         self.jobs = deque([self._last])
+
+    def _load(self, chunk: int) -> Job:
+        return _load(self._cursor, self._epoch, self._group * _GROUP + chunk, self._shard, chunk)
 
     def read_on(self, budget: int) -> None:
         last = self._last

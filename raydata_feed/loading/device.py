@@ -146,7 +146,7 @@ def _map_attributes(value: Any, move: Move) -> Any:
     if dataclasses.is_dataclass(value):
         names = [field.name for field in dataclasses.fields(value)]
     else:
-        holders = torch.Tensor | Ragged | list | tuple | dict
+        holders = (torch.Tensor, Ragged, list, tuple, dict)
         names = [
             n for n, item in getattr(value, "__dict__", {}).items() if isinstance(item, holders)
         ]

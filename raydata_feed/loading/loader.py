@@ -123,7 +123,7 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        """The next epoch, also after a `break`; after `load_state_dict`, the rest of the saved one."""
+        """The next epoch, also after a `break`; or the rest of an epoch just restored."""
         self._iterator += 1
         return self._iterate(self._iterator, endless=False)
 
@@ -151,7 +151,7 @@ class Loader:
             self._reading.stop = stop
 
     def stats(self) -> dict[str, Any]:
-        """`steps`, `wait_seconds`, `skipped_rows` and `reader_deaths` so far, and `bytes_ahead` now."""
+        """Totals (`steps`, `wait_seconds`, `skipped_rows`, `reader_deaths`) and `bytes_ahead`."""
         return {"steps": self._steps, **self._reading.figures()}
 
     def _iterate(self, iterator: int, endless: bool) -> Iterator[Any]:

@@ -22,7 +22,7 @@ def find_rank(rank: int | None, world_size: int | None, group: Any) -> tuple[int
             raise ArgumentError("this process is not a member of group=")
         if world_size not in (None, theirs):
             raise ArgumentError(
-                f"world_size={world_size} is not torch.distributed's {theirs}, so pass rank= as well"
+                f"world_size={world_size} is not torch.distributed's {theirs}, so pass rank= too"
             )
         rank, world_size = distributed.get_rank(group) if rank is None else rank, theirs
         _log.info("This loader is rank %s of %s, from torch.distributed.", rank, world_size)

@@ -13,7 +13,7 @@ from raydata_feed.engine.tasks import Collated
 from raydata_feed.plan.position import Position
 
 Step = tuple[Any, Any, Position]
-"""What the loop gets, the attributes of its batches in the same shape, and the position after it."""
+"""What the loop gets, the attributes of its batches in that shape, and the position after it."""
 
 
 def steps_of(

@@ -24,7 +24,7 @@ class Use(enum.IntEnum):
 
 
 def key_of(*parts: int) -> int:
-    """A key in which each part counts by its place, so seed 1 of epoch 0 is not seed 0 of epoch 1."""
+    """Each part counts by its place, so seed 1 of epoch 0 is not seed 0 of epoch 1."""
     key = 0
     for part in parts:
         key = (key + (int(part) + 1) * _GAMMA) & _MASK

@@ -1,6 +1,5 @@
 """A pool of reader actors, which replaces those that die."""
 
-import os
 import queue
 import time
 import weakref
@@ -52,7 +51,7 @@ class ActorPool:
         self.size = size or _default_size(self._cpus)
         self.depth = 2 * self.size + 2
         _require_cpus(self.size, self._cpus)
-        self._shipment = ray.put(shipment)
+        self._shipment: Any = ray.put(shipment)
         self._slots = [_Slot() for _ in range(self.size)]
         self._answers: queue.SimpleQueue[tuple[_Slot, Job | str, Future[Any]]] = queue.SimpleQueue()
         self._start_two()
@@ -85,8 +84,8 @@ class ActorPool:
         for slot in self._slots:
             if slot.unplaced_since and time.monotonic() - slot.unplaced_since > _PLACEMENT_SECONDS:
                 raise ResourceError(
-                    f"a reader did not start in {_PLACEMENT_SECONDS:.0f} s; it needs {self._cpus:g} "
-                    f"CPU, and the cluster has {_free_cpus():g} free"
+                    f"a reader did not start in {_PLACEMENT_SECONDS:.0f} s; it needs "
+                    f"{self._cpus:g} CPU, and the cluster has {_free_cpus():g} free"
                 )
         return finished
 
@@ -144,7 +143,7 @@ class ActorPool:
         if error is None:
             slot.is_idle = True
             result = answer.result()
-            return result.rebuild() if isinstance(result, CarriedError) else result  # type: ignore[no-any-return]
+            return result.rebuild() if isinstance(result, CarriedError) else result
         slot.blocks.clear()
         cause = error.cause if isinstance(error, RayTaskError) else error
         if isinstance(cause, ObjectLostError):
@@ -176,7 +175,7 @@ def _free_cpus() -> float:
 
 def _default_size(cpus: float) -> int:
     """A reader for each core; where readers hold CPUs, half of them stay free for other loaders."""
-    room = _free_cpus() / cpus / 2 if cpus else ray.cluster_resources().get("CPU", os.cpu_count())
+    room = _free_cpus() / cpus / 2 if cpus else ray.cluster_resources().get("CPU", 1)
     return max(1, min(int(room), _MOST_DEFAULT_READERS))
 
 
@@ -186,7 +185,7 @@ def _require_cpus(readers: int, cpus: float) -> None:
         if time.monotonic() > deadline:
             raise ResourceError(
                 f"{readers} reader(s) need {readers * cpus:g} CPU, but the cluster has {free:g} of "
-                f"its {ray.cluster_resources().get('CPU', 0):g} free: {readers * cpus - free:g} CPU "
-                "short. Lower num_workers, add CPUs, or pass reader_cpus=0 to share busy ones"
+                f"its {ray.cluster_resources().get('CPU', 0):g} free: {readers * cpus - free:g} "
+                "CPU short. Lower num_workers, add CPUs, or pass reader_cpus=0 to share busy ones"
             )
         time.sleep(0.1)

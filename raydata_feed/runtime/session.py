@@ -29,7 +29,7 @@ class Session:
 
     @property
     def is_alive(self) -> bool:
-        """Ask before any other call: after `ray.shutdown()`, Ray would start a new cluster for it."""
+        """Ask first: after `ray.shutdown()`, any other call would start a new cluster."""
         return bool(ray.is_initialized()) and _identity() == self.identity
 
 
@@ -85,7 +85,8 @@ def _init_on_loopback() -> None:
 
     settings = {
         "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, 0 means loopback on Linux too.
+        # Despite its name, 0 means loopback on Linux too.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         # Ray frees objects once a second, and a second's blocks can be a gigabyte of fresh pages.
         "RAY_free_objects_batch_size": "1",
     }

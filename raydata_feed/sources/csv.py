@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydata_feed.columns.arrow import to_arrow
+from raydata_feed.columns.arrow import from_arrow, to_arrow
 from raydata_feed.columns.cast import empty
 from raydata_feed.columns.fit import Declared, declaration, schema_of_columns, wanted_fields
 from raydata_feed.columns.infer import infer
-from raydata_feed.columns.types import Dense, FieldType, Schema, Text
+from raydata_feed.columns.types import Array, Dense, FieldType, Schema, Text
 from raydata_feed.errors import SchemaError
 from raydata_feed.sources.csv_dialect import Dialect
 from raydata_feed.sources.text import BadLine
@@ -22,7 +22,13 @@ _NULLS = ["", "NA", "N/A", "n/a", "#N/A", "#NA", "NULL", "null", "None"]
 # Codes that parsing as a number would change: a leading zero, hexadecimal, or beyond int64.
 _CODE = r"^\s*(0\d+|0[xX]\w+)\s*$"
 _WHOLE = r"^\s*-?\d+\s*$"
-_LOCAL_NUMBER = r"^\s*[-+]?\d+([,.' \x{a0}\x{202f}]\d+)*\s*$"
+_NUMBER = r"^\s*[-+]?\d*\.?\d+([eE][-+]?\d+)?\s*$"
+_DECIMAL_COMMA = r"^\s*[-+]?[\d. ]+,[\d.,]+\s*$"
+_UNNAMED = "unnamed column "
+_OTHER_HEADER = (
+    "if a title stands above the header pass skip_rows=; else pick columns with columns=, or name "
+    "them with names= and skip_rows=1"
+)
 
 
 class Csv:
@@ -64,24 +70,22 @@ class Csv:
         names = self._header_names(header)
         if not names:
             return dict(self._declared.types)
-        wanted = wanted_fields(self._columns, names, file.path)
-        self._declared.require_in(names, file.path)
+        wanted = wanted_fields(self._columns, _named(names), file.path)
+        self._declared.require_in(_named(names), file.path)
         texts = self._read(names, piece, dict.fromkeys(wanted, pa.string()))
         inferred = self._read(names, piece, dict.fromkeys(wanted))
-        self._types = {
-            name: self._type(name, inferred[name], texts[name], piece) for name in wanted
-        }
+        self._types = {n: self._type(n, inferred[n], texts[n], piece) for n in wanted}
         arrays = {name: pa.nulls(0, kind) for name, kind in self._types.items()}
         return schema_of_columns(arrays, self._declared, file.path)
 
     def parse(self, header: bytes, piece: bytes, file: File) -> dict[str, Any]:
         names = self._header_names(header)
-        for name in {**self._types, **dict.fromkeys(names if self._columns is None else [])}:
+        for name in [*self._types, *(_named(names) if self._columns is None else [])]:
             if (name in names) != (name in self._types):
                 has, lacks = (file.path, self._first) if name in names else (self._first, file.path)
                 raise SchemaError(
-                    f"field {name!r} is in {has} but not in {lacks}; read the fields that all files "
-                    "have with columns="
+                    f"field {name!r} is in {has} but not in {lacks}; read the fields that all "
+                    "files have with columns="
                 )
         return self._read(names, piece, self._types)
 
@@ -91,54 +95,57 @@ class Csv:
         names = self._dialect.names(header.removeprefix(codecs.BOM_UTF8))
         if names and not names[0] and all(names[1:]):
             names[0] = "index"  # As pandas and R write it.
-        shown = [name for name in names if self._columns is None or name in self._columns]
-        if not all(shown) or len(set(shown)) < len(shown):
-            raise BadLine(
-                -1,
-                f"has an empty or repeated column name: {names}; if it is a title, pass skip_rows=, "
-                "and otherwise pick columns with columns= or name them with names= and skip_rows=1",
-                SchemaError,
-            )
-        return names
+        shown = [name for name in names if name and name in (self._columns or names)]
+        if len(set(shown)) < len(shown):
+            raise BadLine(-1, f"has a repeated column name: {names}; {_OTHER_HEADER}", SchemaError)
+        return [name or f"{_UNNAMED}{number}" for number, name in enumerate(names)]
 
     def _type(self, name: str, inferred: Any, texts: Any, piece: bytes) -> Any:
         """The Arrow type to parse a column as."""
-        import pyarrow.compute as pc
-
-        def matches(values: Any, pattern: str) -> Any:
-            return pc.match_substring_regex(values, pattern)
-
         kind, declared = inferred.type, self._declared.types.get(name)
         if declared is None and pa.types.is_null(kind):
             declared = infer([], self._declared.fills.get(name, ""))
         if declared is not None:
             return _parsed_as(declared, kind)
-        present = texts.filter(inferred.is_valid())
+        is_null = _matches(texts, "^(" + "|".join(_NULLS) + ")$")
         if pa.types.is_string(kind):
-            present = present.filter(pc.invert(pc.is_in(present, pa.array(_NULLS))))
-            if (
-                pc.all(matches(present, _LOCAL_NUMBER)).as_py()
-                and pc.any(matches(present, ",")).as_py()
-            ):
-                row = pc.index(matches(texts, ","), True).as_py()
-                raise BadLine(
-                    self.line_of(piece, row),
-                    f'has {texts[row].as_py()!r} in field {name!r}; pass decimal="," if that is a '
-                    f"decimal comma, or read it as text with {declaration(name, Text())}",
-                    SchemaError,
-                )
+            self._refuse_spoilt_numbers(name, texts, is_null, piece)
         elif pa.types.is_integer(kind) or pa.types.is_floating(kind):
-            too_large = pa.types.is_floating(kind) and pc.all(matches(present, _WHOLE)).as_py()
-            if too_large or pc.any(matches(present, _CODE)).as_py():
+            too_large = pa.types.is_floating(kind) and (_matches(texts, _WHOLE) | is_null).all()
+            if too_large or _matches(texts, _CODE).any():
                 return pa.string()
         return kind
+
+    def _refuse_spoilt_numbers(self, name: str, texts: Any, is_null: Array, piece: bytes) -> None:
+        """A column of numbers must not turn into text for a decimal comma or a few stray cells."""
+        is_number = _matches(texts, _NUMBER)
+        is_other = ~is_number & ~is_null
+        if not is_other.any():
+            return
+        if (_matches(texts, _DECIMAL_COMMA) | ~is_other).all():
+            fix = 'pass decimal="," if that is a decimal comma'
+        elif is_number.sum() > 2 * is_other.sum():
+            fix = "mend it if the column is numbers"
+        else:
+            return
+        row = int(is_other.argmax())
+        raise BadLine(
+            self.line_of(piece, row),
+            f"has {texts[row].as_py()[:60]!r} in field {name!r}; {fix}, or read the column as text "
+            f"with {declaration(name, Text())}",
+            SchemaError,
+        )
 
     def _read(self, names: list[str], piece: bytes, types: dict[str, Any]) -> dict[str, Any]:
         from pyarrow import csv
 
+        piece = self._dialect.without_blank_rows(piece)
         if not piece.strip():
             return {name: pa.nulls(0, kind or pa.null()) for name, kind in types.items()}
         self._dialect.check_quotes(piece)
+        # A delimiter at the end of each line makes a column with no name, which must be empty.
+        unnamed = [n for n in names if n.startswith(_UNNAMED)] if self._columns is None else []
+        types = types | dict.fromkeys(unnamed, pa.string())
         convert = csv.ConvertOptions(
             column_types={name: kind for name, kind in types.items() if kind is not None},
             include_columns=list(types),
@@ -151,6 +158,10 @@ class Csv:
             table = csv.read_csv(pa.BufferReader(piece), read, self._dialect.options(), convert)
         except pa.ArrowInvalid as error:
             raise self._explained(str(error), names, piece) from None
+        for name in unnamed:
+            if (filled := _matches(table[name], r"\S")).any():
+                problem = f"has a value in a column with no name in the header; {_OTHER_HEADER}"
+                raise BadLine(self.line_of(piece, int(filled.argmax())), problem, SchemaError)
         return dict(zip(table.schema.names, table.columns, strict=True))
 
     def _explained(self, message: str, names: list[str], piece: bytes) -> BadLine:
@@ -159,12 +170,12 @@ class Csv:
         if counts := re.search(r"Expected (\d+) columns, got (\d+)", message):
             return BadLine(
                 line,
-                f"has {counts[2]} values, but the header has {counts[1]}: {names}; if a title stands "
-                f"above the header pass skip_rows=, and check {self._dialect}",
+                f"has {counts[2]} values, but the header has {counts[1]}: {names}; if a title "
+                f"stands above the header pass skip_rows=, and check {self._dialect}",
             )
         if value := re.search(r"column #(\d+).*?'(.*)'", message, re.DOTALL):
             name = names[int(value[1])]
-            is_number = re.fullmatch(r"\s*[-+]?\d*\.?\d+([eE][-+]?\d+)?\s*", value[2])
+            is_number = re.fullmatch(_NUMBER, value[2])
             wider = Dense(np.dtype(np.float64)) if is_number else Text()
             return BadLine(
                 line,
@@ -173,6 +184,16 @@ class Csv:
                 SchemaError,
             )
         return BadLine(line, f"cannot be read: {message}")
+
+
+def _named(names: list[str]) -> list[str]:
+    return [name for name in names if not name.startswith(_UNNAMED)]
+
+
+def _matches(texts: Any, pattern: str) -> Array:
+    import pyarrow.compute as pc
+
+    return np.asarray(from_arrow(pc.match_substring_regex(texts, pattern)))
 
 
 def _parsed_as(declared: FieldType, inferred: Any) -> Any:

@@ -64,7 +64,7 @@ class Dialect:
             return '"'
         raise BadLine(
             count_lines(lines[: values[0].start()]),
-            f"has the value {values[0][0][:60].decode(errors='replace')}; pass quote='\"' if the "
+            f"has the value {values[0][0][:60].decode(errors='replace')!r}; pass quote='\"' if the "
             "quotes only enclose it, or quote=None if they are part of the text",
         )
 
@@ -115,7 +115,18 @@ class Dialect:
                 + ("" if self.multiline else ", or multiline=True if values hold line breaks"),
             )
 
+    def without_blank_rows(self, piece: bytes) -> bytes:
+        """Lines of only spaces and delimiters made empty, as spreadsheets mean them."""
+        if not self._pattern(rb"[\r\n][ \tD]++(?![^\r\n])").search(b"\n" + piece):
+            return piece
+        quoted = rb"(?<![^D\r\n])Q(?:[^Q]++|QQ)*+Q" if self.quote else rb"(?!)"
+        blank = rb"(?<![^\r\n])[ \tD]++(?![^\r\n])"
+        return self._pattern(rb"(%b)|%b" % (quoted, blank)).sub(
+            lambda found: found[1] or b"", piece
+        )
+
     def line_of(self, piece: bytes, row: int) -> int:
+        piece = self.without_blank_rows(piece)
         records = (found for found in self._record().finditer(piece) if found[0].strip(b"\r\n"))
         found = next(islice(records, row, None), None)
         return count_lines(piece[: found.start()] if found else piece)

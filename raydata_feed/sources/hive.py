@@ -15,19 +15,17 @@ _DECIMAL = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d+)?")
 
 
 def partition_columns(files: list[File], declared: Schema) -> dict[str, Any]:
-    """For each key, an Arrow array with a value for each file: int64 if all are whole, else text."""
-    found = [
-        dict(
-            map(unquote, folder.split("=", 1))
-            for folder in file.name.split("/")[:-1]
-            if "=" in folder
-        )  # type: ignore[misc]
-        for file in files
-    ]
+    """For each key, an Arrow array with each file's value: int64 if all are whole, else text."""
+    found = list(map(_pairs, files))
     keys = dict.fromkeys(key for pairs in found for key in pairs)
     return {
         key: _typed([pairs.get(key, _NULL) for pairs in found], declared.get(key)) for key in keys
     }
+
+
+def _pairs(file: File) -> dict[str, str]:
+    parts = (folder.partition("=") for folder in file.name.split("/")[:-1])
+    return {unquote(key): unquote(value) for key, equals, value in parts if equals}
 
 
 def _typed(texts: list[str], declared: Any) -> Any:

@@ -76,7 +76,7 @@ class JsonLines:
         return dict(leaf for key in self._types for leaf in leaves(key, table[key]))
 
     def _first_type(self, key: str, records: list[tuple[int, dict[str, Any]]]) -> Any:
-        """The type of a key's values; where they clash, that of the earliest, so parsing names it."""
+        """Where a key's values clash, the type of the earliest, so that parsing names the line."""
         values = [record.get(key) for _, record in records]
         while values:
             try:
@@ -126,7 +126,7 @@ def _records(piece: bytes) -> Iterator[tuple[int, dict[str, Any]]]:
         if not line.strip():
             continue
         try:
-            record = json.loads(line)
+            record = json.loads(line, parse_constant=_refuse_constant)
         except (ValueError, RecursionError) as error:
             problem = (
                 f"is not JSON ({getattr(error, 'msg', error)}); each line must be one whole object"
@@ -135,6 +135,10 @@ def _records(piece: bytes) -> Iterator[tuple[int, dict[str, Any]]]:
         if not isinstance(record, dict):
             raise BadLine(number, f"holds a {type(record).__name__}; each line must be one object")
         yield number, record
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"it has {name}, for which write null and pass fill_null=")
 
 
 def _fits(value: Any, kind: Any) -> bool:

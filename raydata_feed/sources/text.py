@@ -40,8 +40,10 @@ class Format(Protocol):
     """A piece is some whole records. The header is what comes before a file's first record."""
 
     name: str
-    multiline: bool
-    """Whether a record may hold a line break, so that only reading from the start can cut them."""
+
+    @property
+    def multiline(self) -> bool:
+        """Whether a record may hold a line break, so that only a scan can find where one starts."""
 
     def header_size(self, start: bytes, file: File) -> int: ...
 
@@ -127,7 +129,7 @@ class _Text(Source):
 
     def _split_header(self, start: bytes, file: File) -> tuple[bytes, bytes]:
         with _naming_lines(file, lambda: 0):
-            if b"\0" in start[:64]:
+            if b"\0" in start[:4]:
                 raise BadLine(0, 'has zero bytes; if the file is text, pass encoding="utf-16"')
             mark = len(codecs.BOM_UTF8) * start.startswith(codecs.BOM_UTF8)
             size = mark + self._form.header_size(start[mark:], file)
@@ -239,8 +241,8 @@ def _lines_before(file: File, offset: int) -> int:
 def _within_limit(record: bytes, file: File) -> bytes:
     if len(record) > LONGEST_RECORD:
         raise DataError(
-            f"{file.path} has a record of over {LONGEST_RECORD >> 20} MiB; it may have a quote that "
-            "never closes, or be in another format"
+            f"{file.path} has a record of over {LONGEST_RECORD >> 20} MiB; it may have a quote "
+            "that never closes, or be in another format"
         )
     return record
 

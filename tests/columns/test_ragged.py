@@ -57,12 +57,12 @@ def test_vectors_pad_by_step(ragged):
 
 
 def test_pad_loses_nothing(ragged):
-    with pytest.raises(rf.ArgumentError, match="length=2.*3 items"):
+    with pytest.raises(rf.ArgumentError, match=r"length=2.*3 items"):
         ragged(ROWS).pad(length=2)
 
 
 def test_a_padding_value_must_fit():
-    with pytest.raises(rf.ArgumentError, match="-1.*uint8"):
+    with pytest.raises(rf.ArgumentError, match=r"-1.*uint8"):
         rf.Ragged(np.ones(1, "u1"), [0, 0, 1]).pad(-1)
 
 

@@ -1,4 +1,4 @@
-"""Nothing here needs Ray, so it runs wherever there is a GPU: `pytest tests/loading/test_device.py`."""
+"""Nothing here needs Ray, so this file runs wherever there is a GPU."""
 
 import collections
 import dataclasses
@@ -31,7 +31,14 @@ def test_batches_and_positions_are_the_same_on_a_device(device):
 def test_every_tensor_reaches_the_device(device):
     batch = next(iter(FEED.loader(0, framework="torch", device=device)))
     ragged = batch["ids"]
-    tensors = [batch["x"], ragged.values, *ragged.offsets, *ragged.pad(), batch.row_ids, batch.valid]
+    tensors = [
+        batch["x"],
+        ragged.values,
+        *ragged.offsets,
+        *ragged.pad(),
+        batch.row_ids,
+        batch.valid,
+    ]
     assert {tensor.device.type for tensor in tensors} == {device}
     assert batch["text"][:2] == ["a", "b"]
 

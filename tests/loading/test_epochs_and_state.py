@@ -200,5 +200,10 @@ def test_a_batch_belongs_to_its_consumer(readers, tmp_path):
             for batch in itertools.islice(loader.cycle(), 6):
                 assert batch["x"].sum() == batch["ids"].values.sum() == batch["ids"].offsets[0][-1]
                 assert batch["x"].sum() == batch.valid.sum() == 20_000
-                for tensor in (batch["x"], batch["ids"].values, *batch["ids"].offsets, batch.row_ids):
+                for tensor in (
+                    batch["x"],
+                    batch["ids"].values,
+                    *batch["ids"].offsets,
+                    batch.row_ids,
+                ):
                     tensor.fill_(-1)

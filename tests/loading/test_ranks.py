@@ -34,7 +34,9 @@ def test_ten_rows_on_four_ranks_count_once():
 @pytest.mark.parametrize(("world", "micro"), [(1, None), (3, None), (4, 2), (7, 1), (1, 4)])
 def test_scaled_losses_average_to_the_global_mean(world, micro):
     feed = numbers(25).shuffle().batch(11)
-    loaders = [feed.loader(0, rank=r, world_size=world, micro_batch_size=micro) for r in range(world)]
+    loaders = [
+        feed.loader(0, rank=r, world_size=world, micro_batch_size=micro) for r in range(world)
+    ]
     for whole, *shares in zip(feed.loader(0), *loaders, strict=True):
         shares = shares if micro else [[share] for share in shares]
         assert len({len(share) for share in shares}) == 1
@@ -54,7 +56,10 @@ def test_collate_gets_the_ranks_share_and_may_return_anything(readers):
     with feed.loader(readers, collate=collate, **options) as loader:
         steps = [(made, loader.last) for made in loader]
     assert [(made[0].tolist(), made[1]["step"]) for made, _ in steps] == [([4, 6], 0), ([8], 1)]
-    assert [(last.row_ids.tolist(), last.loss_scale) for _, last in steps] == [([2, 3], 1), ([-1], 0)]
+    assert [(last.row_ids.tolist(), last.loss_scale) for _, last in steps] == [
+        ([2, 3], 1),
+        ([-1], 0),
+    ]
     assert isinstance(steps[0][0][0], torch.Tensor)
     again = next(iter(feed.loader(0, collate=collate, **options)))
     assert steps[0][0][1]["noise"].tolist() == again[1]["noise"].tolist()

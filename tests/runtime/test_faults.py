@@ -47,7 +47,7 @@ def test_a_row_that_kills_its_reader_every_time_ends_in_an_error(tmp_path):
             os._exit(1)
         return row
 
-    with pytest.raises(rf.ReaderError, match="died 4 times.*steps"):
+    with pytest.raises(rf.ReaderError, match=r"died 4 times.*steps"):
         epochs(numbers(100).map(crash).batch(10), num_workers=2)
     assert len(tries.values()) == 4
 

@@ -82,7 +82,7 @@ def test_an_exception_names_the_shard_and_row():
         if shard == "b.txt":
             raise KeyError("oops")
 
-    with pytest.raises(KeyError, match="row 70 of shard 'b.txt'"):
+    with pytest.raises(KeyError, match=r"row 70 of shard 'b.txt'"):
         epochs(rf.from_generator(rows, ["a.txt", "b.txt"]).batch(8), num_workers=1)
 
 

@@ -54,7 +54,9 @@ def test_arrays_of_any_layout():
 
 @pytest.mark.parametrize("readers", [0, 1])
 def test_a_torch_dataset(readers):
-    data = torch.utils.data.TensorDataset(torch.arange(40_000.0).reshape(-1, 2), torch.arange(20_000))
+    data = torch.utils.data.TensorDataset(
+        torch.arange(40_000.0).reshape(-1, 2), torch.arange(20_000)
+    )
     feed = rf.from_items(data, names=["x", "y"]).take(3).batch(2)
     assert [row["x"] for *_, rows in epochs(feed, 1, readers) for row in rows] == [
         [0, 1],
@@ -66,7 +68,7 @@ def test_a_torch_dataset(readers):
 def test_tuples_need_names_unless_they_have_them():
     with pytest.raises(rf.SchemaError, match="names="):
         read(rf.from_items([(1, 2)]))
-    with pytest.raises(rf.SchemaError, match="2 values.*row 0"):
+    with pytest.raises(rf.SchemaError, match=r"2 values.*row 0"):
         read(rf.from_items([(1, 2)], names=["a", "b", "c"]))
     pair = collections.namedtuple("pair", "a b")
     assert read(rf.from_items([pair(1, "x")])) == {"a": [1], "b": ["x"]}

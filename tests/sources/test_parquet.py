@@ -107,7 +107,9 @@ def test_hive_partitions(tmp_path):
     assert rows == [(n, 9 + n % 2, "a b/c" if n < 4 else "?") for n in range(6)]
     ninth = rf.read_parquet(tmp_path, ["year"], filters=[("year", "==", 9)])
     assert (ninth.num_rows, read(ninth.take(2))) == (3, {"year": [9, 9]})
-    both = rf.read_parquet(tmp_path, ["n"], filters=[[("year", "<", 10), ("n", ">", 0)], [("n", "=", 1)]])
+    both = rf.read_parquet(
+        tmp_path, ["n"], filters=[[("year", "<", 10), ("n", ">", 0)], [("n", "=", 1)]]
+    )
     assert sorted(read(both)["n"]) == [1, 2, 4]
 
 
@@ -149,7 +151,7 @@ def test_timestamps_dictionaries_and_structs(tmp_path, readers):
 def test_declared_types(tmp_path):
     columns = {"x": [[1.0, 2.0], [3.0, 4.0]], "cost": [decimal.Decimal("1.25")] * 2}
     path = write_parquet(tmp_path / "a", columns)
-    with pytest.raises(rf.SchemaError, match="'cost'.*decimal"):
+    with pytest.raises(rf.SchemaError, match=r"'cost'.*decimal"):
         rf.read_parquet(path)
     feed = rf.read_parquet(path, schema={"x": rf.dense("float32", 2), "cost": "float32"})
     batch = feed.batch(2).batch_at(0)
@@ -185,8 +187,12 @@ def test_missing_paths_and_names(folder):
         with pytest.raises(FileNotFoundError, match=path.name.strip("*")) as caught:
             rf.read_parquet(path)
         assert isinstance(caught.value, rf.FeedError)
-    for options in ({"columns": ["txt"]}, {"filters": [("txt", "=", 1)]}, {"fill_null": {"txt": 1}}):
-        with pytest.raises(rf.SchemaError, match="'txt'.*did you mean 'text'"):
+    for options in (
+        {"columns": ["txt"]},
+        {"filters": [("txt", "=", 1)]},
+        {"fill_null": {"txt": 1}},
+    ):
+        with pytest.raises(rf.SchemaError, match=r"'txt'.*did you mean 'text'"):
             rf.read_parquet(folder, **options)
     with pytest.raises(rf.ArgumentError, match="filters"):
         rf.read_parquet(folder, filters=[("text", ">", 1)])

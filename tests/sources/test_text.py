@@ -56,6 +56,8 @@ def test_compressed_files_keep_the_promises(save):
         (CLEAN.replace("\n", "\r"), {}),
         (CLEAN.rstrip(), {}),
         ("\n" + CLEAN.replace("\n", "\n\n"), {}),
+        (CLEAN.replace("\n", ",\n"), {}),
+        (CLEAN.replace("\nn", "\n  \nn") + ",,\n,,", {}),
         (CLEAN.replace(",l", ", l"), {}),
         ('text;label;score\n"hello, you";1;0,5\nnaïve 文;0;2\n', {"decimal": ","}),
         ("text\tlabel\tscore\nhello, you\t1\t0.5\nnaïve 文\t0\t2\n", {}),
@@ -73,7 +75,8 @@ def test_csv_as_people_save_it(save, content, options):
     ("content", "message"),
     [
         ("Export of 2024\n" + CLEAN, "line 2 .*skip_rows="),
-        ("Export,,\n" + CLEAN, "line 1 .*skip_rows="),
+        ("Export,,\n" + CLEAN, "line 2 .*skip_rows="),
+        ("a,b\nx,1\n,\nx,2\nx,#DIV/0!\nx,3\n", "line 5 .*#DIV/0!.*'b'"),
         ("a;b\nx;0,5\n", 'line 2 .*decimal=","'),
         ("a,b\nnaïve,1\n".encode("cp1252"), "line 2 .*encoding="),
         (CLEAN.encode("utf-16"), "encoding="),
@@ -146,7 +149,9 @@ def test_files_match_by_column_name(save):
         rf.read_csv(folder, columns=["c"])
 
 
-@pytest.mark.parametrize(("reader", "content"), [(rf.read_csv, ""), (rf.read_csv, "a,b"), (rf.read_jsonl, "\n")])
+@pytest.mark.parametrize(
+    ("reader", "content"), [(rf.read_csv, ""), (rf.read_csv, "a,b"), (rf.read_jsonl, "\n")]
+)
 def test_no_records_give_an_empty_epoch(save, reader, content):
     assert epochs(reader(save(content)).shuffle().batch(2)) == []
 
@@ -183,6 +188,7 @@ def test_jsonl_values(save):
         ('{"n": 1, "new": 2}', "line 51 .*'new'"),
         ("{}", "'n' has a null in line 51"),
         ('{"n": 1', "line 51 .*not JSON"),
+        ('{"n": NaN}', "line 51 .*NaN"),
         ("[1]", "line 51 .*list"),
     ],
 )

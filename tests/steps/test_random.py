@@ -19,7 +19,9 @@ def test_draws_differ_by_row_and_epoch_and_not_by_readers():
     feed = numbers(60).random_map(draw, seed=1).shuffle().batch(16)
     expected = check_promises(feed, readers=(), rows=60)
     assert epochs(feed, 2, 1) == epochs(feed, 2, 4) == expected
-    values = [r[n] for *_, rows in expected for r in rows for n in ("python", "numpy", "torch", "rng")]
+    values = [
+        r[n] for *_, rows in expected for r in rows for n in ("python", "numpy", "torch", "rng")
+    ]
     assert len(set(values)) == len(values) == 480
 
 
@@ -51,7 +53,11 @@ def test_filters_groups_and_spawned_generators():
 
 def test_the_callers_generators_and_thread_are_its_own():
     def states():
-        return random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().tolist()
+        return (
+            random.getstate(),
+            pickle.dumps(np.random.get_state()),
+            torch.get_rng_state().tolist(),
+        )
 
     threads = set()
     feed = numbers(50).map(lambda row: threads.add(threading.current_thread()) or draw(row))

@@ -16,7 +16,9 @@ def feed(request, tmp_path):
             (tmp_path / f"{part}.csv").write_text("\n".join(lines))
         return rf.read_csv(tmp_path / "*.csv")
     if request.param == "generator":
-        return rf.from_generator(lambda at: ({"n": n} for n in range(at, at + 50)), range(0, 200, 50))
+        return rf.from_generator(
+            lambda at: ({"n": n} for n in range(at, at + 50)), range(0, 200, 50)
+        )
     return numbers(200)
 
 

@@ -1,0 +1,67 @@
+"""Train a small network on scikit-learn's handwritten digits, from batches that Ray readers make.
+
+The digits go to a Parquet file. Two readers decode, shuffle and augment them. Half-way the run
+moves to a new loader with one reader, and gets the batches that it would have got anyway.
+"""
+
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from sklearn.datasets import load_digits
+from sklearn.neural_network import MLPClassifier
+
+import raydata_feed as rf
+
+EPOCHS = 20
+
+
+def scale(batch: rf.Batch) -> dict:
+    return {"pixels": batch["pixels"] / 16, "label": batch["label"]}
+
+
+def add_noise(sample: dict, rng: np.random.Generator) -> dict:
+    return {**sample, "pixels": sample["pixels"] + rng.normal(0, 0.1, 64).astype("float32")}
+
+
+def accuracy(model: MLPClassifier, loader: rf.Loader) -> float:
+    right = [model.predict(batch["pixels"]) == batch["label"] for batch in loader]
+    return float(np.concatenate(right).mean())
+
+
+def train(path: Path) -> None:
+    digits = rf.read_parquet(path, schema={"pixels": rf.dense("float32", 64)}).map_batches(scale)
+    training, held_out = digits.split([0.8, 0.2])
+    feed = training.shuffle(seed=0).random_map(add_noise).batch(32)
+    model = MLPClassifier(learning_rate_init=0.003, random_state=0)
+    print(f"{training.num_rows} training rows of {feed.schema}; starting Ray")
+
+    with held_out.batch(256).loader(num_workers=1) as validation:
+        saved = None
+        for readers, last_epoch in ((2, EPOCHS // 2), (1, EPOCHS)):
+            with feed.loader(num_workers=readers) as loader:
+                if saved:
+                    loader.load_state_dict(json.loads(saved))
+                while loader.epoch < last_epoch:
+                    for batch in loader:
+                        model.partial_fit(batch["pixels"], batch["label"], classes=range(10))
+                saved = json.dumps(loader.state_dict())
+            score = accuracy(model, validation)
+            print(f"epoch {last_epoch}, {readers} reader(s): held-out accuracy {score:.1%}")
+
+    again = feed.batch_at(batch.step, batch.epoch)
+    same = np.array_equal(again["pixels"], batch["pixels"])
+    print(f"the last batch, made again with no reader, is {'the same' if same else 'DIFFERENT'}")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        pixels, labels = load_digits(return_X_y=True)
+        file = Path(folder) / "digits.parquet"
+        pq.write_table(
+            pa.table({"pixels": list(pixels), "label": labels}), file, row_group_size=128
+        )
+        train(file)

@@ -1,0 +1,78 @@
+"""The project as a user meets it: the import, the examples, the manual's code and the installs."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.processes import run_python
+from tests.promises import write_parquet
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_a_feed_with_no_reader_loads_neither_ray_nor_torch():
+    code = """if True:
+        import sys
+        import raydata_feed as rf
+        list(rf.from_items([{"x": 1}]).map(dict).shuffle().batch(1).loader(0))
+        print([name for name in ("ray", "torch") if name in sys.modules])
+    """
+    assert run_python("-c", code).stdout.strip() == "[]"
+
+
+def test_the_sst2_example_reaches_75_percent(sst2):
+    output = run_python(ROOT / "examples" / "sst2.py", *sst2).stdout
+    assert float(re.findall(r"accuracy ([\d.]+)% on 872 rows", output)[-1]) >= 75
+
+
+def test_the_demo_learns_the_digits():
+    output = run_python(ROOT / "examples" / "digits.py").stdout
+    assert float(re.findall(r"accuracy ([\d.]+)%", output)[-1]) >= 95
+    assert "is the same" in output
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/feeds.md", "docs/loading.md"])
+def test_the_manuals_code_runs(page, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    write_parquet(
+        tmp_path / "reviews" / "a.parquet", {"text": ["a b", "c"] * 50, "label": [0, 1] * 50}
+    )
+    run_python("-c", "\n".join(blocks), cwd=tmp_path)
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_an_installed_copy_runs_a_feed_outside_the_checkout(route, tmp_path):
+    target, source = tmp_path / "installed", tmp_path / "source"
+    shutil.copytree(ROOT / "raydata_feed", source / "raydata_feed")
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, source)
+    if route == "wheel":
+        run_python("-m", "build", "--no-isolation", "--outdir", tmp_path, source)
+        (package,) = tmp_path.glob("*.whl")
+    elif shutil.which("git"):
+        git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@localhost"]
+        for command in (["init"], ["add", "."], ["commit", "-m", "A copy"]):
+            subprocess.run([*git, *command], check=True, capture_output=True)
+        package = f"git+{source.as_uri()}"
+    else:
+        pytest.skip("needs git")
+    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
+    run_python("-m", "pip", "install", *offline, "--target", target, package)
+    shutil.rmtree(source)
+    code = """if True:
+        import raydata_feed as rf
+        def where(row):
+            import raydata_feed
+            return {"file": raydata_feed.__file__}
+        print(next(iter(rf.from_arrays({"n": [1]}).map(where).batch(1).loader(1)))["file"][0])
+    """
+    output = run_python(
+        "-c", code, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(target)}
+    ).stdout
+    assert Path(output.strip()) == target / "raydata_feed" / "__init__.py"
+    assert (target / "raydata_feed" / "py.typed").exists()
