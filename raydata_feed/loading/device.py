@@ -40,19 +40,17 @@ class _Copy:
     def __init__(self, device: torch.device, stream: Any, value: Any, info: Any) -> None:
         self._device, self._stream = device, stream
         self._tensors: list[torch.Tensor] = []
-        with torch.cuda.StreamContext(stream):
-            self._value = map_tensors(value, self._move)
-            self._info = self._value if info is value else map_tensors(info, self._move)
-            self._arrived = stream and stream.record_event()
+        self._value = map_tensors(value, self._move)
+        self._info = self._value if info is value else map_tensors(info, self._move)
+        self._arrived = None if stream is None else stream.record_event()
 
     def _move(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self._stream is None:
+        if self._stream is None or not tensor.is_cpu or tensor.layout != torch.strided:
             return tensor.to(self._device)
-        # Torch's allocator reuses pinned memory only once the copies from it have ended.
-        staged = tensor.pin_memory() if tensor.is_cpu and tensor.layout == torch.strided else tensor
-        moved = staged.to(self._device, non_blocking=True)
-        if moved.layout == torch.strided:
-            self._tensors.append(moved)
+        with torch.cuda.stream(self._stream):
+            # Torch's allocator reuses pinned memory only once the copies from it have ended.
+            moved = tensor.pin_memory().to(self._device, non_blocking=True)
+        self._tensors.append(moved)
         return moved
 
     def hand_over(self) -> tuple[Any, Any]:

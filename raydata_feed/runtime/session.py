@@ -3,7 +3,9 @@
 import logging
 import os
 import signal
+import socket
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
@@ -14,6 +16,8 @@ import ray
 
 from raydata_feed.errors import ResourceError
 from raydata_feed.steps.draws import get_states, set_states
+
+_ATTACH_SECONDS = 10.0
 
 _starting = threading.Lock()
 _embedded: set[str] = set()
@@ -53,11 +57,26 @@ def connect() -> Session:
 
 def _attach(address: str) -> None:
     try:
+        _wait_for_listener(address)
         ray.init(logging_level=logging.ERROR)
     except Exception as error:
         raise ResourceError(
             f"cannot attach to the Ray cluster at RAY_ADDRESS={address}: {error}"
         ) from error
+
+
+def _wait_for_listener(address: str) -> None:
+    """Ray itself retries a dead address for many minutes."""
+    host, _, port = address.rpartition(":")
+    deadline = time.monotonic() + _ATTACH_SECONDS
+    while port.isdecimal() and "://" not in host:
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), _ATTACH_SECONDS).close()
+            return
+        except OSError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.5)
 
 
 def _start_embedded() -> None:

@@ -189,6 +189,20 @@ def test_on_the_programs_own_cluster(tmp_path):
     assert run_python(script, cwd=tmp_path).stdout.splitlines()[-1] == "False"
 
 
+def test_an_address_where_no_cluster_listens_is_an_error():
+    code = """if True:
+        import os, socket, pytest
+        import raydata_feed as rf
+        with socket.socket() as silent:
+            silent.bind(("127.0.0.1", 0))
+            os.environ["RAY_ADDRESS"] = "%s:%d" % silent.getsockname()
+            with pytest.raises(rf.ResourceError) as caught:
+                list(rf.from_arrays({"n": [1]}).batch(1).loader(1))
+        print(caught.value)
+    """
+    assert "RAY_ADDRESS=127.0.0.1" in run_python("-c", code).stdout
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="several nodes on one machine need Linux")
 def test_blocks_that_die_with_their_node_are_made_again(tmp_path):
     script = write_script(
