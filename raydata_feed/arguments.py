@@ -8,12 +8,14 @@ from typing import Any
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, UnknownFieldError
 
 
-def whole_number(name: str, value: Any, least: int = 0) -> int:
+def whole_number(name: str, value: Any, least: int = 0, bits: int = 62) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise ArgumentTypeError(f"{name} must be a whole number, not {value!r}")
     number = operator.index(value)
     if number < least:
         raise ArgumentError(f"{name} must be at least {least}, not {number}")
+    if number >= 2**bits:
+        raise ArgumentError(f"{name} must be less than 2**{bits}, not {number}")
     return number
 
 

@@ -49,10 +49,12 @@ class Feed:
 
     def __repr__(self) -> str:
         recipe = self._recipe
-        parts = [str(recipe.source), *map(str, recipe.steps)]
-        parts += [f"shuffle(seed={recipe.shuffle.seed})"] if recipe.shuffle else []
-        parts += [f"batch({recipe.batching.size})"] if recipe.batching else []
-        return f"<Feed {'.'.join(dict.fromkeys(parts[:2]))}{''.join(f'.{p}' for p in parts[2:])}>"
+        steps = [str(step) for step in recipe.steps if str(step) != str(recipe.source)]
+        steps += [f"take({limit.rows})" for limit in recipe.limits]
+        steps += [f"shuffle(seed={recipe.shuffle.seed})"] if recipe.shuffle else []
+        steps += [f"batch({recipe.batching.size})"] if recipe.batching else []
+        rows = "" if self.num_rows is None else f", {self.num_rows:,} rows"
+        return f"<Feed {'.'.join([str(recipe.source), *steps])}{rows}>"
 
     def __iter__(self) -> NoReturn:
         raise ArgumentTypeError(
@@ -83,7 +85,7 @@ class Feed:
             )
         window_bytes = whole_number("window_bytes", window_bytes, 1)
         return self._with(
-            "shuffle", shuffle=Shuffle(whole_number("seed", seed), window_bytes, full)
+            "shuffle", shuffle=Shuffle(whole_number("seed", seed, bits=64), window_bytes, full)
         )
 
     def subset(self, row_ids: Iterable[int]) -> "Feed":
@@ -137,9 +139,10 @@ class Feed:
             )
         recipe = self._recipe
         selections = recipe.selection.split(
-            parts, whole_number("seed", seed), recipe.source.id_range
+            parts, whole_number("seed", seed, bits=64), recipe.source.id_range
         )
-        return [self._with("split", selection=selection) for selection in selections]
+        unsplit = recipe.unsplit or recipe.selection
+        return [self._with("split", selection=part, unsplit=unsplit) for part in selections]
 
     def select(self, names: str | Iterable[str]) -> "Feed":
         """Only these fields, in this order."""
@@ -163,7 +166,7 @@ class Feed:
     ) -> "Feed":
         """`map` with `fn(sample, rng)`: a NumPy generator keyed by the seed, epoch and row."""
         code, declared = UserCode(fn, "random_map"), Declared.of(schema)
-        seed = whole_number("seed", seed)
+        seed = whole_number("seed", seed, bits=64)
         return self._then(
             Map(code=code, seed=seed, declared=declared, skips_errors=_skips(on_error))
         )
@@ -252,9 +255,7 @@ class Feed:
         host = InlineHost(compile_recipe(recipe))
         host.scheduler.common.facts = self._probed()
         try:
-            for batch, _, _ in Reading(lambda: host, Share(), False, None).epoch(
-                start, False, step
-            ):
+            for batch, _, _ in Reading(lambda: host, Share()).epoch(start, False, step):
                 return batch  # type: ignore[no-any-return]
         finally:
             host.close()
@@ -292,9 +293,9 @@ def _skips(on_error: str) -> bool:
 
 def _sorted_ids(row_ids: Any) -> Any:
     given = as_array(row_ids)
-    ids = np.asarray(
-        list(given) if isinstance(given, Iterable) and not hasattr(given, "shape") else given
-    )
+    if isinstance(given, Iterable) and not isinstance(given, np.ndarray):
+        given = [item if hasattr(item, "__index__") else None for item in given]
+    ids = np.asarray(given)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise ArgumentTypeError(
             f"row_ids must be a list of whole numbers, not {repr(row_ids)[:60]}; for a mask, pass "

@@ -38,12 +38,15 @@ def from_items(
     items: Any, names: Names = None, *, schema: Declaration = None, fill_null: Declaration = None
 ) -> Feed:
     """A row for each `items[i]`, of a list or of a data set. Tuples need `names`."""
-    if isinstance(items, str | Mapping) or not all(
-        hasattr(items, a) for a in ("__len__", "__getitem__")
+    is_table = isinstance(items, Mapping) or hasattr(items, "__arrow_c_stream__")
+    if (
+        is_table
+        or isinstance(items, str)
+        or not all(hasattr(items, a) for a in ("__len__", "__getitem__"))
     ):
         raise ArgumentTypeError(
             f"from_items needs len() and [i], and a {type(items).__name__} gives no rows by them; "
-            "use from_arrays for a dict of columns, and from_generator for an iterable"
+            "use from_arrays for columns, and from_generator for an iterable"
         )
     declared = Declared.of(schema, fill_null)
     fetch = Fetch(data=Items(items), names=_names("names", names), declared=declared)

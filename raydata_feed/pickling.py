@@ -78,9 +78,8 @@ def _dump(pickler: _Pickler, value: Any, what: str) -> None:
         raise
     except Exception as error:
         raise PicklingError(
-            f"{what} cannot be pickled ({error}), so it cannot pass between processes; make locks, "
-            "open files and connections in the __init__ of a class and pass the class, or use "
-            "num_workers=0"
+            f"{what} cannot be pickled ({error}), so it cannot pass between tasks or processes; "
+            "keep locks, open files and connections in the __init__ of a class, and pass the class"
         ) from error
 
 

@@ -64,13 +64,22 @@ def list_files(paths: Paths, filesystem: Any = None) -> list[File]:
     if not given:
         raise ArgumentError("the list of paths is empty")
     found = [_expand(path, filesystem) for path in given]
-    roots = [root.split("/") for root, _ in found]
-    depth = len(list(takewhile(lambda names: len(set(names)) == 1, zip(*roots, strict=False))))
+    depth = _common_depth([root.split("/") for root, _ in found])
     return [
         replace(file, name="/".join(file.path.split("/")[depth:]) or file.name)
         for _, files in found
         for file in files
     ]
+
+
+def below_common_folder(paths: list[str]) -> list[str]:
+    parts = [path.split("/") for path in paths]
+    depth = _common_depth([names[:-1] for names in parts])
+    return ["/".join(names[depth:]) for names in parts]
+
+
+def _common_depth(folders: list[list[str]]) -> int:
+    return len(list(takewhile(lambda names: len(set(names)) == 1, zip(*folders, strict=False))))
 
 
 def _expand(given: Any, filesystem: Any) -> tuple[str, list[File]]:
@@ -107,6 +116,8 @@ def _expand(given: Any, filesystem: Any) -> tuple[str, list[File]]:
 def _resolve(path: str, filesystem: Any) -> tuple[Any, str]:
     from pyarrow import fs
 
+    if not isinstance(filesystem, fs.FileSystem | None):
+        raise ArgumentTypeError(f"filesystem must be a pyarrow.fs.FileSystem, not {filesystem!r}")
     if filesystem is not None:
         return filesystem, path.rpartition("://")[2].rstrip("/")
     if "://" in path:

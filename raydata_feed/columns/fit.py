@@ -13,7 +13,7 @@ from raydata_feed.columns.arrow import field_type, from_arrow, leaves
 from raydata_feed.columns.build import build
 from raydata_feed.columns.cast import Misfit, Null, cast
 from raydata_feed.columns.column import Column, Columns, Nested, cut, type_of, values_of
-from raydata_feed.columns.infer import as_array, infer, widen
+from raydata_feed.columns.infer import NoType, as_array, guess, infer, widen
 from raydata_feed.columns.ragged import Ragged
 from raydata_feed.columns.types import (
     DENSE_KINDS,
@@ -85,11 +85,14 @@ def as_columns(table: Any, holder: str) -> dict[str, Any]:
             raise ArgumentTypeError(
                 f"{holder} must be a dict of columns or an Arrow table, not {type(table).__name__}"
             )
-        table = pa.table(table)
+        try:
+            table = pa.table(table)
+        except pa.ArrowException as error:
+            raise SchemaError(f"{holder} has a column with no one type: {error}") from None
     if not isinstance(table, Mapping):
         if len(set(table.schema.names)) < table.num_columns:
             raise SchemaError(f"{holder} has two columns of one name: {table.schema.names}")
-        table = dict(zip(table.schema.names, table.columns, strict=True))
+        table = {name: table[name] for name in wanted_fields(None, table.schema.names, holder)}
     _require_names(table, holder)
     columns: dict[str, Any] = {}
     for name, values in table.items():
@@ -171,7 +174,15 @@ def _fit(name: str, values: Any, kind: FieldType, declared: Declared, row: NameR
             f"such as fill_null={{{_quoted(name)}: {example}}}"
         ) from None
     except Misfit as misfit:
-        wider = widen(kind, _value_at(values, misfit.row))
+        value = _value_at(values, misfit.row)
+        try:
+            guess(value)
+        except NoType as odd:
+            raise SchemaError(
+                f"field {name!r} in {row(misfit.row)} has {odd}; turn it into numbers, arrays, "
+                "lists or strings in a map, and give each member of a dict a field of its own"
+            ) from None
+        wider = widen(kind, value)
         fix = f"declare it with {declaration(name, wider)}" if wider else _OTHER_FIX
         raise SchemaError(
             f"field {name!r} has {misfit.found} in {row(misfit.row)}, but its type is "
@@ -229,7 +240,9 @@ def wanted_fields(columns: Iterable[str] | None, fields: Iterable[str], holder: 
     """The fields that `columns=` asks for, in its order. A struct's name means all its members."""
     fields = list(fields)
     wanted = []
-    for name in fields if columns is None else columns:
+    if columns is None:  # pandas saves the index of a filtered frame under this name.
+        return [name for name in fields if not name.startswith("__index_level_")]
+    for name in columns:
         members = [name] if name in fields else [f for f in fields if f.startswith(f"{name}.")]
         require_fields(members or [name], fields, "columns=", holder)
         wanted += members

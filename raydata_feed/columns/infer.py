@@ -64,7 +64,10 @@ def merge(one: Guess, other: Guess) -> Guess:
         return one or other
     if isinstance(one, Dense) and isinstance(other, Dense) and one.shape == other.shape:
         try:
-            return Dense(np.promote_types(one.dtype, other.dtype), one.shape)
+            wider = np.promote_types(one.dtype, other.dtype)
+            # NumPy's answer for int64 and uint64 is a float, which would round both.
+            is_whole = {one.dtype.kind, other.dtype.kind} == {"i", "u"} and wider.kind == "f"
+            return Dense(np.dtype(np.uint64) if is_whole else wider, one.shape)
         except TypeError:
             pass
     elif (first := _as_list(one)) and (second := _as_list(other)):

@@ -50,6 +50,8 @@ class Ragged:
 
     def __getitem__(self, row: int) -> Any:
         """One row: its values, or a `Ragged` of its inner sequences."""
+        if not hasattr(row, "__index__"):
+            raise ArgumentTypeError(f"a Ragged takes one row number, not {row!r}")
         row = range(len(self))[row]
         start, stop = int(self.offsets[0][row]), int(self.offsets[0][row + 1])
         inner = []

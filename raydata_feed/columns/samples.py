@@ -37,16 +37,22 @@ def as_sample(item: Any, names: tuple[str, ...] | None, maker: str) -> Sample:
 
 
 def detached(value: Any) -> Any:
+    """`value` with its containers, arrays, tensors and images copied. Other objects are shared."""
     kind = type(value)
-    if kind in _FIXED:
+    if kind in _FIXED or isinstance(value, np.generic):
         return value
     if isinstance(value, np.ndarray):
         return np.array(value) if kind is np.memmap else value.copy()
     if kind is list:
-        return value.copy() if value and type(value[0]) in _FIXED else list(map(detached, value))
+        return value.copy() if set(map(type, value)) <= _FIXED else list(map(detached, value))
     if kind is dict:
         return {name: detached(item) for name, item in value.items()}
-    return value.clone() if hasattr(value, "clone") else value
+    if isinstance(value, tuple) and (kind is tuple or hasattr(value, "_make")):
+        return getattr(value, "_make", tuple)(map(detached, value))
+    if hasattr(kind, "clone"):
+        return value.clone()
+    is_buffer = kind is bytearray or hasattr(kind, "__array_interface__")
+    return value.copy() if is_buffer and hasattr(kind, "copy") else value
 
 
 def size_of(value: Any) -> int:

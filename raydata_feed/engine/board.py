@@ -22,6 +22,7 @@ class Board:
         self.skipped: Counter[int] = Counter()
         """The rows that `on_error="skip"` dropped, by epoch."""
         self.first_skip = ""
+        self.warnings: list[str] = []
         self._waiting: list[Job] = []
         self._running: set[Job] = set()
         self._shared: weakref.WeakValueDictionary[Hashable, Job] = weakref.WeakValueDictionary()
@@ -77,6 +78,10 @@ class Board:
             self._running.add(job)
             pool.submit(worker, job)
 
+    def warn(self, text: str | None) -> None:
+        if text and text not in self.warnings:
+            self.warnings.append(text)
+
     def activity(self) -> str:
         return ", and ".join(str(job.task) for job in sorted(self._running, key=_priority)[:3])
 
@@ -105,6 +110,7 @@ class Board:
         job.summary = outcome
         self.skipped[job.priority[0]] += outcome.skipped
         self.first_skip = self.first_skip or outcome.first_skip
+        self.warn(outcome.warning)
         if outcome.ended:
             self._homes.pop(job.affinity, None)
         if job.on_done:

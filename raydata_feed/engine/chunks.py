@@ -56,7 +56,12 @@ def check_shuffle(recipe: Recipe) -> str | None:
             f"a loader cannot give shuffle(full=True) for {source}, which may not fit one window; "
             "leave full out, and raise window_bytes to the size of the data for a uniform order"
         )
-    if not plan or not windows or windows == 1 or recipe.limits:
+    return mixing_warning(recipe, plan) if plan and not recipe.limits else None
+
+
+def mixing_warning(recipe: Recipe, plan: ChunkPlan) -> str | None:
+    shuffle, source = recipe.shuffle, recipe.source
+    if shuffle is None or (windows := len(plan.windows(0))) < 2:
         return None
     if (each := len(plan.numbers) / windows) >= FEWEST_CHUNKS - 0.5:
         return None

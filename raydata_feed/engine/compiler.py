@@ -71,6 +71,7 @@ def compile_recipe(
     marks = [number for number, step in enumerate(recipe.steps) if isinstance(step, Cache)]
     steps = [step for step in recipe.steps if not isinstance(step, Cache)]
     loaded = marks[-1] - len(marks) + 1 if marks else 0
+    assert all(step.pool == READERS for step in steps[:loaded]), "only readers fill the cache"
     early = [n + 1 for n, step in enumerate(steps) if _is_early(step)]
     staged = max([loaded, *early])
     loose = _loose_points(recipe, steps, ends_loose)

@@ -32,6 +32,8 @@ class Memory:
     instances: dict[int, Any] = field(default_factory=dict)
     draws: dict[Any, Draws] = field(default_factory=dict)
     open_shards: OrderedDict[Any, Any] = field(default_factory=OrderedDict)
+    first_item: bytes | None = None
+    """A digest of what a stream yielded first, to notice one that does not start afresh."""
 
 
 @dataclass
@@ -43,6 +45,7 @@ class Context:
     epoch: int
     skipped: list[str] = field(default_factory=list)
     """A line for each row that `on_error="skip"` dropped."""
+    warning: str = ""
 
     def key(self, place: int, seed: int | None = None, *more: int) -> int:
         return key_of(Use.CODE, self.seed if seed is None else seed, self.epoch, place, *more)

@@ -29,8 +29,6 @@ class Common:
     cache_order: Permutation | None = None
     """The order in which `cache()` stores the rows of a shuffled indexed source."""
     paces: dict[Hashable, Pace] = field(default_factory=dict)
-    warnings: dict[str, bool] = field(default_factory=dict)
-    """Each with whether a consumer has been told."""
 
 
 @dataclass(eq=False)

@@ -5,6 +5,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from raydata_feed.engine.compiler import Program
@@ -14,33 +15,95 @@ from raydata_feed.engine.flow import EpochEnd
 from raydata_feed.engine.jobs import InlinePool, Pool
 from raydata_feed.engine.scheduler import DEFAULT_BUDGET, Scheduler
 from raydata_feed.errors import FeedTimeoutError, ReaderError
+from raydata_feed.plan.batches import Share
+from raydata_feed.plan.position import Position
 from raydata_feed.steps.protocol import READERS
 
 _TICK_SECONDS = 0.5
 
 
-class InlineHost:
-    """Runs a task only when the consumer waits for it, on the consumer's own thread."""
+@dataclass(frozen=True)
+class Report:
+    """What a scheduler has learnt that its consumers want to know."""
 
-    def __init__(self, program: Program, budget: int = DEFAULT_BUDGET) -> None:
-        names = [READERS, *(stage.pool for stage in program.stages)]
-        self.scheduler = Scheduler(program, dict.fromkeys(names, InlinePool(program)), budget)
-        self.lock: Any = threading.RLock()
-        """Held by whoever touches the scheduler."""
+    stop: int | None
+    warnings: tuple[str, ...]
+    first_skip: str
+    skipped: dict[int, int]
+    deaths: int
 
-    def next(self, cursor: Cursor, timeout: float | None = None) -> Delivery | EpochEnd:
-        with self.lock:
-            while True:
-                self.scheduler.collect()
-                if (item := self.scheduler.poll(cursor)) is not None:
-                    return item
-                self.scheduler.dispatch()
+
+class Host:
+    """All that a consumer may ask of a scheduler. Only plain values and handles pass."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        self._lock = threading.Condition()
+        self._cursors: dict[int, Cursor] = {}
+
+    def open(self, start: Position, share: Share, first_step: int, stop: int | None) -> int:
+        """A consumer's number. `stop` is the end of the feed's `take`, if saved state has it."""
+        with self._lock:
+            common = self.scheduler.common
+            common.stop = stop if common.stop is None else common.stop
+            cursor = self.scheduler.open(start, share, first_step)
+            self._cursors[cursor.number] = cursor
+            return cursor.number
+
+    def next(self, consumer: int, last_epoch: int, timeout: float | None) -> Delivery | EpochEnd:
+        """Wait for the consumer's next block. Work may run ahead as far as `last_epoch`."""
+        with self._lock:
+            cursor = self._cursors[consumer]
+            cursor.last_epoch = last_epoch
+            return self._wait(cursor, timeout)
+
+    def fetch(self, handle: Any, timeout: float | None) -> Any:
+        return self.scheduler.board.pools[READERS].fetch(handle, timeout)
+
+    def leave(self, consumer: int) -> None:
+        """It takes no lock, since a finaliser may call it from any thread."""
+        if (cursor := self._cursors.pop(consumer, None)) is not None:
+            cursor.closed = True
+
+    def forget_results(self) -> None:
+        """After a node has died, since nothing tells which other blocks went with it."""
+        with self._lock:
+            self.scheduler.board.forget_results()
+
+    def report(self) -> Report:
+        with self._lock:
+            common, board = self.scheduler.common, self.scheduler.board
+            stop = common.stop if common.program.recipe.limits else None
+            warnings, skipped = tuple(board.warnings), dict(+board.skipped)
+            return Report(stop, warnings, board.first_skip, skipped, board.deaths)
+
+    def bytes_ahead(self) -> int:
+        with self._lock:
+            return self.scheduler.nbytes
 
     def close(self) -> None:
         self.scheduler.close()
 
+    def _wait(self, cursor: Cursor, timeout: float | None) -> Delivery | EpochEnd:
+        raise NotImplementedError
 
-class ThreadHost:
+
+class InlineHost(Host):
+    """Runs a task only when the consumer waits for it, on the consumer's own thread."""
+
+    def __init__(self, program: Program, budget: int = DEFAULT_BUDGET) -> None:
+        names = [READERS, *(stage.pool for stage in program.stages)]
+        super().__init__(Scheduler(program, dict.fromkeys(names, InlinePool(program)), budget))
+
+    def _wait(self, cursor: Cursor, timeout: float | None) -> Delivery | EpochEnd:
+        while True:
+            self.scheduler.collect()
+            if (item := self.scheduler.poll(cursor)) is not None:
+                return item
+            self.scheduler.dispatch()
+
+
+class ThreadHost(Host):
     """Keeps the pools busy while the consumer trains."""
 
     def __init__(
@@ -51,8 +114,7 @@ class ThreadHost:
     ) -> None:
         """`make_pools` gets a function for the pools to call, from any thread, with news."""
         self._alarms: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self.scheduler = Scheduler(program, make_pools(self._wake), budget)
-        self.lock: Any = threading.Condition()
+        super().__init__(Scheduler(program, make_pools(self._wake), budget))
         self._closing = False
         self._failure: BaseException | None = None
         self._thread = threading.Thread(
@@ -62,21 +124,20 @@ class ThreadHost:
         # After the pools, so that it runs before the exit handler of whatever they run on.
         atexit.register(self.close)
 
-    def next(self, cursor: Cursor, timeout: float | None = None) -> Delivery | EpochEnd:
+    def _wait(self, cursor: Cursor, timeout: float | None) -> Delivery | EpochEnd:
         deadline = None if timeout is None else time.monotonic() + timeout
-        with self.lock:
-            self._wake()
-            while self._failure is None:
-                if (item := self.scheduler.poll(cursor)) is not None:
-                    self._wake()
-                    return item
-                if deadline is not None and time.monotonic() > deadline:
-                    raise FeedTimeoutError(
-                        f"no batch came within timeout={timeout} seconds; the readers are "
-                        + (self.scheduler.board.activity() or "starting")
-                    )
-                self.lock.wait(_TICK_SECONDS)
-            raise self._failure
+        self._wake()
+        while self._failure is None:
+            if (item := self.scheduler.poll(cursor)) is not None:
+                self._wake()
+                return item
+            if deadline is not None and time.monotonic() > deadline:
+                raise FeedTimeoutError(
+                    f"no batch came within timeout={timeout} seconds; the readers are "
+                    + (self.scheduler.board.activity() or "starting")
+                )
+            self._lock.wait(_TICK_SECONDS)
+        raise self._failure
 
     def close(self) -> None:
         """Safe to call twice, and from a finaliser on any thread."""
@@ -93,16 +154,16 @@ class ThreadHost:
         failure: BaseException = ReaderError("the loader is closed")
         try:
             while not self._closing:
-                with self.lock:
+                with self._lock:
                     self.scheduler.collect()
                     self.scheduler.dispatch()
-                    self.lock.notify_all()
+                    self._lock.notify_all()
                 self._sleep()
         except BaseException as error:
             failure = error
-        with self.lock:
+        with self._lock:
             self._failure = failure
-            self.lock.notify_all()
+            self._lock.notify_all()
             self.scheduler.close()
 
     def _sleep(self) -> None:
@@ -112,6 +173,3 @@ class ThreadHost:
                 self._alarms.get_nowait()
         except queue.Empty:
             pass
-
-
-Host = InlineHost | ThreadHost

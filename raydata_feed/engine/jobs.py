@@ -69,7 +69,7 @@ class Pool(Protocol):
     def finished(self) -> list[tuple[Job, Outcome]]:
         """What has ended since the last call. Raises if the pool cannot go on."""
 
-    def fetch(self, handle: Any) -> Any: ...
+    def fetch(self, handle: Any, timeout: float | None) -> Any: ...
 
     def close(self) -> None: ...
 
@@ -99,7 +99,7 @@ class InlinePool:
         finished, self._finished = self._finished, []
         return finished
 
-    def fetch(self, handle: Any) -> Any:
+    def fetch(self, handle: Any, timeout: float | None) -> Any:
         return handle
 
     def close(self) -> None:

@@ -17,9 +17,10 @@ from raydata_feed.columns.fit import (
     fit_samples,
 )
 from raydata_feed.columns.output import Stamp, batch_cutter
+from raydata_feed.columns.samples import detached
 from raydata_feed.columns.types import Array, Schema
 from raydata_feed.engine.context import Context
-from raydata_feed.errors import FeedError, SchemaError
+from raydata_feed.errors import FeedError, ReaderError, SchemaError
 from raydata_feed.plan.keys import keys_of
 from raydata_feed.steps.draws import Seed
 from raydata_feed.steps.protocol import GroupStep, RowStep
@@ -78,6 +79,8 @@ class RowChain:
             for place, step in self.steps
         ]
         ids = block.ids.tolist()
+        # A function may return the same dict or array each time, filled anew.
+        may_reuse = any(step.rewrites and step.code for _, step in self.steps)
 
         def work(seed: Seed) -> tuple[list[Sample], list[int], list[str]]:
             made, kept, skipped = [], [], []
@@ -96,7 +99,7 @@ class RowChain:
                     if sample is None:
                         break
                 else:
-                    made.append(sample)
+                    made.append(detached(sample) if may_reuse else sample)
                     kept.append(row)
             return made, kept, skipped
 
@@ -148,12 +151,12 @@ class Grouping:
                     return fn(batch)
 
                 try:
-                    made = context.draws(self.slot, eager=True).run(work)
-                    yield self._checked(made, len(ids)), ids
+                    made = self._checked(context.draws(self.slot, eager=True).run(work), len(ids))
                 except Exception as error:
                     first = context.source.name_row(int(ids[0]))
                     blame(error, self, f"the group of {len(ids)} rows that starts with {first}")
                     raise
+                yield made, ids
 
     def _checked(self, made: Any, rows: int) -> dict[str, Any]:
         columns = as_columns(made, f"the result of {self}")
@@ -200,6 +203,8 @@ def row_namer(ids: Array, maker: str, context: Context) -> NameRow:
 
 def blame(error: BaseException, code: object, where: str) -> None:
     """Say where an exception came from. A user's own keeps its args, and gains a note."""
+    if isinstance(error, StopIteration):  # As itself, it would end the consumer's loop quietly.
+        raise ReaderError(f"{code} raised StopIteration on {where}") from error
     if isinstance(error, FeedError) and len(error.args) == 1:
         error.args = (f"{error.args[0]} (at {where})",)
     else:

@@ -15,7 +15,7 @@ from raydata_feed.engine.context import SOURCE, Context, Facts, Memory
 from raydata_feed.engine.operations import Grouping, Operation, RowChain, Rows, Selecting, apply_all
 from raydata_feed.engine.recipe import Limit
 from raydata_feed.engine.shards import Chunk, ChunkRule, ShardReader, chunk_block
-from raydata_feed.plan.selection import INDEX_BITS, NO_STOP
+from raydata_feed.plan.selection import INDEX_BITS, NO_STOP, Selection
 from raydata_feed.sources.protocol import Chunked, Indexed, Streamed
 
 _MOST_AT_ONCE = 1024
@@ -27,7 +27,9 @@ def find_facts(program: Program, memory: Memory, stop: int | None = None) -> Fac
         stop = NO_STOP
         for limit in program.recipe.limits:
             stop = min(stop, _find_stop(program, limit, memory, stop))
-    return _Probe(program, memory, stop).facts
+    recipe = program.recipe
+    rows = recipe.unsplit or recipe.selection.before(stop)
+    return Facts(_Probe(program, memory, rows).schemas, stop)
 
 
 def final_schema(program: Program, facts: Facts) -> Schema:
@@ -45,7 +47,8 @@ def _find_stop(whole: Program, limit: Limit, memory: Memory, stop: int) -> int:
     recipe = replace(whole.recipe, steps=steps, selection=limit.selection, limits=())
     program = compile_recipe(recipe, ends_loose=True)
     left = limit.rows
-    for block, _ in _Probe(program, memory, stop).scan(program.operations) if left else ():
+    probe = _Probe(program, memory, limit.selection.before(stop))
+    for block, _ in probe.scan(program.operations) if left else ():
         if len(block) >= left:
             return int(block.ids[left - 1]) + 1
         left -= len(block)
@@ -53,21 +56,21 @@ def _find_stop(whole: Program, limit: Limit, memory: Memory, stop: int) -> int:
 
 
 class _Probe:
-    def __init__(self, program: Program, memory: Memory, stop: int) -> None:
-        self.facts = Facts(stop=stop)
+    def __init__(self, program: Program, memory: Memory, selection: Selection) -> None:
+        self.schemas: dict[int, Schema] = {}
         self._program, self._source = program, program.recipe.source
-        self._selection = program.recipe.selection.before(stop)
-        self._context = Context(self._source, program.seed, memory, self.facts, epoch=0)
+        self._selection = selection
+        self._context = Context(self._source, program.seed, memory, Facts(self.schemas), epoch=0)
         source = self._source
         if isinstance(source, Streamed) and source.schema is None and not program.loose_source:
-            self.facts.schemas[SOURCE] = self._stream_schema(source)
+            self.schemas[SOURCE] = self._stream_schema(source)
         operations = program.operations
         for number, operation in enumerate(operations):
             if isinstance(operation, Grouping) or (
                 isinstance(operation, RowChain) and operation.typed
             ):
                 rows = self.scan(operations[:number])
-                self.facts.schemas[operation.slot] = self._step_schema(operation, rows)
+                self.schemas[operation.slot] = self._step_schema(operation, rows)
 
     def scan(self, operations: tuple[Operation, ...]) -> Iterator[Rows]:
         """The selected rows after `operations`, a few at first. Blocks may be empty."""

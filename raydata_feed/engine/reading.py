@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from raydata_feed.engine.chunks import ChunkPlan
+from raydata_feed.engine.chunks import ChunkPlan, mixing_warning
 from raydata_feed.engine.cursor import Cursor
 from raydata_feed.engine.flow import Cutter, EpochEnd, Pending
 from raydata_feed.engine.jobs import Job
@@ -26,12 +26,16 @@ _CACHE_BLOCKS = 64
 
 def read_epochs(cursor: Cursor) -> Cutter:
     yield from cursor.probe()
-    source, start = cursor.program.recipe.source, cursor.start
+    recipe, start = cursor.program.recipe, cursor.start
+    source = recipe.source
     windows: Callable[[Cursor, Position], Cutter] = stream_windows
     if isinstance(source, Indexed):
         windows = _cached_rows if cursor.program.cached else _indexed_rows
     elif isinstance(source, Chunked):
-        windows = partial(_chunk_windows, ChunkPlan(cursor.program.recipe, cursor.facts.stop))
+        plan = ChunkPlan(recipe, cursor.facts.stop)
+        if recipe.limits:  # Only now is it known which chunks the `take` leaves.
+            cursor.common.board.warn(mixing_warning(recipe, plan))
+        windows = partial(_chunk_windows, plan)
     for epoch in itertools.count(start.epoch):
         while epoch > cursor.last_epoch:
             yield None

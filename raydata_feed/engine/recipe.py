@@ -25,6 +25,8 @@ class Recipe:
     steps: tuple[Step, ...] = ()
     selection: Selection = field(default_factory=Selection)
     limits: tuple[Limit, ...] = ()
+    unsplit: Selection | None = None
+    """The rows before the first `split`. Types come from these, so that all parts agree."""
     shuffle: Shuffle | None = None
     batching: Batching | None = None
 

@@ -1,5 +1,6 @@
 """Chunks of a streamed source. A task names a shard and a chunk; an iterator is only a cache."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,22 +24,21 @@ _LEAST_SAMPLE_BYTES = 128
 
 @dataclass(frozen=True)
 class ChunkRule:
-    """A chunk ends at `nbytes`, or at `rows` doubled for each chunk, up to `doublings` times."""
+    """A chunk ends at `nbytes`, at `items` yields, or at `rows` doubled for each earlier chunk."""
 
     nbytes: int
-    rows: int
-    doublings: int
+    items: int = 2**INDEX_BITS
+    rows: int = 2**INDEX_BITS
 
     @classmethod
     def of(cls, shuffle: Shuffle | None, span: int) -> "ChunkRule":
         if shuffle:
-            return cls(max(shuffle.window_bytes // 64, 4096), 2**INDEX_BITS, 0)
-        # Short at first, so that a slow generator's first batch comes soon.
-        rows = -(-32 // span) * span
-        return cls(UNSHUFFLED_WINDOW_BYTES, rows, (8192 // rows).bit_length() - (rows <= 8192))
+            return cls(max(shuffle.window_bytes // 64, 4096))
+        # Short at first and never long, since a slow generator's consumer waits for whole chunks.
+        return cls(UNSHUFFLED_WINDOW_BYTES, -(-1024 // span) * span, -(-32 // span) * span)
 
-    def is_full(self, chunk: int, rows: int, nbytes: int) -> bool:
-        return nbytes >= self.nbytes or rows >= self.rows << min(chunk, self.doublings)
+    def is_full(self, chunk: int, items: int, rows: int, nbytes: int) -> bool:
+        return nbytes >= self.nbytes or items >= self.items or rows >= self.rows << min(chunk, 20)
 
 
 class Chunk(NamedTuple):
@@ -73,7 +73,10 @@ class ShardReader:
             self._states = get_states()
             return chunk
 
-        return context.draws(SOURCE, eager=True).run(work)
+        chunk = context.draws(SOURCE, eager=True).run(work)
+        if (self._shard, number, context.epoch) == (0, 0, 0):
+            _check_repeatable(chunk, context)
+        return chunk
 
     def _next_chunk(self) -> Chunk:
         items, first_id, nbytes, batched = [], self._next_id, 0, self._source.batched
@@ -85,7 +88,7 @@ class ShardReader:
                 self._next_id += rows
                 if self._next_id >= self._stop:
                     break
-                if self._rule.is_full(self._chunk, self._next_id - first_id, nbytes):
+                if self._rule.is_full(self._chunk, len(items), self._next_id - first_id, nbytes):
                     self._chunk += 1
                     return Chunk(items, first_id, nbytes, False)
         except Exception as error:
@@ -95,6 +98,21 @@ class ShardReader:
             raise
         self._chunk += 1
         return Chunk(items, first_id, nbytes, True)
+
+
+def _check_repeatable(first_chunk: Chunk, context: Context) -> None:
+    digest = hashlib.sha256()
+    for value in first_chunk.items[0].values() if first_chunk.items else ():
+        if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+            digest.update(value.tobytes())
+        elif isinstance(value, int | float | str | bytes | list):
+            digest.update(ascii(value).encode())
+    earlier, context.memory.first_item = context.memory.first_item, digest.digest()
+    if earlier not in (None, digest.digest()):
+        context.warning = (
+            f"{context.source} began with other values when it was called again, so rows may be "
+            "lost and batches will not repeat; open files and make iterators inside the function"
+        )
 
 
 def read_chunk(shard: int, number: int, rule: ChunkRule, stop: int, context: Context) -> Chunk:

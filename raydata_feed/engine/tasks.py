@@ -3,6 +3,7 @@
 import pickle
 import time
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from raydata_feed.columns.block import Block, by_part, gather, join
 from raydata_feed.columns.column import offsets_of
 from raydata_feed.columns.output import Stamp, batch_cutter
+from raydata_feed.columns.samples import detached
 from raydata_feed.columns.types import Array
 from raydata_feed.engine.compiler import Program
 from raydata_feed.engine.context import Context, Facts, Memory
@@ -44,6 +46,7 @@ class Summary:
     facts: Facts | None = None
     skipped: int = 0
     first_skip: str = ""
+    warning: str = ""
 
 
 class Task(Protocol):
@@ -73,7 +76,8 @@ class Worker:
 def _summary(block: Block, context: Context, **more: Any) -> Summary:
     skipped = context.skipped
     first = skipped[0] if skipped else ""
-    return Summary(len(block), block.nbytes, skipped=len(skipped), first_skip=first, **more)
+    more |= {"skipped": len(skipped), "first_skip": first, "warning": context.warning}
+    return Summary(len(block), block.nbytes, **more)
 
 
 @dataclass(frozen=True)
@@ -235,9 +239,8 @@ class Assemble:
         summary = _summary(block, context, input_bytes=given.nbytes)
         if program.collate is None:
             return marked, summary
-        values = self._collate(marked, block.ids, program, context)
+        values = self._collate(marked, block.ids, worker, context)
         if worker.is_remote:
-            values = [dumps(value, f"the result of {program.collate}") for value in values]
             summary.nbytes = sum(map(len, values))
         return Collated(row_ids, values, worker.is_remote), summary
 
@@ -249,7 +252,11 @@ class Assemble:
         parts = offsets[:-1], offsets[1:], epochs, self.first_step + layout.steps, totals, scales
         return list(map(Stamp, *(part.tolist() for part in parts)))
 
-    def _collate(self, block: Block, ids: Array, program: Program, context: Context) -> list[Any]:
+    def _collate(self, block: Block, ids: Array, worker: Worker, context: Context) -> list[Any]:
+        program = worker.program
+        # Each result is copied at once, since the function may fill the same buffer again.
+        pickled = partial(dumps, what=f"the result of {program.collate}")
+        keep = pickled if worker.is_remote else detached
         fn, stamps = context.function(program.collate, _COLLATE), self.stamps()
         cut_batch = batch_cutter(block, program.framework)
 
@@ -259,7 +266,7 @@ class Assemble:
                 seed(context.key(_COLLATE, None, stamp.step, ids[stamp.start]))
                 batch = cut_batch(stamp)
                 try:
-                    values.append(fn(batch))
+                    values.append(keep(fn(batch)))
                 except Exception as error:
                     blame(error, program.collate, f"step {stamp.step} of epoch {stamp.epoch}")
                     raise

@@ -31,6 +31,10 @@ def find_device(given: Any) -> torch.device:
             )
         if device.index is None:
             return torch.device("cuda", torch.cuda.current_device())
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ResourceError(f"device={given!r} cannot be used: {str(error)[:200]}") from None
     return device
 
 
@@ -42,7 +46,7 @@ class _Copy:
         self._tensors: list[torch.Tensor] = []
         self._value = map_tensors(value, self._move)
         self._info = self._value if info is value else map_tensors(info, self._move)
-        self._arrived = None if stream is None else stream.record_event()
+        self._arrived: Any = None if stream is None else stream.record_event()
 
     def _move(self, tensor: torch.Tensor) -> torch.Tensor:
         if self._stream is None or not tensor.is_cpu or tensor.layout != torch.strided:

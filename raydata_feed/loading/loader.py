@@ -5,7 +5,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from numbers import Real
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from raydata_feed.arguments import one_of, whole_number
 from raydata_feed.columns.output import FRAMEWORKS
@@ -15,6 +15,7 @@ from raydata_feed.engine.recipe import Recipe
 from raydata_feed.errors import (
     ArgumentError,
     FeedWarning,
+    PicklingError,
     ReaderError,
     ResourceError,
     UnknownLengthError,
@@ -78,13 +79,13 @@ class Loader:
             compile_recipe(recipe, framework, code), num_workers, reader_cpus, budget
         )
         share = Share(self.rank, self.world_size, len(device) if by_device else 1, micro_batch_size)
-        self._reading = Reading(start, share, by_device, timeout or None)
+        self._reading = Reading(start, share, framework, by_device, timeout or None)
         self._close = weakref.finalize(self, self._reading.close)
         self._recipe, self._fingerprint = recipe, recipe.fingerprint()
         self._position = Position()
         self._is_begun = False
         """Whether a `for` has started at, or come through, this position's epoch."""
-        self._is_restored = False
+        self._is_restored = self._is_cycling = False
         self._iterator = 0
         """The number of the only iterator that may still yield."""
         self._epochs_begun = self._steps = 0
@@ -119,6 +120,9 @@ class Loader:
             )
         return batching.steps(rows)
 
+    def __reduce__(self) -> NoReturn:
+        raise PicklingError("a loader cannot be pickled; pass on its feed and its state_dict()")
+
     def __bool__(self) -> bool:
         return True
 
@@ -136,7 +140,7 @@ class Loader:
         """Make the next `for` yield that epoch. A position just restored in it is kept."""
         epoch = whole_number("epoch", epoch)
         if not (self._is_restored and epoch == self.epoch):
-            self._iterator += self._is_begun
+            self._iterator += self._is_begun and not self._is_cycling
             self._position, self._is_begun, self._is_restored = Position(epoch), False, False
 
     def state_dict(self) -> dict[str, Any]:
@@ -176,7 +180,7 @@ class Loader:
     def _begin(self, endless: bool) -> Iterator[Step]:
         if not self._close.alive:
             raise ReaderError("the loader is closed; make a new one with feed.loader()")
-        self._is_begun, self._is_restored = True, False
+        self._is_begun, self._is_restored, self._is_cycling = True, False, endless
         self._epochs_begun += 1
         # A loader that is read once, as for a test set, must not start on a second epoch.
         return self._to_device(

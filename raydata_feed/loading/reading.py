@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from raydata_feed.engine.compiler import Program
-from raydata_feed.engine.cursor import Cursor
 from raydata_feed.engine.flow import EpochEnd
-from raydata_feed.engine.hosts import Host, InlineHost, ThreadHost
+from raydata_feed.engine.hosts import Host, InlineHost, Report, ThreadHost
 from raydata_feed.engine.jobs import BlockLostError
 from raydata_feed.errors import FeedWarning
 from raydata_feed.loading.steps import Step, steps_of
@@ -43,16 +42,21 @@ def host_starter(
 
 class Reading:
     def __init__(
-        self, start_host: Callable[[], Host], share: Share, by_device: bool, timeout: float | None
+        self,
+        start_host: Callable[[], Host],
+        share: Share,
+        framework: str = "numpy",
+        by_device: bool = False,
+        timeout: float | None = None,
     ) -> None:
-        self._start_host, self._share = start_host, share
+        self._start_host, self._share, self._framework = start_host, share, framework
         self._by_device, self._timeout = by_device, timeout
         self._host: Host | None = None
-        self._cursor: Cursor | None = None
+        self._consumer = -1
         self._resting_at: Position | None = None
-        """Where the open cursor stands, while it is between epochs."""
-        self._epoch, self._has_logged_skip = -1, False
-        self._waited = 0.0
+        """Where that consumer stands, while it is between epochs."""
+        self._epoch, self._waited = -1, 0.0
+        self._told: set[str] = set()
         self.stop: int | None = None
         """Where the feed's `take` ends, once that is known."""
 
@@ -61,83 +65,66 @@ class Reading:
         if self._host is None:
             self._host = self._start_host()
         host, position, losses, self._epoch = self._host, start, 0, start.epoch
-        cursor = self._cursor
-        if cursor is None or cursor.closed or self._resting_at != start:
-            cursor = self._open(host, start, first_step)
-        self._resting_at, is_whole = None, False
+        consumer = self._consumer if self._resting_at == start else self._open(start, first_step)
+        self._resting_at = None
         try:
-            while not is_whole:
-                cursor.last_epoch = start.epoch + repeats
+            while True:
                 try:
-                    steps = self._next_block(host, cursor)
+                    steps = self._next_block(host, consumer, start.epoch + repeats)
                 except BlockLostError:
                     if (losses := losses + 1) > _MOST_LOSSES:
                         raise
-                    with host.lock:
-                        host.scheduler.board.forget_results()
-                    cursor = self._open(host, position, first_step)
+                    host.forget_results()
+                    consumer = self._open(position, first_step)
                     continue
-                is_whole = steps is None
-                for step in steps or ():
+                if steps is None:
+                    break
+                for step in steps:
                     position, losses = step[2], 0
                     yield step
-            self._resting_at = Position(start.epoch + 1)
-        finally:
-            cursor.closed = cursor.closed or not is_whole
+        except BaseException:  # An error, or a loop that was left early.
+            host.leave(consumer)
+            raise
+        self._resting_at = Position(start.epoch + 1)
 
     def figures(self) -> dict[str, Any]:
-        figures = {
+        report = self._host.report() if self._host else None
+        skipped = report.skipped.items() if report else ()
+        return {
             "wait_seconds": self._waited,
-            "skipped_rows": 0,
-            "reader_deaths": 0,
-            "bytes_ahead": 0,
+            "skipped_rows": sum(rows for epoch, rows in skipped if epoch <= self._epoch),
+            "reader_deaths": report.deaths if report else 0,
+            "bytes_ahead": self._host.bytes_ahead() if self._host else 0,
         }
-        if self._host is not None:
-            with self._host.lock:
-                scheduler = self._host.scheduler
-                skipped = scheduler.board.skipped.items()
-                figures["skipped_rows"] = sum(
-                    rows for epoch, rows in skipped if epoch <= self._epoch
-                )
-                figures["reader_deaths"] = scheduler.board.deaths
-                figures["bytes_ahead"] = scheduler.nbytes
-        return figures
 
     def close(self) -> None:
         if self._host is not None:
             self._host.close()
 
-    def _open(self, host: Host, start: Position, first_step: int) -> Cursor:
-        with host.lock:
-            if self._cursor is not None:
-                self._cursor.closed = True
-            if host.scheduler.common.stop is None:
-                host.scheduler.common.stop = self.stop
-            self._cursor = host.scheduler.open(start, self._share, first_step)
-            return self._cursor
+    def _open(self, start: Position, first_step: int) -> int:
+        assert self._host is not None
+        self._host.leave(self._consumer)
+        self._consumer = self._host.open(start, self._share, first_step, self.stop)
+        return self._consumer
 
-    def _next_block(self, host: Host, cursor: Cursor) -> Iterator[Step] | None:
-        began, scheduler = time.perf_counter(), host.scheduler
+    def _next_block(self, host: Host, consumer: int, last_epoch: int) -> Iterator[Step] | None:
+        began = time.perf_counter()
         try:
-            delivery = host.next(cursor, self._timeout)
-            self._report(host)
+            delivery = host.next(consumer, last_epoch, self._timeout)
+            self._pass_on(host.report())
             if isinstance(delivery, EpochEnd):
                 return None
-            result = scheduler.board.pools[READERS].fetch(delivery.handle)
+            result = host.fetch(delivery.handle, self._timeout)
         finally:
             self._waited += time.perf_counter() - began
-        return steps_of(delivery, result, scheduler.common.program.framework, self._by_device)
+        return steps_of(delivery, result, self._framework, self._by_device)
 
-    def _report(self, host: Host) -> None:
-        """Pass on, from the consumer's own thread, what the scheduler has learnt."""
-        common = host.scheduler.common
-        self.stop = common.stop if common.program.recipe.limits else None
-        for text, was_told in list(common.warnings.items()):
-            if not was_told:
-                common.warnings[text] = True
+    def _pass_on(self, report: Report) -> None:
+        self.stop = report.stop
+        for text in report.warnings:
+            if text not in self._told:
+                self._told.add(text)
                 warnings.warn(text, FeedWarning, stacklevel=5)
-        if common.board.first_skip and not self._has_logged_skip:
-            self._has_logged_skip = True
-            _log.warning(
-                "%s. Such rows are skipped, and counted in stats().", common.board.first_skip
-            )
+        if report.first_skip and report.first_skip not in self._told:
+            self._told.add(report.first_skip)
+            _log.warning("%s. Such rows are skipped, and counted in stats().", report.first_skip)

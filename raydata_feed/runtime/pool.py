@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import ray
-from ray.exceptions import ObjectLostError, RayError, RayTaskError
+from ray.exceptions import GetTimeoutError, ObjectLostError, RayError, RayTaskError
 
 from raydata_feed.engine.jobs import BlockLostError, Died, Job, Outcome
-from raydata_feed.errors import ReaderError, ResourceError
+from raydata_feed.errors import FeedTimeoutError, ReaderError, ResourceError
 from raydata_feed.pickling import CarriedError
 from raydata_feed.runtime.actor import Reader
 from raydata_feed.runtime.session import Session, connect
@@ -89,10 +89,12 @@ class ActorPool:
                 )
         return finished
 
-    def fetch(self, handle: Any) -> Any:
+    def fetch(self, handle: Any, timeout: float | None) -> Any:
         _require_alive(self._session)
         try:
-            return ray.get(handle)
+            return ray.get(handle, timeout=timeout)
+        except GetTimeoutError:
+            raise FeedTimeoutError(f"a block did not arrive within timeout={timeout} s") from None
         except ObjectLostError as error:
             raise BlockLostError(f"a block was lost with its node: {error}") from None
 

@@ -1,7 +1,8 @@
 """`from_generator`."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Set
+from numbers import Number
 from typing import Any
 
 from raydata_feed.columns.fit import Declared, as_columns
@@ -9,6 +10,7 @@ from raydata_feed.columns.samples import as_sample, detached
 from raydata_feed.errors import ArgumentError, ArgumentTypeError
 from raydata_feed.plan.selection import INDEX_BITS
 from raydata_feed.sources.protocol import Streamed
+from raydata_feed.storage import below_common_folder
 from raydata_feed.usercode import UserCode
 
 
@@ -26,8 +28,8 @@ class Generated(Streamed):
                 "from_generator needs the generator function, not its result, since each epoch "
                 "calls it again; leave out the parentheses"
             )
-        if isinstance(shards, str | bytes) or not isinstance(shards, Iterable | None):
-            raise ArgumentTypeError(f"shards must be a list with an item for each, not {shards!r}")
+        if isinstance(shards, str | bytes | Set) or not isinstance(shards, Iterable | None):
+            raise ArgumentTypeError(f"shards must be a list, in a fixed order, not {shards!r}")
         self._code = UserCode(fn, "from_generator")
         self._shards = None if shards is None else list(shards)
         self._names, self.batched, self.declared = names, batched, declared
@@ -41,7 +43,7 @@ class Generated(Streamed):
         return {**vars(self), "_opened": None}
 
     def identity(self) -> object:
-        shards = self._shards and list(map(_shard_identity, self._shards))
+        shards = self._shards and _identities(self._shards)
         return str(self), shards, self._names, self.batched, repr(self.declared)
 
     def name_row(self, row_id: int) -> str:
@@ -70,14 +72,12 @@ class Generated(Streamed):
                 yield detached(as_columns(named, f"a batch from {maker}"))
 
 
-def _shard_identity(shard: Any) -> object:
-    """Shards are often paths, whose folder may change, or objects whose repr holds an address."""
-    if isinstance(shard, str | os.PathLike):
-        return os.path.basename(shard)
-    if isinstance(shard, tuple | list) and len(shard) < 10:
-        return list(map(_shard_identity, shard))
-    return (
-        str(shard)
-        if isinstance(shard, range) or hasattr(shard, "__index__")
-        else type(shard).__name__
-    )
+def _identities(shards: list[Any]) -> object:
+    """Shards are often paths, whose common folder may change, or objects with no useful repr."""
+    if all(isinstance(shard, str | os.PathLike) for shard in shards):
+        return below_common_folder([os.fspath(shard) for shard in shards])
+    is_records = all(isinstance(shard, tuple | list | Mapping) for shard in shards)
+    if is_records and len(set(map(len, shards))) == 1 and len(shards[0]) < 10:
+        rows = (shard.values() if isinstance(shard, Mapping) else shard for shard in shards)
+        return [_identities(list(column)) for column in zip(*rows, strict=True)]
+    return [str(s) if isinstance(s, Number | range) else type(s).__name__ for s in shards]

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +29,17 @@ from raydata_feed.storage import File
 
 _IDS = "\0ids"
 _FOOTERS_AT_ONCE = 16
+_SAMPLED_GROUPS = 8
+_LARGEST_SAMPLED = 32 * 2**20
+
+
+class _Group(NamedTuple):
+    file: int
+    number: int
+    rows: int
+    number_bytes: int
+    string_bytes: int
+    is_kept: bool
 
 
 class Parquet(Chunked):
@@ -126,18 +137,31 @@ class Parquet(Chunked):
             sizes = footer.row_groups(set(self._stored_as.values()))
             kept = set(self._kept_groups(number, footer, len(sizes)) if number in matching else [])
             groups += [
-                (number, n, *size, n in kept and size[0] > 0) for n, size in enumerate(sizes)
+                _Group(number, n, *size, n in kept and size[0] > 0) for n, size in enumerate(sizes)
             ]
-            file_rows.append(sum(rows for rows, _ in sizes))
+            file_rows.append(sum(size[0] for size in sizes))
         fills = self._declared.fills
         self.schema = {name: types.get(name) or infer([], fills.get(name)) for name in names}
-        table = np.array(groups, np.int64).reshape(-1, 5)
-        offsets, is_kept = offsets_of(table[:, 2]), table[:, 4] > 0
-        nbytes = table[:, 3] + table[:, 2] * 8 * len(partitions)
-        self._groups, self._file_offsets = table[is_kept, :2], offsets_of(file_rows)
-        self.chunks = Chunks(offsets[:-1][is_kept], offsets[1:][is_kept], nbytes[is_kept])
-        self.id_range = int(offsets[-1])
-        self.num_rows = None if self._filter else int(table[is_kept, 2].sum())
+        all_groups = np.array(groups, np.int64).reshape(-1, len(_Group._fields))
+        files, numbers, rows, number_bytes, string_bytes, is_kept = all_groups.T
+        offsets, chunks = offsets_of(rows), np.flatnonzero(is_kept)
+        per_row = self._string_bytes_per_row([groups[chunk] for chunk in chunks])
+        nbytes = (
+            number_bytes + np.maximum(string_bytes, rows * per_row) + rows * 8 * len(partitions)
+        )
+        self._groups = np.stack([files, numbers], axis=1)[chunks]
+        self._file_offsets, self.id_range = offsets_of(file_rows), int(offsets[-1])
+        self.chunks = Chunks(offsets[chunks], offsets[chunks + 1], nbytes[chunks])
+        self.num_rows = None if self._filter else int(rows[chunks].sum())
+
+    def _string_bytes_per_row(self, groups: list[_Group]) -> int:
+        """From a few row groups, leaving out those too large to open for a glance."""
+        small = [group for group in groups if 0 < group.string_bytes < _LARGEST_SAMPLED]
+        sampled = small[:: len(small) // _SAMPLED_GROUPS + 1]
+        footers = {n: Footer(self._files[n]) for n in {group.file for group in sampled}}
+        columns = set(self._stored_as.values())
+        sizes = [footers[g.file].string_bytes_per_row(g.number, columns) for g in sampled]
+        return sum(sizes) // max(len(sizes), 1)
 
     def _footers(self) -> Iterator[Footer]:
         with ThreadPoolExecutor(_FOOTERS_AT_ONCE) as threads:
@@ -163,7 +187,8 @@ class Parquet(Chunked):
             raise SchemaError(f"filters= does not fit {footer.file.path}: {error}") from error
 
     def _check_fields(self, footer: Footer, first: Footer, every_field: bool) -> None:
-        for name in {**self._stored_as, **(footer.fields if every_field else {})}:
+        others = wanted_fields(None, footer.fields, footer.file.path) if every_field else []
+        for name in [*self._stored_as, *others]:
             if (name in footer.fields) != (name in first.fields):
                 has, lacks = (footer, first) if name in footer.fields else (first, footer)
                 raise SchemaError(

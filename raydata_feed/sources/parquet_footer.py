@@ -5,11 +5,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from raydata_feed.columns.arrow import leaves
+from raydata_feed.columns.arrow import field_type, leaves
+from raydata_feed.columns.types import Binary, Text
 from raydata_feed.errors import SchemaError
 from raydata_feed.storage import File
 
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
+_SAMPLED_ROWS = 256
 
 
 def read_metadata(file: File) -> Any:
@@ -36,22 +38,57 @@ class Footer:
                 self.fields[name] = array
                 self.stored_as[name] = name if name in self._paths else column.name
 
-    def row_groups(self, columns: Collection[str]) -> list[tuple[int, int]]:
-        """The rows of each, and about how many bytes these stored columns take when decoded."""
-        prefixes = tuple(f"{column}." for column in columns)
-        numbers = [n for n, path in enumerate(self._paths) if f"{path}.".startswith(prefixes)]
-        groups = map(self._metadata.row_group, range(self._metadata.num_row_groups))
+    def row_groups(self, columns: Collection[str]) -> list[tuple[int, int, int]]:
+        """For each: its rows, and the bytes of these columns' numbers and of their strings.
+
+        The last is a lower bound, since a footer counts a repeated string once.
+        """
+        numbers, strings = self._leaves(columns, False), self._leaves(columns, True)
+        stored = self._metadata.schema
+        widths = {
+            n: _WIDTHS.get(stored.column(n).physical_type) or stored.column(n).length
+            for n in numbers
+        }
         return [
-            (group.num_rows, sum(_decoded_bytes(group.column(number)) for number in numbers))
-            for group in groups
+            (
+                group.num_rows,
+                sum(group.column(n).num_values * width for n, width in widths.items()),
+                sum(
+                    c.total_uncompressed_size + 8 * c.num_values for c in map(group.column, strings)
+                ),
+            )
+            for group in map(self._metadata.row_group, range(self._metadata.num_row_groups))
+        ]
+
+    def string_bytes_per_row(self, group: int, columns: Collection[str]) -> int:
+        """Measured on the first rows of a row group."""
+        import pyarrow.parquet as pq
+
+        paths = [self._paths[number] for number in self._leaves(columns, True)]
+        with self.file.open() as handle:
+            reader = pq.ParquetFile(handle, metadata=self._metadata)
+            rows = next(reader.iter_batches(_SAMPLED_ROWS, [group], paths, use_threads=False))
+            arrays = [leaf for array in rows.columns for _, leaf in leaves("", array)]
+            return sum(map(_string_bytes, arrays)) // int(rows.num_rows)
+
+    def _leaves(self, columns: Collection[str], strings: bool) -> list[int]:
+        prefixes, stored = tuple(f"{column}." for column in columns), self._metadata.schema
+        return [
+            number
+            for number, path in enumerate(self._paths)
+            if f"{path}.".startswith(prefixes)
+            and (stored.column(number).physical_type == "BYTE_ARRAY") == strings
         ]
 
 
-def _decoded_bytes(column: Any) -> int:
-    """A footer's own sizes are of encoded pages, which a dictionary makes many times smaller."""
-    if width := _WIDTHS.get(column.physical_type):
-        return int(column.num_values * width)
-    statistics, typical = column.statistics, 0
-    if statistics is not None and statistics.has_min_max:
-        typical = (len(statistics.min_raw) + len(statistics.max_raw)) // 2
-    return int(max(column.total_uncompressed_size, column.num_values * (8 + typical)))
+def _string_bytes(array: Any) -> int:
+    import pyarrow.compute as pc
+
+    if pa.types.is_dictionary(array.type):
+        return _string_bytes(array.dictionary_decode())
+    if hasattr(array, "flatten"):
+        return _string_bytes(array.flatten())
+    if not isinstance(field_type(array.type), Text | Binary):
+        return 0
+    stored = getattr(array, "storage", array).cast(pa.large_binary())
+    return int(8 * len(array) + (pc.sum(pc.binary_length(stored)).as_py() or 0))

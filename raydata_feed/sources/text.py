@@ -17,7 +17,7 @@ import pyarrow as pa
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.column import Columns
 from raydata_feed.columns.fit import Declared, fit_columns
-from raydata_feed.columns.types import Schema
+from raydata_feed.columns.types import Dense, Schema, Sequence
 from raydata_feed.errors import ArgumentError, DataError
 from raydata_feed.plan.selection import INDEX_BITS
 from raydata_feed.sources.protocol import Chunked, Chunks, Source, Streamed
@@ -77,12 +77,21 @@ def count_lines(data: bytes) -> int:
     return data.count(b"\n") or data.count(b"\r")
 
 
+def _decoded_bytes(piece: bytes, schema: Schema) -> int:
+    """About: 8 bytes for each value, and the text itself where some field is not a number."""
+    kinds = schema.values()
+    values = (count_lines(piece) + 1) * len(schema)
+    if any(isinstance(kind, Sequence) or getattr(kind, "shape", ()) for kind in kinds):
+        values += piece.count(b",")
+    return 8 * values + len(piece) * (not all(isinstance(kind, Dense) for kind in kinds))
+
+
 class _Text(Source):
     schema: Schema
 
     def __init__(self, files: list[File], form: Format, declared: Declared, encoding: str) -> None:
         self._files, self._form, self._types, self._encoding = files, form, declared, encoding
-        self.schema = self._learn()
+        self._learn()
 
     def __str__(self) -> str:
         more = len(self._files) - 1
@@ -97,7 +106,7 @@ class _Text(Source):
         narrow.schema = {name: self.schema[name] for name in names}
         return narrow
 
-    def _learn(self) -> Schema:
+    def _learn(self) -> None:
         firsts = []
         for file in self._files:
             header, piece = next(self._pieces(file))
@@ -107,7 +116,8 @@ class _Text(Source):
         header, piece, file = max(firsts, key=lambda first: (bool(first[1].strip()), len(first[0])))
         with _naming_lines(file, lambda: count_lines(header)):
             _require_utf8(piece)
-            return self._form.learn(header, piece, file)
+            self.schema = self._form.learn(header, piece, file)
+        self._growth = _decoded_bytes(piece, self.schema) / max(len(piece), 1)
 
     def _pieces(self, file: File) -> Iterator[tuple[bytes, bytes]]:
         """The file's header with each of its pieces, as UTF-8. There is at least one."""
@@ -163,7 +173,8 @@ class _Ranges(_Text, Chunked):
         ]
         self._ranges = np.array(ranges, np.int64).reshape(-1, 3)
         first_ids = np.arange(len(ranges)) << INDEX_BITS
-        self.chunks = Chunks(first_ids, first_ids + 2**INDEX_BITS, np.diff(self._ranges)[:, 1])
+        nbytes = (np.diff(self._ranges)[:, 1] * self._growth).astype(np.int64)
+        self.chunks = Chunks(first_ids, first_ids + 2**INDEX_BITS, nbytes)
 
     def _starts(self, file: File) -> list[int]:
         if not self._form.multiline or file.size <= CHUNK_BYTES:

@@ -29,7 +29,7 @@ def actor_host(program, **sizes):
 
 
 def consumer(host, share=None, start=None):
-    steps = Reading(lambda: host, share or Share(), False, 60).epoch(start or Position(), False)
+    steps = Reading(lambda: host, share or Share(), timeout=60).epoch(start or Position(), False)
     return (record(batch) for batch, _, _ in steps)
 
 
@@ -89,7 +89,7 @@ def test_no_consumer_waits_for_another(tmp_path):
     expected = [epochs(feed, rank=rank, world_size=2) for rank in range(2)]
     host = actor_host(compile_recipe(feed._recipe), readers=2)
     try:
-        idle = Reading(lambda: host, Share(1, 2), False, 60).epoch(Position(), False)
+        idle = Reading(lambda: host, Share(1, 2), timeout=60).epoch(Position(), False)
         position = [next(idle)[2] for _ in range(10)][-1]
         assert list(consumer(host, Share(0, 2))) == expected[0]
         idle.close()

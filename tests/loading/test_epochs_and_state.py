@@ -129,7 +129,7 @@ def test_state_stays_small():
     feed = rf.from_arrays({"文" * 500: np.arange(9)}).select("文" * 500)
     for _ in range(100):
         feed = feed.map(dict)
-    assert len(json.dumps(feed.shuffle(2**70).batch(2).loader(0).state_dict())) < 1000
+    assert len(json.dumps(feed.shuffle(2**64 - 1).batch(2).loader(0).state_dict())) < 1000
 
 
 def noise(row, rng):
@@ -207,3 +207,11 @@ def test_a_batch_belongs_to_its_consumer(readers, tmp_path):
                     batch.row_ids,
                 ):
                     tensor.fill_(-1)
+
+
+def test_set_epoch_moves_a_cycle_without_ending_it():
+    loader = FEED.loader(0)
+    endless = loader.cycle()
+    next(endless)
+    loader.set_epoch(2)
+    assert list(map(record, itertools.islice(endless, 6))) == RUN[8:14]

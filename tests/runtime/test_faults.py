@@ -93,7 +93,7 @@ def test_stop_iteration_in_user_code_is_no_short_epoch(readers, step):
 
     feed = numbers(999) if step == "collate" else getattr(numbers(999), step)(stops)
     options = {"collate": stops} if step == "collate" else {}
-    with pytest.raises(RuntimeError, match="StopIteration"):
+    with pytest.raises(rf.ReaderError, match=r"\(stops\) raised StopIteration on"):
         epochs(feed.batch(10), 1, readers, **options)
 
 

@@ -92,3 +92,19 @@ def test_a_generator_that_cannot_repeat_is_refused():
         rf.from_generator(once)
     with pytest.raises(rf.ArgumentError, match="same iterator"):
         read(rf.from_generator(lambda: once))
+    source = iter(range(100))
+    with pytest.warns(rf.FeedWarning, match="rows may be lost"):
+        epochs(rf.from_generator(lambda: ({"n": n} for n in source)).batch(9))
+    with pytest.raises(rf.ArgumentError, match="fixed order"):
+        rf.from_generator(samples, {"a", "b"})
+
+
+@pytest.mark.parametrize("shard", [str, lambda path: {"path": path, "weight": 1}])
+def test_state_knows_the_shards_but_not_their_folder(shard):
+    def loader(*paths):
+        return rf.from_generator(samples, list(map(shard, paths))).batch(2).loader(0)
+
+    state = loader("/a/en/train", "/a/de/train").state_dict()
+    loader("/b/c/en/train", "/b/c/de/train").load_state_dict(state)
+    with pytest.raises(rf.StateError, match="data"):
+        loader("/a/de/train", "/a/en/train").load_state_dict(state)

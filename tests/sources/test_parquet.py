@@ -39,7 +39,7 @@ def test_in_order(folder):
 
 
 def test_shuffled_in_windows(folder):
-    check_promises(rf.read_parquet(folder).shuffle(window_bytes=2000).batch(32), (3,), rows=180)
+    check_promises(rf.read_parquet(folder).shuffle(window_bytes=2500).batch(32), (3,), rows=180)
 
 
 def test_filtered(folder):
@@ -55,7 +55,7 @@ def test_filters_skip_row_groups_by_their_statistics(folder, chunks_read):
 
 
 def test_each_chunk_is_decoded_once_an_epoch(folder, chunks_read):
-    epochs(rf.read_parquet(folder).shuffle(window_bytes=2000).batch(7))
+    epochs(rf.read_parquet(folder).shuffle(window_bytes=2500).batch(7))
     assert sorted(chunks_read) == list(range(36))
 
 
@@ -220,3 +220,19 @@ def test_a_damaged_page_is_an_error(tmp_path):
 def test_a_file_of_no_rows(tmp_path):
     feed = rf.read_parquet(write_parquet(tmp_path / "a", {"n": pa.array([], pa.int8())}))
     assert (feed.schema, epochs(feed.shuffle().batch(2))) == ({"n": rf.dense("int8")}, [])
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [str, lambda text: [text], lambda text: {"a": text, "n": 1}, lambda text: [{"a": text}]],
+)
+def test_repeated_strings_count_at_their_decoded_size(tmp_path, shape):
+    path = write_parquet(tmp_path / "a", {"x": [shape("y" * 6000)] * 2000}, 100)
+    source = rf.read_parquet(path)._recipe.source
+    assert source.chunks.nbytes[0] == pytest.approx(source.read(0).nbytes, rel=0.1)
+
+
+def test_the_index_that_pandas_saves_is_no_field(tmp_path):
+    columns = {"x": [1], "__index_level_0__": [7]}
+    assert read(rf.read_parquet(write_parquet(tmp_path / "a", columns))) == {"x": [1]}
+    assert read(rf.from_arrays(pa.table(columns))) == {"x": [1]}

@@ -195,3 +195,13 @@ def test_jsonl_values(save):
 def test_a_bad_json_line_is_named(save, line, message):
     with pytest.raises(rf.FeedError, match=message):
         read(rf.read_jsonl(save('{"n": 1}\n' * 50 + line + "\n", "a.jsonl")))
+
+
+@pytest.mark.parametrize(
+    ("reader", "content"),
+    [(rf.read_csv, "a,b,c\n" + "1,2,3\n" * 999), (rf.read_jsonl, f'{{"a":{[1] * 99}}}\n' * 99)],
+    ids=["csv", "jsonl"],
+)
+def test_a_chunk_counts_at_its_decoded_size(save, reader, content):
+    source = reader(save(content))._recipe.source
+    assert source.chunks.nbytes[0] == pytest.approx(source.read(0).nbytes, rel=0.4)

@@ -155,3 +155,40 @@ def test_the_probe_looks_past_rows_that_a_filter_drops():
 def test_a_mistake_is_named(steps, message):
     with pytest.raises(rf.FeedError, match=message):
         epochs(steps(numbers(100)).batch(8))
+
+
+@pytest.mark.parametrize("readers", [0, 1])
+def test_a_function_may_return_the_same_buffer_each_time(readers):
+    sample, collated = {"n": np.zeros(1)}, np.zeros(2)
+
+    def refill(row):
+        sample["n"][0] = row["n"]
+        return sample
+
+    def collate(batch):
+        collated[:] = batch["n"][:, 0]
+        return (collated,)
+
+    with numbers(40).map(refill).batch(2).loader(readers, collate=collate) as loader:
+        assert np.concatenate([made for (made,) in list(loader)]).tolist() == list(range(40))
+
+
+def test_images_and_tuples_in_a_data_set_are_not_changed():
+    class Picture:
+        def __init__(self, pixels):
+            self.pixels = pixels
+
+        __array_interface__ = property(lambda self: self.pixels.__array_interface__)
+
+        def copy(self):
+            return Picture(self.pixels.copy())
+
+    def brighten(row):
+        row["picture"].pixels += 1
+        row["pair"][1][:] += 1
+        return {"sum": row["picture"].pixels + row["pair"][1]}
+
+    feed = rf.from_items([{"picture": Picture(np.zeros(1)), "pair": (0, np.zeros(1))}]).map(
+        brighten
+    )
+    assert [rows[0]["sum"] for *_, rows in epochs(feed.batch(1), 2)] == [[2], [2]]

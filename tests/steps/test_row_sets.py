@@ -121,3 +121,8 @@ def test_the_first_batch_does_not_wait_for_the_whole_cache():
 def test_what_cannot_mean_what_it_says_is_refused(steps, message):
     with pytest.raises(rf.ArgumentError, match=message):
         steps(numbers(10))
+
+
+def test_the_parts_of_a_split_have_one_schema():
+    parts = rf.from_items([{"y": 0.5 if n == 5 else 1} for n in range(40)]).split([0.5, 0.5])
+    assert [part.schema for part in parts] == [{"y": rf.dense("float64")}] * 2
