@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -80,6 +81,7 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--child"]:
         print(json.dumps(one_epoch(*sys.argv[2:])))
     else:
+        warnings.simplefilter("ignore", rf.FeedWarning)
         print(f"import raydata_feed: {import_seconds():.2f} s")
         with tempfile.TemporaryDirectory() as name:
             growth(Path(name))

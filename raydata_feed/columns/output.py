@@ -13,6 +13,7 @@ from raydata_feed.columns.batch import Batch
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.column import Column, Nested, cut, take, values_of
 from raydata_feed.columns.ragged import unchecked
+from raydata_feed.columns.types import Array
 from raydata_feed.errors import SchemaError
 
 FRAMEWORKS = ("numpy", "torch", "arrow")
@@ -58,14 +59,18 @@ def _cutter(name: str, column: Column, framework: str) -> _Cut:
         return lambda start, stop: column[start:stop].copy()
     from torch import from_numpy
 
-    if column.dtype.char in "gG":
+    array = _for_torch(name, column)
+    return lambda start, stop: from_numpy(array[start:stop].copy())
+
+
+def _for_torch(name: str, array: Array) -> Array:
+    if array.dtype.char in "gG":
         raise SchemaError(
-            f"field {name!r} is {column.dtype}, which torch lacks; declare a narrower "
-            "type with schema="
+            f"field {name!r} is {array.dtype}, which torch lacks; declare a narrower type with "
+            "schema="
         )
     # By name, since torch refuses NumPy's second spelling of 64-bit integers.
-    array = column.view(np.int64 if column.dtype.kind in "mM" else column.dtype.name)
-    return lambda start, stop: from_numpy(array[start:stop].copy())
+    return array.view(np.int64 if array.dtype.kind in "mM" else array.dtype.name)
 
 
 def _sequence_cutter(name: str, column: Column, framework: str) -> _Cut:
@@ -73,17 +78,19 @@ def _sequence_cutter(name: str, column: Column, framework: str) -> _Cut:
     while isinstance(column, Nested) and column.kind == "sequence":
         levels.append(column.offsets)
         column = column.items
-    cut_values = _cutter(name, column, framework)
-    wrap: Any = np.asarray
+    wrap: Any = None
     if framework == "torch":
         from torch import from_numpy as wrap
+
+        column = column if isinstance(column, Nested) else _for_torch(name, column)
+    cut_values = _cutter(name, column, "numpy")
 
     def cut_sequences(start: int, stop: int) -> Any:
         offsets = []
         for level in levels:
             part = level[start : stop + 1]
             start, stop = part.item(0), part.item(-1)
-            offsets.append(wrap(part - start))
-        return unchecked(cut_values(start, stop), offsets)
+            offsets.append(part - start)
+        return unchecked(cut_values(start, stop), offsets, wrap)
 
     return cut_sequences

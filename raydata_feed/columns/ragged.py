@@ -22,7 +22,7 @@ class Ragged:
     array for each level, outermost first; each starts at 0 and counts the items of the next.
     """
 
-    __slots__ = ("_host_offsets", "offsets", "values")
+    __slots__ = ("_host_offsets", "_offsets", "_values", "_wrap")
 
     def __init__(self, values: Any, offsets: Any) -> None:
         is_levels = isinstance(offsets, list | tuple) and offsets and hasattr(offsets[0], "__len__")
@@ -41,12 +41,35 @@ class Ragged:
                     f"them, not {host}"
                 )
         is_numbers = isinstance(values, list) and values and not isinstance(values[0], str | bytes)
-        self.values: Any = np.asarray(values) if is_numbers else values
-        self.offsets: list[Any] = levels
+        self._values: Any = np.asarray(values) if is_numbers else values
+        self._offsets: list[Any] = levels
         self._host_offsets: list[Array] | None = None
+        self._wrap: Any = None
+
+    @property
+    def values(self) -> Any:
+        return self._wrapped()._values
+
+    @values.setter
+    def values(self, values: Any) -> None:
+        self._wrapped()._values = values
+
+    @property
+    def offsets(self) -> list[Any]:
+        return self._wrapped()._offsets
+
+    def _wrapped(self) -> "Ragged":
+        """Arrays become tensors on first use: most loops only pad, which NumPy does faster."""
+        if wrap := self._wrap:
+            self._values = self._values if isinstance(self._values, list) else wrap(self._values)
+            self._offsets, self._wrap = list(map(wrap, self._offsets)), None
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return unchecked, (self.values, self.offsets)
 
     def __len__(self) -> int:
-        return len(self.offsets[0]) - 1
+        return len(self._offsets[0]) - 1
 
     def __getitem__(self, row: int) -> Any:
         """One row: its values, or a `Ragged` of its inner sequences."""
@@ -89,20 +112,17 @@ class Ragged:
         longer than `length` is an error. With two levels the shape is (rows, most sequences,
         width), and the arguments describe the last axis.
         """
-        values = self.values
+        values, wrap = self._values, self._wrap
         if isinstance(values, list):
             raise ArgumentTypeError("sequences of strings cannot be padded; use to_list()")
-        is_numpy = isinstance(values, np.ndarray)
-        levels = self._host_offsets or [
-            level if isinstance(level, np.ndarray) else level.numpy(force=True)
-            for level in self.offsets
-        ]
         if multiple != 1 or side != "right":
             whole_number("multiple", multiple, 1)
             one_of("side", side, ("right", "left"))
+        levels = self._offsets if wrap else self._host_offsets or list(map(as_array, self._offsets))
         mask = _mask(levels, multiple, length, side == "left")
-        if is_numpy:
-            return _scatter(values, mask, value), mask
+        if isinstance(values, np.ndarray):
+            padded = _scatter(values, mask, value)
+            return (wrap(padded), wrap(mask)) if wrap else (padded, mask)
         import torch
 
         if values.is_cpu and not values.requires_grad and values.dtype != torch.bfloat16:
@@ -110,10 +130,11 @@ class Ragged:
         return _scatter_on_device(values, mask, value)
 
 
-def unchecked(values: Any, offsets: list[Any]) -> Ragged:
-    """A `Ragged` of parts that are known to agree."""
+def unchecked(values: Any, offsets: list[Any], wrap: Any = None) -> Ragged:
+    """A `Ragged` of parts that are known to agree. `wrap` makes a tensor of each array."""
     ragged = Ragged.__new__(Ragged)
-    ragged.values, ragged.offsets, ragged._host_offsets = values, offsets, None
+    ragged._values, ragged._offsets = values, offsets
+    ragged._host_offsets, ragged._wrap = None, wrap
     return ragged
 
 
@@ -129,7 +150,7 @@ def map_arrays(ragged: Ragged, move: Any) -> Ragged:
 
 def _mask(levels: list[Array], multiple: int, length: int | None, left: bool) -> Array:
     lengths = levels[-1][1:] - levels[-1][:-1]
-    width = int(lengths.max()) if lengths.size else 0
+    width = lengths.item(lengths.argmax()) if lengths.size else 0
     if length is not None:
         if whole_number("length", length) < width:
             raise ArgumentError(

@@ -10,11 +10,13 @@ import raydata_feed as rf
 ROWS = [[1, 2, 3], [], [4]]
 
 
-@pytest.fixture(params=["numpy", "torch", "torch with gradients"])
+@pytest.fixture(params=["numpy", "torch", "torch once looked at", "torch with gradients"])
 def ragged(request):
     def make(rows):
         framework = request.param.split()[0]
         (batch,) = rf.from_arrays({"x": rows}).batch(9).loader(0, framework=framework)
+        if "looked" in request.param:
+            assert isinstance(batch["x"].offsets[0], torch.Tensor)
         if "gradients" in request.param:  # These take the path of tensors on a device.
             batch["x"].values = batch["x"].values.float().requires_grad_()
         return batch["x"]
