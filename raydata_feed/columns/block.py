@@ -1,7 +1,7 @@
 """`Block`: the rows that a task takes and returns, which travel between processes as Arrow."""
 
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -98,11 +98,11 @@ def gather(blocks: Sequence[Block], offsets: Array, rows: Array) -> Block:
         return blocks[0].take(rows)
     places, parts = by_part(offsets, rows)
 
-    def column(of: Callable[[Block], Column]) -> Any:
-        return interleave((take(of(blocks[part]), taken) for part, taken in parts), places)
+    def from_each(columns: list[Column]) -> Any:
+        return interleave((take(columns[part], taken) for part, taken in parts), places)
 
-    columns = {name: column(lambda b, n=name: b.columns[n]) for name in blocks[0].columns}  # type: ignore[misc]
-    return Block(columns, column(lambda block: block.ids))
+    columns = {name: from_each([b.columns[name] for b in blocks]) for name in blocks[0].columns}
+    return Block(columns, from_each([block.ids for block in blocks]))
 
 
 def by_part(offsets: Array, rows: Array) -> tuple[Array, list[tuple[int, Array]]]:

@@ -50,8 +50,7 @@ def check_shuffle(recipe: Recipe) -> str | None:
     if shuffle is None or not isinstance(source, Chunked | Streamed):
         return None
     plan = ChunkPlan(recipe) if isinstance(source, Chunked) else None
-    windows = len(plan.windows(0)) if plan else None
-    if shuffle.full and (windows is None or windows > 1):
+    if shuffle.full and (plan is None or len(plan.windows(0)) > 1):
         raise ArgumentError(
             f"a loader cannot give shuffle(full=True) for {source}, which may not fit one window; "
             "leave full out, and raise window_bytes to the size of the data for a uniform order"

@@ -43,16 +43,18 @@ def final_schema(program: Program, facts: Facts) -> Schema:
 
 
 def _find_stop(whole: Program, limit: Limit, memory: Memory, stop: int) -> int:
+    if not limit.rows:
+        return 0
     steps = whole.recipe.steps[: limit.steps]
     recipe = replace(whole.recipe, steps=steps, selection=limit.selection, limits=())
     program = compile_recipe(recipe, ends_loose=True)
     left = limit.rows
     probe = _Probe(program, memory, limit.selection.before(stop))
-    for block, _ in probe.scan(program.operations) if left else ():
+    for block, _ in probe.scan(program.operations):
         if len(block) >= left:
             return int(block.ids[left - 1]) + 1
         left -= len(block)
-    return NO_STOP if left else 0
+    return NO_STOP
 
 
 class _Probe:
