@@ -3,6 +3,7 @@
 import difflib
 import operator
 from collections.abc import Collection, Iterable
+from numbers import Real
 from typing import Any
 
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, UnknownFieldError
@@ -17,6 +18,18 @@ def whole_number(name: str, value: Any, least: int = 0, bits: int = 62) -> int:
     if number >= 2**bits:
         raise ArgumentError(f"{name} must be less than 2**{bits}, not {number}")
     return number
+
+
+def amount(name: str, value: Any) -> float | None:
+    if value is not None and not (isinstance(value, Real) and float(value) >= 0):
+        raise ArgumentError(f"{name} must be a number from 0 up, not {value!r}")
+    return None if value is None else float(value)
+
+
+def pool_settings(num_workers: Any, cpus_name: str, cpus: Any) -> tuple[int | None, float | None]:
+    """How many actors, and the CPUs that each holds."""
+    count = None if num_workers is None else whole_number("num_workers", num_workers)
+    return count, amount(cpus_name, cpus)
 
 
 def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:

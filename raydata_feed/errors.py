@@ -15,6 +15,12 @@ class ArgumentTypeError(ArgumentError, TypeError):
     """An argument is of the wrong kind."""
 
 
+class NamesNeededError(ArgumentError):
+    """The files do not name their fields. `names` are some that would do."""
+
+    names: tuple[str, ...] = ()
+
+
 class SchemaError(FeedError, ValueError):
     """A row does not fit its schema, or two schemas disagree."""
 
@@ -32,11 +38,15 @@ class DataError(FeedError, ValueError):
 
 
 class StorageError(FeedError, OSError):
-    """Storage could not be listed or read."""
+    """Storage could not be listed, read or written."""
 
 
 class PathNotFoundError(StorageError, FileNotFoundError):
     """A path does not exist, or names no data file."""
+
+
+class PathExistsError(StorageError, FileExistsError):
+    """Writing would replace something, and that was not asked for or is not allowed."""
 
 
 class StateError(FeedError, ValueError):

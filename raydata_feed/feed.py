@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from raydata_feed.arguments import field_names, one_of, whole_number
+from raydata_feed.arguments import field_names, one_of, pool_settings, whole_number
 from raydata_feed.columns.batch import Batch
 from raydata_feed.columns.fit import Declared
 from raydata_feed.columns.infer import as_array
@@ -32,7 +32,9 @@ from raydata_feed.steps.filter import Filter
 from raydata_feed.steps.map import Map
 from raydata_feed.steps.protocol import GroupStep, Step
 from raydata_feed.steps.select import Select
+from raydata_feed.storage.listing import PathLike
 from raydata_feed.usercode import UserCode
+from raydata_feed.writing.written import Written
 
 Function = Callable[..., Any]
 Declaration = Mapping[str, Any] | None
@@ -77,7 +79,8 @@ class Feed:
         """A new order of the source's rows in each epoch.
 
         It is uniform for arrays and items, and for data that fits `window_bytes`. Larger data is
-        shuffled by chunk, then within windows of chunks. With `full`, a loader refuses that.
+        shuffled by chunk, then within windows of chunks. With `full`, `write_recordio` gives a
+        uniform order at any size, and a loader refuses data for which it cannot.
         """
         if self._recipe.shuffle:
             raise ArgumentError(
@@ -149,7 +152,7 @@ class Feed:
         step, recipe = Select(names=field_names("names", names)), self._recipe
         if recipe.source.schema and not any(earlier.rewrites for earlier in recipe.steps):
             step.pick(final_schema(compile_recipe(recipe), Facts()))
-            if not recipe.steps:
+            if all(isinstance(earlier, Select) for earlier in recipe.steps):
                 return self._with("select", source=recipe.source.project(step.names), steps=(step,))
         return self._then(step)
 
@@ -261,6 +264,54 @@ class Feed:
             host.close()
         raise OutOfRangeError(f"step {step} is past the end of epoch {epoch}")
 
+    def write_recordio(
+        self,
+        folder: PathLike,
+        *,
+        num_workers: int | None = None,
+        rows_per_shard: int | None = None,
+        compressor: str = "snappy",
+        overwrite: bool = False,
+        version: str | int | None = None,
+        filesystem: Any = None,
+        worker_cpus: float | None = None,
+        progress: bool | None = None,
+    ) -> Written:
+        """Shards with the rows of epoch 0 in order, and a manifest that makes them appear at once.
+
+        Args:
+            num_workers: Writer actors. 0 runs in this process, with no Ray; None picks up to 8.
+            rows_per_shard: By default a shard ends at about 32 MiB.
+            compressor: "snappy" or "none".
+            overwrite: Replace the folder's data set, which stays readable until then.
+            version: Names the state of the feed's functions and of all that they read. A job that
+                has functions keeps the shards of an interrupted one only if this is equal.
+            worker_cpus: As a loader's `reader_cpus`.
+            progress: Whether to show a bar; by default, if standard error is a terminal.
+        """
+        from raydata_feed.writing.job import Settings, write_data_set
+
+        settings = Settings.of(rows_per_shard, compressor, version)
+        workers = pool_settings(num_workers, "worker_cpus", worker_cpus)
+        recipe = self._unbatched("write_recordio")
+        return write_data_set(recipe, folder, filesystem, overwrite, settings, workers, progress)
+
+    def write_parquet(
+        self,
+        path: PathLike,
+        *,
+        num_workers: int | None = None,
+        overwrite: bool = False,
+        filesystem: Any = None,
+        progress: bool | None = None,
+    ) -> Written:
+        """One Parquet file with the rows of epoch 0, written by this process. It appears whole."""
+        from raydata_feed.writing.parquet import write_parquet
+
+        workers = pool_settings(num_workers, "worker_cpus", None)
+        recipe = self._unbatched("write_parquet")
+        return write_parquet(recipe, path, filesystem, overwrite, workers, progress)
+
     def _probed(self) -> Facts:
         if self._facts is None:
             self._facts = find_facts(compile_recipe(self._recipe), Memory())
@@ -273,6 +324,11 @@ class Feed:
     def _batched(self, use: str) -> Recipe:
         if self._recipe.batching is None:
             raise ArgumentError(f"{use} needs batches; write feed.batch(size).{use}(...)")
+        return self._recipe
+
+    def _unbatched(self, use: str) -> Recipe:
+        if self._recipe.batching:
+            raise ArgumentError(f"{use} stores rows, not batches; leave out batch() before it")
         return self._recipe
 
     def _then(self, step: Step) -> "Feed":

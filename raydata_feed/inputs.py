@@ -1,27 +1,30 @@
 """The functions that start a feed.
 
-All take `schema=`, with the types of some or all fields, and `fill_null=`, with a value for each
-field that may have nulls. The `read_*` functions take a file, a folder, a glob, a URL that
+All take `schema=`, with the types of some or all fields. Those that can meet a null take
+`fill_null=`, with a value for each such field.
+
+The `read_*` functions take a file, a folder, a glob, a URL that
 `pyarrow.fs` opens, or a list of them; and `filesystem=` for one that needs settings.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from raydata_feed.arguments import field_names, whole_number
 from raydata_feed.columns.fit import Declared
 from raydata_feed.engine.recipe import Recipe
-from raydata_feed.errors import ArgumentError, ArgumentTypeError
+from raydata_feed.errors import ArgumentError, ArgumentTypeError, PathNotFoundError
 from raydata_feed.feed import Declaration, Feed
 from raydata_feed.sources.arrays import Arrays, RowNumbers
 from raydata_feed.sources.csv import Csv
 from raydata_feed.sources.csv_dialect import AUTO, Dialect
+from raydata_feed.sources.files import WholeFiles
 from raydata_feed.sources.generator import Generated
 from raydata_feed.sources.jsonl import JsonLines
 from raydata_feed.sources.parquet import Parquet
 from raydata_feed.sources.text import text_source
 from raydata_feed.steps.fetch import Fetch, Items
-from raydata_feed.storage import Paths, list_files
+from raydata_feed.storage.listing import CLUTTER, Paths, list_files
 
 Names = str | Iterable[str] | None
 
@@ -145,6 +148,78 @@ def read_jsonl(
     declared = Declared.of(schema, fill_null)
     form = JsonLines(_names("columns", columns), declared)
     return Feed(Recipe(text_source(list_files(paths, filesystem), form, declared, encoding)))
+
+
+def read_recordio(
+    paths: Paths,
+    columns: Names = None,
+    *,
+    names: Names = None,
+    schema: Declaration = None,
+    records: str | None = None,
+    filesystem: Any = None,
+) -> Feed:
+    """Data sets that `write_recordio` made, or Fluid, Go or MXNet files, read by chunk.
+
+    Args:
+        names: For files with no manifest: a name for each tensor of a record; one name for records
+            of plain bytes; or `["label", "data"]` for MXNet images. By default the schema's names.
+        records: "tensors", "bytes" or "images", where the first record and the names would mislead.
+    """
+    from raydata_feed.sources.recordio import RecordIO
+    from raydata_feed.sources.recordio_catalog import find_recordio
+    from raydata_feed.sources.recordio_foreign import Foreign
+
+    foreign = Foreign.of(names, schema, records)
+    return Feed(
+        Recipe(RecordIO(find_recordio(paths, filesystem), _names("columns", columns), foreign))
+    )
+
+
+def read_files(
+    paths: Paths,
+    columns: Names = None,
+    *,
+    label: bool | str | Sequence[str] | None = None,
+    extensions: Names = None,
+    schema: Declaration = None,
+    filesystem: Any = None,
+) -> Feed:
+    """A row for each file, with its `path` below the folder that is given and its bytes as `data`.
+
+    Args:
+        label: Adds `label` from the name of each file's folder. True gives its place among all
+            such names, sorted; a list of names gives its place there; "name" gives the name.
+        extensions: Only files that end so, in any case, as in `["jpg", "png"]`.
+    """
+    files = list_files(paths, filesystem, skip=CLUTTER)
+    if endings := _names("extensions", extensions):
+        endings = tuple(f".{ending.lower().lstrip('.')}" for ending in endings)
+        if not (chosen := [file for file in files if file.path.lower().endswith(endings)]):
+            raise PathNotFoundError(
+                f"no file ends in {' or '.join(endings)}; one is {files[0].path}"
+            )
+        files = chosen
+    return Feed(Recipe(WholeFiles(files, _names("columns", columns), label, Declared.of(schema))))
+
+
+def read_webdataset(
+    paths: Paths,
+    columns: Names = None,
+    *,
+    rename: Mapping[str, str] | None = None,
+    schema: Declaration = None,
+    fill_null: Declaration = None,
+    filesystem: Any = None,
+) -> Feed:
+    """Tar archives, in which `a.jpg` and `a.cls` are the fields `jpg` and `cls` of the row `a`.
+
+    `__key__` is that name. `rename={"jpeg": "jpg", "png": "jpg"}` puts extensions into one field.
+    """
+    from raydata_feed.sources.webdataset import WebDataset
+
+    files, declared = list_files(paths, filesystem), Declared.of(schema, fill_null)
+    return Feed(Recipe(WebDataset(files, _names("columns", columns), rename, declared)))
 
 
 def _names(argument: str, names: Names) -> tuple[str, ...] | None:

@@ -14,9 +14,11 @@ from raydata_feed.columns.column import (
     Column,
     Columns,
     Nested,
+    byte_bounds,
     concat,
     cut,
     interleave,
+    is_stretch,
     take,
     values_of,
 )
@@ -48,6 +50,11 @@ class Block:
     @property
     def nbytes(self) -> int:
         return self.ids.nbytes + sum(column.nbytes for column in self.columns.values())
+
+    def byte_bounds(self) -> Array:
+        """The offsets of the rows in bytes, with 8 for each row's id."""
+        rows = np.arange(len(self) + 1)
+        return sum((byte_bounds(column, rows) for column in self.columns.values()), 8 * rows)
 
     def take(self, rows: Array) -> "Block":
         columns = {name: take(column, rows) for name, column in self.columns.items()}
@@ -94,6 +101,16 @@ def join(blocks: Sequence[Block]) -> Block:
 
 def gather(blocks: Sequence[Block], offsets: Array, rows: Array) -> Block:
     """The given rows of several blocks, as if they were joined."""
+    if is_stretch(rows):
+        first, stop = int(rows[0]), int(rows[-1]) + 1
+        starts = offsets.tolist()
+        return join(
+            [
+                block.cut(max(first - start, 0), min(stop - start, len(block)))
+                for block, start in zip(blocks, starts, strict=False)
+                if start < stop and first < start + len(block)
+            ]
+        )
     if len(blocks) == 1 or not len(rows):
         return blocks[0].take(rows)
     places, parts = by_part(offsets, rows)

@@ -3,6 +3,7 @@
 A column is never written to: it may be a user's own array, or lie in the object store.
 """
 
+import math
 from collections.abc import Iterable
 from collections.abc import Sequence as SequenceOf
 from dataclasses import dataclass
@@ -84,6 +85,13 @@ def take(column: Column, rows: Array) -> Column:
     return Nested(column.kind, offsets, taken.reshape(-1, *items.shape[1:]))
 
 
+def is_stretch(rows: Array) -> bool:
+    """Whether the rows follow one another, so that `cut` can stand in for `take`."""
+    if not len(rows) or rows[-1] - rows[0] != len(rows) - 1:
+        return False
+    return bool((np.diff(rows) == 1).all())
+
+
 def concat(columns: SequenceOf[Any]) -> Column:
     """Columns of one type, joined."""
     first = columns[0]
@@ -112,6 +120,23 @@ def interleave(parts: Iterable[Column], places: Array) -> Column:
         rows[places[start : start + len(part)]] = part.reshape(-1).view(row)
         start += len(part)
     return joined
+
+
+def byte_bounds(column: Column, rows: Array) -> Array:
+    """The bytes of all rows before each of these. Unlike `nbytes`, it adds up over any cuts."""
+    if isinstance(column, Nested):
+        inner: Array = byte_bounds(column.items, column.offsets[rows]) + 8 * rows
+        return inner
+    width: int = column.itemsize * math.prod(column.shape[1:])
+    return rows * width
+
+
+def checksums(column: Column) -> list[int]:
+    from zlib_ng import zlib_ng
+
+    if isinstance(column, Nested):
+        return checksums(column.offsets) + checksums(column.items)
+    return [zlib_ng.crc32(as_buffer(column))]
 
 
 def as_buffer(array: Array) -> Any:

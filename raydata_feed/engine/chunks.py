@@ -44,17 +44,27 @@ def position_of(recipe: Recipe, epoch: int, step: int) -> Position:
     return Position(epoch, step, window, row - int(starts[window]))
 
 
+def needs_spilling(recipe: Recipe) -> bool:
+    """Whether the feed asks for a uniform order that one window may not be able to give."""
+    if not (recipe.shuffle and recipe.shuffle.full):
+        return False
+    if isinstance(recipe.source, Chunked):
+        return len(ChunkPlan(recipe).windows(0)) > 1
+    return isinstance(recipe.source, Streamed)
+
+
 def check_shuffle(recipe: Recipe) -> str | None:
     """A warning if the windows mix badly, and an error if they cannot give a full shuffle."""
     shuffle, source = recipe.shuffle, recipe.source
     if shuffle is None or not isinstance(source, Chunked | Streamed):
         return None
-    plan = ChunkPlan(recipe) if isinstance(source, Chunked) else None
-    if shuffle.full and (plan is None or len(plan.windows(0)) > 1):
+    if needs_spilling(recipe):
         raise ArgumentError(
             f"a loader cannot give shuffle(full=True) for {source}, which may not fit one window; "
-            "leave full out, and raise window_bytes to the size of the data for a uniform order"
+            "use it with write_recordio, or leave full out and raise window_bytes to the size of "
+            "the data for a uniform order"
         )
+    plan = ChunkPlan(recipe) if isinstance(source, Chunked) else None
     return mixing_warning(recipe, plan) if plan and not recipe.limits else None
 
 

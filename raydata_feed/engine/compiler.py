@@ -39,6 +39,10 @@ class Program:
     span: int
     """Stages work on whole spans: this many consecutive places of a window."""
     load_span: int
+    seed: int
+    """Keys the draws of code that has no seed of its own."""
+    weighs: bool = False
+    """Whether stages report the size of each row."""
     framework: str = "numpy"
     collate: UserCode | None = None
 
@@ -49,10 +53,6 @@ class Program:
             *(op for stage in self.stages for op in stage.operations),
             *self.assemble,
         )
-
-    @property
-    def seed(self) -> int:
-        return self.recipe.shuffle.seed if self.recipe.shuffle else 0
 
     @property
     def needs_probe(self) -> bool:
@@ -66,13 +66,17 @@ def compile_recipe(
     framework: str = "numpy",
     collate: UserCode | None = None,
     ends_loose: bool = False,
+    all_staged: bool = False,
 ) -> Program:
-    """With `ends_loose`, the last samples are not made into columns: only their ids matter."""
+    """With `ends_loose`, the last samples are not made into columns: only their ids matter.
+
+    With `all_staged`, no step is left to the task that takes the finished rows.
+    """
     marks = [number for number, step in enumerate(recipe.steps) if isinstance(step, Cache)]
     steps = [step for step in recipe.steps if not isinstance(step, Cache)]
     loaded = marks[-1] - len(marks) + 1 if marks else 0
     assert all(step.pool == READERS for step in steps[:loaded]), "only readers fill the cache"
-    early = [n + 1 for n, step in enumerate(steps) if _is_early(step)]
+    early = [n + 1 for n, step in enumerate(steps) if all_staged or _is_early(step)]
     staged = max([loaded, *early])
     loose = _loose_points(recipe, steps, ends_loose)
     load_span, span = _span(steps[:loaded]), _span(steps[loaded:])
@@ -90,6 +94,7 @@ def compile_recipe(
         assemble=operations(range(staged, len(steps)), span),
         span=span,
         load_span=load_span,
+        seed=recipe.shuffle.seed if recipe.shuffle else 0,
         framework=framework,
         collate=collate,
     )

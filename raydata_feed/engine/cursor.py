@@ -43,6 +43,8 @@ class Cursor:
     """Earlier steps are cut but not made."""
     last_epoch: int = 0
     """No work is started on a later one."""
+    rereads: bool = True
+    """Whether it may read another epoch, so that keeping blocks can pay."""
     closed: bool = False
     chain: list[Ahead] = field(default_factory=list)
 
@@ -56,7 +58,7 @@ class Cursor:
         return self.common.facts
 
     def post(self, job: Job, key: Hashable = None, keep: bool = False) -> Job:
-        return self.common.board.post(job, self.number, key, keep)
+        return self.common.board.post(job, self.number, key, keep and self.rereads)
 
     def pace(self, key: Hashable, first_rows: int, pool_name: str = READERS) -> Pace:
         pool = self.common.board.pools[pool_name]
@@ -71,5 +73,5 @@ class Cursor:
         elif common.facts is None:
             job = self.post(Job(Probe(common.stop), priority=(-1,)), key="probe")
             yield from wait_for([job])
-            common.facts = job.summary.facts
+            common.facts = job.summary.found
         common.stop = self.facts.stop

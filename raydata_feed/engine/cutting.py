@@ -37,56 +37,52 @@ class Delivery:
         return [Position(epoch, step, *where) for step, where in enumerate(after, first + 1)]
 
 
-def _passed(run: Run, start: Position, span: int = 1) -> int:
+def passed(run: Run, start: Position, span: int = 1) -> int:
     """How many of the run's rows come before the span that the cursor starts in."""
     is_start = (run.window.epoch, run.window.number) == (start.epoch, start.window)
     return run.count_before(start.place // span * span) if is_start else 0
 
 
-def _inputs(runs: list[Run]) -> tuple[Job, ...]:
+def inputs_of(runs: list[Run]) -> tuple[Job, ...]:
     return tuple(block for run in runs for block in run.blocks)
 
 
-def _priority(run: Run, stage: int) -> tuple[int, ...]:
+def priority_of(run: Run, stage: int) -> tuple[int, ...]:
     return run.window.epoch, run.window.number, int(run.places[0]), -stage
 
 
 def cut_stage(cursor: Cursor, stage: int, upstream: Ahead) -> Cutter:
     program, start, share = cursor.program, cursor.start, cursor.share
-    batching, total, pool = (
-        program.recipe.batching,
-        program.recipe.num_rows,
-        program.stages[stage].pool,
-    )
-    assert batching is not None
+    batching, total = program.recipe.batching, program.recipe.num_rows
+    pool = program.stages[stage].pool
     # Where no step drops rows, the spans that only other ranks need can be told, and left out.
     sharer = share if share.world_size > 1 and total is not None else None
     pace = cursor.pace((stage, sharer), _FIRST_STAGE_ROWS, pool)
-    row = start.step * batching.size
+    row = start.step * batching.size if batching else 0
     while True:
         run = yield from upstream.pop()
         if isinstance(run, EpochEnd):
             row = 0
             yield run
             continue
-        run = run[_passed(run, start, program.span) :]
-        row -= _passed(run, start)
+        run = run[passed(run, start, program.span) :]
+        row -= passed(run, start)
         while len(run):
-            key = (stage, sharer, *_priority(run, stage))
+            key = (stage, sharer, *priority_of(run, stage))
             count = run.whole_spans(pace.rows, program.span)
             # Another consumer may have cut here already; its block serves if it ends within reach.
             if (known := cursor.common.board.find(key)) and isinstance(known.task, Transform):
                 theirs = len(known.task.source.runs[0])
                 count, key = (theirs, key) if theirs <= len(run) else (count, None)  # type: ignore[assignment]
             head, run, wanted = run[:count], run[count:], None
-            if sharer and total is not None:
+            if sharer and batching and total is not None:
                 wanted = _whole_spans(
                     sharer.needs(batching, total, row, row + count), head, program.span
                 )
             job = Job(
                 Transform(stage, Gather.of(cursor.facts, [head]), wanted),
-                _priority(head, stage),
-                _inputs([head]),
+                priority_of(head, stage),
+                inputs_of([head]),
                 pool,
                 estimate=pace.estimate(count),
                 on_done=partial(pace.record, count) if wanted is None or wanted.any() else None,
@@ -118,7 +114,7 @@ def cut_steps(cursor: Cursor, upstream: Ahead) -> Cutter:
     while True:
         piece = yield from upstream.pop()
         is_end = isinstance(piece, EpochEnd)
-        if not is_end and len(piece := piece[_passed(piece, cursor.start) :]):
+        if not is_end and len(piece := piece[passed(piece, cursor.start) :]):
             held.append(piece)
             count += len(piece)
         while count >= size or (count and is_end and not batching.drop_last):
@@ -131,8 +127,8 @@ def cut_steps(cursor: Cursor, upstream: Ahead) -> Cutter:
                 task = Assemble(
                     Gather.of(cursor.facts, runs), step, cursor.share.lay_out(sizes), cursor.share
                 )
-                priority = _priority(runs[0], len(cursor.program.stages))
-                job = Job(task, priority, _inputs(runs), estimate=pace.estimate(rows))
+                priority = priority_of(runs[0], len(cursor.program.stages))
+                job = Job(task, priority, inputs_of(runs), estimate=pace.estimate(rows))
                 job.on_done = partial(pace.record, rows)
                 after = places_after(runs, np.cumsum(sizes))
                 yield Pending((cursor.post(job),), partial(_delivery, job, *after))

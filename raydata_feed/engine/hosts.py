@@ -13,7 +13,7 @@ from raydata_feed.engine.cursor import Cursor
 from raydata_feed.engine.cutting import Delivery
 from raydata_feed.engine.flow import EpochEnd
 from raydata_feed.engine.jobs import InlinePool, Pool
-from raydata_feed.engine.scheduler import DEFAULT_BUDGET, Scheduler
+from raydata_feed.engine.scheduler import DEFAULT_BUDGET, TO_STEPS, Route, Scheduler
 from raydata_feed.errors import FeedTimeoutError, ReaderError
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
@@ -41,12 +41,19 @@ class Host:
         self._lock = threading.Condition()
         self._cursors: dict[int, Cursor] = {}
 
-    def open(self, start: Position, share: Share, first_step: int, stop: int | None) -> int:
+    def open(
+        self,
+        start: Position,
+        share: Share,
+        first_step: int,
+        stop: int | None,
+        route: Route = TO_STEPS,
+    ) -> int:
         """A consumer's number. `stop` is the end of the feed's `take`, if saved state has it."""
         with self._lock:
             common = self.scheduler.common
             common.stop = stop if common.stop is None else common.stop
-            cursor = self.scheduler.open(start, share, first_step)
+            cursor = self.scheduler.open(start, share, first_step, route)
             self._cursors[cursor.number] = cursor
             return cursor.number
 

@@ -32,7 +32,10 @@ def find_facts(program: Program, memory: Memory, stop: int | None = None) -> Fac
     return Facts(_Probe(program, memory, rows).schemas, stop)
 
 
-def final_schema(program: Program, facts: Facts) -> Schema:
+def final_schema(program: Program, facts: Facts, stages: int | None = None) -> Schema:
+    """Or with `stages`, the schema after that many."""
+    if stages is not None:
+        program = replace(program, stages=program.stages[:stages], assemble=())
     schema = program.recipe.source.schema or facts.schemas.get(SOURCE, {})
     for operation in program.operations:
         if not isinstance(operation, Selecting):
@@ -47,7 +50,7 @@ def _find_stop(whole: Program, limit: Limit, memory: Memory, stop: int) -> int:
         return 0
     steps = whole.recipe.steps[: limit.steps]
     recipe = replace(whole.recipe, steps=steps, selection=limit.selection, limits=())
-    program = compile_recipe(recipe, ends_loose=True)
+    program = replace(compile_recipe(recipe, ends_loose=True), seed=whole.seed)
     left = limit.rows
     probe = _Probe(program, memory, limit.selection.before(stop))
     for block, _ in probe.scan(program.operations):

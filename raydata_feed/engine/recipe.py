@@ -40,15 +40,19 @@ class Recipe:
             return int((below(source.chunks.stop_ids) - below(source.chunks.first_ids)).sum())
         return int(self.selection.count_below(source.num_rows))
 
+    def row_set(self) -> object:
+        """Plain data that tells which of the source's rows are selected."""
+        limits = [(limit.rows, limit.steps, limit.selection.identity()) for limit in self.limits]
+        return self.selection.identity(), limits
+
     def fingerprint(self) -> dict[str, str]:
         """What must be equal for saved state to apply. Each part is kept short."""
-        limits = [(limit.rows, limit.steps, limit.selection.identity()) for limit in self.limits]
         steps = ", ".join(step.settings() for step in self.steps) or "none"
         shuffle, batching = self.shuffle, self.batching
         assert batching is not None
         return {
-            "data": _digest(self.source.identity()),
-            "subset, take or split": _digest((self.selection.identity(), limits)),
+            "data": digest(self.source.identity()),
+            "subset, take or split": digest(self.row_set()),
             "steps": _shortened(steps),
             "shuffle": _shortened(
                 f"seed={shuffle.seed} window_bytes={shuffle.window_bytes}" if shuffle else "none"
@@ -57,10 +61,10 @@ class Recipe:
         }
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
 def _shortened(text: str) -> str:
     text = text.encode("ascii", "backslashreplace").decode().replace('"', "'")
-    return text if len(text) <= 200 else f"{text[:180]}... {_digest(text)}"
+    return text if len(text) <= 200 else f"{text[:180]}... {digest(text)}"

@@ -1,13 +1,14 @@
 """The scheduler: a plain object that submits every task, and holds only handles and summaries."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 from raydata_feed.engine.board import Board
 from raydata_feed.engine.compiler import Program
 from raydata_feed.engine.cursor import Common, Cursor
 from raydata_feed.engine.cutting import Delivery, cut_stage, cut_steps
-from raydata_feed.engine.flow import Ahead, EpochEnd, Failed
+from raydata_feed.engine.flow import Ahead, Cutter, EpochEnd, Failed
 from raydata_feed.engine.jobs import Pool
 from raydata_feed.engine.reading import read_epochs
 from raydata_feed.plan.batches import Share
@@ -16,6 +17,20 @@ from raydata_feed.sources.protocol import Indexed, Streamed
 from raydata_feed.steps.protocol import READERS
 
 DEFAULT_BUDGET = 256 * 2**20
+
+
+@dataclass(frozen=True)
+class Route:
+    """A consumer's chain of cutters: `first`, then some of the program's stages, then `last`."""
+
+    first: Callable[[Cursor], Cutter] = read_epochs
+    first_stage: int = 0
+    stop_stage: int | None = None
+    last: Callable[[Cursor, Ahead], Cutter] | None = cut_steps
+    rereads: bool = True
+
+
+TO_STEPS = Route()
 
 
 class Scheduler:
@@ -37,17 +52,22 @@ class Scheduler:
         self._cursors: list[Cursor] = []
         self._numbers = itertools.count()
 
-    def open(self, start: Position, share: Share, first_step: int = 0) -> Cursor:
+    def open(
+        self, start: Position, share: Share, first_step: int = 0, route: Route = TO_STEPS
+    ) -> Cursor:
         """To end it, set the cursor's `closed`, which is safe from any thread."""
         cursor = Cursor(self.common, next(self._numbers), start, share, first_step, start.epoch)
         pools, budget = self.board.pools, self.common.budget
         chain, depth = cursor.chain, pools[READERS].depth
-        chain.append(Ahead(read_epochs(cursor), depth, budget))
-        for number, stage in enumerate(self.common.program.stages):
+        cursor.rereads = route.rereads
+        chain.append(Ahead(route.first(cursor), depth, budget))
+        stages = list(enumerate(self.common.program.stages))
+        for number, stage in stages[route.first_stage : route.stop_stage]:
             chain.append(
                 Ahead(cut_stage(cursor, number, chain[-1]), pools[stage.pool].depth, budget)
             )
-        chain.append(Ahead(cut_steps(cursor, chain[-1]), depth, budget))
+        if route.last:
+            chain.append(Ahead(route.last(cursor, chain[-1]), depth, budget))
         self._cursors.append(cursor)
         return cursor
 

@@ -17,7 +17,7 @@ from raydata_feed.engine.flow import Cutter, Pending, wait_for
 from raydata_feed.engine.jobs import Job
 from raydata_feed.engine.shards import ChunkRule
 from raydata_feed.engine.tasks import LoadShard
-from raydata_feed.plan.permutation import Reordering
+from raydata_feed.plan.permutation import Permutation, Reordering
 from raydata_feed.plan.position import Position
 from raydata_feed.plan.runs import Run, Window
 from raydata_feed.plan.selection import INDEX_BITS
@@ -34,7 +34,7 @@ def whole_window(
     number: int,
     following: int,
     jobs: tuple[Job, ...],
-    order: Reordering | None = None,
+    order: Permutation | Reordering | None = None,
 ) -> Run:
     """The rows of these finished jobs, in the epoch's order."""
     shuffle = cursor.program.recipe.shuffle

@@ -2,6 +2,7 @@
 
 import pickle
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
@@ -9,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from raydata_feed.columns.block import Block, by_part, gather, join
-from raydata_feed.columns.column import offsets_of
+from raydata_feed.columns.column import Nested, offsets_of
 from raydata_feed.columns.output import Stamp, batch_cutter
 from raydata_feed.columns.samples import detached
 from raydata_feed.columns.types import Array
@@ -17,6 +18,7 @@ from raydata_feed.engine.compiler import Program
 from raydata_feed.engine.context import Context, Facts, Memory
 from raydata_feed.engine.operations import apply_all, blame
 from raydata_feed.engine.probe import find_facts
+from raydata_feed.engine.recipe import Recipe
 from raydata_feed.engine.shards import ChunkRule, chunk_block, read_chunk
 from raydata_feed.pickling import dumps
 from raydata_feed.plan.batches import Layout, Share
@@ -40,10 +42,13 @@ class Summary:
     seconds: float = 0.0
     places: Array | None = None
     """Those of the rows that came through, if some did not."""
+    weights: Array | None = None
+    """The bytes of each row, if the program asks for them and they may differ."""
     stream_bytes: int = 0
     ended: bool = False
     """Whether the shard has no more chunks."""
-    facts: Facts | None = None
+    found: Any = None
+    """A small answer that a cutter waits for, such as the probe's facts."""
     skipped: int = 0
     first_skip: str = ""
     warning: str = ""
@@ -88,7 +93,7 @@ class Probe:
         return "looking at the first rows"
 
     def run(self, worker: Worker, inputs: list[Block]) -> tuple[Any, Summary]:
-        return None, Summary(facts=find_facts(worker.program, worker.memory, self.stop))
+        return None, Summary(found=find_facts(worker.program, worker.memory, self.stop))
 
 
 @dataclass(frozen=True)
@@ -114,7 +119,9 @@ class Load:
             block = _loaded(source.take(selection.at(rows)), program, context)
         else:
             assert isinstance(source, Chunked)
-            block = join([_loaded(source.read(chunk), program, context) for chunk in self.chunks])
+            block = join(
+                [_loaded(read, program, context) for read in source.read_each(self.chunks)]
+            )
         return block, _summary(block, context)
 
 
@@ -158,22 +165,32 @@ class Gather:
         return self.runs[0].window.epoch
 
     def rows(self, rows: Array, program: Program, inputs: list[Block]) -> Block:
-        first_inputs = offsets_of([len(run.blocks) for run in self.runs])
-
-        def from_run(number: int, rows: Array) -> Block:
-            run, source = self.runs[number], program.recipe.source
-            if run.offsets is not None:
-                blocks = inputs[first_inputs[number] : first_inputs[number + 1]]
-                return gather(blocks, run.offsets, run.sources_of(rows))
-            assert isinstance(source, Indexed)
-            return source.take(program.recipe.selection.at(run.sources_of(rows)))
-
-        if len(self.runs) == 1:
-            return from_run(0, rows)
+        takers = list(self._takers(program, inputs))
+        if len(takers) == 1:
+            return takers[0](rows)
         places, parts = by_part(offsets_of(list(map(len, self.runs))), rows)
-        joined = join([from_run(*part) for part in parts])
+        joined = join([takers[number](part) for number, part in parts])
         # Only a padding row, which repeats an earlier one, is ever out of order.
         return joined if (np.diff(places) > 0).all() else joined.take(np.argsort(places))
+
+    def pieces(self, at_once: int, program: Program, inputs: list[Block]) -> Iterator[Block]:
+        """All rows in order, at most `at_once` at a time."""
+        for run, take in zip(self.runs, self._takers(program, inputs), strict=True):
+            for start in range(0, len(run), at_once):
+                yield take(np.arange(start, min(start + at_once, len(run))))
+
+    def _takers(self, program: Program, inputs: list[Block]) -> Iterator[Callable[[Array], Block]]:
+        first = 0
+        for run in self.runs:
+            yield partial(_from_run, run, inputs[first : first + len(run.blocks)], program.recipe)
+            first += len(run.blocks)
+
+
+def _from_run(run: Run, blocks: list[Block], recipe: Recipe, rows: Array) -> Block:
+    if run.offsets is not None:
+        return gather(blocks, run.offsets, run.sources_of(rows))
+    assert isinstance(recipe.source, Indexed)
+    return recipe.source.take(recipe.selection.at(run.sources_of(rows)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -199,7 +216,11 @@ class Transform:
         operations = program.stages[self.stage].operations
         block, places = apply_all(operations, given, run.places_of(rows), context)
         kept = places if len(places) < len(rows) else None
-        return block, _summary(block, context, places=kept, input_bytes=given.nbytes)
+        summary = _summary(block, context, places=kept, input_bytes=given.nbytes)
+        if program.weighs and any(isinstance(c, Nested) for c in block.columns.values()):
+            weights = np.diff(block.byte_bounds())
+            summary.weights = weights.astype(np.min_scalar_type(weights.max(initial=0)))
+        return block, summary
 
 
 @dataclass(frozen=True)

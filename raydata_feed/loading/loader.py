@@ -4,10 +4,9 @@ import importlib.util
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from numbers import Real
 from typing import Any, NoReturn, Self
 
-from raydata_feed.arguments import one_of, whole_number
+from raydata_feed.arguments import amount, one_of, pool_settings, whole_number
 from raydata_feed.columns.output import FRAMEWORKS
 from raydata_feed.engine.chunks import check_shuffle
 from raydata_feed.engine.compiler import compile_recipe
@@ -21,11 +20,12 @@ from raydata_feed.errors import (
     UnknownLengthError,
 )
 from raydata_feed.loading.ranks import find_rank
-from raydata_feed.loading.reading import Reading, host_starter
+from raydata_feed.loading.reading import Reading
 from raydata_feed.loading.state import load_state, save_state
 from raydata_feed.loading.steps import Step
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
+from raydata_feed.runtime.starting import host_starter
 from raydata_feed.usercode import UserCode
 
 
@@ -61,13 +61,10 @@ class Loader:
             "torch"
         ):
             raise ResourceError('framework="torch" needs torch; install it with pip install torch')
-        if num_workers is not None:
-            num_workers = whole_number("num_workers", num_workers)
+        num_workers, reader_cpus = pool_settings(num_workers, "reader_cpus", reader_cpus)
         if micro_batch_size is not None:
             micro_batch_size = whole_number("micro_batch_size", micro_batch_size, 1)
-        for name, amount in (("reader_cpus", reader_cpus), ("timeout", timeout)):
-            if amount is not None and not (isinstance(amount, Real) and float(amount) >= 0):
-                raise ArgumentError(f"{name} must be a number from 0 up, not {amount!r}")
+        timeout = amount("timeout", timeout)
         self.rank, self.world_size = find_rank(rank, world_size, group)
         by_device = isinstance(device, list | tuple)
         self._to_device = _device_copier(device, framework, by_device, micro_batch_size is not None)

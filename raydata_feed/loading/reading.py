@@ -6,38 +6,16 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from raydata_feed.engine.compiler import Program
 from raydata_feed.engine.flow import EpochEnd
-from raydata_feed.engine.hosts import Host, InlineHost, Report, ThreadHost
+from raydata_feed.engine.hosts import Host, Report
 from raydata_feed.engine.jobs import BlockLostError
 from raydata_feed.errors import FeedWarning
 from raydata_feed.loading.steps import Step, steps_of
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
-from raydata_feed.shipping import Shipment
-from raydata_feed.steps.protocol import READERS
 
 _MOST_LOSSES = 3
 _log = logging.getLogger("raydata_feed")
-
-
-def host_starter(
-    program: Program, readers: int | None, reader_cpus: float | None, budget: int
-) -> Callable[[], Host]:
-    """What cannot be pickled fails here. Ray is imported and started only by the result."""
-    if readers == 0:
-        return lambda: InlineHost(program, budget)
-    shipment = Shipment.of(program, f"the feed of {program.recipe.source}")
-
-    def start() -> Host:
-        from raydata_feed.runtime.pool import ActorPool
-
-        def pools(wake: Callable[[], None]) -> dict[str, ActorPool]:
-            return {READERS: ActorPool(shipment, readers, reader_cpus, wake)}
-
-        return ThreadHost(program, pools, budget)
-
-    return start
 
 
 class Reading:

@@ -21,6 +21,7 @@ class Use(enum.IntEnum):
     SPLIT = 3
     CODE = 4
     BUILD = 5
+    BUCKETS = 6
 
 
 def key_of(*parts: int) -> int:

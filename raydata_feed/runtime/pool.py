@@ -188,6 +188,7 @@ def _require_cpus(readers: int, cpus: float) -> None:
             raise ResourceError(
                 f"{readers} reader(s) need {readers * cpus:g} CPU, but the cluster has {free:g} of "
                 f"its {ray.cluster_resources().get('CPU', 0):g} free: {readers * cpus - free:g} "
-                "CPU short. Lower num_workers, add CPUs, or pass reader_cpus=0 to share busy ones"
+                "CPU short. Lower num_workers, add CPUs, or share busy ones with reader_cpus=0 "
+                "(worker_cpus=0 when writing)"
             )
         time.sleep(0.1)

@@ -4,7 +4,7 @@ import copy
 from typing import Any, Self
 
 from raydata_feed.columns.block import Block
-from raydata_feed.columns.column import Nested, take
+from raydata_feed.columns.column import Nested, checksums, cut, is_stretch, take
 from raydata_feed.columns.fit import Declared, as_columns, fit_columns, schema_of_columns
 from raydata_feed.columns.types import Array, Schema
 from raydata_feed.sources.protocol import Indexed
@@ -27,8 +27,15 @@ class Arrays(Indexed):
     def __str__(self) -> str:
         return "from_arrays"
 
+    @property
+    def nbytes(self) -> int:
+        return sum(column.nbytes for column in self._columns.values())
+
     def identity(self) -> object:
         return self._identity
+
+    def content(self) -> object:
+        return self._identity, list(map(checksums, self._columns.values()))
 
     def project(self, names: tuple[str, ...]) -> Self:
         narrow = copy.copy(self)
@@ -37,6 +44,9 @@ class Arrays(Indexed):
         return narrow
 
     def take(self, ids: Array) -> Block:
+        if is_stretch(ids):
+            first, stop = int(ids[0]), int(ids[-1]) + 1
+            return Block({n: cut(column, first, stop) for n, column in self._columns.items()}, ids)
         return Block({name: take(column, ids) for name, column in self._columns.items()}, ids)
 
 

@@ -15,7 +15,7 @@ from raydata_feed.columns.types import Array, Dense, FieldType, Schema, Text
 from raydata_feed.errors import SchemaError
 from raydata_feed.sources.csv_dialect import Dialect
 from raydata_feed.sources.text import BadLine
-from raydata_feed.storage import File
+from raydata_feed.storage.file import File
 
 # Those of pyarrow, less the spellings of NaN, which is a float like any other.
 _NULLS = ["", "NA", "N/A", "n/a", "#N/A", "#NA", "NULL", "null", "None"]

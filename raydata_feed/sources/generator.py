@@ -10,7 +10,7 @@ from raydata_feed.columns.samples import as_sample, detached
 from raydata_feed.errors import ArgumentError, ArgumentTypeError
 from raydata_feed.plan.selection import INDEX_BITS
 from raydata_feed.sources.protocol import Streamed
-from raydata_feed.storage import below_common_folder
+from raydata_feed.storage.listing import below_common_folder
 from raydata_feed.usercode import UserCode
 
 
@@ -45,6 +45,10 @@ class Generated(Streamed):
     def identity(self) -> object:
         shards = self._shards and _identities(self._shards)
         return str(self), shards, self._names, self.batched, repr(self.declared)
+
+    def content(self) -> object:
+        plain = (str, bytes, Number, os.PathLike)
+        return self.identity(), [s for s in self._shards or () if isinstance(s, plain)]
 
     def name_row(self, row_id: int) -> str:
         shard, row = divmod(row_id, 2**INDEX_BITS)

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from raydata_feed.columns.types import Schema, Text
-from raydata_feed.storage import File
+from raydata_feed.storage.file import File
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"-?\d{1,18}")

@@ -14,7 +14,7 @@ from raydata_feed.columns.infer import infer, widen
 from raydata_feed.columns.types import Binary, Dense, FieldType, Schema, Sequence
 from raydata_feed.errors import SchemaError
 from raydata_feed.sources.text import BadLine
-from raydata_feed.storage import File
+from raydata_feed.storage.file import File
 
 _NOT_CONVERTED = (pa.ArrowException, OverflowError, UnicodeError)
 

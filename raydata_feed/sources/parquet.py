@@ -1,8 +1,6 @@
 """`read_parquet`: a chunk for each row group."""
 
 import copy
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -25,10 +23,9 @@ from raydata_feed.sources.hive import partition_columns
 from raydata_feed.sources.parquet_filter import RowFilter
 from raydata_feed.sources.parquet_footer import Footer, read_metadata
 from raydata_feed.sources.protocol import Chunked, Chunks
-from raydata_feed.storage import File
+from raydata_feed.storage.file import File, each_of
 
 _IDS = "\0ids"
-_FOOTERS_AT_ONCE = 16
 _SAMPLED_GROUPS = 8
 _LARGEST_SAMPLED = 32 * 2**20
 
@@ -48,7 +45,7 @@ class Parquet(Chunked):
     def __init__(
         self, files: list[File], columns: tuple[str, ...] | None, filters: Any, declared: Declared
     ) -> None:
-        self._files, self._declared = files, declared
+        self.files, self._declared = files, declared
         self._filter: RowFilter | None = None
         self._open_metadata: dict[int, Any] = {}
         first = Footer(files[0])
@@ -72,8 +69,8 @@ class Parquet(Chunked):
         self._plan(first, names, every_field=columns is None)
 
     def __str__(self) -> str:
-        more = len(self._files) - 1
-        return f"read_parquet({self._files[0].path}" + (f" and {more} more)" if more else ")")
+        more = len(self.files) - 1
+        return f"read_parquet({self.files[0].path}" + (f" and {more} more)" if more else ")")
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_open_metadata": {}}
@@ -83,7 +80,7 @@ class Parquet(Chunked):
 
     def name_row(self, row_id: int) -> str:
         number = int(np.searchsorted(self._file_offsets, row_id, "right")) - 1
-        name = f"row {row_id - self._file_offsets[number]} of {self._files[number].path}"
+        name = f"row {row_id - self._file_offsets[number]} of {self.files[number].path}"
         return f"{name} (row id {row_id})" if number else name
 
     def project(self, names: tuple[str, ...]) -> Self:
@@ -95,7 +92,7 @@ class Parquet(Chunked):
         import pyarrow.parquet as pq
 
         number, group = self._groups[chunk].tolist()
-        file = self._files[number]
+        file = self.files[number]
         ids: Any = np.arange(self.chunks.first_ids[chunk], self.chunks.stop_ids[chunk])
         tested = self._filter.columns if self._filter else []
         stored = [self._stored_as.get(name, name) for name in (*self.schema, *tested)]
@@ -121,7 +118,7 @@ class Parquet(Chunked):
 
     def _metadata(self, number: int) -> Any:
         """A large file's footer takes longer to parse than one of its row groups."""
-        metadata = self._open_metadata.pop(number, None) or read_metadata(self._files[number])
+        metadata = self._open_metadata.pop(number, None) or read_metadata(self.files[number])
         self._open_metadata = {**dict(list(self._open_metadata.items())[-7:]), number: metadata}
         return metadata
 
@@ -131,7 +128,7 @@ class Parquet(Chunked):
         origins: dict[str, str] = {}
         groups, file_rows = [], []
         matching = self._matching_files()
-        for number, footer in enumerate(self._footers()):
+        for number, footer in enumerate(each_of(Footer, self.files, self.files[0].is_remote)):
             self._check_fields(footer, first, every_field)
             self._check_types(footer, types, origins)
             sizes = footer.row_groups(set(self._stored_as.values()))
@@ -158,19 +155,14 @@ class Parquet(Chunked):
         """From a few row groups, leaving out those too large to open for a glance."""
         small = [group for group in groups if 0 < group.string_bytes < _LARGEST_SAMPLED]
         sampled = small[:: len(small) // _SAMPLED_GROUPS + 1]
-        footers = {n: Footer(self._files[n]) for n in {group.file for group in sampled}}
+        footers = {n: Footer(self.files[n]) for n in {group.file for group in sampled}}
         columns = set(self._stored_as.values())
         sizes = [footers[g.file].string_bytes_per_row(g.number, columns) for g in sampled]
         return sum(sizes) // max(len(sizes), 1)
 
-    def _footers(self) -> Iterator[Footer]:
-        with ThreadPoolExecutor(_FOOTERS_AT_ONCE) as threads:
-            for start in range(0, len(self._files), _FOOTERS_AT_ONCE):
-                yield from threads.map(Footer, self._files[start : start + _FOOTERS_AT_ONCE])
-
     def _matching_files(self) -> set[int]:
         """A filter on partitions alone picks whole files, so that their rows can be counted."""
-        numbers = np.arange(len(self._files))
+        numbers = np.arange(len(self.files))
         if self._filter is None or not self._partitions.keys() >= set(self._filter.columns):
             return set(numbers.tolist())
         table = pa.table({**self._partitions, _IDS: numbers}).filter(self._filter.expression)

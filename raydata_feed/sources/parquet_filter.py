@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from raydata_feed.arguments import require_fields
 from raydata_feed.errors import ArgumentError
-from raydata_feed.storage import File
+from raydata_feed.storage.file import File
 
 
 class RowFilter:

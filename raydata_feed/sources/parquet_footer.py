@@ -8,7 +8,7 @@ import pyarrow as pa
 from raydata_feed.columns.arrow import field_type, leaves
 from raydata_feed.columns.types import Binary, Text
 from raydata_feed.errors import SchemaError
-from raydata_feed.storage import File
+from raydata_feed.storage.file import File
 
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
 _SAMPLED_ROWS = 256

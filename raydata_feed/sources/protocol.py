@@ -1,12 +1,13 @@
 """The three kinds of source: with random access, in chunks, and as streams."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.fit import Declared
 from raydata_feed.columns.types import Array, Schema
+from raydata_feed.storage.file import File, each_of
 
 
 class Source:
@@ -17,10 +18,15 @@ class Source:
     num_rows: int | None = None
     id_range: int | None = None
     """Row ids run from 0 to this. None where an id encodes a chunk or shard and an index."""
+    files: Sequence[File] = ()
 
     def identity(self) -> object:
         """Plain data that tells this source's rows from others, wherever they are stored."""
         raise NotImplementedError
+
+    def content(self) -> object:
+        """Like `identity`, but it also changes when values do. It may take time."""
+        return self.identity(), [(file.path, file.modified) for file in self.files]
 
     def name_row(self, row_id: int) -> str:
         return f"row {row_id}"
@@ -32,6 +38,11 @@ class Source:
 
 class Indexed(Source):
     num_rows: int
+
+    @property
+    def nbytes(self) -> int:
+        """About how large all rows are."""
+        return 0
 
     def take(self, ids: Array) -> Block:
         raise NotImplementedError
@@ -51,6 +62,9 @@ class Chunked(Source):
 
     def read(self, chunk: int) -> Block:
         raise NotImplementedError
+
+    def read_each(self, chunks: Sequence[int]) -> Iterator[Block]:
+        return each_of(self.read, chunks, bool(self.files) and self.files[0].is_remote)
 
 
 class Streamed(Source):

@@ -21,7 +21,7 @@ from raydata_feed.columns.types import Dense, Schema, Sequence
 from raydata_feed.errors import ArgumentError, DataError
 from raydata_feed.plan.selection import INDEX_BITS
 from raydata_feed.sources.protocol import Chunked, Chunks, Source, Streamed
-from raydata_feed.storage import File
+from raydata_feed.storage.file import File
 
 CHUNK_BYTES = 2**20
 LONGEST_RECORD = 2**26
@@ -90,15 +90,15 @@ class _Text(Source):
     schema: Schema
 
     def __init__(self, files: list[File], form: Format, declared: Declared, encoding: str) -> None:
-        self._files, self._form, self._types, self._encoding = files, form, declared, encoding
+        self.files, self._form, self._types, self._encoding = files, form, declared, encoding
         self._learn()
 
     def __str__(self) -> str:
-        more = len(self._files) - 1
-        return f"{self._form.name}({self._files[0].path}" + (f" and {more} more)" if more else ")")
+        more = len(self.files) - 1
+        return f"{self._form.name}({self.files[0].path}" + (f" and {more} more)" if more else ")")
 
     def identity(self) -> object:
-        sizes = [(file.name, file.size) for file in self._files]
+        sizes = [(file.name, file.size) for file in self.files]
         return sizes, self._form.identity(), self._encoding, repr(self._types)
 
     def project(self, names: tuple[str, ...]) -> Self:
@@ -108,7 +108,7 @@ class _Text(Source):
 
     def _learn(self) -> None:
         firsts = []
-        for file in self._files:
+        for file in self.files:
             header, piece = next(self._pieces(file))
             firsts.append((header, piece, file))
             if piece.strip():
@@ -196,7 +196,7 @@ class _Ranges(_Text, Chunked):
 
     def _piece(self, chunk: int) -> tuple[File, bytes, bytes, int]:
         number, start, stop = self._ranges[chunk].tolist()
-        file = self._files[number]
+        file = self.files[number]
         with file.open() as handle:
             if not start:
                 data = handle.read_at(_line_start(handle, stop, file), 0)
@@ -218,10 +218,10 @@ class _Streams(_Text, Streamed):
 
     def name_row(self, row_id: int) -> str:
         shard, row = divmod(row_id, 2**INDEX_BITS)
-        return f"row {row} of {self._files[shard].path}"
+        return f"row {row} of {self.files[shard].path}"
 
     def open(self, shard: int) -> Iterator[dict[str, Any]]:
-        file, lines = self._files[shard], 0
+        file, lines = self.files[shard], 0
         for header, piece in self._pieces(file):
             yield self._columns(header, piece, file, (count_lines(header) + lines).__int__)
             lines += count_lines(piece)

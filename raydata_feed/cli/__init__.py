@@ -1,0 +1,1 @@
+"""The command `raydata-feed`: a thin adapter over the public API."""

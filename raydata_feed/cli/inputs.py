@@ -1,0 +1,135 @@
+"""The flags that say what to read, and the feed that they describe."""
+
+import argparse
+import inspect
+import re
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import raydata_feed as rf
+from raydata_feed.cli import spelling
+from raydata_feed.formats import fluid, manifest, mxnet
+from raydata_feed.storage.file import File
+from raydata_feed.storage.listing import CLUTTER, list_files
+
+READERS: dict[str, Callable[..., rf.Feed]] = {
+    "recordio": rf.read_recordio,
+    "parquet": rf.read_parquet,
+    "csv": rf.read_csv,
+    "jsonl": rf.read_jsonl,
+    "webdataset": rf.read_webdataset,
+    "files": rf.read_files,
+}
+_PACKED = r"(\.(gz|bz2|zst|lz4))?"
+_ENDINGS = {
+    "recordio": rf"(^|/){re.escape(manifest.NAME)}|\.(recordio|rec)",
+    "webdataset": rf"\.(tar{_PACKED}|tgz)",
+    "parquet": r"\.(parquet|parq|pq)",
+    "csv": rf"\.(csv|tsv|tab){_PACKED}",
+    "jsonl": rf"\.(jsonl|ndjson){_PACKED}",
+    "files": r"\.(jpe?g|png|gif|bmp|webp|tiff?|wav|flac|mp3|ogg|mp4)",
+}
+_MAGICS = {fluid.MAGIC: "recordio", mxnet.MAGIC: "recordio", b"PAR1": "parquet"}
+_PAIRS = ("schema", "fill_null", "rename")
+_NOT_GIVEN = argparse.SUPPRESS
+
+
+def add_record_flags(parser: Any) -> None:
+    """Those that `index` shares."""
+    parser.add_argument(
+        "--names",
+        type=spelling.names,
+        default=_NOT_GIVEN,
+        metavar="A,B",
+        help="the fields of a CSV file with no header, or of RecordIO with no manifest",
+    )
+    parser.add_argument(
+        "--schema",
+        type=spelling.declaration,
+        action="append",
+        default=_NOT_GIVEN,
+        metavar="NAME=TYPE",
+        help=f"a field's type, such as {spelling.TYPES}; may be repeated",
+    )
+    parser.add_argument(
+        "--records",
+        choices=("tensors", "bytes", "images"),
+        default=_NOT_GIVEN,
+        help="what foreign records hold, if the first one misleads",
+    )
+
+
+def add_input_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("reading", argument_default=_NOT_GIVEN)
+    add = group.add_argument
+    add("--from", dest="kind", choices=READERS, default=None, help="by default, from the names")
+    add("--columns", type=spelling.names, metavar="A,B", help="only these fields")
+    add_record_flags(group)
+    repeated: dict[str, Any] = {"action": "append"}
+    add("--fill-null", type=spelling.filling, metavar="NAME=VALUE", help="JSON or text", **repeated)
+    add("--encoding", help="of CSV or JSON Lines; by default utf-8")
+    add("--delimiter", type=spelling.character, help="of CSV: a character, or tab")
+    add("--quote", type=lambda t: None if t == "none" else t, help="of CSV: a character, or none")
+    add("--decimal", help="of CSV: the decimal mark")
+    add("--skip-rows", type=int, metavar="N", help="of CSV: lines above the header")
+    add("--header", action="store_true", help="of CSV: the first row is one, however it looks")
+    add("--multiline", action="store_true", help="of CSV: values hold line breaks")
+    add(
+        "--label",
+        nargs="?",
+        const=True,
+        type=_label,
+        metavar="name|A,B",
+        help="of files: add a label from each one's folder",
+    )
+    add("--extensions", type=spelling.names, metavar="A,B", help="of files: only those ending so")
+    add("--rename", type=spelling.pair, metavar="EXT=NAME", help="of tar archives", **repeated)
+
+
+def _label(text: str) -> Any:
+    return text if text == "name" else spelling.names(text)
+
+
+def options_of(args: argparse.Namespace, kind: str) -> dict[str, Any]:
+    """The reading flags that were given, as arguments of that kind's reader."""
+    known = {name for read in READERS.values() for name in inspect.signature(read).parameters}
+    given = {name: value for name, value in vars(args).items() if name in known - {"paths"}}
+    for name in given.keys() - inspect.signature(READERS[kind]).parameters.keys():
+        raise rf.ArgumentError(f"--{name.replace('_', '-')} does not apply to {kind} input")
+    return {name: dict(value) if name in _PAIRS else value for name, value in given.items()}
+
+
+def find_input(args: argparse.Namespace) -> tuple[str, list[File]]:
+    """The kind of the input, and the files that its paths hold."""
+    files = list_files(args.paths, skip=CLUTTER)
+    if args.kind:
+        return args.kind, files
+    if "label" in args or "extensions" in args:
+        return "files", files
+    kinds = Counter(filter(None, map(_kind_by_name, files)))
+    # Tables of labels or statistics often lie beside shards and archives.
+    for kind in ("recordio", "webdataset"):
+        if kinds[kind]:
+            return kind, files
+    if len(kinds) == 1:
+        return next(iter(kinds)), files
+    if kinds:
+        raise rf.ArgumentError(
+            f"the input mixes {' and '.join(kinds)}; pick some of its files with a pattern, or "
+            "pass --from"
+        )
+    data = [file for file in files if not file.name.rpartition("/")[2].startswith("_")] or files
+    with data[0].open() as handle:
+        if found := _MAGICS.get(handle.read(4)):
+            return found, files
+    if manifest.unfinished_name("") in data[0].name:
+        raise rf.DataError(f"{args.paths[0]} has only the files of a job that has not finished")
+    raise rf.ArgumentError(
+        f"cannot tell the format of {data[0].path}; pass --from with one of {', '.join(READERS)}"
+    )
+
+
+def _kind_by_name(file: File) -> str | None:
+    path = file.path.lower()
+    return next((kind for kind, end in _ENDINGS.items() if re.search(rf"(?:{end})$", path)), None)

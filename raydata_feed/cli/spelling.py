@@ -1,0 +1,97 @@
+"""Python's options as flags: reading types and values, and rewording the library's advice."""
+
+import argparse
+import ast
+import json
+import re
+import shlex
+from typing import Any
+
+import raydata_feed as rf
+
+TYPES = "int32, text, binary, 'dense(float32, (3, 8))' or 'sequence(int32)'"
+_MAKERS: dict[str, Any] = {n: getattr(rf, n) for n in ("dense", "sequence", "text", "binary")}
+_FLAGS = (
+    "columns|names|schema|fill_null|delimiter|quote|skip_rows|header|multiline|decimal|encoding"
+    "|records|label|extensions|rename|overwrite"
+)
+_STRING = r'"(?:[^"\\]|\\.)*"'
+_ADVICE = re.compile(
+    rf"""(?<![\w'"/=.-])({_FLAGS})=(?:\{{({_STRING}): ([^{{}}]*)\}}"""
+    rf"""|(\[[^\]]*\]|{_STRING}|'[^']*'|None|True|\d+\b)|(?![\w/]))"""
+)
+
+
+def names(text: str) -> list[str]:
+    return text.split(",")
+
+
+def character(text: str) -> str:
+    return "\t" if text in ("\\t", "tab") else text
+
+
+def pair(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    return name, value
+
+
+def filling(text: str) -> tuple[str, Any]:
+    """The value is JSON, or else text."""
+    name, value = pair(text)
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        return name, value
+
+
+def declaration(text: str) -> tuple[str, Any]:
+    name, equals, spelt = text.rpartition("=")
+    try:
+        kind = _built(ast.parse(spelt.strip() if equals else "", mode="eval").body)
+        return name, rf.dense(kind) if isinstance(kind, str) else kind
+    except (SyntaxError, ValueError, TypeError, KeyError, RecursionError):
+        message = f"{text!r} is not NAME=TYPE, with a type such as {TYPES}"
+        raise argparse.ArgumentTypeError(message) from None
+
+
+def _built(node: ast.expr) -> Any:
+    """Only the four functions that make types are ever called."""
+    match node:
+        case ast.Call(ast.Name(name) | ast.Attribute(ast.Name("rf"), name), arguments, []):
+            return _MAKERS[name](*map(_built, arguments))
+        case ast.Name(name):
+            return _MAKERS[name]() if name in _MAKERS else name
+    return ast.literal_eval(node)
+
+
+def spelt(kind: object) -> str:
+    """A field type as `--schema` takes it."""
+    text = re.sub(r'rf\.|"(?=\w+")|(?<=\w)"|\(\)', "", repr(kind))
+    return re.sub(r"^dense\((\w+)\)$", r"\1", text)
+
+
+def with_flags(message: str) -> str:
+    """`skip_rows=1` as `--skip-rows 1`, and so on."""
+    return _ADVICE.sub(_as_flag, message)
+
+
+def _as_flag(found: re.Match[str]) -> str:
+    option, key, keyed, literal = found.groups()
+    flag = "--" + option.replace("_", "-")
+    try:
+        if key:
+            return f"{flag} {shlex.quote(f'{json.loads(key)}={keyed}')}"
+        value = ast.literal_eval(literal or "True")
+    except (ValueError, SyntaxError):
+        return found[0]
+    if value is True:
+        return flag
+    text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+    return f"{flag} " + shlex.quote({"None": "none", "\t": "tab"}.get(text, text))
+
+
+def printable(text: str) -> str:
+    """One line, in which nothing from a file or its name can act on a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -1,0 +1,76 @@
+"""Columns as the tensors of a record: how our own shards hold rows."""
+
+import numpy as np
+
+from raydata_feed.columns.cast import Misfit, checked_text
+from raydata_feed.columns.column import Column, Columns, Nested
+from raydata_feed.columns.types import Array, Dense, FieldType, Schema, Sequence, Text
+from raydata_feed.formats.damage import Bytes, Damage
+from raydata_feed.formats.tensors import CODES, Tensor, parse_record, record_parts
+
+_X87_BYTES = 10 if np.finfo(np.longdouble).nmant == 63 else None
+"""How much of a long double is its value, where the rest is whatever lay in memory."""
+
+
+def encode_columns(columns: Columns) -> list[Bytes]:
+    """The parts of a record with a tensor for each column."""
+    return record_parts([_tensor_of(column) for column in columns.values()])
+
+
+def decode_columns(record: memoryview, stored: Schema, wanted: Schema) -> Columns:
+    tensors = parse_record(record)
+    if len(tensors) != len(stored):
+        raise Damage(f"a record has {len(tensors)} tensors for {len(stored)} fields")
+    by_name = dict(zip(stored, tensors, strict=True))
+    return {name: _column_of(name, by_name[name], stored[name]) for name in wanted}
+
+
+def _stored_as(dtype: np.dtype) -> tuple[np.dtype, tuple[int, ...]]:
+    """A type that Paddle has for the same bits, and the further axis that a value then takes."""
+    if dtype in CODES and dtype != np.uint64:
+        return dtype, ()
+    if dtype.kind in "umM":
+        return np.dtype(f"i{dtype.itemsize}"), ()
+    if dtype.char in "FD":
+        return np.dtype(dtype.char.lower()), (2,)
+    return np.dtype(np.uint8), (dtype.itemsize,)
+
+
+def _tensor_of(column: Column) -> Tensor:
+    lod = []
+    while isinstance(column, Nested):
+        lod.append(column.offsets)
+        column = column.items
+    dtype, axis = _stored_as(column.dtype)
+    array = np.ascontiguousarray(column).reshape(-1).view(dtype)
+    if column.dtype.char in "gG" and _X87_BYTES:
+        array = array.copy()
+        array.reshape(-1, np.dtype(np.longdouble).itemsize)[:, _X87_BYTES:] = 0
+    return Tensor(array.reshape(*column.shape, *axis), lod)
+
+
+def _column_of(name: str, tensor: Tensor, kind: FieldType) -> Column:
+    array, lod = tensor
+    if isinstance(kind, Dense) and not lod:
+        dtype, axis = _stored_as(kind.dtype)
+        if array.ndim and (array.dtype, array.shape[1:]) == (dtype, (*kind.shape, *axis)):
+            return aligned(array.reshape(-1).view(kind.dtype)).reshape(len(array), *kind.shape)
+    elif isinstance(kind, Sequence) and lod:
+        return Nested("sequence", lod[0], _column_of(name, Tensor(array, lod[1:]), kind.item))
+    elif not isinstance(kind, Dense) and (len(lod), array.ndim, array.dtype) == (
+        1,
+        1,
+        np.dtype("u1"),
+    ):
+        if not isinstance(kind, Text):
+            return Nested("binary", lod[0], array)
+        try:
+            return checked_text(Nested("text", lod[0], array))
+        except Misfit:
+            raise Damage(f"field {name!r} has text that is not UTF-8") from None
+    raise Damage(f"the tensor of field {name!r} is not of the type that the manifest gives")
+
+
+def aligned(array: Array) -> Array:
+    """A record has no padding, but Arrow and torch expect each number at a multiple of its size."""
+    return array if array.flags.aligned else array.copy()

@@ -1,0 +1,209 @@
+"""The manifest: a data set's fields, its shards and the index of their chunks."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from raydata_feed.columns import types
+from raydata_feed.columns.types import Array, Dense, FieldType, Sequence, Text
+from raydata_feed.errors import DataError
+from raydata_feed.formats.damage import LARGEST_CHUNK
+from raydata_feed.formats.files import DIALECTS, PADDLE
+from raydata_feed.formats.layouts import BYTES, IMAGES, KINDS, MOST_EMPTY_ROWS, Layout
+from raydata_feed.formats.tensors import MOST_DIMS, MOST_LEVELS
+from raydata_feed.storage.file import File
+
+NAME = "manifest.json"
+VERSION = 1
+LARGEST_MANIFEST = 2**30
+
+_FORMAT = "raydata_feed"
+JOB = r"[0-9a-f]{12}"
+SHARD_NAME = re.compile(rf"part-\d{{5,}}-({JOB})\.recordio")
+
+
+def shard_name(number: int, job: str) -> str:
+    return f"part-{number:05}-{job}.recordio"
+
+
+def unfinished_name(job: str) -> str:
+    """A file of this name says that the job's shards are in no manifest, or soon will not be."""
+    return f"_unfinished-{job}"
+
+
+class ForeignManifestError(DataError):
+    """The file is another program's, or a later release's, and must be left alone."""
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    name: str
+    dialect: str
+    chunks: Array
+    """For each chunk in turn: its size, CRC32, rows and decoded size."""
+
+    @classmethod
+    def of(cls, name: str, chunks: list[Any], dialect: str = PADDLE) -> "Shard":
+        return cls(name, dialect, np.array(chunks, np.int64).reshape(-1, 4))
+
+    @property
+    def size(self) -> int:
+        return int(self.chunks[:, 0].sum())
+
+    @property
+    def rows(self) -> int:
+        return int(self.chunks[:, 2].sum())
+
+    def to_json(self) -> dict[str, Any]:
+        return {"name": self.name, "dialect": self.dialect, "chunks": self.chunks.tolist()}
+
+    @classmethod
+    def from_json(cls, entry: Any) -> "Shard":
+        name, dialect, chunks = entry["name"], entry["dialect"], np.array(entry["chunks"])
+        if not is_inside(name):
+            raise ValueError(f"the shard {name!r} does not lie inside the manifest's folder")
+        if chunks.size and (chunks.dtype != np.int64 or chunks.shape[1:] != (4,)):
+            raise ValueError(f"the chunks of {name!r} are not lists of four whole numbers")
+        shard = cls.of(name, chunks.tolist(), dialect)
+        sizes, _, rows, nbytes = shard.chunks.T
+        is_vast = np.maximum(sizes, nbytes) > 2 * LARGEST_CHUNK
+        is_vast |= rows > np.maximum(nbytes, MOST_EMPTY_ROWS)
+        if dialect not in DIALECTS or (shard.chunks < 0).any() or is_vast.any():
+            raise ValueError(f"{name!r} has an unknown dialect, or a chunk of an impossible size")
+        return shard
+
+
+@dataclass(frozen=True, eq=False)
+class Manifest:
+    layout: Layout
+    shards: list[Shard]
+    job: str | None
+    """Which job wrote the shards. None for files that were only indexed, and so are not ours."""
+
+    @property
+    def num_rows(self) -> int:
+        return sum(shard.rows for shard in self.shards)
+
+    @cached_property
+    def by_name(self) -> dict[str, Shard]:
+        return {shard.name: shard for shard in self.shards}
+
+    def encode(self) -> bytes:
+        fields = [{"name": n, **_type_to_json(kind)} for n, kind in self.layout.schema.items()]
+        return sealed(
+            {
+                "format": _FORMAT,
+                "version": VERSION,
+                "job": self.job,
+                "records": self.layout.kind,
+                "num_rows": self.num_rows,
+                "fields": fields,
+                "shards": [shard.to_json() for shard in self.shards],
+            }
+        )
+
+
+def read_manifest(file: File) -> Manifest:
+    if file.size > LARGEST_MANIFEST:
+        raise ForeignManifestError(f"{file.path} is over the limit of {LARGEST_MANIFEST:,} bytes")
+    data = file.read()
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        if f'"{_FORMAT}"'.encode() in data[:64]:
+            raise DataError(f"{file.path} is cut or damaged: {error}") from None
+        document = None
+    if not isinstance(document, dict) or document.get("format") != _FORMAT:
+        raise ForeignManifestError(f"{file.path} is not a manifest of raydata_feed, or is damaged")
+    if type(version := document.get("version")) is int and version > VERSION:
+        raise ForeignManifestError(
+            f"{file.path} has format version {version}, but this release reads up to version "
+            f"{VERSION}; upgrade raydata_feed"
+        )
+    try:
+        manifest = _from_json(document)
+        check_seal(document)
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise DataError(f"{file.path} is damaged: {problem}") from None
+    return manifest
+
+
+def is_inside(name: Any) -> bool:
+    """Whether a path stays below its folder, on any system."""
+    if not isinstance(name, str) or re.search(r"[\\\0]|^\w:", name):
+        return False
+    return not {"", ".", ".."} & set(name.split("/"))
+
+
+def sealed(document: dict[str, Any]) -> bytes:
+    """JSON with a checksum, and a line for each key and each item of a list."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, list) and value:
+            return "[\n" + ",\n".join(f"    {json.dumps(item)}" for item in value) + "\n  ]"
+        return json.dumps(value)
+
+    pairs = {**document, "checksum": _checksum(document)}.items()
+    return (
+        "{\n" + ",\n".join(f'  "{key}": {text(value)}' for key, value in pairs) + "\n}\n"
+    ).encode()
+
+
+def check_seal(document: dict[str, Any]) -> None:
+    if document["checksum"] != _checksum(document):
+        raise ValueError("its checksum does not match its content")
+
+
+def _checksum(document: dict[str, Any]) -> str:
+    """Of the values, so that a change of line ends or indentation is no damage."""
+    content = {key: value for key, value in document.items() if key != "checksum"}
+    text = json.dumps(content, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _from_json(document: dict[str, Any]) -> Manifest:
+    kind, job, fields = document["records"], document["job"], document["fields"]
+    schema = {field["name"]: _type_from_json(field, MOST_LEVELS) for field in fields}
+    manifest = Manifest(Layout(kind, schema), list(map(Shard.from_json, document["shards"])), job)
+    count = {BYTES: 1, IMAGES: 2}.get(kind, len(fields))
+    checks = {
+        "version": document["version"] == VERSION,
+        "records": kind in KINDS,
+        "job": job is None or re.fullmatch(JOB, job),
+        "fields": len(schema) == count and all(isinstance(name, str) for name in schema),
+        "shards": len(manifest.by_name) == len(manifest.shards),
+        "num_rows": document["num_rows"] == manifest.num_rows and (schema or not manifest.num_rows),
+    }
+    for key, holds in checks.items():
+        if not holds:
+            raise ValueError(f"its {key!r} cannot be right")
+    return manifest
+
+
+def _type_to_json(kind: FieldType) -> dict[str, Any]:
+    if isinstance(kind, Dense):
+        return {"type": "dense", "dtype": kind.dtype.name, "shape": list(kind.shape)}
+    if isinstance(kind, Sequence):
+        return {"type": "sequence", "item": _type_to_json(kind.item)}
+    return {"type": "text" if isinstance(kind, Text) else "binary"}
+
+
+def _type_from_json(entry: Any, levels: int) -> FieldType:
+    match entry:
+        case {"type": "dense", "dtype": str(dtype), "shape": list(shape)} if len(
+            shape
+        ) < MOST_DIMS and re.fullmatch(r"[a-z]{3,}\d*(\[\w+\])?", dtype):
+            return types.dense(dtype, shape)
+        case {"type": "sequence", "item": item} if levels:
+            return Sequence(_type_from_json(item, levels - 1))
+        case {"type": "text"}:
+            return types.text()
+        case {"type": "binary"}:
+            return types.binary()
+    raise ValueError(f"{repr(entry)[:80]} is no field type that this release knows")

@@ -1,0 +1,112 @@
+"""`read_files`: a row for each file."""
+
+import copy
+import hashlib
+import posixpath
+from typing import Any, Self
+
+import numpy as np
+
+from raydata_feed.columns.block import Block
+from raydata_feed.columns.build import build
+from raydata_feed.columns.column import Columns, Nested, cut, offsets_of, take, values_of
+from raydata_feed.columns.fit import Declared, fit_columns, schema_of_columns, wanted_fields
+from raydata_feed.columns.types import Array, Binary, Schema, Text
+from raydata_feed.errors import ArgumentError, ArgumentTypeError, DataError
+from raydata_feed.sources.protocol import Indexed
+from raydata_feed.storage.file import File, each_of, is_remote
+
+LARGEST_FILE = 2**30
+
+
+class WholeFiles(Indexed):
+    """The listing is kept as columns, which readers share, since it may have millions of files."""
+
+    schema: Schema
+
+    def __init__(
+        self, files: list[File], columns: tuple[str, ...] | None, label: Any, declared: Declared
+    ) -> None:
+        self._filesystems = list({id(f.filesystem): f.filesystem for f in files}.values())
+        numbers = {id(filesystem): n for n, filesystem in enumerate(self._filesystems)}
+        self._homes = np.array([numbers[id(file.filesystem)] for file in files], np.int32)
+        self._paths = build([file.path for file in files], Text())
+        self._sizes = np.array([file.size for file in files], np.int64)
+        self._listed: Columns = {"path": build([file.name for file in files], Text())}
+        if label is not None and label is not False:
+            self._listed["label"] = _labels(files, label)
+        self.num_rows = self.id_range = len(files)
+        types: Schema = {"path": Text(), "data": Binary()}
+        types |= schema_of_columns(self._listed, Declared(), "read_files")
+        declared.require_in(types, "read_files")
+        self.schema = {
+            n: declared.types.get(n, types[n]) for n in wanted_fields(columns, types, "read_files")
+        }
+        if "data" in self.schema and (largest := files[self._sizes.argmax()]).size > LARGEST_FILE:
+            raise DataError(f"{largest.path} is over the limit of {LARGEST_FILE:,} bytes for a row")
+        self._shown = files[0].path[: -len(files[0].name)] or files[0].path
+        self._identity = _digest([(f.name, f.size) for f in files], label, self.schema)
+        self._content = _digest([(file.path, file.modified) for file in files])
+
+    def __str__(self) -> str:
+        return f"read_files({self._shown})"
+
+    @property
+    def nbytes(self) -> int:
+        listed = sum(column.nbytes for column in self._listed.values())
+        return listed + int(self._sizes.sum()) * ("data" in self.schema)
+
+    def identity(self) -> object:
+        return self._identity
+
+    def content(self) -> object:
+        return self._identity, self._content
+
+    def name_row(self, row_id: int) -> str:
+        return f"row {row_id} ({values_of(cut(self._paths, row_id, row_id + 1))[0]})"
+
+    def project(self, names: tuple[str, ...]) -> Self:
+        narrow = copy.copy(self)
+        narrow.schema = {name: self.schema[name] for name in names}
+        return narrow
+
+    def take(self, ids: Array) -> Block:
+        columns = {
+            name: self._data(ids) if name == "data" else take(self._listed[name], ids)
+            for name in self.schema
+        }
+        fitted = fit_columns(columns, self.schema, Declared(), lambda row: self.name_row(ids[row]))
+        return Block(fitted, ids)
+
+    def _data(self, ids: Array) -> Nested:
+        paths, sizes = values_of(take(self._paths, ids)), self._sizes[ids]
+        files = [
+            File(self._filesystems[home], path, size, "")
+            for home, path, size in zip(
+                self._homes[ids].tolist(), paths, sizes.tolist(), strict=True
+            )
+        ]
+        data = b"".join(each_of(File.read, files, any(map(is_remote, self._filesystems))))
+        return Nested("binary", offsets_of(sizes), np.frombuffer(data, np.uint8))
+
+
+def _labels(files: list[File], label: Any) -> Any:
+    folders = [posixpath.basename(posixpath.dirname(file.path)) for file in files]
+    if isinstance(label, str) and label == "name":
+        return build(folders, Text())
+    classes = sorted(set(folders)) if label is True else label
+    if not isinstance(classes, list | tuple) or not all(isinstance(c, str) for c in classes):
+        raise ArgumentTypeError(
+            f'label must be True, "name" or a list of folder names, not {repr(label)[:60]}'
+        )
+    numbers = {name: number for number, name in enumerate(classes)}
+    if len(numbers) < len(classes):
+        raise ArgumentError("label names a folder twice")
+    for file, folder in zip(files, folders, strict=True):
+        if folder not in numbers:
+            raise ArgumentError(f"{file.path} lies in a folder {folder!r}, which label= lacks")
+    return np.array([numbers[folder] for folder in folders], np.int64)
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(ascii(values).encode()).hexdigest()

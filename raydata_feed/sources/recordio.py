@@ -1,0 +1,179 @@
+"""`read_recordio`: a chunk of the source for each chunk of the files."""
+
+import copy
+import hashlib
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from raydata_feed.columns.block import Block, join
+from raydata_feed.columns.column import offsets_of
+from raydata_feed.columns.fit import Declared, declaration, fit_columns, wanted_fields
+from raydata_feed.columns.types import Array, Schema
+from raydata_feed.errors import ArgumentError, DataError, SchemaError
+from raydata_feed.formats.damage import Damage, located
+from raydata_feed.formats.files import UNKNOWN, Extent, read_chunk
+from raydata_feed.formats.layouts import TENSORS, Layout, UnevenRows
+from raydata_feed.formats.manifest import NAME, Shard
+from raydata_feed.plan.selection import INDEX_BITS
+from raydata_feed.sources.protocol import Chunked, Chunks
+from raydata_feed.sources.recordio_catalog import Indexed, Scanned, scan
+from raydata_feed.sources.recordio_foreign import Foreign
+from raydata_feed.storage.file import File
+
+
+@dataclass(frozen=True, eq=False)
+class RecordFile:
+    file: File
+    dialect: str
+    layout: Layout
+    chunks: Array
+    """For each: the four numbers of its `Extent`, its rows if they are known, and its bytes."""
+
+    @classmethod
+    def of_shard(cls, file: File, shard: Shard, layout: Layout) -> "RecordFile":
+        sizes, crcs, rows, nbytes = shard.chunks.T
+        columns = offsets_of(sizes)[:-1], sizes, crcs, np.full_like(rows, UNKNOWN), rows, nbytes
+        return cls(file, shard.dialect, layout, np.stack(columns, axis=1))
+
+    @classmethod
+    def of_scan(cls, scanned: Scanned, layout: Layout, growth: float) -> "RecordFile":
+        chunks = [
+            (*extent, UNKNOWN if layout.kind == TENSORS else extent.records, extent.size * growth)
+            for extent in scanned.extents
+        ]
+        return cls(scanned.file, scanned.dialect, layout, np.array(chunks, np.int64).reshape(-1, 6))
+
+    def read(self, handle: Any, number: int, wanted: Schema) -> tuple[Block, Extent, int]:
+        """A chunk's rows with ids from 0, where it truly lies, and the size of its records."""
+        *where, expected, _ = self.chunks[number].tolist()
+        records, extent = read_chunk(self.file, handle, self.dialect, Extent(*where))
+        blocks, rows = [], 0
+
+        def name_row(row: int) -> str:
+            return f"row {rows + row} of the chunk at offset {extent.offset} of {self.file.path}"
+
+        with located(self.file.path, extent.offset):
+            try:
+                for columns in self.layout.parts(records, wanted):
+                    ids = np.arange(rows, rows + len(next(iter(columns.values()))))
+                    blocks.append(Block(fit_columns(columns, wanted, Declared(), name_row), ids))
+                    rows += len(ids)
+            except UnevenRows as uneven:
+                raise SchemaError(
+                    f"at {name_row(0)}, {uneven}; pick those that agree with columns=, or read "
+                    'whole records with records="bytes"'
+                ) from None
+            if expected not in (UNKNOWN, rows):
+                raise Damage(f"the chunk has {rows:,} rows, where {expected:,} are expected")
+        return join(blocks), extent, sum(map(len, records))
+
+
+class RecordIO(Chunked):
+    schema: Schema
+
+    def __init__(
+        self,
+        found: list[Indexed | File],
+        columns: tuple[str, ...] | None,
+        foreign: Foreign,
+    ) -> None:
+        self._parts, layouts = _record_files(found, foreign)
+        self._shown = next(iter(layouts))
+        self.files = [part.file for part in self._parts]
+        self.schema = _common_schema(layouts, columns, foreign.declared)
+        tables = [part.chunks for part in self._parts]
+        table = np.concatenate([np.zeros((0, 6), np.int64), *tables])
+        self._first_chunks = offsets_of(list(map(len, tables)))
+        rows, nbytes = table[:, 4], table[:, 5]
+        if (rows == UNKNOWN).any():
+            bounds = np.arange(len(table) + 1) << INDEX_BITS
+        else:
+            bounds = offsets_of(rows)
+            self.num_rows = self.id_range = int(bounds[-1])
+        self.chunks = Chunks(bounds[:-1], bounds[1:], nbytes)
+        # Sizes and checksums, and no names: the same rows written again get shards of other names.
+        digest = hashlib.sha256(table.astype("<i8").tobytes()).hexdigest()
+        self._identity = digest, [(name, repr(kind)) for name, kind in self.schema.items()]
+
+    def __str__(self) -> str:
+        return f"read_recordio({self._shown})"
+
+    def identity(self) -> object:
+        return self._identity
+
+    def name_row(self, row_id: int) -> str:
+        chunk = int(np.searchsorted(self.chunks.stop_ids, row_id, "right"))
+        return f"row {row_id} (in {self._locate(chunk)[0].file.path})"
+
+    def project(self, names: tuple[str, ...]) -> Self:
+        narrow = copy.copy(self)
+        narrow.schema = {name: self.schema[name] for name in names}
+        return narrow
+
+    def read(self, chunk: int) -> Block:
+        part, number = self._locate(chunk)
+        with part.file.open() as handle:
+            block = part.read(handle, number, self.schema)[0]
+        return Block(block.columns, block.ids + self.chunks.first_ids[chunk])
+
+    def _locate(self, chunk: int) -> tuple[RecordFile, int]:
+        number = int(np.searchsorted(self._first_chunks, chunk, "right")) - 1
+        return self._parts[number], chunk - int(self._first_chunks[number])
+
+
+def _record_files(
+    found: list[Indexed | File], foreign: Foreign
+) -> tuple[list[RecordFile], dict[str, Layout]]:
+    """The files in order; and each layout, by the path of a folder or file that has it."""
+    loose = [item for item in found if isinstance(item, File)]
+    names = foreign.names
+    if 0 < len(loose) < len(found) and not names and not foreign.declared:
+        raise DataError(
+            f"{loose[0].path} is in no {NAME}, unlike the files beside it; name the data sets' "
+            "folders in a list, or pass names= if it holds the same fields"
+        )
+    scanned = list(scan(loose))
+    guessed, growth = foreign.layout(scanned) if loose else (None, 1.0)
+    parts, layouts, remaining = [], {}, iter(scanned)
+    for item in found:
+        if isinstance(item, Indexed):
+            layout = layouts[item.folder.path] = item.manifest.layout
+            if names and set(names) != set(layout.schema):
+                raise ArgumentError(
+                    f"{item.folder / NAME} names the fields {list(layout.schema)} already; leave "
+                    "names= out, and pick fields with columns="
+                )
+            parts += [RecordFile.of_shard(item.file_of(s), s, layout) for s in item.shards]
+        elif guessed:
+            layouts[loose[0].path] = guessed
+            parts.append(RecordFile.of_scan(next(remaining), guessed, growth))
+    return parts, layouts
+
+
+def _common_schema(
+    layouts: dict[str, Layout], columns: tuple[str, ...] | None, declared: Declared
+) -> Schema:
+    # A feed that made no row may have left a data set with no field.
+    schemas = {path: layout.schema for path, layout in layouts.items() if layout.schema}
+    if not schemas:
+        return dict(declared.types)
+    (first_path, first), *others = schemas.items()
+    declared.require_in(first, first_path)
+    wanted = wanted_fields(columns, first, first_path) if columns else list(first)
+    for path, schema in others:
+        for name in [*wanted, *(() if columns else schema)]:
+            if (name in first) != (name in schema):
+                has, lacks = (first_path, path) if name in first else (path, first_path)
+                raise SchemaError(
+                    f"field {name!r} is in {has} but not in {lacks}; read the fields that all "
+                    "have with columns="
+                )
+            if name not in declared.types and first[name] != schema[name]:
+                raise SchemaError(
+                    f"field {name!r} is {first[name]!r} in {first_path} but {schema[name]!r} in "
+                    f"{path}; declare a type that holds both, as in "
+                    + declaration(name, first[name])
+                )
+    return {name: declared.types.get(name, first[name]) for name in wanted}

@@ -1,0 +1,162 @@
+"""Which RecordIO files some paths mean, and what a manifest or their own headers tell of them."""
+
+import posixpath
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from raydata_feed.errors import DataError, FeedWarning
+from raydata_feed.formats import manifest as manifests
+from raydata_feed.formats.files import (
+    PADDLE,
+    Extent,
+    dialect_of,
+    mxnet_extents,
+    paddle_extents,
+)
+from raydata_feed.formats.manifest import SHARD_NAME, Manifest, Shard, read_manifest
+from raydata_feed.storage.file import File, each_of
+from raydata_feed.storage.folder import Folder
+from raydata_feed.storage.listing import Paths, list_files
+
+_BESIDE_RECORDS = (".idx", ".lst", "/property")
+"""What MXNet's tools and face data sets keep beside a `.rec`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Indexed:
+    """Shards of one manifest."""
+
+    folder: Folder
+    manifest: Manifest
+    shards: list[Shard]
+    found: dict[str, File]
+    """The folder's files."""
+
+    def file_of(self, shard: Shard) -> File:
+        listed = f"{self.folder / manifests.NAME} lists"
+        if (file := self.found.get(shard.name)) is None:
+            raise DataError(f"{self.folder / shard.name} is missing, though {listed} it")
+        if file.size != shard.size:
+            raise DataError(
+                f"{file.path} ends at offset {file.size}, but {listed} {shard.size:,} bytes; it is "
+                "cut, or was swapped for another file"
+            )
+        return file
+
+
+@dataclass(frozen=True, eq=False)
+class Scanned:
+    """A file with no manifest."""
+
+    file: File
+    dialect: str
+    extents: list[Extent]
+
+
+def find_recordio(paths: Paths, filesystem: Any) -> list[Indexed | File]:
+    """Data sets, shards picked from one, and files that no manifest names, in the paths' order."""
+    found: list[Indexed | File] = []
+    beside: dict[str, Indexed | None] = {}
+    for path in paths if isinstance(paths, list | tuple) and paths else [paths]:
+        files = record_files(path, filesystem)
+        roots = {posixpath.dirname(f.path) for f in files if _is_manifest(f)}
+        for file in files:
+            if _is_manifest(file) and not roots & set(_folders_above(file.path)[1:]):
+                found.append(_warned(_data_set(file), files))
+            elif not roots & set(_folders_above(file.path)):
+                found.append(_as_shard(file, beside) or file)
+    return found
+
+
+def record_files(paths: Paths, filesystem: Any) -> list[File]:
+    files = list_files(paths, filesystem)
+    return [file for file in files if not file.path.endswith(_BESIDE_RECORDS)] or files
+
+
+def scan(files: list[File]) -> Iterator[Scanned]:
+    return each_of(scanned, files, any(file.is_remote for file in files))
+
+
+def scanned(file: File) -> Scanned:
+    with file.open() as handle:
+        dialect = dialect_of(file, handle)
+        is_paddle = dialect == PADDLE
+        extents = list(paddle_extents(file, handle)) if is_paddle else mxnet_extents(file)
+    return Scanned(file, dialect, extents)
+
+
+def _is_manifest(file: File) -> bool:
+    return posixpath.basename(file.path) == manifests.NAME
+
+
+def _folders_above(path: str) -> list[str]:
+    """The nearest first."""
+    parts = path.split("/")
+    return ["/".join(parts[:depth]) for depth in range(len(parts) - 1, -1, -1)]
+
+
+def _data_set(listed: File) -> Indexed:
+    folder = Folder(listed.filesystem, posixpath.dirname(listed.path))
+    file = listed
+    while True:
+        try:
+            manifest = read_manifest(file)
+            found = folder.files(recursive=any("/" in shard.name for shard in manifest.shards))
+        except DataError:
+            if (now := folder.find(manifests.NAME)) is None or _is_same(now, file):
+                raise
+        else:
+            if (now := found.get(manifests.NAME)) is None or _is_same(now, file):
+                return Indexed(folder, manifest, manifest.shards, found)
+        file = now  # A job replaced the data set just now.
+
+
+def _is_same(file: File, other: File) -> bool:
+    return (file.size, file.modified) == (other.size, other.modified)
+
+
+def _warned(data: Indexed, files: list[File]) -> Indexed:
+    if data.manifest.job is None:
+        named = {data.folder / name for name in (manifests.NAME, *(s.name for s in data.shards))}
+        kinds = {posixpath.splitext(shard.name)[1] for shard in data.shards}
+        for file in files:
+            is_alike = posixpath.splitext(file.path)[1] in kinds
+            if is_alike and file.path.startswith(data.folder / "") and file.path not in named:
+                warnings.warn(
+                    f"{file.path} is not read, since {data.folder / manifests.NAME} does not list "
+                    "it; to add it, index the folder again",
+                    FeedWarning,
+                    stacklevel=5,
+                )
+                break
+    return data
+
+
+def _as_shard(file: File, beside: dict[str, Indexed | None]) -> Indexed | None:
+    """A file that was named by itself still has the names and checksums of the manifest beside."""
+    path, name = posixpath.split(file.path)
+    folder = Folder(file.filesystem, path)
+    if path not in beside:
+        listed = folder.find(manifests.NAME)
+        try:
+            beside[path] = _data_set(listed) if listed else None
+        except manifests.ForeignManifestError:
+            if SHARD_NAME.fullmatch(name):
+                raise
+            beside[path] = None
+    if (data := beside[path]) and (shard := data.manifest.by_name.get(name)):
+        return Indexed(folder, data.manifest, [shard], data.found)
+    refuse_unfinished(file)
+    return None
+
+
+def refuse_unfinished(file: File) -> None:
+    path, name = posixpath.split(file.path)
+    ours = SHARD_NAME.fullmatch(name)
+    if ours and Folder(file.filesystem, path).find(manifests.unfinished_name(ours[1])):
+        raise DataError(
+            f"{file.path} belongs to a job that has not finished, so to no data set yet; wait for "
+            "the job, or run it again"
+        )

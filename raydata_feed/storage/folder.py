@@ -1,0 +1,137 @@
+"""`Folder`: a place where files are written, so that each appears whole or not at all."""
+
+import contextlib
+import os
+import posixpath
+import re
+import secrets
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from raydata_feed.errors import StorageError
+from raydata_feed.storage.file import File, is_remote
+from raydata_feed.storage.listing import info_of, infos_in, naming_failures, resolve
+from raydata_feed.storage.retries import retrying
+
+T = TypeVar("T")
+
+_OBJECT_STORES = ("s3", "gcs", "abfs")
+_TEMPORARY = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp")
+
+
+def final_name(name: str) -> str:
+    """What a temporary file was to be called. Any other name stays as it is."""
+    return found[1] if (found := _TEMPORARY.fullmatch(name)) else name
+
+
+@dataclass(frozen=True)
+class Folder:
+    filesystem: Any
+    path: str
+
+    @classmethod
+    def of(cls, given: Any, filesystem: Any) -> "Folder":
+        return cls(*resolve(given, filesystem))
+
+    @classmethod
+    def around(cls, given: Any, filesystem: Any) -> tuple["Folder", str]:
+        """The folder of a file, and the file's name."""
+        filesystem, path = resolve(given, filesystem)
+        return cls(filesystem, posixpath.dirname(path)), posixpath.basename(path)
+
+    def __truediv__(self, name: str) -> str:
+        return posixpath.join(self.path, name)
+
+    @property
+    def is_remote(self) -> bool:
+        return is_remote(self.filesystem)
+
+    def make(self) -> None:
+        with naming_failures(self.path, "made"):
+            if info_of(self.filesystem, self.path).is_file:
+                raise StorageError(f"{self.path} is a file, where a folder is needed")
+            if self.filesystem.type_name not in _OBJECT_STORES:
+                retrying(lambda: self.filesystem.create_dir(self.path))
+
+    def files(self, recursive: bool = False) -> dict[str, File]:
+        """By their path below the folder."""
+        with naming_failures(self.path, "listed"):
+            infos = [i for i in infos_in(self.filesystem, self.path, recursive) if i.is_file]
+            names = [info.path[len(self.path) :].lstrip("/") for info in infos]
+        files = (File.of(self.filesystem, info) for info in infos)
+        return {name: replace(file, name=name) for name, file in zip(names, files, strict=True)}
+
+    def find(self, name: str) -> File | None:
+        with naming_failures(self / name, "looked up"):
+            info = info_of(self.filesystem, self / name)
+        return replace(File.of(self.filesystem, info), name=name) if info.is_file else None
+
+    def file(self, name: str, size: int) -> File:
+        return File(self.filesystem, self / name, size, name)
+
+    def delete(self, name: str) -> None:
+        with naming_failures(self / name, "deleted"), contextlib.suppress(FileNotFoundError):
+            retrying(lambda: self.filesystem.delete_file(self / name))
+
+    def put(self, name: str, data: bytes, durable: bool = False) -> None:
+        """With `durable`, it is on the disk before it appears."""
+        self._write(name, lambda stream: stream.write(data), durable)
+
+    def write(self, name: str, fill: Callable[[Any], T]) -> T:
+        """`fill(stream)` runs again after a failure that may pass.
+
+        On an object store, a `fill` that raises leaves its bytes so far under the name: pyarrow
+        cannot abandon an upload, and renaming would copy the file.
+        """
+        return self._write(name, fill, durable=False)
+
+    @contextlib.contextmanager
+    def create(self, name: str) -> Iterator[Any]:
+        """A stream for a file that appears when the block ends, unless it raises."""
+        with contextlib.ExitStack() as stack:
+            with naming_failures(self / name, "written"):
+                stream = stack.enter_context(self._renamed_at_end(name, durable=False))
+            yield stream
+            with naming_failures(self / name, "written"):
+                stack.close()
+
+    def sync(self, names: Iterable[str]) -> None:
+        """Have these local files, and the folder's entries, outlast a loss of power."""
+        if self.is_remote or os.name != "posix":
+            return
+        for path in [*(self / name for name in names), self.path]:
+            with naming_failures(path, "written"):
+                descriptor = os.open(path, os.O_RDONLY)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+
+    def _write(self, name: str, fill: Callable[[Any], T], durable: bool) -> T:
+        def attempt() -> T:
+            is_direct = self.filesystem.type_name in _OBJECT_STORES
+            with self._open(name) if is_direct else self._renamed_at_end(name, durable) as stream:
+                return fill(stream)
+
+        with naming_failures(self / name, "written"):
+            return retrying(attempt)
+
+    def _open(self, name: str) -> Any:
+        return self.filesystem.open_output_stream(self / name, compression=None)
+
+    @contextlib.contextmanager
+    def _renamed_at_end(self, name: str, durable: bool) -> Iterator[Any]:
+        temporary = f".{name}.{secrets.token_hex(4)}.tmp"
+        try:
+            with self._open(temporary) as stream:
+                yield stream
+            if durable:
+                self.sync([temporary])
+            self.filesystem.move(self / temporary, self / name)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                self.filesystem.delete_file(self / temporary)
+            raise
+        if durable:
+            self.sync([])

@@ -1,0 +1,191 @@
+"""From paths, folders, globs and URLs to files."""
+
+import contextlib
+import fnmatch
+import os
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+import pyarrow as pa
+
+from raydata_feed.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    FeedError,
+    PathNotFoundError,
+    StorageError,
+)
+from raydata_feed.storage.file import File
+from raydata_feed.storage.retries import retrying
+
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Sequence[PathLike]
+
+_WILDCARD = re.compile(r"[*?\[]")
+_NUMBERS = re.compile(r"\{(\d{1,7})\.\.(\d{1,7})\}")
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s:]*:\S*@")
+
+CLUTTER = re.compile(
+    r"\..*|.*\.crc|.*_\$folder\$|(README|LICEN[CS]E)(\.\w+)?|_SUCCESS|__MACOSX|Thumbs\.db"
+    r"|[Dd]esktop\.ini"
+)
+"""The names that Hadoop, desktops, editors and people leave beside data."""
+_NOT_A_TABLE = re.compile(rf"{CLUTTER.pattern}|_[^=]*")
+"""Spark's and our own working files too. `_key=value` is a Hive partition."""
+
+
+def list_files(
+    paths: Paths, filesystem: Any = None, skip: re.Pattern[str] = _NOT_A_TABLE
+) -> list[File]:
+    """The files of a path, folder, glob or URL, sorted; or of each item of a list in turn."""
+    given = list(paths) if isinstance(paths, list | tuple) else [paths]
+    if not given:
+        raise ArgumentError("the list of paths is empty")
+    found = [_expand(path, filesystem, skip) for path in given]
+    depth = _common_depth([root.split("/") for root, _ in found])
+    return [
+        replace(file, name="/".join(file.path.split("/")[depth:]) or file.name)
+        for _, files in found
+        for file in files
+    ]
+
+
+def one_file(path: PathLike, filesystem: Any) -> File:
+    filesystem, path = resolve(path, filesystem)
+    with naming_failures(path, "looked up"):
+        info = info_of(filesystem, path)
+    if not info.is_file:
+        raise PathNotFoundError(f"{path} does not exist, or is not a file")
+    return File.of(filesystem, info)
+
+
+def below_common_folder(paths: list[str]) -> list[str]:
+    parts = [path.split("/") for path in paths]
+    depth = _common_depth([names[:-1] for names in parts])
+    return ["/".join(names[depth:]) for names in parts]
+
+
+def resolve(given: Any, filesystem: Any) -> tuple[Any, str]:
+    """The file system of a path or URL, and the path there."""
+    from pyarrow import fs
+
+    if not isinstance(given, str | os.PathLike):
+        raise ArgumentTypeError(f"a path must be a str or a Path, not {given!r}")
+    if not isinstance(filesystem, fs.FileSystem | None):
+        raise ArgumentTypeError(f"filesystem must be a pyarrow.fs.FileSystem, not {filesystem!r}")
+    path = os.fspath(given)
+    if filesystem is not None and filesystem.type_name != "local":
+        return filesystem, path.rpartition("://")[2].rstrip("/")
+    if "://" in path:
+        with naming_failures(path, "opened"):
+            filesystem, path = retrying(lambda: fs.FileSystem.from_uri(path))
+        return filesystem, path.rstrip("/")
+    if not path:
+        raise ArgumentError("the path is empty")
+    # Absolute, since a reader has a working folder of its own.
+    path = os.path.abspath(os.path.expanduser(path)).replace(os.sep, "/")
+    return filesystem or fs.LocalFileSystem(), path
+
+
+def like_given(given: PathLike, filesystem: Any, path: str) -> str:
+    """A resolved path as a URL with the scheme and settings of `given`, if that is one."""
+    url = urlsplit(os.fspath(given))
+    if filesystem is not None or "://" not in os.fspath(given):
+        return path
+    # Object stores count the bucket to the path, and other file systems leave the host out.
+    below = path if path.startswith("/") else "/" + path.partition("/")[2]
+    return f"{url.scheme}://{url.netloc}{quote(below)}" + f"?{url.query}" * bool(url.query)
+
+
+def info_of(filesystem: Any, path: str) -> Any:
+    return retrying(lambda: filesystem.get_file_info(path))
+
+
+def infos_in(filesystem: Any, folder: str, recursive: bool = False) -> list[Any]:
+    from pyarrow import fs
+
+    selector = fs.FileSelector(folder or "/", allow_not_found=True, recursive=recursive)
+    return list(retrying(lambda: filesystem.get_file_info(selector)))
+
+
+@contextlib.contextmanager
+def naming_failures(path: str, verb: str) -> Iterator[None]:
+    try:
+        yield
+    except FeedError:
+        raise
+    except (OSError, UnicodeError, pa.ArrowException) as error:
+        message = f"{path} cannot be {verb}: {error}"
+        failure = StorageError(_CREDENTIALS.sub("", message))
+        failure.errno = getattr(error, "errno", None)
+        raise failure from None if _CREDENTIALS.search(message) else error
+
+
+def _common_depth(folders: list[list[str]]) -> int:
+    return len(list(takewhile(lambda names: len(set(names)) == 1, zip(*folders, strict=False))))
+
+
+def _expand(given: Any, filesystem: Any, skip: re.Pattern[str]) -> tuple[str, list[File]]:
+    """The folder that `given` starts from, and its files."""
+    filesystem, path = resolve(given, filesystem)
+    with naming_failures(path, "listed"):
+        root, infos = _Lister(filesystem, skip).find(path)
+        by_path = {info.path: info for info in infos}
+    if not infos:
+        raise PathNotFoundError(f"no data file is in or matches {path}")
+    return root, [File.of(filesystem, by_path[path]) for path in sorted(by_path)]
+
+
+@dataclass(frozen=True)
+class _Lister:
+    filesystem: Any
+    skip: re.Pattern[str]
+
+    def find(self, path: str) -> tuple[str, list[Any]]:
+        from pyarrow import fs
+
+        info = info_of(self.filesystem, path)
+        if info.type == fs.FileType.File:
+            return posixpath.dirname(path), [info]
+        if info.type == fs.FileType.Directory:
+            return path, self._walk(path)
+        if not (open_part := _NUMBERS.search(path) or _WILDCARD.search(path)):
+            raise PathNotFoundError(f"{path} does not exist")
+        root = path[: open_part.start()].rpartition("/")[0]
+        if open_part.re is _WILDCARD:
+            return root, self._glob(root, path[len(root) :].strip("/").split("/"))
+        first, last = open_part.groups()
+        before, after = path[: open_part.start()], path[open_part.end() :]
+        numbers = range(int(first), int(last) + 1)
+        paths = (f"{before}{number:0{len(first)}}{after}" for number in numbers)
+        return root, [info for path in paths for info in self.find(path)[1]]
+
+    def _children(self, folder: str, recursive: bool = False) -> list[Any]:
+        return [
+            info
+            for info in infos_in(self.filesystem, folder, recursive)
+            if not any(map(self.skip.fullmatch, info.path[len(folder) :].split("/")))
+        ]
+
+    def _walk(self, folder: str) -> list[Any]:
+        return [info for info in self._children(folder, recursive=True) if info.is_file]
+
+    def _glob(self, folder: str, parts: list[str]) -> list[Any]:
+        if not parts:
+            return self._walk(folder)
+        pattern, *rest = parts
+        found = self._glob(folder, rest) if pattern == "**" else []
+        for child in self._children(folder):
+            if pattern == "**":
+                found += self._glob(child.path, parts) if rest and not child.is_file else []
+            elif fnmatch.fnmatchcase(child.base_name, pattern):
+                if not child.is_file:
+                    found += self._glob(child.path, rest)
+                elif not rest:
+                    found.append(child)
+        return found

@@ -1,0 +1,41 @@
+"""Trying again when storage fails in a way that may pass."""
+
+import errno
+import random
+import re
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from raydata_feed.errors import FeedError
+
+T = TypeVar("T")
+
+PAUSES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
+"""The seconds before each further try. A store's own client has tried a few times by then."""
+
+_ERRNOS = {errno.EAGAIN, errno.ESTALE, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH}
+# pyarrow gives the failures of object stores no class and no errno, only their client's words.
+_WORDS = re.compile(
+    r"AWS Error (NETWORK_CONNECTION|INTERNAL_FAILURE|SERVICE_UNAVAILABLE|SLOW_DOWN|THROTTLING"
+    r"|REQUEST_TIMEOUT|UNKNOWN \(HTTP status (408|429|5\d\d)\))"
+    r"|cloud::Status\((UNAVAILABLE|INTERNAL|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED)"
+)
+
+
+def retrying(action: Callable[[], T]) -> T:
+    for pause in PAUSES:
+        try:
+            return action()
+        except OSError as error:
+            if isinstance(error, FeedError) or not _may_pass(error):
+                raise
+        # Apart, so that readers do not come back all at once; and not from the user's generator.
+        time.sleep(pause * random.SystemRandom().uniform(0.75, 1.25))
+    return action()
+
+
+def _may_pass(error: OSError) -> bool:
+    if isinstance(error, ConnectionError | TimeoutError) or error.errno in _ERRNOS:
+        return True
+    return bool(_WORDS.search(str(error)))

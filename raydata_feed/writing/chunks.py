@@ -1,0 +1,48 @@
+"""Rows into the chunks of a file, at places that depend on the rows alone."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from raydata_feed.columns.block import Block, join
+from raydata_feed.columns.column import Columns
+from raydata_feed.errors import DataError
+from raydata_feed.formats import fluid
+from raydata_feed.formats.columns import encode_columns
+
+CHUNK_BYTES = 2**20
+"""Small enough for a shuffle's window to hold hundreds, and to be coded within the CPU's cache."""
+LARGEST_ROW = 2**30
+
+
+def cut_chunks(
+    blocks: Iterable[Block], name_row: Callable[[int], str], nbytes: int
+) -> Iterator[Block]:
+    """A chunk ends with the row that brings it to `nbytes`."""
+    held: list[Block] = []
+    room = nbytes
+    for block in blocks:
+        bounds, start = block.byte_bounds(), 0
+        if bounds[-1] > LARGEST_ROW and (sizes := np.diff(bounds)).max() > LARGEST_ROW + 2**16:
+            row = name_row(int(block.ids[sizes.argmax()]))
+            raise DataError(f"{row} has {sizes.max():,} bytes; the limit is {LARGEST_ROW:,}")
+        while (stop := int(np.searchsorted(bounds, bounds[start] + room))) <= len(block):
+            yield join([*held, block.cut(start, stop)])
+            held, room, start = [], nbytes, stop
+        if start < len(block):
+            held.append(block.cut(start, len(block)))
+            room -= int(bounds[-1] - bounds[start])
+    if held:
+        yield join(held)
+
+
+def write_chunk(stream: Any, columns: Columns, compressor: str) -> tuple[int, int, int, int]:
+    """One chunk of one record. Returns its entry in the index."""
+    record = encode_columns(columns)
+    header, body = fluid.encode_chunk([record], compressor)
+    stream.write(header)
+    stream.write(body)
+    size = len(header) + len(body)
+    rows = len(next(iter(columns.values())))
+    return size, fluid.parse_header(header, size).crc, rows, sum(map(len, record))

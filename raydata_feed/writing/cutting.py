@@ -1,0 +1,114 @@
+"""The last cutter of a job that writes: runs into files, at places that no timing affects."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from raydata_feed.columns.types import Array
+from raydata_feed.engine.cursor import Cursor
+from raydata_feed.engine.cutting import inputs_of, passed, priority_of
+from raydata_feed.engine.flow import Ahead, Cutter, EpochEnd, Pending
+from raydata_feed.engine.jobs import Job
+from raydata_feed.engine.tasks import Gather
+from raydata_feed.plan.position import Position
+from raydata_feed.plan.runs import Run, places_after
+from raydata_feed.sources.protocol import Indexed
+from raydata_feed.steps.protocol import READERS
+from raydata_feed.writing.receipts import Receipt, Series
+from raydata_feed.writing.tasks import Filler, Write
+
+SHARD_BYTES = 32 * 2**20
+"""Each writer's next file waits in the object store, so this is also its share of the memory."""
+_MOST_ROWS = 2**20
+_GATHERED_BYTES = 4 * 2**20
+
+
+@dataclass(frozen=True)
+class FileCutter:
+    """Yields the handle of each file's receipt, in a tuple; or the receipt, if it is `finished`."""
+
+    series: Series
+    fill: Filler
+    rows_per_file: int | None
+    basis: str
+    finished: Mapping[int, Receipt]
+    on_made: Callable[[int], None]
+    """Told of rows as they come out of the stages."""
+
+    def __call__(self, cursor: Cursor, upstream: Ahead) -> Cutter:
+        start, workers = cursor.start, cursor.common.board.pools[READERS].size
+        unfinished: list[Job] = []
+        for held in self._files(cursor, upstream):
+            if held is None:
+                yield None
+                continue
+            runs, nbytes = held
+            rows = sum(map(len, runs))
+            window, place = (int(at[0]) for at in places_after(runs, np.array([rows])))
+            end, kept = Position(0, start.step + 1, window, place), self.finished.get(start.step)
+            if kept and (kept.start, kept.end, kept.shard.rows) == (start, end, rows):
+                yield Pending((), partial(self.finished.get, start.step))
+            else:
+                at_once = max(1, rows * _GATHERED_BYTES // nbytes)
+                source = Gather.of(cursor.facts, runs)
+                task = Write(self.series, self.fill, source, at_once, start, end, self.basis)
+                job = Job(task, priority_of(runs[0], len(cursor.program.stages)), inputs_of(runs))
+                unfinished.append(cursor.post(job))
+                yield Pending((job,), partial(_handle, job))
+            start = end
+            del held, runs
+            while len(unfinished := [job for job in unfinished if not job.done]) > workers:
+                yield None
+        yield EpochEnd(0)
+
+    def _files(self, cursor: Cursor, upstream: Ahead) -> Iterator[tuple[list[Run], int] | None]:
+        """The runs of each file and about their size, or None while it waits for more."""
+        most_rows = self.rows_per_file or _MOST_ROWS
+        most_bytes = 2**62 if self.rows_per_file else SHARD_BYTES
+        held: list[Run] = []
+        rows = nbytes = 0
+        while not isinstance(run := (yield from upstream.pop()), EpochEnd):
+            run = run[passed(run, cursor.start) :]
+            self.on_made(len(run))
+            while len(run):
+                count, size = _fitting(run[: most_rows - rows], most_bytes - nbytes, cursor)
+                held.append(run[:count])
+                run, rows, nbytes = run[count:], rows + count, nbytes + size
+                if rows == most_rows or nbytes >= most_bytes:
+                    yield held, nbytes
+                    held, rows, nbytes = [], 0, 0
+        if held:
+            yield held, nbytes
+
+
+def _handle(job: Job) -> tuple[object]:
+    return (job.handle,)
+
+
+def _fitting(run: Run, room: int, cursor: Cursor) -> tuple[int, int]:
+    """How many of the run's rows it takes to fill `room` bytes, and their size."""
+    weights = _weights(run, cursor)
+    if isinstance(weights, int):
+        count = min(len(run), -(-room // weights))
+        return count, count * weights
+    sizes = np.cumsum(weights, dtype=np.int64)
+    count = min(len(run), int(np.searchsorted(sizes, room)) + 1)
+    return count, int(sizes[count - 1])
+
+
+def _weights(run: Run, cursor: Cursor) -> int | Array:
+    """The bytes of each row, or their mean over rows that no timing has chosen.
+
+    A stage's blocks follow timing, so it weighs each row unless all are equal. The blocks that a
+    source loads do not.
+    """
+    summaries = [job.summary for job in run.blocks]
+    if summaries and summaries[0].weights is not None:
+        return summaries[0].weights[run.index[0] : run.index[-1] + 1]  # type: ignore[no-any-return]
+    if summaries:
+        return max(sum(s.nbytes for s in summaries) // sum(s.rows for s in summaries), 1)
+    source = cursor.program.recipe.source
+    assert isinstance(source, Indexed)
+    return source.nbytes // source.num_rows + 8

@@ -1,0 +1,88 @@
+"""`write_parquet`: the way out, for tools that read no RecordIO."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raydata_feed.columns.arrow import to_arrow
+from raydata_feed.columns.block import Block
+from raydata_feed.columns.cast import empty
+from raydata_feed.engine.chunks import check_shuffle
+from raydata_feed.engine.compiler import compile_recipe
+from raydata_feed.engine.probe import final_schema
+from raydata_feed.engine.recipe import Recipe
+from raydata_feed.engine.scheduler import DEFAULT_BUDGET, Route
+from raydata_feed.errors import FeedWarning, PathExistsError, SchemaError
+from raydata_feed.plan.batches import Batching
+from raydata_feed.plan.position import Position
+from raydata_feed.runtime.starting import host_starter
+from raydata_feed.storage.folder import Folder
+from raydata_feed.storage.listing import PathLike, like_given, naming_failures
+from raydata_feed.writing.chunks import cut_chunks
+from raydata_feed.writing.passes import Passes
+from raydata_feed.writing.progress import progress_bar
+from raydata_feed.writing.written import Written
+
+_ROW_GROUP_BYTES = 8 * 2**20
+_STEP_ROWS = 32
+"""Blocks hold whole steps, so this is the fewest rows that are fetched at once."""
+
+
+def write_parquet(
+    recipe: Recipe,
+    path: PathLike,
+    filesystem: Any,
+    overwrite: bool,
+    workers: tuple[int | None, float | None],
+    progress: bool | None,
+) -> Written:
+    if warning := check_shuffle(recipe):
+        warnings.warn(warning, FeedWarning, stacklevel=3)
+    folder, name = Folder.around(path, filesystem)
+    if folder.find(name) and not overwrite:
+        raise PathExistsError(f"{folder / name} exists; pass overwrite=True to replace it")
+    if Folder(folder.filesystem, folder / name).files():
+        raise PathExistsError(f"{folder / name} is a folder; name a file, such as one in it")
+    program = compile_recipe(replace(recipe, batching=Batching(_STEP_ROWS)))
+    start_host = host_starter(program, *workers, DEFAULT_BUDGET)
+    folder.make()
+    host, rows = start_host(), 0
+    try:
+        passes = Passes(host)
+        fields = final_schema(program, passes.facts())
+        schema = pa.schema({name: to_arrow(empty(kind)).type for name, kind in fields.items()})
+        blocks: Iterator[Block] = (
+            host.fetch(delivery.handle, None) for delivery in passes.results(Route(), Position())
+        )
+        with (
+            folder.create(name) as stream,
+            _writer(stream, schema) as writer,
+            progress_bar(progress, "writing", recipe.num_rows) as bar,
+        ):
+            for group in cut_chunks(blocks, recipe.source.name_row, _ROW_GROUP_BYTES):
+                table = pa.Table.from_arrays(
+                    list(map(to_arrow, group.columns.values())), schema=schema
+                )
+                with naming_failures(folder / name, "written"):
+                    writer.write_table(table)
+                rows += len(group)
+                bar.update(len(group))
+            with naming_failures(folder / name, "written"):
+                writer.close()
+        skipped = sum(host.report().skipped.values())
+    finally:
+        host.close()
+    file = folder.find(name)
+    shown = like_given(path, filesystem, folder / name)
+    return Written(rows, [shown], file.size if file else 0, skipped_rows=skipped)
+
+
+def _writer(stream: Any, schema: Any) -> Any:
+    try:
+        return pq.ParquetWriter(stream, schema, write_page_checksum=True)
+    except pa.ArrowException as error:
+        raise SchemaError(f"Parquet cannot hold one of the fields: {error}") from None

@@ -1,0 +1,121 @@
+"""The driver's side of writing: it runs the rows into a series of files, and sees only receipts."""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from raydata_feed.engine.context import Facts
+from raydata_feed.engine.cursor import Cursor
+from raydata_feed.engine.flow import Cutter, EpochEnd, Pending
+from raydata_feed.engine.hosts import Host
+from raydata_feed.engine.jobs import BlockLostError, Job
+from raydata_feed.engine.scheduler import Route
+from raydata_feed.errors import FeedWarning
+from raydata_feed.plan.batches import Share
+from raydata_feed.plan.position import Position
+from raydata_feed.writing.cutting import FileCutter
+from raydata_feed.writing.receipts import Receipt, Series
+from raydata_feed.writing.tasks import Check, Filler
+
+_MOST_LOSSES = 3
+_log = logging.getLogger("raydata_feed")
+
+
+class Passes:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._told: set[str] = set()
+
+    def facts(self) -> Facts:
+        (facts,) = self.results(Route(_probe, stop_stage=0, last=None), Position())
+        return facts  # type: ignore[no-any-return]
+
+    def finished(self, series: Series, basis: str) -> dict[int, Receipt]:
+        """The files of an earlier run that are sound, by number. The workers read them through."""
+        receipts = [receipt for receipt in series.receipts() if receipt.basis == basis]
+        route = Route(partial(_checks, series, receipts), stop_stage=0, last=None)
+        is_sound = list(self.results(route, Position())) if receipts else []
+        return {r.start.step: r for r, sound in zip(receipts, is_sound, strict=True) if sound}
+
+    def write(
+        self,
+        route: Route,
+        series: Series,
+        fill: Filler,
+        rows_per_file: int | None,
+        basis: str,
+        finished: dict[int, Receipt],
+        make_bar: Callable[..., Any],
+    ) -> list[Receipt]:
+        """Reading starts after the finished files with which the series begins."""
+        receipts: list[Receipt] = []
+        start, losses = Position(), 0
+        while (kept := finished.get(len(receipts))) and kept.start == start:
+            receipts.append(kept)
+            start = kept.end
+        # Slow steps may take minutes to fill a file, so the bar follows them where there are any.
+        is_staged = bool(
+            self._host.scheduler.common.program.stages[route.first_stage : route.stop_stage]
+        )
+        with make_bar(initial=sum(receipt.shard.rows for receipt in receipts)) as bar:
+            on_made = bar.update if is_staged else _ignore
+            route = replace(
+                route, last=FileCutter(series, fill, rows_per_file, basis, finished, on_made)
+            )
+            while True:
+                try:
+                    for result in self.results(route, start):
+                        is_kept = isinstance(result, Receipt)
+                        receipts.append(result if is_kept else self._host.fetch(result[0], None))
+                        start, losses = receipts[-1].end, 0
+                        bar.update(0 if is_staged else receipts[-1].shard.rows)
+                    return receipts
+                except BlockLostError:
+                    if (losses := losses + 1) > _MOST_LOSSES:
+                        raise
+                    self._host.forget_results()
+                    bar.update(sum(receipt.shard.rows for receipt in receipts) - bar.n)
+
+    def results(self, route: Route, start: Position) -> Iterator[Any]:
+        consumer = self._host.open(start, Share(), 0, None, replace(route, rereads=False))
+        try:
+            while not isinstance(result := self._host.next(consumer, 0, None), EpochEnd):
+                self._pass_on()
+                yield result
+            self._pass_on()
+        finally:
+            self._host.leave(consumer)
+
+    def _pass_on(self) -> None:
+        report = self._host.report()
+        for text in set(report.warnings) - self._told:
+            warnings.warn(text, FeedWarning, stacklevel=7)
+        if report.first_skip and report.first_skip not in self._told:
+            _log.warning("%s. Such rows are skipped, and counted.", report.first_skip)
+        self._told |= {*report.warnings, report.first_skip}
+
+
+def _ignore(rows: int) -> None:
+    pass
+
+
+def _probe(cursor: Cursor) -> Cutter:
+    yield from cursor.probe()
+    yield Pending((), lambda: cursor.facts)
+    yield EpochEnd(0)
+
+
+def _checks(series: Series, receipts: list[Receipt], cursor: Cursor) -> Cutter:
+    for receipt in receipts:
+        job = cursor.post(
+            Job(Check(series.folder, receipt.shard), priority=(0, receipt.start.step))
+        )
+        yield Pending((job,), partial(_is_sound, job))
+    yield EpochEnd(0)
+
+
+def _is_sound(job: Job) -> bool:
+    return job.summary.rows > 0

@@ -1,0 +1,74 @@
+"""Receipts: what a job records of each file that it finishes, so that a later run can keep it."""
+
+import json
+import re
+from dataclasses import dataclass
+
+from raydata_feed.errors import DataError
+from raydata_feed.formats.manifest import Shard, check_seal, sealed, shard_name, unfinished_name
+from raydata_feed.plan.position import Position
+from raydata_feed.storage.file import File, each_of
+from raydata_feed.storage.folder import Folder
+
+SHARDS, PILES = "shard", "pile"
+
+
+@dataclass(frozen=True, eq=False)
+class Receipt:
+    shard: Shard
+    start: Position
+    end: Position
+    """A position's step is the number of the file that starts there."""
+    basis: str
+    """What else must be equal for the file to be kept, of all that only running the job tells."""
+
+    def encode(self) -> bytes:
+        where = {"start": self.start._asdict(), "end": self.end._asdict()}
+        return sealed({"shard": self.shard.to_json(), **where, "basis": self.basis})
+
+
+@dataclass(frozen=True)
+class Series:
+    """The numbered files of one kind that a job writes."""
+
+    folder: Folder
+    job: str
+    kind: str
+    compressor: str
+    has_receipts: bool
+
+    def name(self, number: int) -> str:
+        return (
+            shard_name(number, self.job)
+            if self.kind == SHARDS
+            else self.working(f"{number}.recordio")
+        )
+
+    def working(self, ending: str) -> str:
+        return f"{unfinished_name(self.job)}.{self.kind}-{ending}"
+
+    def record(self, receipt: Receipt) -> None:
+        if self.has_receipts:
+            self.folder.put(self.working(f"{receipt.start.step}.json"), receipt.encode())
+
+    def receipts(self) -> list[Receipt]:
+        """Those whose file is there, at its size."""
+        found = self.folder.files() if self.has_receipts else {}
+        is_receipt = re.compile(re.escape(self.working("")) + r"\d+\.json").fullmatch
+        files = [file for name, file in found.items() if is_receipt(name)]
+        receipts = each_of(_read, files, self.folder.is_remote)
+        return [
+            receipt
+            for receipt in filter(None, receipts)
+            if (file := found.get(receipt.shard.name)) and file.size == receipt.shard.size
+        ]
+
+
+def _read(file: File) -> Receipt | None:
+    try:
+        document = json.loads(file.read())
+        check_seal(document)
+        start, end = Position(**document["start"]), Position(**document["end"])
+        return Receipt(Shard.from_json(document["shard"]), start, end, document["basis"])
+    except (DataError, ValueError, KeyError, TypeError):
+        return None

@@ -1,0 +1,175 @@
+"""A uniform order for more rows than memory holds.
+
+First the rows go to piles: files with a chunk for each of 256 buckets, into which a hash of its id
+puts each row. Then neighbouring buckets, read from all piles, make a window, which is shuffled as
+any other. A bucket too large for that is split again, by the next byte of the hash. Buckets drawn
+at random and a uniform order within each give a uniform order of the whole.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from raydata_feed.columns.block import Block, join
+from raydata_feed.columns.column import offsets_of
+from raydata_feed.columns.types import Array, Schema, dense
+from raydata_feed.engine.cursor import Cursor
+from raydata_feed.engine.flow import Cutter, EpochEnd, Pending, wait_for
+from raydata_feed.engine.jobs import Job
+from raydata_feed.engine.streaming import whole_window
+from raydata_feed.engine.tasks import Summary, Worker
+from raydata_feed.formats.columns import decode_columns
+from raydata_feed.formats.damage import located
+from raydata_feed.formats.files import Extent, paddle_records
+from raydata_feed.formats.manifest import Shard
+from raydata_feed.plan.keys import Use, key_of, keys_of
+from raydata_feed.plan.windows import Shuffle
+from raydata_feed.storage.file import each_of
+from raydata_feed.writing.chunks import write_chunk
+from raydata_feed.writing.receipts import Series
+
+_BUCKETS = 256
+_LEVELS = 7
+"""A window's number is the leading bytes of the hash that its buckets start at."""
+_IDS = "\0ids"
+_LOAD_BYTES = 16 * 2**20
+_SPLIT_BYTES = 32 * 2**20
+
+
+def into_buckets(
+    level: int, stream: Any, blocks: Iterable[Block], compressor: str, worker: Worker
+) -> list[Any]:
+    block = join(list(blocks))
+    keys = keys_of(key_of(Use.BUCKETS, worker.program.seed), block.ids)
+    buckets = (keys >> np.uint64(56 - 8 * level)).astype(np.uint8)
+    order = np.argsort(buckets, kind="stable")
+    index = []
+    for start, stop in pairwise(offsets_of(np.bincount(buckets, minlength=_BUCKETS))):
+        rows = block.take(order[start:stop])
+        columns = {_IDS: rows.ids, **rows.columns}
+        index.append(write_chunk(stream, columns, compressor) if len(rows) else (0, 0, 0, 0))
+    return index
+
+
+@dataclass(frozen=True, eq=False)
+class _Piece:
+    """Neighbouring buckets of one pile."""
+
+    name: str
+    file_size: int
+    offset: int
+    chunks: Array
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.chunks[:, 3].sum())
+
+
+@dataclass(frozen=True, eq=False)
+class _Unpile:
+    """Reads pieces. With `into`, it writes their rows to that pile of the next level."""
+
+    series: Series
+    schema: Schema
+    pieces: list[_Piece]
+    into: tuple[str, int] | None = None
+
+    def __str__(self) -> str:
+        return f"reading {self.series.folder / self.pieces[0].name} to shuffle it"
+
+    def run(self, worker: Worker, inputs: list[Block]) -> tuple[Any, Summary]:
+        folder = self.series.folder
+        block = join([b for bs in each_of(self._read, self.pieces, folder.is_remote) for b in bs])
+        if self.into is None:
+            return block, Summary(len(block), block.nbytes)
+        name, level = self.into
+        fill = partial(
+            into_buckets, level, blocks=[block], compressor=self.series.compressor, worker=worker
+        )
+        return None, Summary(found=Shard.of(name, folder.write(name, fill)))
+
+    def _read(self, piece: _Piece) -> list[Block]:
+        file, schema = (
+            self.series.folder.file(piece.name, piece.file_size),
+            {_IDS: dense("int64"), **self.schema},
+        )
+        with file.open() as handle:
+            data = memoryview(handle.read_at(int(piece.chunks[:, 0].sum()), piece.offset))
+        blocks, start = [], 0
+        for size, crc, _, _ in piece.chunks[piece.chunks[:, 0] > 0].tolist():
+            with located(file.path, piece.offset + start):
+                (record,) = paddle_records(data[start : start + size], Extent(0, size, crc))
+                columns: Any = decode_columns(record, schema, schema)
+            ids = columns.pop(_IDS)
+            blocks.append(Block(columns, ids))
+            start += size
+        return blocks
+
+
+@dataclass(frozen=True, eq=False)
+class PileWindows:
+    """The first cutter of the second pass."""
+
+    series: Series
+    schema: Schema
+    shuffle: Shuffle
+    piles: list[Shard]
+
+    def __call__(self, cursor: Cursor) -> Cutter:
+        yield from cursor.probe()
+        yield from self._windows(cursor, self.piles, 0, 0)
+        yield EpochEnd(0)
+
+    def _windows(self, cursor: Cursor, piles: list[Shard], level: int, base: int) -> Cutter:
+        totals = sum((pile.chunks for pile in piles), np.zeros((_BUCKETS, 4), np.int64))
+        width = _BUCKETS ** (_LEVELS - 1 - level)
+        for first, stop in _groups(totals[:, 3].tolist(), self.shuffle.window_bytes):
+            number, following = base + first * width, base + stop * width
+            _, _, rows, nbytes = totals[first:stop].sum(axis=0).tolist()
+            if not rows or following <= cursor.start.window:
+                continue
+            pieces = [
+                _piece(pile, first, stop) for pile in piles if pile.chunks[first:stop, 0].any()
+            ]
+            if nbytes > self.shuffle.window_bytes and rows > 1 and level + 1 < _LEVELS:
+                jobs = self._post(cursor, number, pieces, _SPLIT_BYTES, level + 1)
+                yield from wait_for(jobs)
+                yield from self._windows(
+                    cursor, [job.summary.found for job in jobs], level + 1, number
+                )
+            else:
+                jobs = self._post(cursor, number, pieces, _LOAD_BYTES, None)
+                order = self.shuffle.row_order(0, number, rows)
+                window = partial(whole_window, cursor, 0, number, following, jobs, order)
+                yield Pending(jobs, window, alone=True)
+
+    def _post(
+        self, cursor: Cursor, window: int, pieces: list[_Piece], most: int, level: int | None
+    ) -> tuple[Job, ...]:
+        jobs = []
+        for first, stop in _groups([piece.nbytes for piece in pieces], most):
+            name = self.series.working(f"{level}-{window}-{first}.recordio")
+            task = _Unpile(
+                self.series, self.schema, pieces[first:stop], (name, level) if level else None
+            )
+            jobs.append(cursor.post(Job(task, (0, window, -1))))
+        return tuple(jobs)
+
+
+def _piece(pile: Shard, first: int, stop: int) -> _Piece:
+    return _Piece(pile.name, pile.size, int(pile.chunks[:first, 0].sum()), pile.chunks[first:stop])
+
+
+def _groups(sizes: list[int], most: int) -> Iterator[tuple[int, int]]:
+    """Ranges of neighbours whose sizes add up to at most `most`, or that are one alone."""
+    first = total = 0
+    for number, size in enumerate(sizes):
+        if number > first and total + size > most:
+            yield first, number
+            first, total = number, 0
+        total += size
+    yield first, len(sizes)

@@ -1,0 +1,75 @@
+"""The tasks that write a file of a series, and that check one which an earlier run wrote."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from raydata_feed.columns.block import Block
+from raydata_feed.engine.tasks import Gather, Summary, Worker
+from raydata_feed.errors import DataError, PathNotFoundError
+from raydata_feed.formats.damage import located
+from raydata_feed.formats.files import Extent, paddle_records
+from raydata_feed.formats.manifest import Shard
+from raydata_feed.plan.position import Position
+from raydata_feed.storage.folder import Folder
+from raydata_feed.writing.chunks import CHUNK_BYTES, cut_chunks, write_chunk
+from raydata_feed.writing.receipts import Receipt, Series
+
+Filler = Callable[[Any, Iterable[Block], str, Worker], list[Any]]
+"""Writes rows to a stream with a compressor, and returns the index of the chunks."""
+
+
+def in_order(stream: Any, blocks: Iterable[Block], compressor: str, worker: Worker) -> list[Any]:
+    chunks = cut_chunks(blocks, worker.program.recipe.source.name_row, CHUNK_BYTES)
+    return [write_chunk(stream, chunk.columns, compressor) for chunk in chunks]
+
+
+@dataclass(frozen=True)
+class Write:
+    series: Series
+    fill: Filler
+    source: Gather
+    at_once: int
+    """How many rows to gather at a time."""
+    start: Position
+    end: Position
+    basis: str
+
+    def __str__(self) -> str:
+        return f"writing {self.series.folder / self.series.name(self.start.step)}"
+
+    def run(self, worker: Worker, inputs: list[Block]) -> tuple[Any, Summary]:
+        series, name = self.series, self.series.name(self.start.step)
+
+        def fill(stream: Any) -> Receipt:
+            blocks = self.source.pieces(self.at_once, worker.program, inputs)
+            shard = Shard.of(name, self.fill(stream, blocks, series.compressor, worker))
+            receipt = Receipt(shard, self.start, self.end, self.basis)
+            # Before the file appears, so that every finished file has one.
+            series.record(receipt)
+            return receipt
+
+        return series.folder.write(name, fill), Summary()
+
+
+@dataclass(frozen=True)
+class Check:
+    """Its summary has the shard's rows if every checksum matches, and else none."""
+
+    folder: Folder
+    shard: Shard
+
+    def __str__(self) -> str:
+        return f"checking {self.folder / self.shard.name}"
+
+    def run(self, worker: Worker, inputs: list[Block]) -> tuple[Any, Summary]:
+        file, offset = self.folder.file(self.shard.name, self.shard.size), 0
+        try:
+            with file.open() as handle, located(file.path, 0):
+                for size, crc, _, _ in self.shard.chunks[self.shard.chunks[:, 0] > 0].tolist():
+                    data = memoryview(handle.read_at(size, offset))
+                    paddle_records(data, Extent(offset, size, crc))
+                    offset += size
+        except (DataError, PathNotFoundError):
+            return None, Summary()
+        return None, Summary(self.shard.rows)
