@@ -99,6 +99,7 @@ def read_csv(
     delimiter: str | None = None,
     quote: str | None = AUTO,
     names: Names = None,
+    header: bool | None = None,
     skip_rows: int = 0,
     multiline: bool | None = None,
     decimal: str = ".",
@@ -114,6 +115,7 @@ def read_csv(
         quote: The quote character, or None if quotes are plain text. By default it is `"`, except
             in TSV that is not evidently quoted.
         names: The columns' names, for files with no header.
+        header: True if the first row is one although its names are numbers, such as years.
         skip_rows: Lines to pass over at the start of each file.
         multiline: Whether values hold line breaks; by default, whether those of the first MiB do.
             Such files are scanned once when the feed is built, to find where records start.
@@ -126,9 +128,16 @@ def read_csv(
             ("quote", AUTO),
         ):
             raise ArgumentError(f"{name} must be one ASCII character, not {mark!r}")
+    if header is not None and header is not (names is None):
+        raise ArgumentError(
+            "header may only be True, to confirm one; for a file with none pass names=, and to "
+            "replace one pass names= and skip_rows=1"
+        )
     dialect = Dialect(delimiter, quote, whole_number("skip_rows", skip_rows), multiline)
     declared = Declared.of(schema, fill_null)
-    form = Csv(dialect, _names("names", names), _names("columns", columns), decimal, declared)
+    form = Csv(
+        dialect, _names("names", names), _names("columns", columns), bool(header), decimal, declared
+    )
     return Feed(Recipe(text_source(list_files(paths, filesystem), form, declared, encoding)))
 
 

@@ -2,33 +2,31 @@
 
 import codecs
 import re
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from raydata_feed.columns.arrow import from_arrow, to_arrow
-from raydata_feed.columns.cast import empty
 from raydata_feed.columns.fit import Declared, declaration, schema_of_columns, wanted_fields
-from raydata_feed.columns.infer import infer
-from raydata_feed.columns.types import Array, Dense, FieldType, Schema, Text
+from raydata_feed.columns.types import Dense, Schema, Text
 from raydata_feed.errors import SchemaError
 from raydata_feed.sources.csv_dialect import Dialect
+from raydata_feed.sources.csv_types import (
+    NULLS,
+    NUMBER,
+    column_type,
+    matches,
+    may_hold_code,
+    refuse_codes,
+)
 from raydata_feed.sources.text import BadLine
 from raydata_feed.storage.file import File
 
-# Those of pyarrow, less the spellings of NaN, which is a float like any other.
-_NULLS = ["", "NA", "N/A", "n/a", "#N/A", "#NA", "NULL", "null", "None"]
-# Codes that parsing as a number would change: a leading zero, hexadecimal, or beyond int64.
-_CODE = r"^\s*(0\d+|0[xX]\w+)\s*$"
-_WHOLE = r"^\s*-?\d+\s*$"
-_NUMBER = r"^\s*[-+]?\d*\.?\d+([eE][-+]?\d+)?\s*$"
-_DECIMAL_COMMA = r"^\s*[-+]?[\d. ]+,[\d.,]+\s*$"
 _UNNAMED = "unnamed column "
-_OTHER_HEADER = (
-    "if a title stands above the header pass skip_rows=; else pick columns with columns=, or name "
-    "them with names= and skip_rows=1"
-)
+_OTHER_HEADER = "else pick columns with columns=, or name them with names= and skip_rows=1"
+_NO_HEADER = "if the file has no header pass names="
+_TRUE, _FALSE = ["True", "TRUE", "true"], ["False", "FALSE", "false"]
 
 
 class Csv:
@@ -39,11 +37,12 @@ class Csv:
         dialect: Dialect,
         names: tuple[str, ...] | None,
         columns: tuple[str, ...] | None,
+        header: bool,
         decimal: str,
         declared: Declared,
     ) -> None:
         self._dialect, self._names, self._columns = dialect, names, columns
-        self._decimal, self._declared = decimal, declared
+        self._is_sure, self._decimal, self._declared = header, decimal, declared
         self._types: dict[str, Any] = {}
         self._first = ""
 
@@ -74,7 +73,13 @@ class Csv:
         self._declared.require_in(_named(names), file.path)
         texts = self._read(names, piece, dict.fromkeys(wanted, pa.string()))
         inferred = self._read(names, piece, dict.fromkeys(wanted))
-        self._types = {n: self._type(n, inferred[n], texts[n], piece) for n in wanted}
+        self._types = {
+            n: column_type(
+                n, inferred[n].type, texts[n], self._declared, partial(self.line_of, piece)
+            )
+            for n in wanted
+        }
+        self._refuse_numbers_as_names(names)
         arrays = {name: pa.nulls(0, kind) for name, kind in self._types.items()}
         return schema_of_columns(arrays, self._declared, file.path)
 
@@ -87,7 +92,32 @@ class Csv:
                     f"field {name!r} is in {has} but not in {lacks}; read the fields that all "
                     "files have with columns="
                 )
-        return self._read(names, piece, self._types)
+        columns = self._read(names, piece, self._types)
+        numbers = self._guessed_numbers()
+        if numbers and may_hold_code(
+            piece, f"{self._dialect.delimiter}{self._dialect.quote or ''}"
+        ):
+            texts = self._read(names, piece, dict.fromkeys(numbers, pa.string()))
+            for name in numbers:
+                refuse_codes(name, self._types[name], texts[name], partial(self.line_of, piece))
+        return columns
+
+    def _guessed_numbers(self) -> list[str]:
+        guessed = {n: kind for n, kind in self._types.items() if n not in self._declared.types}
+        return [name for name, kind in guessed.items() if kind in (pa.int64(), pa.float64())]
+
+    def _refuse_numbers_as_names(self, names: list[str]) -> None:
+        """A file with no header would lose its first row. pandas numbers unnamed columns from 0."""
+        numbers = self._guessed_numbers()
+        unindexed = [name for name in names if name != "index"]
+        is_counted = unindexed == list(map(str, range(len(unindexed))))
+        is_named = self._is_sure or self._names or self._columns or self._declared or is_counted
+        if numbers and not is_named and all(re.fullmatch(NUMBER, name) for name in numbers):
+            raise BadLine(
+                -1,
+                f"names a column {numbers[0]}, a number; {_NO_HEADER}, or else header=True",
+                SchemaError,
+            )
 
     def _header_names(self, header: bytes) -> list[str]:
         if self._names is not None:
@@ -97,44 +127,9 @@ class Csv:
             names[0] = "index"  # As pandas and R write it.
         shown = [name for name in names if name and name in (self._columns or names)]
         if len(set(shown)) < len(shown):
-            raise BadLine(-1, f"has a repeated column name: {names}; {_OTHER_HEADER}", SchemaError)
+            advice = f"{_NO_HEADER}; {self._dialect.title_advice}; {_OTHER_HEADER}"
+            raise BadLine(-1, f"has a repeated column name: {names}; {advice}", SchemaError)
         return [name or f"{_UNNAMED}{number}" for number, name in enumerate(names)]
-
-    def _type(self, name: str, inferred: Any, texts: Any, piece: bytes) -> Any:
-        """The Arrow type to parse a column as."""
-        kind, declared = inferred.type, self._declared.types.get(name)
-        if declared is None and pa.types.is_null(kind):
-            declared = infer([], self._declared.fills.get(name, ""))
-        if declared is not None:
-            return _parsed_as(declared, kind)
-        is_null = _matches(texts, "^(" + "|".join(_NULLS) + ")$")
-        if pa.types.is_string(kind):
-            self._refuse_spoilt_numbers(name, texts, is_null, piece)
-        elif pa.types.is_integer(kind) or pa.types.is_floating(kind):
-            too_large = pa.types.is_floating(kind) and (_matches(texts, _WHOLE) | is_null).all()
-            if too_large or _matches(texts, _CODE).any():
-                return pa.string()
-        return kind
-
-    def _refuse_spoilt_numbers(self, name: str, texts: Any, is_null: Array, piece: bytes) -> None:
-        """A column of numbers must not turn into text for a decimal comma or a few stray cells."""
-        is_number = _matches(texts, _NUMBER)
-        is_other = ~is_number & ~is_null
-        if not is_other.any():
-            return
-        if (_matches(texts, _DECIMAL_COMMA) | ~is_other).all():
-            fix = 'pass decimal="," if that is a decimal comma'
-        elif is_number.sum() > 2 * is_other.sum():
-            fix = "mend it if the column is numbers"
-        else:
-            return
-        row = int(is_other.argmax())
-        raise BadLine(
-            self.line_of(piece, row),
-            f"has {texts[row].as_py()[:60]!r} in field {name!r}; {fix}, or read the column as text "
-            f"with {declaration(name, Text())}",
-            SchemaError,
-        )
 
     def _read(self, names: list[str], piece: bytes, types: dict[str, Any]) -> dict[str, Any]:
         from pyarrow import csv
@@ -146,10 +141,13 @@ class Csv:
         # A delimiter at the end of each line makes a column with no name, which must be empty.
         unnamed = [n for n in names if n.startswith(_UNNAMED)] if self._columns is None else []
         types = types | dict.fromkeys(unnamed, pa.string())
+        has_flags = Dense(np.dtype(bool)) in self._declared.types.values()
         convert = csv.ConvertOptions(
             column_types={name: kind for name, kind in types.items() if kind is not None},
             include_columns=list(types),
-            null_values=_NULLS,
+            null_values=NULLS,
+            true_values=_TRUE + ["1"] * has_flags,
+            false_values=_FALSE + ["0"] * has_flags,
             decimal_point=self._decimal,
             check_utf8=False,
         )
@@ -159,8 +157,9 @@ class Csv:
         except pa.ArrowInvalid as error:
             raise self._explained(str(error), names, piece) from None
         for name in unnamed:
-            if (filled := _matches(table[name], r"\S")).any():
-                problem = f"has a value in a column with no name in the header; {_OTHER_HEADER}"
+            if (filled := matches(table[name], r"\S")).any():
+                problem = "has a value in a column with no name in the header; "
+                problem += f"{self._dialect.title_advice}; {_OTHER_HEADER}"
                 raise BadLine(self.line_of(piece, int(filled.argmax())), problem, SchemaError)
         return dict(zip(table.schema.names, table.columns, strict=True))
 
@@ -170,12 +169,12 @@ class Csv:
         if counts := re.search(r"Expected (\d+) columns, got (\d+)", message):
             return BadLine(
                 line,
-                f"has {counts[2]} values, but the header has {counts[1]}: {names}; if a title "
-                f"stands above the header pass skip_rows=, and check {self._dialect}",
+                f"has {counts[2]} values, but the header has {counts[1]}: {names}; "
+                f"{self._dialect.title_advice}, or else check {self._dialect}",
             )
         if value := re.search(r"column #(\d+).*?'(.*)'", message, re.DOTALL):
             name = names[int(value[1])]
-            is_number = re.fullmatch(_NUMBER, value[2])
+            is_number = re.fullmatch(NUMBER, value[2]) and self._types[name] == pa.int64()
             wider = Dense(np.dtype(np.float64)) if is_number else Text()
             return BadLine(
                 line,
@@ -188,22 +187,3 @@ class Csv:
 
 def _named(names: list[str]) -> list[str]:
     return [name for name in names if not name.startswith(_UNNAMED)]
-
-
-def _matches(texts: Any, pattern: str) -> Array:
-    import pyarrow.compute as pc
-
-    return np.asarray(from_arrow(pc.match_substring_regex(texts, pattern)))
-
-
-def _parsed_as(declared: FieldType, inferred: Any) -> Any:
-    """The widest type of the declared kind, so that the cast to it can name what does not fit."""
-    if not isinstance(declared, Dense):
-        return pa.string()
-    if declared.dtype.kind in "fc" or (declared.dtype.kind in "iu" and inferred == pa.float64()):
-        return pa.uint64() if declared.dtype == np.uint64 else pa.float64()
-    if declared.dtype.kind in "iu":
-        return pa.uint64() if declared.dtype == np.uint64 else pa.int64()
-    if pa.types.is_temporal(inferred) and declared.dtype.kind in "mM":
-        return inferred
-    return to_arrow(empty(Dense(declared.dtype))).type

@@ -1,16 +1,16 @@
 """How a CSV file parts its records and values: the delimiter, the quote and the header's place."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
 import pyarrow as pa
 
+from raydata_feed.sources.csv_title import DELIMITERS, find_title
 from raydata_feed.sources.text import BadLine, count_lines
 
 AUTO = "auto"
-_DELIMITERS = ",\t;|"
 _TSV = re.compile(r".*\.(tsv|tab)(\.\w+)?", re.IGNORECASE)
 _LINE = rb"[^\r\n]*+(?:\r\n?|\n|\Z)"
 
@@ -23,6 +23,14 @@ class Dialect:
     quote: str | None
     skip_rows: int
     multiline: bool | None
+    title_lines: int = field(default=0, repr=False)
+    """The `skip_rows` that the start of the file seems to need, if it has a title."""
+    may_quote: bool = field(default=False, repr=False)
+    """Whether this is TSV whose start had no value that shows if its writer quotes."""
+
+    @property
+    def title_advice(self) -> str:
+        return f"if a title stands above the header pass skip_rows={self.title_lines or ''}"
 
     def __str__(self) -> str:
         return f"delimiter={self.delimiter!r} and quote={self.quote!r}"
@@ -32,16 +40,25 @@ class Dialect:
         body = start[skipped:]
         if not body:
             return self
-        dialect = self
+        title = find_title(body)
+        dialect = replace(self, title_lines=count_lines(start[:skipped]) + title[0] if title else 0)
         if dialect.delimiter is None:
             usual = "\t" if _TSV.fullmatch(path) else ","
             line = re.sub(rb'"[^"]*"', b"", re.split(rb"[\r\n]", body, maxsplit=1)[0])
-            found = [mark for mark in _DELIMITERS if mark.encode() in line]
+            found = [mark for mark in DELIMITERS if mark.encode() in line]
             is_other = len(found) == 1 and (names is None or len(names) > 1)
             dialect = replace(dialect, delimiter=found[0] if is_other else usual)
+            if title and not found and title[1] != usual and (names is None or len(names) > 1):
+                raise BadLine(
+                    count_lines(start[:skipped]),
+                    f"has one value, but later lines are parted by {title[1]!r}; "
+                    f"{dialect.title_advice}, or if the file has one column, delimiter={usual!r}",
+                )
         if dialect.quote == AUTO:
             try:
-                dialect = replace(dialect, quote=dialect._usual_quote(body))
+                quote = dialect._usual_quote(body)
+                is_sound = replace(dialect, quote='"')._sound_until(body) == len(body)
+                dialect = replace(dialect, quote=quote, may_quote=quote is None and is_sound)
             except BadLine as bad:
                 raise BadLine(count_lines(start[:skipped]) + bad.line, bad.problem) from None
         if dialect.multiline is None:
@@ -49,7 +66,7 @@ class Dialect:
             dialect = replace(dialect, multiline=any(count_lines(value[0]) for value in quoted))
         return dialect
 
-    def _usual_quote(self, body: bytes) -> str | None:
+    def _usual_quote(self, body: bytes, is_start: bool = True) -> str | None:
         """CSV has quotes. TSV has none by its standard, yet pandas, R and Excel write them."""
         if self.delimiter != "\t":
             return '"'
@@ -60,7 +77,7 @@ class Dialect:
         values = quoting._quoted_values(lines[:end])
         if not values or (end < len(lines) and not is_open):
             return None
-        if values[0].start() == 0 or any(b'""' in value[0][1:-1] for value in values):
+        if is_start and (values[0].start() == 0 or any(b'""' in v[0][1:-1] for v in values)):
             return '"'
         raise BadLine(
             count_lines(lines[: values[0].start()]),
@@ -107,6 +124,8 @@ class Dialect:
 
     def check_quotes(self, piece: bytes) -> None:
         """pyarrow would take a stray quote as the start of a value, and swallow rows into it."""
+        if self.may_quote and b'"' in piece:
+            self._usual_quote(piece, is_start=False)
         if (end := self._sound_until(piece)) < len(piece):
             raise BadLine(
                 count_lines(piece[:end]),

@@ -131,6 +131,8 @@ def _records(piece: bytes) -> Iterator[tuple[int, dict[str, Any]]]:
             problem = (
                 f"is not JSON ({getattr(error, 'msg', error)}); each line must be one whole object"
             )
+            if line.lstrip().startswith(b"["):
+                problem = "opens a JSON array; write each of its objects on a line of its own"
             raise BadLine(number, problem) from None
         if not isinstance(record, dict):
             raise BadLine(number, f"holds a {type(record).__name__}; each line must be one object")

@@ -70,7 +70,9 @@ def text_source(files: list[File], form: Format, declared: Declared, encoding: s
 
 
 def _compression(file: File) -> str | None:
-    return next((codec for end, codec in COMPRESSIONS.items() if file.path.endswith(end)), None)
+    return next(
+        (codec for end, codec in COMPRESSIONS.items() if file.path.lower().endswith(end)), None
+    )
 
 
 def count_lines(data: bytes) -> int:

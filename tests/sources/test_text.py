@@ -86,6 +86,15 @@ def test_csv_as_people_save_it(save, content, options):
         ('a\tb\n"word"\t1\n', "line 2 .*quote=None"),
         (CLEAN + "x,,1\n", "'label' has a null in line 4"),
         ("a,a\n1,2\n", "repeated"),
+        ("Export\n\nby hand\na;b\nx;y\nz;w\n", "line 1 .*';'.*skip_rows=3"),
+        ("Export\n\na\tb\nx\ty\n", "line 1 .*skip_rows=2"),
+        ("Export\n\n" + CLEAN, "line 3 .*skip_rows=2"),
+        ("sep=;\na;b\nx;y\n", "line 2 .*skip_rows=1"),
+        ("Export, final\na,b\nx,1\n", "line 2 .*'b'.*skip_rows="),
+        ("a,b\nname,kg\nx,1\n", "line 2 .*second header row"),
+        ("good film,1\ndull,0\n", "line 1 .*no header pass names="),
+        ("5.1,3.5\n4.9,3.0\n", "line 1 .*no header pass names="),
+        ("a;b\nx;1\u00a0234,5\n", 'line 2 .*decimal=","'),
     ],
 )
 def test_an_unclear_csv_names_the_line_and_the_option(save, content, message):
@@ -135,6 +144,46 @@ def test_late_surprises_in_a_csv_are_errors(save):
     assert read(rf.read_csv(save(start + "x,1.5\n"), schema={"n": "float32"}))["n"][-1] == 1.5
     with pytest.raises(rf.DataError, match="multiline=True"):
         read(rf.read_csv(save(start + '"' + "long\n" * 100 + '",1\n')))
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize(
+    ("usual", "late"),
+    [("1", "007"), ("1", '"007"'), ("1", "0x1F"), ("0.5", "007"), ("true", "1"), ("1", "a")],
+)
+def test_a_late_value_is_never_retyped(save, usual, late):
+    path = save("n,t\n" + f"{usual},x\n" * 100 + f"{late},x\n")
+    with pytest.raises(rf.SchemaError, match=r'line 102 .*schema=\{"n": rf.text\(\)\}'):
+        read(rf.read_csv(path))
+    assert read(rf.read_csv(path, schema={"n": rf.text()}))["n"][-2:] == [usual, late.strip('"')]
+
+
+@pytest.mark.usefixtures("small_chunks")
+def test_late_quotes_in_tsv_are_kept_or_asked_about(save):
+    start = "t\tn\n" + "x\t1\n" * 100
+    bare = save(start + '"so" he said\t2\n5" disk\t3\n" open\t4\nlast\t5\n', "a.tsv")
+    assert read(rf.read_csv(bare))["t"][100:] == ['"so" he said', '5" disk', '" open', "last"]
+    quoted = save(start + '"say ""hi"""\t2\n', "b.tsv")
+    with pytest.raises(rf.DataError, match=r"line 102 .*quote='\"'.*quote=None"):
+        read(rf.read_csv(quoted))
+    assert read(rf.read_csv(quoted, quote='"'))["t"][-1] == 'say "hi"'
+
+
+def test_headers_and_columns_that_only_look_odd(save):
+    years = save("land,2023,2024\nx,1,2\n")
+    assert read(rf.read_csv(years, header=True)) == {"land": ["x"], "2023": [1], "2024": [2]}
+    assert read(rf.read_csv(save(",0,1\n0,5,6\n"))) == {"index": [0], "0": [5], "1": [6]}
+    assert read(rf.read_csv(save("t\na;b\nc\nd\n"))) == {"t": ["a;b", "c", "d"]}
+    assert read(rf.read_csv(save("t\na;b\nc;d\n"), delimiter=",")) == {"t": ["a;b", "c;d"]}
+    assert read(rf.read_csv(save("a,b\n1,007\n"), schema={"a": "bool", "b": "int8"})) == {
+        "a": [True],
+        "b": [7],
+    }
+    scripts = "نص;ラベル\r\nمرحبا;1\r\n\r\nПривет\u2028мир;0\r\n"
+    assert read(rf.read_csv(save("\ufeff" + scripts))) == {
+        "نص": ["مرحبا", "Привет\u2028мир"],
+        "ラベル": [1, 0],
+    }
 
 
 def test_files_match_by_column_name(save):
@@ -188,7 +237,8 @@ def test_jsonl_values(save):
         ('{"n": 1, "new": 2}', "line 51 .*'new'"),
         ("{}", "'n' has a null in line 51"),
         ('{"n": 1', "line 51 .*not JSON"),
-        ('{"n": NaN}', "line 51 .*NaN"),
+        ('{"n": NaN}', "line 51 .*NaN.*fill_null="),
+        ('[{"n": 1},', "line 51 .*JSON array"),
         ("[1]", "line 51 .*list"),
     ],
 )

@@ -1,0 +1,29 @@
+"""Noticing lines above a CSV file's header, to name the option that passes over them."""
+
+import re
+from collections import Counter
+
+DELIMITERS = ",\t;|"
+_LINES_SEEN = 40
+_FEWEST_RECORDS = 2
+
+
+def find_title(body: bytes) -> tuple[int, str] | None:
+    """How many lines stand above the table, and its delimiter, if the first line seems a title.
+
+    The table starts with the first line that fills as many cells as most lines have.
+    """
+    lines = re.sub(rb'"[^"\r\n]*"', b"x", body[: 2**16]).splitlines()[:_LINES_SEEN]
+    found = []
+    for mark in DELIMITERS:
+        rows = [line.split(mark.encode()) for line in lines]
+        filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
+        widths = Counter(len(row) for row, cells in zip(rows, filled, strict=True) if cells)
+        width = max(widths, key=lambda n: (widths[n], n), default=1)
+        if width > 1 and width in filled:
+            first = filled.index(width)
+            table = [len(r) for r, cells in zip(rows[first:], filled[first:], strict=True) if cells]
+            # The last line that was seen may be cut.
+            if len(table) >= _FEWEST_RECORDS and set(table[: max(len(table) - 1, 2)]) == {width}:
+                found.append((first, mark))
+    return min(found) if found and min(found)[0] else None

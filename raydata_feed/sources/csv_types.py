@@ -1,0 +1,111 @@
+"""Which type a CSV column is parsed as, and the values that parsing so would change."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raydata_feed.columns.arrow import field_type, from_arrow, to_arrow
+from raydata_feed.columns.cast import empty
+from raydata_feed.columns.fit import Declared, declaration
+from raydata_feed.columns.infer import infer
+from raydata_feed.columns.types import Array, Dense, FieldType, Text
+from raydata_feed.errors import SchemaError
+from raydata_feed.sources.text import BadLine
+
+# Those of pyarrow, less the spellings of NaN, which is a float like any other.
+NULLS = ["", "NA", "N/A", "n/a", "#N/A", "#NA", "NULL", "null", "None"]
+NUMBER = r"^\s*[-+]?\d*\.?\d+([eE][-+]?\d+)?\s*$"
+# Codes that parsing as a number would change: a leading zero, or hexadecimal.
+_CODE = r"^\s*(0\d+|0[xX]\w+)\s*$"
+_WHOLE = r"^\s*-?\d+\s*$"
+_DECIMAL_COMMA = r"^\s*[-+]?[\d.'\pZ]+,[\d.,]+\s*$"
+
+LineOf = Callable[[int], int]
+"""From a row of a piece to its line there."""
+
+
+def column_type(name: str, kind: Any, texts: Any, declared: Declared, line_of: LineOf) -> Any:
+    """The Arrow type to parse a column as. `kind` is what pyarrow makes of the first `texts`."""
+    wanted = declared.types.get(name)
+    if wanted is None and pa.types.is_null(kind):
+        wanted = infer([], declared.fills.get(name, ""))
+    if wanted is not None:
+        return _parsed_as(wanted, kind)
+    is_null = matches(texts, "^(" + "|".join(NULLS) + ")$")
+    if pa.types.is_string(kind):
+        _refuse_spoilt_numbers(name, texts, is_null, line_of)
+    elif pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        too_large = pa.types.is_floating(kind) and (matches(texts, _WHOLE) | is_null).all()
+        if too_large or matches(texts, _CODE).any():
+            return pa.string()
+    return kind
+
+
+def _refuse_spoilt_numbers(name: str, texts: Any, is_null: Array, line_of: LineOf) -> None:
+    """A column of numbers must not turn into text for a decimal comma or a few stray cells."""
+    is_number = matches(texts, NUMBER)
+    is_other = ~is_number & ~is_null
+    if not is_other.any():
+        return
+    if (matches(texts, _DECIMAL_COMMA) | ~is_other).all():
+        fix = 'pass decimal="," if that is a decimal comma'
+    elif is_number.any() and not is_other[1:].any():
+        fix = (
+            "if this line is the header pass skip_rows=, if it is a second header row pass names= "
+            "too, mend it if the column is numbers"
+        )
+    elif is_number.sum() > 2 * is_other.sum():
+        fix = "mend it if the column is numbers"
+    else:
+        return
+    row = int(is_other.argmax())
+    raise BadLine(
+        line_of(row),
+        f"has {texts[row].as_py()[:60]!r} in field {name!r}; {fix}, or read the column as text "
+        f"with {declaration(name, Text())}",
+        SchemaError,
+    )
+
+
+def may_hold_code(piece: bytes, marks: str) -> bool:
+    """Whether a value starts with 0 and a digit or an x. It is much faster than parsing again."""
+    data = np.frombuffer(b"\n" + piece, np.uint8)
+    zeros = np.flatnonzero(data[1:-1] == ord("0"))
+    opens, follows = np.zeros((2, 256), bool)
+    opens[list(f"\r\n\t {marks}".encode())] = True
+    follows[list(b"0123456789xX")] = True
+    return bool((opens[data[zeros]] & follows[data[zeros + 2]]).any())
+
+
+def refuse_codes(name: str, kind: Any, texts: Any, line_of: LineOf) -> None:
+    """For a later piece of a column of numbers. In the first, 007 would have made it text."""
+    if (is_code := matches(texts, _CODE)).any():
+        row = int(is_code.argmax())
+        raise BadLine(
+            line_of(row),
+            f"has {texts[row].as_py()[:60]!r} in field {name!r}, which is read as numbers; keep it "
+            f"as it is with {declaration(name, Text())}, or make it a number with "
+            + declaration(name, field_type(kind) or Text()),
+            SchemaError,
+        )
+
+
+def matches(texts: Any, pattern: str) -> Array:
+    import pyarrow.compute as pc
+
+    return np.asarray(from_arrow(pc.match_substring_regex(texts, pattern)))
+
+
+def _parsed_as(declared: FieldType, inferred: Any) -> Any:
+    """The widest type of the declared kind, so that the cast to it can name what does not fit."""
+    if not isinstance(declared, Dense):
+        return pa.string()
+    if declared.dtype.kind in "fc" or (declared.dtype.kind in "iu" and inferred == pa.float64()):
+        return pa.uint64() if declared.dtype == np.uint64 else pa.float64()
+    if declared.dtype.kind in "iu":
+        return pa.uint64() if declared.dtype == np.uint64 else pa.int64()
+    if pa.types.is_temporal(inferred) and declared.dtype.kind in "mM":
+        return inferred
+    return to_arrow(empty(Dense(declared.dtype))).type
