@@ -55,6 +55,12 @@ def feed_from_parquet(workload: str, folder: Path, **shuffle: int) -> Callable[[
     return lambda: _feed_epochs(workload, rf.read_parquet(folder / workload), **shuffle)
 
 
+def feed_from_shards(workload: str, folder: Path, **shuffle: int) -> Callable[[], Epoch]:
+    start_ray()
+    path = folder / f"{workload} shards"
+    return lambda: _feed_epochs(workload, rf.read_recordio(path), **shuffle)
+
+
 class _Rows:
     """The workload as a data set with `len` and `[i]`."""
 
@@ -169,6 +175,8 @@ def numpy_by_hand(workload: str, folder: Path) -> Callable[[], Epoch]:
 EVERY = ("dense", "tokens", "images")
 CONTENDERS = {
     "raydata_feed, memory": (feed_from_memory, EVERY),
+    "raydata_feed, shards": (partial(feed_from_shards, window_bytes=SMALL_WINDOW), EVERY[:2]),
+    "raydata_feed, shards in one window": (feed_from_shards, EVERY[:2]),
     "raydata_feed, Parquet": (partial(feed_from_parquet, window_bytes=SMALL_WINDOW), EVERY[:2]),
     "raydata_feed, Parquet in one window": (feed_from_parquet, EVERY[:2]),
     "raydata_feed, memory, no reader": (partial(feed_from_memory, readers=0), EVERY[:2]),

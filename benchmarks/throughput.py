@@ -21,6 +21,8 @@ from measuring import in_fresh_process
 PEERS = ("DataLoader", "Grain", "Ray Data")
 TARGETS = [
     ("dense", "raydata_feed, memory", PEERS, 15),
+    ("dense", "raydata_feed, shards", PEERS, 8),
+    ("dense", "raydata_feed, shards in one window", PEERS, 8),
     ("dense", "raydata_feed, Parquet", PEERS, 5),
     ("tokens", "raydata_feed, memory", PEERS, 1.3),
     ("tokens", "raydata_feed, Parquet", ("Ray Data",), 7),

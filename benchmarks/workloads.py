@@ -7,6 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+import raydata_feed as rf
+
 BATCH = {"dense": 256, "tokens": 64, "images": 64}
 ROWS = {"dense": 1_000_000, "tokens": 400_000, "images": 4096}
 ROW_GROUP = 8192
@@ -17,10 +19,10 @@ def dense(rows: int = ROWS["dense"]) -> tuple[np.ndarray, np.ndarray]:
     return rng.random((rows, 64), np.float32), rng.integers(0, 10, rows)
 
 
-def tokens() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def tokens(rows: int = ROWS["tokens"]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """All ids, their offsets, and a label for each sequence."""
     rng = np.random.default_rng(0)
-    lengths = np.clip(rng.lognormal(4.4, 0.65, ROWS["tokens"]), 1, 512).astype(np.int64)
+    lengths = np.clip(rng.lognormal(4.4, 0.65, rows), 1, 512).astype(np.int64)
     offsets = np.concatenate([[0], lengths.cumsum()])
     ids = rng.integers(1, 30_000, offsets[-1], np.int32)
     return ids, offsets, rng.integers(0, 2, len(lengths))
@@ -32,7 +34,7 @@ def dense_table(rows: int = ROWS["dense"]) -> pa.Table:
 
 
 def write_files(workload: str, folder: Path) -> None:
-    """`folder/WORKLOAD` gets four Parquet files."""
+    """`folder/WORKLOAD` gets four Parquet files, and `folder/WORKLOAD shards` the same rows."""
     if workload == "dense":
         table = dense_table()
     elif workload == "tokens":
@@ -46,6 +48,7 @@ def write_files(workload: str, folder: Path) -> None:
     for number in range(4):
         path = folder / workload / f"{number}.parquet"
         pq.write_table(table.slice(number * part, part), path, row_group_size=ROW_GROUP)
+    rf.from_arrays(table).write_recordio(folder / f"{workload} shards", num_workers=0)
 
 
 def images(folder: Path) -> tuple[list[bytes], np.ndarray]:

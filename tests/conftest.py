@@ -1,7 +1,8 @@
-import os
 from pathlib import Path
 
 import pytest
+
+from tests.processes import missing
 
 pytest.register_assert_rewrite("tests.promises")
 
@@ -25,10 +26,13 @@ def private_ray(tmp_path_factory):
 
 
 @pytest.fixture
+def small_shards(monkeypatch):
+    monkeypatch.setattr("raydata_feed.writing.cutting.SHARD_BYTES", 20_000)
+
+
+@pytest.fixture
 def sst2():
     folder = SHARED / "data" / "text"
     if not folder.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(
-            "SST-2 is not in ../shared/data/text"
-        )
+        missing("SST-2 is not in ../shared/data/text")
     return folder / "sst2_train_20k.tsv", folder / "sst2_dev.tsv"

@@ -1,11 +1,18 @@
 """For tests that run a script of their own, or watch processes."""
 
+import os
 import subprocess
 import sys
 import textwrap
 import time
 
 import psutil
+import pytest
+
+
+def missing(reason):
+    """Skip on a user's machine. In CI every test must run."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 def write_script(folder, text, name="script.py"):

@@ -62,6 +62,7 @@ class Format(Protocol):
 
 def text_source(files: list[File], form: Format, declared: Declared, encoding: str) -> Source:
     try:
+        "text".encode(encoding)  # Unlike a look-up, this refuses codecs such as hex.
         encoding = codecs.lookup(encoding).name.replace("utf-8-sig", "utf-8")
     except LookupError:
         raise ArgumentError(f"encoding={encoding!r} is not an encoding") from None

@@ -82,8 +82,12 @@ def resolve(given: Any, filesystem: Any) -> tuple[Any, str]:
     if filesystem is not None and filesystem.type_name != "local":
         return filesystem, path.rpartition("://")[2].rstrip("/")
     if "://" in path:
+        # People write keys as they are: with spaces, a # or the brackets of a pattern.
+        scheme, _, rest = path.partition("://")
+        host, slash, below = rest.partition("/")
+        url = f"{scheme}://{host}{slash}" + quote(below, safe="%/:?&=@+,;")
         with naming_failures(path, "opened"):
-            filesystem, path = retrying(lambda: fs.FileSystem.from_uri(path))
+            filesystem, path = retrying(lambda: fs.FileSystem.from_uri(url))
         return filesystem, path.rstrip("/")
     if not path:
         raise ArgumentError("the path is empty")
@@ -94,7 +98,7 @@ def resolve(given: Any, filesystem: Any) -> tuple[Any, str]:
 
 def like_given(given: PathLike, filesystem: Any, path: str) -> str:
     """A resolved path as a URL with the scheme and settings of `given`, if that is one."""
-    url = urlsplit(os.fspath(given))
+    url = urlsplit(os.fspath(given), allow_fragments=False)
     if filesystem is not None or "://" not in os.fspath(given):
         return path
     # Object stores count the bucket to the path, and other file systems leave the host out.

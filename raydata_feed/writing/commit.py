@@ -99,7 +99,8 @@ class Destination:
         """After a failure, which a second one here must not hide."""
         with contextlib.suppress(FeedError):
             found = self.folder.files()
-            if not keep_finished or not any(self.job in n and n.endswith(".json") for n in found):
+            has_receipts = any(self.job in name and name.endswith(".json") for name in found)
+            if not (keep_finished and has_receipts and unfinished_name(self.job) in found):
                 self._sweep(lambda job: job == self.job)
             for name in found:
                 if name != final_name(name) and _job_of(final_name(name)) == self.job:
@@ -113,7 +114,8 @@ class Destination:
             found = self.folder.files()
             jobs = {name: job for name in found if (job := _job_of(final_name(name)))}
             marks = {name for name, job in jobs.items() if name == unfinished_name(job)}
-            due = {n for n, job in jobs.items() if is_due(job) and unfinished_name(job) in marks}
+            ours = {self.job, *(jobs[name] for name in marks)}
+            due = {name for name, job in jobs.items() if job in ours and is_due(job)}
             if not due:
                 break
             with contextlib.suppress(DataError):

@@ -1,0 +1,178 @@
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+import raydata_feed as rf
+from raydata_feed.cli.main import main
+from tests.files import GOLDEN, flip, image_record, write_fluid, write_mxnet, write_tar
+from tests.promises import read, write_parquet
+from tests.writing.test_shards import FORMAT_V1
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("a.csv").write_text("t,n\nx,1\ny,2\n")
+
+    def run(line, status=0):
+        try:
+            ended = main(shlex.split(line))
+        except SystemExit as error:
+            ended = error.code
+        out, err = capsys.readouterr()
+        assert ended == status, err
+        return err if status else out
+
+    return run
+
+
+def test_any_input_goes_to_shards_and_back_to_parquet(run):
+    write_parquet(Path("table/part"), {"n": [1, 2]})
+    Path("a.JSONL").write_text('{"n": 1}\n{"n": 2}\n')
+    write_tar("a.tar", [("a.cls", b"1"), ("b.cls", b"2")])
+    write_mxnet(Path("a.rec"), [image_record(1, b""), image_record(2, b"")])
+    for name in ("images/a/1.jpg", "images/b/1.jpg"):
+        Path(name).parent.mkdir(parents=True)
+        Path(name).write_bytes(b"jpeg")
+    for number, given in enumerate(
+        [
+            "a.csv --columns n",
+            "table",
+            "a.JSONL --num-workers 2",
+            "a.tar --rename cls=n --schema n=int8",
+            "a.rec --names n,data",
+            "images --label none,a,b --columns label",
+        ]
+    ):
+        path, _, flags = given.partition(" ")
+        assert "2 rows" in run(f"convert {path} s{number} {flags} --rows-per-shard 1")
+        run(f"convert s{number} p{number}.parquet")
+        assert [1, 2] in pq.read_table(f"p{number}.parquet").to_pydict().values()
+    run("convert s0 s1 folder --to parquet")
+    assert read(rf.read_parquet("folder")) == {"n": [1, 2, 1, 2]}
+
+
+def test_convert_shuffles_and_replaces(run):
+    Path("b.csv").write_text("n\n" + "".join(f"{n}\n" for n in range(50)))
+    run("convert a.csv out")
+    assert "pass --overwrite to" in run("convert b.csv out", 2)
+    run("convert b.csv out --overwrite --shuffle 0 --compressor none")
+    rows = read(rf.read_recordio("out"))["n"]
+    assert sorted(rows) == list(range(50)) != rows
+
+
+def test_inspect_shows_schema_rows_sizes_and_first_rows(run):
+    run("convert a.csv out --schema n=uint8")
+    (shard,) = Path("out").resolve().glob("part-*")
+    size = shard.stat().st_size
+    assert json.loads(run("inspect out --json --rows 1")) == {
+        "format": "recordio",
+        "num_rows": 2,
+        "num_files": 1,
+        "nbytes": size,
+        "schema": {"t": "text", "n": "uint8"},
+        "files": [{"path": str(shard), "nbytes": size}],
+        "first_rows": [{"t": "x", "n": 1}],
+    }
+    words = (
+        f'format recordio rows 2 size {size} bytes in 1 file(s) schema t text n uint8 row 0 t "x"'
+    )
+    assert " ".join(run("inspect out").split()).startswith(words)
+
+
+def test_inspect_takes_every_type_and_spells_it_as_the_flag_does(run):
+    shutil.copytree(FORMAT_V1 / "written", "old")
+    facts = json.loads(run("inspect old --json --rows 9"))
+    assert [row["scalar"] for row in facts["first_rows"]] == [0, 0, "nan", "inf", 1, 2, 3]
+    flags = " ".join(f"--schema {shlex.quote(f'{n}={t}')}" for n, t in facts["schema"].items())
+    assert json.loads(run(f"inspect old --json --rows 9 {flags}")) == facts
+
+
+@pytest.mark.parametrize(
+    "path", sorted([*GOLDEN.glob("*/*.rec"), *GOLDEN.glob("*/*.recordio")]), ids=lambda p: p.name
+)
+def test_foreign_files_are_inspected_and_verified_with_no_names(path, run):
+    assert "--" in run(f"inspect {path}")
+    assert run(f"verify {path}").startswith("ok")
+
+
+def test_text_from_a_file_cannot_act_on_the_terminal(run):
+    Path("b.csv").write_text('"\x1b[2Jt","$(id)"\n\x1b]0;x\x07\x9b,1\ny,1\ny,1\nz,one\n')
+    assert "--schema '$(id)=rf.text()'" in run("inspect b.csv", 2)
+    shown = run("inspect b.csv --schema '$(id)=rf.text()'") + run("inspect '\x1b[2J\n'", 2)
+    assert all(line.isprintable() for line in shown.split("\n")) and "\\x1b[2Jt" in shown
+
+
+def test_verify_names_each_damaged_file(run):
+    Path("b.csv").write_text("n\n1\n2\n3\n")
+    run("convert b.csv out --rows-per-shard 1")
+    assert run("verify out").startswith("ok: 3 file(s)")
+    first, _, last = sorted(Path("out").glob("part-*"))
+    flip(first, -1), last.unlink()
+    damaged, missing = run("verify out", 1).splitlines()
+    assert (
+        f"{first.name} is damaged at offset 0" in damaged and f"{last.name} is missing" in missing
+    )
+    flip("out/manifest.json", 200)
+    assert "manifest.json" in run("verify out", 1)
+
+
+def test_index_makes_foreign_files_a_data_set(run):
+    Path("in").mkdir()
+    path = write_mxnet(Path("in/a.rec"), [image_record(7, b"jpeg")])
+    assert "--names label,data" in run("index in", 2)
+    assert "1 rows" in run("index in --names label,data --schema label=int64")
+    assert read(rf.read_recordio("in")) == {"label": [7], "data": [b"jpeg"]}
+    flip(path, -1)
+    assert "checksum" in run("verify in", 1)
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("", 2, "COMMAND"),
+        ("convert a.csv", 2, "OUTPUT"),
+        ("convert none.csv out", 2, "none.csv does not exist"),
+        ("convert a.csv a.csv", 2, "is a file"),
+        ("convert a.csv a.csv/x.parquet", 2, "a.csv"),
+        ("convert a.csv out --columns m", 2, "--columns names 'm'"),
+        ("convert a.csv out --schema n=whole", 2, "NAME=TYPE"),
+        ("convert a.csv out --schema n=print(1)", 2, "NAME=TYPE"),
+        ("convert a.csv out --rows-per-shard 0", 2, "at least 1"),
+        ("convert a.csv out --shuffle -1", 2, "seed"),
+        ("convert a.csv out --from parquet", 1, "another format"),
+        ("convert a.csv out --from csv --label", 2, "--label does not apply to csv"),
+        ("convert a.csv out.parquet --compressor none", 2, "do not apply"),
+        ("convert a.csv out --encoding rot13", 2, "rot13"),
+        ("convert title.csv out", 1, "--skip-rows 1"),
+        ("convert gap.csv out", 2, "--fill-null n=0"),
+        ("convert notes.txt out", 2, "pass --from"),
+        ("convert bytes.recordio out", 2, "records"),
+        ("inspect a.csv --rows -1", 2, "whole number"),
+        ("verify none", 2, "does not exist"),
+        ("verify a.csv", 1, "no RecordIO file"),
+        ("index bytes.recordio --names a,b", 2, "--names data"),
+    ],
+)
+def test_a_mistake_prints_one_line(line, status, message, run):
+    Path("title.csv").write_text("Export\na;b\n1;2\n")
+    Path("gap.csv").write_text("t,n\nx,1\ny,\n")
+    Path("notes.txt").write_text("hello")
+    write_fluid(Path("bytes.recordio"), [b"x"])
+    (shown,) = run(line, status).splitlines()
+    assert message in shown
+    assert not Path("out", "manifest.json").exists()
+
+
+def test_the_installed_command_ends_quietly_in_a_closed_pipe(tmp_path):
+    (tmp_path / "a.csv").write_text("t\n" + "word\n" * 20_000)
+    program = Path(sys.executable).with_name("raydata-feed")
+    command = f"{shlex.quote(str(program))} inspect a.csv --rows 20000 | head -1"
+    result = subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, text=True)
+    assert (result.stdout, result.stderr) == ("format  csv\n", "")
