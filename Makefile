@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench protos
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -19,6 +19,11 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/throughput.py --memory
 	$(BIN)/python benchmarks/writing.py
 	$(BIN)/python benchmarks/scaling.py
+
+# Use protoc 3.21, as Debian 12 has it: code from later ones refuses older protobuf runtimes.
+protos:
+	protoc -Iraydata_feed/formats=protos --python_out=. --pyi_out=. \
+	  $(patsubst protos/%,raydata_feed/formats/%,$(wildcard protos/*.proto))
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,7 +1,8 @@
 """Train a small network on scikit-learn's handwritten digits, from batches that Ray readers make.
 
-The digits go to a Parquet file. Two readers decode, shuffle and augment them. Half-way the run
-moves to a new loader with one reader, and gets the batches that it would have got anyway.
+Two writers scale the digits and store them as RecordIO shards. Two readers decode, shuffle and
+augment those. Half-way the run moves to a new loader with one reader, and gets the batches that it
+would have got anyway.
 """
 
 import json
@@ -9,8 +10,6 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 from sklearn.datasets import load_digits
 from sklearn.neural_network import MLPClassifier
 
@@ -32,12 +31,19 @@ def accuracy(model: MLPClassifier, loader: rf.Loader) -> float:
     return float(np.concatenate(right).mean())
 
 
-def train(path: Path) -> None:
-    digits = rf.read_parquet(path, schema={"pixels": rf.dense("float32", 64)}).map_batches(scale)
-    training, held_out = digits.split([0.8, 0.2])
+def convert(folder: Path) -> None:
+    pixels, labels = load_digits(return_X_y=True)
+    digits = rf.from_arrays({"pixels": pixels.astype("float32"), "label": labels})
+    print("starting Ray")
+    written = digits.map_batches(scale).write_recordio(folder, num_workers=2, rows_per_shard=500)
+    print(f"wrote {written.num_rows} rows to {len(written.shards)} shards")
+
+
+def train(folder: Path) -> None:
+    training, held_out = rf.read_recordio(folder).split([0.8, 0.2])
     feed = training.shuffle(seed=0).random_map(add_noise).batch(32)
     model = MLPClassifier(learning_rate_init=0.003, random_state=0)
-    print(f"{training.num_rows} training rows of {feed.schema}; starting Ray")
+    print(f"{training.num_rows} training rows of {feed.schema}")
 
     with held_out.batch(256).loader(num_workers=1) as validation:
         saved = None
@@ -59,9 +65,5 @@ def train(path: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        pixels, labels = load_digits(return_X_y=True)
-        file = Path(folder) / "digits.parquet"
-        pq.write_table(
-            pa.table({"pixels": list(pixels), "label": labels}), file, row_group_size=128
-        )
-        train(file)
+        convert(Path(folder))
+        train(Path(folder))

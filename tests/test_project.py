@@ -32,10 +32,12 @@ def test_the_sst2_example_reaches_75_percent(sst2):
 def test_the_demo_learns_the_digits():
     output = run_python(ROOT / "examples" / "digits.py").stdout
     assert float(re.findall(r"accuracy ([\d.]+)%", output)[-1]) >= 95
-    assert "is the same" in output
+    assert "to 4 shards" in output and "is the same" in output
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/feeds.md", "docs/loading.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/feeds.md", "docs/loading.md", "docs/shards.md"]
+)
 def test_the_manuals_code_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks

@@ -21,6 +21,7 @@ from raydata_feed.sources.protocol import Chunked, Indexed
 
 _LOAD_BYTES = 16 * 2**20
 _LEAST_LOAD_BYTES = 2**20
+_LOADS_OF_A_WINDOW = 4
 _CACHE_BLOCKS = 64
 
 
@@ -116,7 +117,9 @@ def _chunk_windows(plan: ChunkPlan, cursor: Cursor, start: Position) -> Cutter:
         chunks = windows[number]
         nbytes = plan.nbytes[chunks]
         # Small chunks are loaded together, since each block costs every task that gathers from it.
-        load_bytes = min(max(int(nbytes.sum()) // 8, _LEAST_LOAD_BYTES), _LOAD_BYTES)
+        # Unshuffled windows are small, and several of them are loaded side by side.
+        loads_wanted = _LOADS_OF_A_WINDOW if shuffled else 1
+        load_bytes = min(max(int(nbytes.sum()) // loads_wanted, _LEAST_LOAD_BYTES), _LOAD_BYTES)
         if program.cached:
             load_bytes = 0 if shuffled and len(windows) > 1 else int(nbytes.sum()) // _CACHE_BLOCKS
         loads = (np.cumsum(nbytes) - nbytes) // load_bytes if load_bytes else chunks

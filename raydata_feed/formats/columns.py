@@ -4,7 +4,7 @@ import numpy as np
 
 from raydata_feed.columns.cast import Misfit, checked_text
 from raydata_feed.columns.column import Column, Columns, Nested
-from raydata_feed.columns.types import Array, Dense, FieldType, Schema, Sequence, Text
+from raydata_feed.columns.types import Dense, FieldType, Schema, Sequence, Text
 from raydata_feed.formats.damage import Bytes, Damage
 from raydata_feed.formats.tensors import CODES, Tensor, parse_record, record_parts
 
@@ -18,6 +18,7 @@ def encode_columns(columns: Columns) -> list[Bytes]:
 
 
 def decode_columns(record: memoryview, stored: Schema, wanted: Schema) -> Columns:
+    """Views of the record. They may be unaligned, which the copy into a block or batch mends."""
     tensors = parse_record(record)
     if len(tensors) != len(stored):
         raise Damage(f"a record has {len(tensors)} tensors for {len(stored)} fields")
@@ -54,7 +55,7 @@ def _column_of(name: str, tensor: Tensor, kind: FieldType) -> Column:
     if isinstance(kind, Dense) and not lod:
         dtype, axis = _stored_as(kind.dtype)
         if array.ndim and (array.dtype, array.shape[1:]) == (dtype, (*kind.shape, *axis)):
-            return aligned(array.reshape(-1).view(kind.dtype)).reshape(len(array), *kind.shape)
+            return array.reshape(-1).view(kind.dtype).reshape(len(array), *kind.shape)
     elif isinstance(kind, Sequence) and lod:
         return Nested("sequence", lod[0], _column_of(name, Tensor(array, lod[1:]), kind.item))
     elif not isinstance(kind, Dense) and (len(lod), array.ndim, array.dtype) == (
@@ -69,8 +70,3 @@ def _column_of(name: str, tensor: Tensor, kind: FieldType) -> Column:
         except Misfit:
             raise Damage(f"field {name!r} has text that is not UTF-8") from None
     raise Damage(f"the tensor of field {name!r} is not of the type that the manifest gives")
-
-
-def aligned(array: Array) -> Array:
-    """A record has no padding, but Arrow and torch expect each number at a multiple of its size."""
-    return array if array.flags.aligned else array.copy()

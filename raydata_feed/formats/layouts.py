@@ -10,7 +10,7 @@ import numpy as np
 from raydata_feed.columns import types
 from raydata_feed.columns.column import Column, Columns, Nested, offsets_of
 from raydata_feed.columns.types import Binary, Dense, FieldType, Schema, Text
-from raydata_feed.formats.columns import aligned, decode_columns
+from raydata_feed.formats.columns import decode_columns
 from raydata_feed.formats.damage import Damage
 from raydata_feed.formats.mxnet import parse_image
 from raydata_feed.formats.tensors import Tensor, parse_record
@@ -82,7 +82,7 @@ def _checked_rows(columns: Columns, size: int) -> Columns:
 
 
 def _tensor_column(tensor: Tensor) -> Column:
-    column: Column = aligned(np.atleast_1d(tensor.array))
+    column: Column = np.atleast_1d(tensor.array)
     for level in reversed(tensor.lod):
         column = Nested("sequence", level, column)
     return column

@@ -51,10 +51,14 @@ class ActorPool:
         self.size = size or _default_size(self._cpus)
         self.depth = 2 * self.size + 2
         _require_cpus(self.size, self._cpus)
-        self._shipment: Any = ray.put(shipment)
         self._slots = [_Slot() for _ in range(self.size)]
         self._answers: queue.SimpleQueue[tuple[_Slot, Job | str, Future[Any]]] = queue.SimpleQueue()
         self._start_two()
+        try:
+            self._shipment: Any = ray.put(shipment)  # While they start, since it may be large.
+        except BaseException:
+            self.close()
+            raise
 
     def idle(self) -> list[int]:
         return [number for number, slot in enumerate(self._slots) if slot.is_idle]
