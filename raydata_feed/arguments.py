@@ -20,10 +20,10 @@ def whole_number(name: str, value: Any, least: int = 0, bits: int = 62) -> int:
     return number
 
 
-def amount(name: str, value: Any) -> float | None:
+def amount(name: str, value: float | None) -> float | None:
     if value is not None and not (isinstance(value, Real) and float(value) >= 0):
         raise ArgumentError(f"{name} must be a number from 0 up, not {value!r}")
-    return value  # type: ignore[no-any-return]
+    return value
 
 
 def pool_settings(num_workers: Any, cpus_name: str, cpus: Any) -> tuple[int | None, float | None]:

@@ -34,7 +34,8 @@ class Extent(NamedTuple):
 
 
 def dialect_of(file: File, handle: Any) -> str:
-    magic = handle.read_at(4, 0) if file.size else fluid.MAGIC
+    # An empty file is of either. As MXNet's it is checked against its index, if it has one.
+    magic = handle.read_at(4, 0) if file.size else mxnet.MAGIC
     if magic not in (fluid.MAGIC, mxnet.MAGIC):
         raise DataError(
             f"{file.path} is no RecordIO file, or is damaged at offset 0: it starts with {magic!r}"

@@ -212,10 +212,11 @@ def test_mxnet_labels_are_numbers_arrays_or_sequences(tmp_path):
     assert label_type(pairs) == rf.dense("float32", 2)
 
 
-def test_an_mxnet_file_cut_between_records_is_noticed_by_its_index(tmp_path):
+@pytest.mark.parametrize("size", [0, 24])
+def test_an_mxnet_file_cut_between_records_is_noticed_by_its_index(size, tmp_path):
     path = write_mxnet(tmp_path / "a.rec", [b"abcd"] * 3, index=True)
-    os.truncate(path, 24)
-    with pytest.raises(rf.DataError, match=r"a\.idx does not fit the 24 bytes of .*a\.rec"):
+    os.truncate(path, size)
+    with pytest.raises(rf.DataError, match=rf"a\.idx does not fit the {size} bytes of .*a\.rec"):
         rf.read_recordio(path, names="data")
 
 
