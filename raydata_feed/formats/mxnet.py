@@ -75,7 +75,8 @@ def parse_index(data: bytes, path: str) -> list[tuple[str, int]]:
     """Each line's key and offset."""
     entries = []
     # Keys are only names, so one in another encoding is no reason to refuse the file.
-    for number, line in enumerate(data.decode("utf-8-sig", "surrogateescape").split("\n"), 1):
+    lines = (line.decode("utf-8-sig", "surrogateescape") for line in data.splitlines())
+    for number, line in enumerate(lines, 1):
         if found := _INDEX_LINE.fullmatch(line):
             entries.append((found[1], int(found[2])))
         elif line.strip():

@@ -94,8 +94,8 @@ def test_mistakes_are_named(call, message, tmp_path):
 
 
 def test_an_index_as_windows_saves_it(tmp_path):
-    (tmp_path / "a.idx").write_bytes("\ufeff7\t0\r\n\r\nnaïve key\t12".encode())
-    assert recordio.read_index(tmp_path / "a.idx") == {"7": 0, "naïve key": 12}
+    (tmp_path / "a.idx").write_bytes("\ufeff7\t0\r\n\r\nnaïve key\t12\rz\t4".encode())
+    assert recordio.read_index(tmp_path / "a.idx") == {"7": 0, "naïve key": 12, "z": 4}
 
 
 def chunk(body, compressor, records=1, is_go=False):

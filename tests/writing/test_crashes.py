@@ -138,6 +138,48 @@ def test_a_job_goes_on_after_its_driver_is_killed(tmp_path):
     assert len(names_in(folder)) == 51
 
 
+def test_rows_that_die_with_their_node_are_made_again(tmp_path):
+    script = """
+        import os, time
+        from concurrent.futures import ThreadPoolExecutor
+        os.environ["RAY_health_check_period_ms"] = "500"
+        os.environ["RAY_health_check_initial_delay_ms"] = "0"
+        import numpy as np, ray
+        from ray.cluster_utils import Cluster
+        import raydata_feed as rf
+
+        def rows():
+            for n in range(24):
+                while n == 14 and not os.path.exists("replaced"):
+                    open("reached", "w").close()
+                    time.sleep(0.05)
+                yield {"x": np.full((1, 2**22), n, "u1")}
+
+        head = {"num_cpus": 0, "include_dashboard": False}
+        cluster = Cluster(initialize_head=True, head_node_args=head)
+        try:
+            doomed = cluster.add_node(num_cpus=1, object_store_memory=300 * 2**20)
+            ray.init(address=cluster.address)
+            feed = rf.from_generator(rows, batched=True)
+            job = ThreadPoolExecutor().submit(
+                feed.write_recordio, "out", num_workers=1, rows_per_shard=8
+            )
+            while not os.path.exists("reached") and not job.done():
+                time.sleep(0.05)
+            cluster.add_node(num_cpus=1)
+            cluster.remove_node(doomed, allow_graceful=False)
+            open("replaced", "w").close()
+            job.result()
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+    """
+    run_python(write_script(tmp_path, script), cwd=tmp_path)
+    with rf.read_recordio(tmp_path / "out").batch(1).loader(0) as loader:
+        assert [int(batch["x"][0, -1]) for batch in loader] == list(range(24))
+    assert len(names_in(tmp_path / "out")) == 4
+
+
 def sources(folder):
     parquet = rf.read_parquet(write_parquet(folder / "a", {"n": np.arange(6000)}, 50))
     stream = rf.from_generator(lambda s: ({"n": s * 2000 + n} for n in range(2000)), range(3))
