@@ -303,12 +303,13 @@ class Feed:
         num_workers: int | None = None,
         overwrite: bool = False,
         filesystem: Any = None,
+        worker_cpus: float | None = None,
         progress: bool | None = None,
     ) -> Written:
         """One Parquet file with the rows of epoch 0, written by this process. It appears whole."""
         from raydata_feed.writing.parquet import write_parquet
 
-        workers = pool_settings(num_workers, "worker_cpus", None)
+        workers = pool_settings(num_workers, "worker_cpus", worker_cpus)
         recipe = self._unbatched("write_parquet")
         return write_parquet(recipe, path, filesystem, overwrite, workers, progress)
 

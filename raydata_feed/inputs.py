@@ -13,12 +13,12 @@ from typing import Any
 from raydata_feed.arguments import field_names, whole_number
 from raydata_feed.columns.fit import Declared
 from raydata_feed.engine.recipe import Recipe
-from raydata_feed.errors import ArgumentError, ArgumentTypeError, PathNotFoundError
+from raydata_feed.errors import ArgumentError, ArgumentTypeError
 from raydata_feed.feed import Declaration, Feed
 from raydata_feed.sources.arrays import Arrays, RowNumbers
 from raydata_feed.sources.csv import Csv
 from raydata_feed.sources.csv_dialect import AUTO, Dialect
-from raydata_feed.sources.files import WholeFiles
+from raydata_feed.sources.files import WholeFiles, chosen_files
 from raydata_feed.sources.generator import Generated
 from raydata_feed.sources.jsonl import JsonLines
 from raydata_feed.sources.parquet import Parquet
@@ -201,14 +201,7 @@ def read_files(
             such names, sorted; a list of names gives its place there; "name" gives the name.
         extensions: Only files that end so, in any case, as in `["jpg", "png"]`.
     """
-    files = list_files(paths, filesystem, skip=CLUTTER)
-    if endings := _names("extensions", extensions):
-        endings = tuple(f".{ending.lower().lstrip('.')}" for ending in endings)
-        if not (chosen := [file for file in files if file.path.lower().endswith(endings)]):
-            raise PathNotFoundError(
-                f"no file ends in {' or '.join(endings)}; one is {files[0].path}"
-            )
-        files = chosen
+    files = chosen_files(list_files(paths, filesystem, CLUTTER), _names("extensions", extensions))
     return Feed(Recipe(WholeFiles(files, _names("columns", columns), label, Declared.of(schema))))
 
 

@@ -48,7 +48,7 @@ class Writer:
         filesystem: Any = None,
     ) -> None:
         self._compressor = one_of("compressor", compressor, fluid.COMPRESSORS)
-        self._most = whole_number("max_num_records", max_num_records, 1, bits=32)
+        self._most = min(whole_number("max_num_records", max_num_records, 1), fluid.MOST_RECORDS)
         folder, name = Folder.around(path, filesystem)
         self._path = folder / name
         self._records: list[bytes] = []

@@ -21,7 +21,7 @@ READERS: dict[str, Callable[..., rf.Feed]] = {
     "webdataset": rf.read_webdataset,
     "files": rf.read_files,
 }
-_PACKED = r"(\.(gz|bz2|zst|lz4))?"
+_PACKED = r"(\.(gz|bz2|zst|lz4|xz))?"
 _ENDINGS = {
     "recordio": rf"(^|/){re.escape(manifest.NAME)}|\.(recordio|rec)",
     "webdataset": rf"\.(tar{_PACKED}|tgz)",
@@ -105,15 +105,17 @@ def find_input(args: argparse.Namespace) -> tuple[str, list[File]]:
     files = list_files(args.paths, skip=CLUTTER)
     if args.kind:
         return args.kind, files
-    if "label" in args or "extensions" in args:
+    kinds: Counter[str] = Counter()
+    for file in files:
+        kinds[kind_by_name(file) or ""] += file.size + 1
+    if ("label" in args or "extensions" in args) and (len(files) > 1 or {"", "files"} & set(kinds)):
         return "files", files
-    kinds = Counter(filter(None, map(_kind_by_name, files)))
-    # Tables of labels or statistics often lie beside shards and archives.
-    for kind in ("recordio", "webdataset"):
-        if kinds[kind]:
-            return kind, files
-    if len(kinds) == 1:
-        return next(iter(kinds)), files
+    del kinds[""]
+    if any(file.path.endswith(f"/{manifest.NAME}") for file in files) and "files" not in kinds:
+        return "recordio", files
+    # Small tables of labels or statistics often lie beside archives.
+    if len(kinds) == 1 or ("files" not in kinds and 2 * kinds["webdataset"] > kinds.total()):
+        return kinds.most_common(1)[0][0], files
     if kinds:
         raise rf.ArgumentError(
             f"the input mixes {' and '.join(kinds)}; pick some of its files with a pattern, or "
@@ -130,6 +132,6 @@ def find_input(args: argparse.Namespace) -> tuple[str, list[File]]:
     )
 
 
-def _kind_by_name(file: File) -> str | None:
+def kind_by_name(file: File) -> str | None:
     path = file.path.lower()
     return next((kind for kind, end in _ENDINGS.items() if re.search(rf"(?:{end})$", path)), None)

@@ -13,6 +13,7 @@ from raydata_feed.cli.inputs import READERS, find_input, options_of
 from raydata_feed.cli.spelling import printable, spelt, with_flags
 from raydata_feed.errors import NamesNeededError, OutOfRangeError
 from raydata_feed.formats import manifest
+from raydata_feed.storage.file import File
 
 _MOST_ITEMS, _MOST_CHARACTERS = 16, 200
 _SHOWN_WIDTH = 90
@@ -29,8 +30,7 @@ def inspect(args: argparse.Namespace) -> int:
         feed = READERS[kind](args.paths, **options)
     except NamesNeededError as needed:
         feed, note = READERS[kind](args.paths, **options, names=needed.names), str(needed)
-    if kind == "recordio":
-        files = [f for f in files if not f.name.endswith((manifest.NAME, ".idx", ".lst"))]
+    sizes = _shard_sizes(files) if kind == "recordio" else {file.path: file.size for file in files}
     try:
         first_rows = _first_rows(feed, args.rows)
     except rf.SchemaError as error:
@@ -40,10 +40,10 @@ def inspect(args: argparse.Namespace) -> int:
     facts = {
         "format": kind,
         "num_rows": feed.num_rows,
-        "num_files": len(files),
-        "nbytes": sum(file.size for file in files),
+        "num_files": len(sizes),
+        "nbytes": sum(sizes.values()),
         "schema": {name: spelt(field) for name, field in feed.schema.items()},
-        "files": [{"path": file.path, "nbytes": file.size} for file in files],
+        "files": [{"path": path, "nbytes": size} for path, size in sizes.items()],
         "first_rows": first_rows,
     }
     if args.json:
@@ -52,6 +52,18 @@ def inspect(args: argparse.Namespace) -> int:
     for line in _lines(facts, note):
         print(printable(line))
     return 0
+
+
+def _shard_sizes(files: list[File]) -> dict[str, int]:
+    """What the manifests among the files list; or with none, the files of records themselves."""
+    listed = [file for file in files if file.path.endswith(f"/{manifest.NAME}")]
+    if not listed:
+        return {file.path: file.size for file in files if not file.path.endswith((".idx", ".lst"))}
+    return {
+        file.path.removesuffix(manifest.NAME) + shard.name: shard.size
+        for file in listed
+        for shard in manifest.read_manifest(file).shards
+    }
 
 
 def _first_rows(feed: rf.Feed, count: int) -> list[dict[str, Any]]:

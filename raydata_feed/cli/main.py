@@ -11,14 +11,17 @@ import raydata_feed as rf
 from raydata_feed.cli import inputs
 from raydata_feed.cli.inspecting import inspect, size_text
 from raydata_feed.cli.spelling import printable, with_flags
+from raydata_feed.storage.listing import CLUTTER, list_files, resolve
 
 BAD_DATA, BAD_USE = 1, 2
 _PROGRAM = "raydata-feed"
+_NOT_WRITTEN = (".csv", ".tsv", ".json", ".jsonl", ".tar", ".gz", ".rec")
 _SMALL_INPUT = 256 * 2**20
 """Converted in less time than Ray takes to start."""
 
 
 def convert(args: argparse.Namespace) -> int:
+    _check_output(args)
     kind, files = inputs.find_input(args)
     feed = inputs.READERS[kind](args.paths, **inputs.options_of(args, kind))
     feed = feed if args.shuffle is None else feed.shuffle(args.shuffle, full=True)
@@ -44,7 +47,22 @@ def convert(args: argparse.Namespace) -> int:
     return 0
 
 
+def _check_output(args: argparse.Namespace) -> None:
+    output = resolve(args.output, None)[1]
+    if not args.to and output.lower().endswith(_NOT_WRITTEN):
+        raise rf.ArgumentError(
+            f"OUTPUT is a folder of shards or a .parquet file, so not {output}; for a folder of "
+            "that name pass --to recordio"
+        )
+    for path in args.paths:
+        if output.startswith(resolve(path, None)[1] + "/"):
+            raise rf.ArgumentError(f"{output} lies inside the input, and would become part of it")
+
+
 def verify(args: argparse.Namespace) -> int:
+    files = list_files(args.paths, skip=CLUTTER)
+    if not {inputs.kind_by_name(file) for file in files} & {None, "recordio"}:
+        raise rf.ArgumentError(f"verify checks RecordIO, and {files[0].path} is another format")
     found = rf.verify_recordio(args.paths)
     for problem in found.problems:
         _complain(problem)

@@ -20,6 +20,7 @@ _ADVICE = re.compile(
     rf"""(?<![\w'"/=.-])({_FLAGS})=(?:\{{({_STRING}): ([^{{}}]*)\}}"""
     rf"""|(\[[^\]]*\]|{_STRING}|'[^']*'|None|True|\d+\b)|(?![\w/]))"""
 )
+_SUBJECT = re.compile(rf"^({_FLAGS}|rows_per_shard|num_workers|seed)(?= must )")
 
 
 def names(text: str) -> list[str]:
@@ -74,6 +75,9 @@ def spelt(kind: object) -> str:
 
 def with_flags(message: str) -> str:
     """`skip_rows=1` as `--skip-rows 1`, and so on."""
+    message = _SUBJECT.sub(
+        lambda m: "--" + m[0].replace("_", "-").replace("seed", "shuffle"), message
+    )
     return _ADVICE.sub(_as_flag, message)
 
 

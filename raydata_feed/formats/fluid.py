@@ -15,6 +15,8 @@ COMPRESSORS = ("none", "snappy")
 HEADER_SIZE = 20
 LARGEST_BODY = LARGEST_CHUNK - 2**20
 """What may be written, which leaves room for snappy's block headers."""
+MOST_RECORDS = 2**23
+"""Of a chunk. Each costs memory, however short it is."""
 
 _HEADER = struct.Struct("<4sIIII")
 _LENGTH = struct.Struct("<I")
@@ -56,6 +58,8 @@ def parse_header(data: Bytes, room: int) -> Header:
             "may be cut"
         )
     check_size("the chunk", size)
+    if records > MOST_RECORDS:
+        raise Damage(f"the chunk claims {records:,} records, and the limit is {MOST_RECORDS:,}")
     return Header(is_go, records, crc, compressor, HEADER_SIZE + size)
 
 

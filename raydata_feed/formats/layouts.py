@@ -26,7 +26,7 @@ class UnevenRows(Damage):
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class RecordLayout:
     kind: str
     schema: Schema
     """The fields in the order of a record's parts."""

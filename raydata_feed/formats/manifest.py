@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from raydata_feed.columns import types
-from raydata_feed.columns.types import Array, Dense, FieldType, Sequence, Text
-from raydata_feed.errors import DataError
+from raydata_feed.columns.types import Array, Binary, Dense, FieldType, Schema, Sequence, Text
+from raydata_feed.errors import DataError, SchemaError
 from raydata_feed.formats.damage import LARGEST_CHUNK
 from raydata_feed.formats.files import DIALECTS, PADDLE
-from raydata_feed.formats.layouts import BYTES, IMAGES, KINDS, MOST_EMPTY_ROWS, Layout
+from raydata_feed.formats.layouts import BYTES, IMAGES, KINDS, MOST_EMPTY_ROWS, RecordLayout
 from raydata_feed.formats.tensors import MOST_DIMS, MOST_LEVELS
 from raydata_feed.storage.file import File
 
@@ -23,21 +23,25 @@ VERSION = 1
 LARGEST_MANIFEST = 2**30
 
 _FORMAT = "raydata_feed"
-JOB = r"[0-9a-f]{12}"
-SHARD_NAME = re.compile(rf"part-\d{{5,}}-({JOB})\.recordio")
+ATTEMPT = r"[0-9a-f]{12}"
+SHARD_NAME = re.compile(rf"part-\d{{5,}}-({ATTEMPT})\.recordio")
 
 
-def shard_name(number: int, job: str) -> str:
-    return f"part-{number:05}-{job}.recordio"
+def shard_name(number: int, attempt: str) -> str:
+    return f"part-{number:05}-{attempt}.recordio"
 
 
-def unfinished_name(job: str) -> str:
-    """A file of this name says that the job's shards are in no manifest, or soon will not be."""
-    return f"_unfinished-{job}"
+def unfinished_name(attempt: str) -> str:
+    """A file of this name says that the attempt's shards may be in no manifest."""
+    return f"_unfinished-{attempt}"
 
 
 class ForeignManifestError(DataError):
     """The file is another program's, or a later release's, and must be left alone."""
+
+
+class _UnknownError(ValueError):
+    """Under a sound checksum, it is something that a later release wrote."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,8 +56,12 @@ class Shard:
         return cls(name, dialect, np.array(chunks, np.int64).reshape(-1, 4))
 
     @property
+    def chunk_sizes(self) -> Array:
+        return self.chunks[:, 0]
+
+    @property
     def size(self) -> int:
-        return int(self.chunks[:, 0].sum())
+        return int(self.chunk_sizes.sum())
 
     @property
     def rows(self) -> int:
@@ -80,10 +88,12 @@ class Shard:
 
 @dataclass(frozen=True, eq=False)
 class Manifest:
-    layout: Layout
+    layout: RecordLayout
     shards: list[Shard]
-    job: str | None
-    """Which job wrote the shards. None for files that were only indexed, and so are not ours."""
+    attempt: str | None = None
+    """Which attempt at a job committed it. None if the files were only indexed, so are not ours."""
+    code_version: str | int | None = None
+    """The `version=` of that job."""
 
     @property
     def num_rows(self) -> int:
@@ -95,17 +105,34 @@ class Manifest:
 
     def encode(self) -> bytes:
         fields = [{"name": n, **_type_to_json(kind)} for n, kind in self.layout.schema.items()]
-        return sealed(
+        data = sealed(
             {
                 "format": _FORMAT,
                 "version": VERSION,
-                "job": self.job,
+                "attempt": self.attempt,
+                "code_version": self.code_version,
                 "records": self.layout.kind,
                 "num_rows": self.num_rows,
                 "fields": fields,
                 "shards": [shard.to_json() for shard in self.shards],
             }
         )
+        if len(data) > LARGEST_MANIFEST:
+            raise DataError(
+                f"the manifest would be over {LARGEST_MANIFEST:,} bytes; split the feed"
+            )
+        return data
+
+
+def require_storable(schema: Schema) -> None:
+    for name, kind in schema.items():
+        try:
+            _type_from_json(_type_to_json(kind), MOST_LEVELS - 1)
+        except _UnknownError:
+            raise SchemaError(
+                f"field {name!r} has over {MOST_DIMS - 2} dims or {MOST_LEVELS - 1} levels, the "
+                "most that a shard holds"
+            ) from None
 
 
 def read_manifest(file: File) -> Manifest:
@@ -126,8 +153,12 @@ def read_manifest(file: File) -> Manifest:
             f"{VERSION}; upgrade raydata_feed"
         )
     try:
-        manifest = _from_json(document)
         check_seal(document)
+        manifest = _from_json(document)
+    except _UnknownError as error:
+        raise ForeignManifestError(
+            f"{file.path} has {error}, which this release does not know; upgrade raydata_feed"
+        ) from None
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise DataError(f"{file.path} is damaged: {problem}") from None
@@ -168,14 +199,20 @@ def _checksum(document: dict[str, Any]) -> str:
 
 
 def _from_json(document: dict[str, Any]) -> Manifest:
-    kind, job, fields = document["records"], document["job"], document["fields"]
+    kind, attempt, fields = document["records"], document["attempt"], document["fields"]
+    if kind not in KINDS:
+        raise _UnknownError(f"records of the kind {repr(kind)[:80]}")
     schema = {field["name"]: _type_from_json(field, MOST_LEVELS) for field in fields}
-    manifest = Manifest(Layout(kind, schema), list(map(Shard.from_json, document["shards"])), job)
+    manifest = Manifest(
+        RecordLayout(kind, schema),
+        list(map(Shard.from_json, document["shards"])),
+        attempt,
+        document["code_version"],
+    )
     count = {BYTES: 1, IMAGES: 2}.get(kind, len(fields))
     checks = {
         "version": document["version"] == VERSION,
-        "records": kind in KINDS,
-        "job": job is None or re.fullmatch(JOB, job),
+        "attempt": attempt is None or re.fullmatch(ATTEMPT, attempt),
         "fields": len(schema) == count and all(isinstance(name, str) for name in schema),
         "shards": len(manifest.by_name) == len(manifest.shards),
         "num_rows": document["num_rows"] == manifest.num_rows and (schema or not manifest.num_rows),
@@ -191,14 +228,14 @@ def _type_to_json(kind: FieldType) -> dict[str, Any]:
         return {"type": "dense", "dtype": kind.dtype.name, "shape": list(kind.shape)}
     if isinstance(kind, Sequence):
         return {"type": "sequence", "item": _type_to_json(kind.item)}
-    return {"type": "text" if isinstance(kind, Text) else "binary"}
+    return {"type": {Text: "text", Binary: "binary"}[type(kind)]}
 
 
 def _type_from_json(entry: Any, levels: int) -> FieldType:
     match entry:
         case {"type": "dense", "dtype": str(dtype), "shape": list(shape)} if len(
             shape
-        ) < MOST_DIMS and re.fullmatch(r"[a-z]{3,}\d*(\[\w+\])?", dtype):
+        ) + 1 < MOST_DIMS and re.fullmatch(r"[a-z]{3,}\d*(\[\w+\])?", dtype):
             return types.dense(dtype, shape)
         case {"type": "sequence", "item": item} if levels:
             return Sequence(_type_from_json(item, levels - 1))
@@ -206,4 +243,4 @@ def _type_from_json(entry: Any, levels: int) -> FieldType:
             return types.text()
         case {"type": "binary"}:
             return types.binary()
-    raise ValueError(f"{repr(entry)[:80]} is no field type that this release knows")
+    raise _UnknownError(f"the field type {repr(entry)[:80]}")

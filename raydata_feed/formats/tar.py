@@ -12,8 +12,9 @@ from raydata_feed.storage.file import File
 
 LARGEST_MEMBER = 2**30
 COMPRESSIONS = {".tar.gz": "gzip", ".tgz": "gzip", ".tar.bz2": "bz2", ".tar.zst": "zstd"}
-ENDINGS = (".tar", *COMPRESSIONS)
 
+_SPARSE = "a member is sparse; make the archive without --sparse"
+_VOLUME_LABEL = b"V"
 _BUFFER = 4 * 2**20
 
 
@@ -36,14 +37,24 @@ class _StrictInfo(tarfile.TarInfo):
             elif read or not archive.is_ended:
                 raise _Fault(error if read else "it ends with no end marker") from None
             raise
+        # Archives are padded to whole records, so zeros that end elsewhere were once a member.
+        if archive.is_ended and start % tarfile.RECORDSIZE:
+            raise _Fault("zeros stand where a header should")
         archive.is_ended = False
+        _check_size(info, archive)  # Again, since a pax header may have replaced it.
         return info
 
     def _proc_member(self, archive: Any) -> Any:
         """The hook for subclasses. It runs before a long name, or any data, is read."""
-        if not 0 <= self.size <= archive.room:
-            raise _Fault(f"a member claims {self.size:,} bytes, where the most is {archive.room:,}")
+        _check_size(self, archive)
+        if self.type == tarfile.GNUTYPE_SPARSE:
+            raise _Fault(_SPARSE)
         return super()._proc_member(archive)  # type: ignore[misc]
+
+
+def _check_size(info: tarfile.TarInfo, archive: Any) -> None:
+    if not 0 <= info.size <= archive.room:
+        raise _Fault(f"a member claims {info.size:,} bytes, where the most is {archive.room:,}")
 
 
 class _Archive(tarfile.TarFile):
@@ -59,7 +70,9 @@ class _Archive(tarfile.TarFile):
 
 def members(file: File) -> Iterator[tuple[str, bytes]]:
     """The name and the bytes of each member that is not a folder."""
-    compression = next((c for end, c in COMPRESSIONS.items() if file.path.endswith(end)), None)
+    compression = next(
+        (c for end, c in COMPRESSIONS.items() if file.path.lower().endswith(end)), None
+    )
     room = LARGEST_MEMBER if compression else min(file.size, LARGEST_MEMBER)
     offset = 0
     with file.open() as handle:
@@ -71,9 +84,11 @@ def members(file: File) -> Iterator[tuple[str, bytes]]:
             while (info := archive.next()) is not None:
                 archive.members.clear()
                 offset = info.offset
-                if info.isreg() and not info.issparse():
+                if info.issparse():
+                    raise _Fault(_SPARSE)
+                if info.isreg():
                     yield info.name, archive.extractfile(info).read()
-                elif not info.isdir():
+                elif not info.isdir() and info.type != _VOLUME_LABEL:
                     raise DataError(
                         f"{info.name!r} in {file.path} is a link or a special file; make the "
                         "archive with tar --dereference --hard-dereference"
@@ -82,6 +97,8 @@ def members(file: File) -> Iterator[tuple[str, bytes]]:
         except (_Fault, tarfile.TarError, ValueError, RecursionError) as error:
             if isinstance(error, DataError):
                 raise
+            packed = f"; if it is compressed, it must end in one of {', '.join(COMPRESSIONS)}"
             raise DataError(
-                f"{file.path} is cut, damaged or no tar archive at offset {offset}: {error}"
+                f"{file.path} is cut, damaged or no plain tar archive at offset {offset}: {error}"
+                + packed * (offset == 0 and not compression)
             ) from None

@@ -16,9 +16,11 @@ from raydata_feed.sources.csv_types import (
     NULLS,
     NUMBER,
     column_type,
+    has_vast_floats,
     matches,
     may_hold_code,
     refuse_codes,
+    refuse_rounded,
 )
 from raydata_feed.sources.text import BadLine
 from raydata_feed.storage.file import File
@@ -100,6 +102,12 @@ class Csv:
             texts = self._read(names, piece, dict.fromkeys(numbers, pa.string()))
             for name in numbers:
                 refuse_codes(name, self._types[name], texts[name], partial(self.line_of, piece))
+        for name, column in columns.items():
+            declared = self._declared.types.get(name)
+            may_round = isinstance(declared, Dense) and declared.dtype.kind in "fc"
+            if not may_round and has_vast_floats(column):
+                vast = self._read(names, piece, {name: pa.string()})[name]
+                refuse_rounded(name, vast, partial(self.line_of, piece))
         return columns
 
     def _guessed_numbers(self) -> list[str]:
@@ -170,10 +178,15 @@ class Csv:
             return BadLine(
                 line,
                 f"has {counts[2]} values, but the header has {counts[1]}: {names}; "
-                f"{self._dialect.title_advice}, or else check {self._dialect}",
+                + f"{self._dialect.title_advice}; else " * bool(self._dialect.title_lines)
+                + f"mend the line, or check {self._dialect}",
             )
         if value := re.search(r"column #(\d+).*?'(.*)'", message, re.DOTALL):
             name = names[int(value[1])]
+            if value[2].strip() == name:
+                return BadLine(
+                    line, "repeats the header; remove it, or read the joined files apart"
+                )
             is_number = re.fullmatch(NUMBER, value[2]) and self._types[name] == pa.int64()
             wider = Dense(np.dtype(np.float64)) if is_number else Text()
             return BadLine(

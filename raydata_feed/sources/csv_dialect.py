@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from raydata_feed.sources.csv_title import DELIMITERS, find_title
+from raydata_feed.sources.csv_shape import DELIMITERS, find_title, steady_delimiters
 from raydata_feed.sources.text import BadLine, count_lines
 
 AUTO = "auto"
@@ -27,6 +27,8 @@ class Dialect:
     """The `skip_rows` that the start of the file seems to need, if it has a title."""
     may_quote: bool = field(default=False, repr=False)
     """Whether this is TSV whose start had no value that shows if its writer quotes."""
+    seems_quoted: bool = field(default=False, repr=False)
+    """Whether this is TSV whose start, and not the user, said that it has quotes."""
 
     @property
     def title_advice(self) -> str:
@@ -46,6 +48,14 @@ class Dialect:
             usual = "\t" if _TSV.fullmatch(path) else ","
             line = re.sub(rb'"[^"]*"', b"", re.split(rb"[\r\n]", body, maxsplit=1)[0])
             found = [mark for mark in DELIMITERS if mark.encode() in line]
+            if len(found) > 1 and not (usual == "\t" and usual in found):
+                found = steady_delimiters(body, found) or found[:1]
+                if len(found) > 1:
+                    raise BadLine(
+                        count_lines(start[:skipped]),
+                        f"and those after it can be parted in two ways; pass "
+                        f"delimiter={found[0]!r} or delimiter={found[1]!r}",
+                    )
             is_other = len(found) == 1 and (names is None or len(names) > 1)
             dialect = replace(dialect, delimiter=found[0] if is_other else usual)
             if title and not found and title[1] != usual and (names is None or len(names) > 1):
@@ -59,6 +69,7 @@ class Dialect:
                 quote = dialect._usual_quote(body)
                 is_sound = replace(dialect, quote='"')._sound_until(body) == len(body)
                 dialect = replace(dialect, quote=quote, may_quote=quote is None and is_sound)
+                dialect = replace(dialect, seems_quoted=bool(quote) and dialect.delimiter == "\t")
             except BadLine as bad:
                 raise BadLine(count_lines(start[:skipped]) + bad.line, bad.problem) from None
         if dialect.multiline is None:
@@ -126,6 +137,13 @@ class Dialect:
         """pyarrow would take a stray quote as the start of a value, and swallow rows into it."""
         if self.may_quote and b'"' in piece:
             self._usual_quote(piece, is_start=False)
+        for value in self._quoted_values(piece) if self.seems_quoted else ():
+            if b"\t" in value[0] and count_lines(value[0]):
+                raise BadLine(
+                    count_lines(piece[: value.start()]),
+                    "opens a quote that takes in what may be further rows; pass quote='\"' if they "
+                    "are one value, or quote=None if quotes are part of the text",
+                )
         if (end := self._sound_until(piece)) < len(piece):
             raise BadLine(
                 count_lines(piece[:end]),

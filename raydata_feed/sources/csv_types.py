@@ -17,9 +17,10 @@ from raydata_feed.sources.text import BadLine
 # Those of pyarrow, less the spellings of NaN, which is a float like any other.
 NULLS = ["", "NA", "N/A", "n/a", "#N/A", "#NA", "NULL", "null", "None"]
 NUMBER = r"^\s*[-+]?\d*\.?\d+([eE][-+]?\d+)?\s*$"
-# Codes that parsing as a number would change: a leading zero, or hexadecimal.
-_CODE = r"^\s*(0\d+|0[xX]\w+)\s*$"
+# Codes that parsing as a number would change: a leading zero, hexadecimal, a telephone number.
+_CODE = r"^\s*([-+]?0\d+|0[xX]\w+|\+\d{7,})\s*$"
 _WHOLE = r"^\s*-?\d+\s*$"
+_EXACT_FLOATS = 2**53
 _DECIMAL_COMMA = r"^\s*[-+]?[\d.'\pZ]+,[\d.,]+\s*$"
 
 LineOf = Callable[[int], int]
@@ -70,13 +71,13 @@ def _refuse_spoilt_numbers(name: str, texts: Any, is_null: Array, line_of: LineO
 
 
 def may_hold_code(piece: bytes, marks: str) -> bool:
-    """Whether a value starts with 0 and a digit or an x. It is much faster than parsing again."""
+    """False for most pieces with no code, and much faster than parsing them again."""
     data = np.frombuffer(b"\n" + piece, np.uint8)
     zeros = np.flatnonzero(data[1:-1] == ord("0"))
     opens, follows = np.zeros((2, 256), bool)
-    opens[list(f"\r\n\t {marks}".encode())] = True
+    opens[list(f"\r\n\t -{marks}".encode())] = True
     follows[list(b"0123456789xX")] = True
-    return bool((opens[data[zeros]] & follows[data[zeros + 2]]).any())
+    return b"+" in piece or bool((opens[data[zeros]] & follows[data[zeros + 2]]).any())
 
 
 def refuse_codes(name: str, kind: Any, texts: Any, line_of: LineOf) -> None:
@@ -90,6 +91,25 @@ def refuse_codes(name: str, kind: Any, texts: Any, line_of: LineOf) -> None:
             + declaration(name, field_type(kind) or Text()),
             SchemaError,
         )
+
+
+def has_vast_floats(column: Any) -> bool:
+    import pyarrow.compute as pc
+
+    return column.type == pa.float64() and (pc.max(pc.abs(column)).as_py() or 0) >= _EXACT_FLOATS
+
+
+def refuse_rounded(name: str, texts: Any, line_of: LineOf) -> None:
+    """A whole number that a float cannot hold is more likely an id than a measure."""
+    for row in np.flatnonzero(matches(texts, r"^\s*[-+]?\d{16,300}\s*$")).tolist():
+        if float(text := texts[row].as_py()) != int(text):
+            raise BadLine(
+                line_of(row),
+                f"has {text[:60]} in field {name!r}, whose other values make it floats, which "
+                f"would round that; keep it with {declaration(name, Text())}, or accept that with "
+                + declaration(name, Dense(np.dtype(np.float64))),
+                SchemaError,
+            )
 
 
 def matches(texts: Any, pattern: str) -> Array:

@@ -12,7 +12,7 @@ from raydata_feed.columns.build import build
 from raydata_feed.columns.column import Columns, Nested, cut, offsets_of, take, values_of
 from raydata_feed.columns.fit import Declared, fit_columns, schema_of_columns, wanted_fields
 from raydata_feed.columns.types import Array, Binary, Schema, Text
-from raydata_feed.errors import ArgumentError, ArgumentTypeError, DataError
+from raydata_feed.errors import ArgumentError, ArgumentTypeError, DataError, PathNotFoundError
 from raydata_feed.sources.protocol import Indexed
 from raydata_feed.storage.file import File, each_of, is_remote
 
@@ -35,6 +35,7 @@ class WholeFiles(Indexed):
         self._listed: Columns = {"path": build([file.name for file in files], Text())}
         if label is not None and label is not False:
             self._listed["label"] = _labels(files, label)
+        self._path_bytes = np.array([len(file.name) for file in files], np.int32)
         self.num_rows = self.id_range = len(files)
         types: Schema = {"path": Text(), "data": Binary()}
         types |= schema_of_columns(self._listed, Declared(), "read_files")
@@ -46,21 +47,19 @@ class WholeFiles(Indexed):
             raise DataError(f"{largest.path} is over the limit of {LARGEST_FILE:,} bytes for a row")
         self._shown = files[0].path[: -len(files[0].name)] or files[0].path
         self._identity = _digest([(f.name, f.size) for f in files], label, self.schema)
-        self._content = _digest([(file.path, file.modified) for file in files])
 
     def __str__(self) -> str:
         return f"read_files({self._shown})"
 
     @property
-    def nbytes(self) -> int:
-        listed = sum(column.nbytes for column in self._listed.values())
-        return listed + int(self._sizes.sum()) * ("data" in self.schema)
+    def row_bytes(self) -> Array:  # type: ignore[override]
+        return self._sizes if "data" in self.schema else self._path_bytes
 
     def identity(self) -> object:
         return self._identity
 
-    def content(self) -> object:
-        return self._identity, self._content
+    def stored_files(self) -> list[File]:
+        return self._files(np.arange(self.num_rows))
 
     def name_row(self, row_id: int) -> str:
         return f"row {row_id} ({values_of(cut(self._paths, row_id, row_id + 1))[0]})"
@@ -78,16 +77,38 @@ class WholeFiles(Indexed):
         fitted = fit_columns(columns, self.schema, Declared(), lambda row: self.name_row(ids[row]))
         return Block(fitted, ids)
 
+    def _files(self, ids: Array) -> list[File]:
+        homes, sizes = self._homes[ids].tolist(), self._sizes[ids].tolist()
+        listed = zip(homes, values_of(take(self._paths, ids)), sizes, strict=True)
+        return [File(self._filesystems[home], path, size, "") for home, path, size in listed]
+
     def _data(self, ids: Array) -> Nested:
-        paths, sizes = values_of(take(self._paths, ids)), self._sizes[ids]
-        files = [
-            File(self._filesystems[home], path, size, "")
-            for home, path, size in zip(
-                self._homes[ids].tolist(), paths, sizes.tolist(), strict=True
-            )
-        ]
-        data = b"".join(each_of(File.read, files, any(map(is_remote, self._filesystems))))
-        return Nested("binary", offsets_of(sizes), np.frombuffer(data, np.uint8))
+        remote = any(map(is_remote, self._filesystems))
+        data = b"".join(each_of(File.read, self._files(ids), remote))
+        return Nested("binary", offsets_of(self._sizes[ids]), np.frombuffer(data, np.uint8))
+
+
+def chosen_files(files: list[File], extensions: tuple[str, ...] | None) -> list[File]:
+    """Those with one of the extensions, less the shards that were written into the same tree."""
+    from raydata_feed.formats.manifest import NAME, SHARD_NAME, unfinished_name
+
+    split = [posixpath.split(file.path) for file in files]
+    ours = {
+        pair
+        for pair in split
+        if SHARD_NAME.fullmatch(pair[1]) or pair[1].startswith(unfinished_name(""))
+    }
+    ours |= {(folder, NAME) for folder, _ in ours}
+    endings = tuple(f".{ending.lower().lstrip('.')}" for ending in extensions or ()) or ""
+    chosen = [
+        file
+        for file, pair in zip(files, split, strict=True)
+        if pair not in ours and file.path.lower().endswith(endings)
+    ]
+    if not chosen:
+        wanted = f"ends in {' or '.join(endings)}" if endings else "is there but our own shards"
+        raise PathNotFoundError(f"no file {wanted}; one is {files[0].path}")
+    return chosen
 
 
 def _labels(files: list[File], label: Any) -> Any:
@@ -99,6 +120,8 @@ def _labels(files: list[File], label: Any) -> Any:
         raise ArgumentTypeError(
             f'label must be True, "name" or a list of folder names, not {repr(label)[:60]}'
         )
+    if label is True:
+        _check_depths(files, classes)
     numbers = {name: number for number, name in enumerate(classes)}
     if len(numbers) < len(classes):
         raise ArgumentError("label names a folder twice")
@@ -106,6 +129,20 @@ def _labels(files: list[File], label: Any) -> Any:
         if folder not in numbers:
             raise ArgumentError(f"{file.path} lies in a folder {folder!r}, which label= lacks")
     return np.array([numbers[folder] for folder in folders], np.int64)
+
+
+def _check_depths(files: list[File], classes: Any) -> None:
+    depths = [file.name.count("/") for file in files]
+    if min(depths) == 0 < max(depths):
+        raise ArgumentError(
+            f"{files[depths.index(0)].path} lies beside the folders that give the labels, and "
+            "would be a class of its own; pick the files with extensions=, or with a pattern"
+        )
+    if len(classes) == 1 < len({posixpath.dirname(file.path) for file in files}):
+        raise ArgumentError(
+            f"every file lies in a folder named {classes[0]!r}, so all would get one label; leave "
+            "label= out, and make it from the field 'path' in a map"
+        )
 
 
 def _digest(*values: object) -> str:

@@ -31,9 +31,9 @@ class Generated(Streamed):
         if isinstance(shards, str | bytes | Set) or not isinstance(shards, Iterable | None):
             raise ArgumentTypeError(f"shards must be a list, in a fixed order, not {shards!r}")
         self._code = UserCode(fn, "from_generator")
-        self._shards = None if shards is None else list(shards)
+        self.shards = None if shards is None else list(shards)
         self._names, self.batched, self.declared = names, batched, declared
-        self.num_shards = 1 if self._shards is None else len(self._shards)
+        self.num_shards = 1 if self.shards is None else len(self.shards)
         self._opened: Iterator[Any] | None = None
 
     def __str__(self) -> str:
@@ -43,21 +43,17 @@ class Generated(Streamed):
         return {**vars(self), "_opened": None}
 
     def identity(self) -> object:
-        shards = self._shards and _identities(self._shards)
+        shards = self.shards and _identities(self.shards)
         return str(self), shards, self._names, self.batched, repr(self.declared)
-
-    def content(self) -> object:
-        plain = (str, bytes, Number, os.PathLike)
-        return self.identity(), [s for s in self._shards or () if isinstance(s, plain)]
 
     def name_row(self, row_id: int) -> str:
         shard, row = divmod(row_id, 2**INDEX_BITS)
-        if self._shards is None:
+        if self.shards is None:
             return f"row {row}"
-        return f"row {row} of shard {repr(self._shards[shard])[:200]}"
+        return f"row {row} of shard {repr(self.shards[shard])[:200]}"
 
     def open(self, shard: int) -> Iterator[dict[str, Any]]:
-        made = self._code.fn(*([] if self._shards is None else [self._shards[shard]]))
+        made = self._code.fn(*([] if self.shards is None else [self.shards[shard]]))
         try:
             items = iter(made)
         except TypeError:

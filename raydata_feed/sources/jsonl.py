@@ -1,6 +1,7 @@
 """The records of `read_jsonl`: a JSON object on each line, parsed by pyarrow."""
 
 import json
+import re
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -16,6 +17,7 @@ from raydata_feed.errors import SchemaError
 from raydata_feed.sources.text import BadLine
 from raydata_feed.storage.file import File
 
+_HALF_PAIR = re.compile(rb"\\u[dD][89a-fA-F]")
 _NOT_CONVERTED = (pa.ArrowException, OverflowError, UnicodeError)
 
 
@@ -53,9 +55,11 @@ class JsonLines:
         for key in keys:
             if any(f"{name}.".startswith(f"{key}.") for name in asked):
                 self._types[key] = self._resolved(key, self._first_type(key, records))
-        arrays = dict(
-            leaf for k, kind in self._types.items() for leaf in leaves(k, pa.nulls(0, kind))
-        )
+        arrays: dict[str, Any] = {}
+        for key, kind in self._types.items():
+            for name, array in leaves(key, pa.nulls(0, kind)):
+                if arrays.setdefault(name, array) is not array:
+                    raise SchemaError(f"{file.path} has both a key and a nested key {name!r}")
         fields = [*arrays, *(key for key in keys if key not in self._types)]
         wanted = wanted_fields(self._columns, fields, file.path)
         self._schema = schema_of_columns({n: arrays[n] for n in wanted}, self._declared, file.path)
@@ -134,9 +138,15 @@ def _records(piece: bytes) -> Iterator[tuple[int, dict[str, Any]]]:
             if line.lstrip().startswith(b"["):
                 problem = "opens a JSON array; write each of its objects on a line of its own"
             raise BadLine(number, problem) from None
+        if _HALF_PAIR.search(line) and not _is_text(record):
+            raise BadLine(number, "has half of a surrogate pair, such as a cut emoji; mend it")
         if not isinstance(record, dict):
             raise BadLine(number, f"holds a {type(record).__name__}; each line must be one object")
         yield number, record
+
+
+def _is_text(record: Any) -> bool:
+    return not re.search("[\ud800-\udfff]", json.dumps(record, ensure_ascii=False))
 
 
 def _refuse_constant(name: str) -> None:

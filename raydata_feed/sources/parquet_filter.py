@@ -1,8 +1,9 @@
 """`filters=` of `read_parquet`. It needs `pyarrow.dataset`, which is slow to import."""
 
 import functools
+import hashlib
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -62,6 +63,11 @@ class RowFilter:
 
 
 def _identity(filters: Any) -> object:
+    """Not from `str`, which leaves out the middle of a long array, also inside an expression."""
     if isinstance(filters, set | frozenset):  # Its order differs between processes.
-        return sorted(map(str, filters))
-    return list(map(_identity, filters)) if isinstance(filters, list | tuple) else str(filters)
+        return sorted(map(repr, filters))
+    if type(filters).__name__ == "Expression":
+        return hashlib.sha256(filters.__reduce__()[1][0]).hexdigest()
+    if isinstance(filters, str | bytes) or not isinstance(filters, Iterable):
+        return str(filters)
+    return list(map(_identity, filters))

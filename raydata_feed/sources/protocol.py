@@ -25,8 +25,11 @@ class Source:
         raise NotImplementedError
 
     def content(self) -> object:
-        """Like `identity`, but it also changes when values do. It may take time."""
-        return self.identity(), [(file.path, file.modified) for file in self.files]
+        """`identity`, with checksums of the values that it holds in memory. It may take time."""
+        return self.identity()
+
+    def stored_files(self) -> Sequence[File]:
+        return self.files
 
     def name_row(self, row_id: int) -> str:
         return f"row {row_id}"
@@ -38,6 +41,8 @@ class Source:
 
 class Indexed(Source):
     num_rows: int
+    row_bytes: Array | None = None
+    """The size of each row, where the source knows it without reading."""
 
     @property
     def nbytes(self) -> int:

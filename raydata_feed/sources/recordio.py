@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import warnings
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,14 +12,14 @@ from raydata_feed.columns.block import Block, join
 from raydata_feed.columns.column import offsets_of
 from raydata_feed.columns.fit import Declared, declaration, fit_columns, wanted_fields
 from raydata_feed.columns.types import Array, Schema
-from raydata_feed.errors import ArgumentError, DataError, SchemaError
+from raydata_feed.errors import ArgumentError, DataError, FeedWarning, SchemaError
 from raydata_feed.formats.damage import Damage, located
 from raydata_feed.formats.files import UNKNOWN, Extent, read_chunk
-from raydata_feed.formats.layouts import TENSORS, Layout, UnevenRows
+from raydata_feed.formats.layouts import TENSORS, RecordLayout, UnevenRows
 from raydata_feed.formats.manifest import NAME, Shard
 from raydata_feed.plan.selection import INDEX_BITS
 from raydata_feed.sources.protocol import Chunked, Chunks
-from raydata_feed.sources.recordio_catalog import Indexed, Scanned, scan
+from raydata_feed.sources.recordio_catalog import Listed, Scanned, orphan_problem, scan
 from raydata_feed.sources.recordio_foreign import Foreign
 from raydata_feed.storage.file import File
 
@@ -27,18 +28,18 @@ from raydata_feed.storage.file import File
 class RecordFile:
     file: File
     dialect: str
-    layout: Layout
+    layout: RecordLayout
     chunks: Array
     """For each: the four numbers of its `Extent`, its rows if they are known, and its bytes."""
 
     @classmethod
-    def of_shard(cls, file: File, shard: Shard, layout: Layout) -> "RecordFile":
+    def of_shard(cls, file: File, shard: Shard, layout: RecordLayout) -> "RecordFile":
         sizes, crcs, rows, nbytes = shard.chunks.T
         columns = offsets_of(sizes)[:-1], sizes, crcs, np.full_like(rows, UNKNOWN), rows, nbytes
         return cls(file, shard.dialect, layout, np.stack(columns, axis=1))
 
     @classmethod
-    def of_scan(cls, scanned: Scanned, layout: Layout, growth: float) -> "RecordFile":
+    def of_scan(cls, scanned: Scanned, layout: RecordLayout, growth: float) -> "RecordFile":
         chunks = [
             (*extent, UNKNOWN if layout.kind == TENSORS else extent.records, extent.size * growth)
             for extent in scanned.extents
@@ -75,7 +76,7 @@ class RecordIO(Chunked):
 
     def __init__(
         self,
-        found: list[Indexed | File],
+        found: list[Listed | File],
         columns: tuple[str, ...] | None,
         foreign: Foreign,
     ) -> None:
@@ -95,7 +96,8 @@ class RecordIO(Chunked):
         self.chunks = Chunks(bounds[:-1], bounds[1:], nbytes)
         # Sizes and checksums, and no names: the same rows written again get shards of other names.
         digest = hashlib.sha256(table.astype("<i8").tobytes()).hexdigest()
-        self._identity = digest, [(name, repr(kind)) for name, kind in self.schema.items()]
+        kinds = [(layout.kind, list(layout.schema)) for layout in layouts.values()]
+        self._identity = digest, kinds, [(name, repr(kind)) for name, kind in self.schema.items()]
 
     def __str__(self) -> str:
         return f"read_recordio({self._shown})"
@@ -124,26 +126,34 @@ class RecordIO(Chunked):
 
 
 def _record_files(
-    found: list[Indexed | File], foreign: Foreign
-) -> tuple[list[RecordFile], dict[str, Layout]]:
+    found: list[Listed | File], foreign: Foreign
+) -> tuple[list[RecordFile], dict[str, RecordLayout]]:
     """The files in order; and each layout, by the path of a folder or file that has it."""
     loose = [item for item in found if isinstance(item, File)]
     names = foreign.names
     if 0 < len(loose) < len(found) and not names and not foreign.declared:
         raise DataError(
-            f"{loose[0].path} is in no {NAME}, unlike the files beside it; name the data sets' "
-            "folders in a list, or pass names= if it holds the same fields"
+            f"{loose[0].path} is in no {NAME}, but the paths also hold a data set; name the "
+            "folders or files to read in a list"
         )
+    if orphan := next(filter(None, map(orphan_problem, loose)), None):
+        if not names and not foreign.declared:
+            raise DataError(f"{orphan}; restore it, or pass names= to read what is there")
+        warnings.warn(orphan, FeedWarning, stacklevel=4)
     scanned = list(scan(loose))
     guessed, growth = foreign.layout(scanned) if loose else (None, 1.0)
     parts, layouts, remaining = [], {}, iter(scanned)
     for item in found:
-        if isinstance(item, Indexed):
+        if isinstance(item, Listed):
             layout = layouts[item.folder.path] = item.manifest.layout
             if names and set(names) != set(layout.schema):
                 raise ArgumentError(
                     f"{item.folder / NAME} names the fields {list(layout.schema)} already; leave "
                     "names= out, and pick fields with columns="
+                )
+            if foreign.kind not in (None, layout.kind):
+                raise ArgumentError(
+                    f"{item.folder / NAME} has {layout.kind} as records; leave records= out"
                 )
             parts += [RecordFile.of_shard(item.file_of(s), s, layout) for s in item.shards]
         elif guessed:
@@ -153,7 +163,7 @@ def _record_files(
 
 
 def _common_schema(
-    layouts: dict[str, Layout], columns: tuple[str, ...] | None, declared: Declared
+    layouts: dict[str, RecordLayout], columns: tuple[str, ...] | None, declared: Declared
 ) -> Schema:
     # A feed that made no row may have left a data set with no field.
     schemas = {path: layout.schema for path, layout in layouts.items() if layout.schema}

@@ -1,10 +1,12 @@
 """Which RecordIO files some paths mean, and what a manifest or their own headers tell of them."""
 
 import posixpath
+import re
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Any, TypeGuard
 
 from raydata_feed.errors import DataError, FeedWarning
 from raydata_feed.formats import manifest as manifests
@@ -18,14 +20,20 @@ from raydata_feed.formats.files import (
 from raydata_feed.formats.manifest import SHARD_NAME, Manifest, Shard, read_manifest
 from raydata_feed.storage.file import File, each_of
 from raydata_feed.storage.folder import Folder
-from raydata_feed.storage.listing import Paths, list_files
+from raydata_feed.storage.listing import NOT_A_TABLE, Paths, list_files, resolve
 
 _BESIDE_RECORDS = (".idx", ".lst", "/property")
 """What MXNet's tools and face data sets keep beside a `.rec`."""
+_MARK = re.compile(manifests.unfinished_name(manifests.ATTEMPT))
+_NOT_RECORDS = re.compile(rf"(?!{_MARK.pattern}$)(?:{NOT_A_TABLE.pattern})")
+_UNFINISHED = (
+    "belongs to a job that has not finished, and is no data set yet; wait for the job, or run it "
+    "again"
+)
 
 
 @dataclass(frozen=True, eq=False)
-class Indexed:
+class Listed:
     """Shards of one manifest."""
 
     folder: Folder
@@ -55,24 +63,66 @@ class Scanned:
     extents: list[Extent]
 
 
-def find_recordio(paths: Paths, filesystem: Any) -> list[Indexed | File]:
+def find_recordio(paths: Paths, filesystem: Any) -> list[Listed | File]:
     """Data sets, shards picked from one, and files that no manifest names, in the paths' order."""
-    found: list[Indexed | File] = []
-    beside: dict[str, Indexed | None] = {}
+    found: list[Listed | File] = []
+    beside: dict[str, Listed | None] = {}
+    manifests_named: set[str] = set()
     for path in paths if isinstance(paths, list | tuple) and paths else [paths]:
         files = record_files(path, filesystem)
         roots = {posixpath.dirname(f.path) for f in files if _is_manifest(f)}
+        picked: list[Listed | File] = []
         for file in files:
             if _is_manifest(file) and not roots & set(_folders_above(file.path)[1:]):
-                found.append(_warned(_data_set(file), files))
+                picked.append(_warned(_data_set(file), files))
             elif not roots & set(_folders_above(file.path)):
-                found.append(_as_shard(file, beside) or file)
-    return found
+                picked.append(_as_shard(file, beside) or file)
+        pattern = posixpath.basename(resolve(path, filesystem)[1])
+        if pattern == manifests.NAME:
+            manifests_named |= roots
+        found += picked + _missed_by(pattern, picked)
+    # A shell turns folder/* into the manifest and all its shards, which are the same rows.
+    return [item for item in found if not _is_part(item) or item.folder.path not in manifests_named]
 
 
 def record_files(paths: Paths, filesystem: Any) -> list[File]:
-    files = list_files(paths, filesystem)
+    files = list_files(paths, filesystem, _NOT_RECORDS)
+    marks = [file for file in files if _MARK.fullmatch(posixpath.basename(file.path))]
+    for mark in marks:
+        folder = Folder(mark.filesystem, posixpath.dirname(mark.path))
+        is_within = any(
+            _is_manifest(f) and mark.path.startswith(f.path.removesuffix(manifests.NAME))
+            for f in files
+        )
+        if not is_within and not folder.find(manifests.NAME):
+            raise DataError(f"{folder.path} {_UNFINISHED}")
+    files = [file for file in files if file not in marks]
     return [file for file in files if not file.path.endswith(_BESIDE_RECORDS)] or files
+
+
+def orphan_problem(file: File) -> str | None:
+    """For a file that no manifest names."""
+    if not SHARD_NAME.fullmatch(posixpath.basename(file.path)):
+        return None
+    return (
+        f"{file.path} is a shard whose {manifests.NAME} is missing, so nothing tells its types, or "
+        "whether other shards are missing too"
+    )
+
+
+def _is_part(item: Listed | File) -> TypeGuard[Listed]:
+    return isinstance(item, Listed) and item.shards is not item.manifest.shards
+
+
+def _missed_by(pattern: str, picked: list[Listed | File]) -> list[Listed | File]:
+    """The shards that the pattern would have matched, were they not missing."""
+    data_sets = {item.folder.path: item for item in picked if _is_part(item)}
+    return [
+        replace(data, shards=[shard])
+        for data in (data_sets.values() if re.search(r"[*?\[]", pattern) else ())
+        for shard in data.manifest.shards
+        if shard.name not in data.found and fnmatchcase(shard.name, pattern)
+    ]
 
 
 def scan(files: list[File]) -> Iterator[Scanned]:
@@ -97,7 +147,7 @@ def _folders_above(path: str) -> list[str]:
     return ["/".join(parts[:depth]) for depth in range(len(parts) - 1, -1, -1)]
 
 
-def _data_set(listed: File) -> Indexed:
+def _data_set(listed: File) -> Listed:
     folder = Folder(listed.filesystem, posixpath.dirname(listed.path))
     file = listed
     while True:
@@ -109,7 +159,7 @@ def _data_set(listed: File) -> Indexed:
                 raise
         else:
             if (now := found.get(manifests.NAME)) is None or _is_same(now, file):
-                return Indexed(folder, manifest, manifest.shards, found)
+                return Listed(folder, manifest, manifest.shards, found)
         file = now  # A job replaced the data set just now.
 
 
@@ -117,8 +167,8 @@ def _is_same(file: File, other: File) -> bool:
     return (file.size, file.modified) == (other.size, other.modified)
 
 
-def _warned(data: Indexed, files: list[File]) -> Indexed:
-    if data.manifest.job is None:
+def _warned(data: Listed, files: list[File]) -> Listed:
+    if data.manifest.attempt is None:
         named = {data.folder / name for name in (manifests.NAME, *(s.name for s in data.shards))}
         kinds = {posixpath.splitext(shard.name)[1] for shard in data.shards}
         for file in files:
@@ -134,7 +184,7 @@ def _warned(data: Indexed, files: list[File]) -> Indexed:
     return data
 
 
-def _as_shard(file: File, beside: dict[str, Indexed | None]) -> Indexed | None:
+def _as_shard(file: File, beside: dict[str, Listed | None]) -> Listed | None:
     """A file that was named by itself still has the names and checksums of the manifest beside."""
     path, name = posixpath.split(file.path)
     folder = Folder(file.filesystem, path)
@@ -147,7 +197,7 @@ def _as_shard(file: File, beside: dict[str, Indexed | None]) -> Indexed | None:
                 raise
             beside[path] = None
     if (data := beside[path]) and (shard := data.manifest.by_name.get(name)):
-        return Indexed(folder, data.manifest, [shard], data.found)
+        return Listed(folder, data.manifest, [shard], data.found)
     refuse_unfinished(file)
     return None
 
@@ -156,7 +206,4 @@ def refuse_unfinished(file: File) -> None:
     path, name = posixpath.split(file.path)
     ours = SHARD_NAME.fullmatch(name)
     if ours and Folder(file.filesystem, path).find(manifests.unfinished_name(ours[1])):
-        raise DataError(
-            f"{file.path} belongs to a job that has not finished, so to no data set yet; wait for "
-            "the job, or run it again"
-        )
+        raise DataError(f"{file.path} {_UNFINISHED}")

@@ -15,7 +15,7 @@ from raydata_feed.formats.layouts import (
     IMAGE_FIELDS,
     IMAGES,
     TENSORS,
-    Layout,
+    RecordLayout,
     first_columns,
     tensors_in,
 )
@@ -39,7 +39,7 @@ class Foreign:
             None if records is None else one_of("records", records, (TENSORS, BYTES, IMAGES)),
         )
 
-    def layout(self, files: list[Scanned]) -> tuple[Layout, float]:
+    def layout(self, files: list[Scanned]) -> tuple[RecordLayout, float]:
         """The layout, and about how much larger a chunk is when it is decoded."""
         first = next((scanned for scanned in files if scanned.extents), files[0])
         path, declared = first.file.path, self.declared.types
@@ -48,7 +48,7 @@ class Foreign:
             if not names:
                 raise _names_needed(path, BYTES, 1, names)
             kind = BYTES if len(names) == 1 else TENSORS
-            return Layout(kind, {name: declared.get(name, Binary()) for name in names}), 1.0
+            return RecordLayout(kind, {name: declared.get(name, Binary()) for name in names}), 1.0
         with first.file.open() as handle:
             records, extent = read_chunk(first.file, handle, first.dialect, first.extents[0])
         with located(path, extent.offset):
@@ -60,10 +60,10 @@ class Foreign:
             types = list(map(type_of, first_columns(kind, records)))
         if len(names) != len(types) or not names:
             raise _names_needed(path, kind, len(types), names)
-        if kind == IMAGES and set(names) == set(IMAGE_FIELDS):
-            names = IMAGE_FIELDS
+        if kind == IMAGES and (names[0] == "data" or names[1] == "label"):
+            names = names[::-1]
         schema = {n: declared.get(n, seen) for n, seen in zip(names, types, strict=True)}
-        return Layout(kind, schema), sum(map(len, records)) / extent.size
+        return RecordLayout(kind, schema), sum(map(len, records)) / extent.size
 
 
 def _kind(dialect: str, record: memoryview, names: tuple[str, ...], types: Schema) -> str:

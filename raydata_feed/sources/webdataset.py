@@ -11,13 +11,15 @@ from raydata_feed.columns.column import Columns
 from raydata_feed.columns.fit import Declared, Sample, declaration, fit_samples, wanted_fields
 from raydata_feed.columns.types import Binary, Dense, FieldType, Schema, Text, dense
 from raydata_feed.errors import ArgumentTypeError, DataError, SchemaError
-from raydata_feed.formats.tar import ENDINGS, members
+from raydata_feed.formats.tar import members
 from raydata_feed.plan.selection import INDEX_BITS
 from raydata_feed.sources.protocol import Streamed
 from raydata_feed.storage.file import File
 from raydata_feed.storage.listing import CLUTTER
 
 KEY = "__key__"
+_BESIDE_ARCHIVES = (".json", ".jsonl", ".parquet", ".csv", ".tsv", ".txt", ".md", ".idx", ".yaml")
+"""The tables and statistics that tools leave there. Any other file must be an archive."""
 _GROUP_BYTES, _GROUP_ROWS = 2**20, 256
 _NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]+)", re.DOTALL)
 _METADATA = re.compile(r"__[^/]*__(/.*)?")
@@ -25,9 +27,7 @@ _TYPES: dict[str, FieldType] = {
     **dict.fromkeys(["cls", "cls2", "class", "count", "index", "inx", "id"], dense("int64")),
     **dict.fromkeys(["txt", "text", "transcript", "json", "jsn"], Text()),
 }
-_SCATTERED = (
-    "the files of a sample must be neighbours in the archive, as tar --sort=name makes them"
-)
+_SCATTERED = "If the archive's files are not in order, make it again with tar --sort=name"
 
 
 class WebDataset(Streamed):
@@ -46,8 +46,9 @@ class WebDataset(Streamed):
             isinstance(name, str) for pair in rename.items() for name in pair
         ):
             raise ArgumentTypeError(f"rename must be a dict of extension to name, not {rename!r}")
-        # Tools that make such archives leave tables and statistics beside them.
-        files = [file for file in files if file.path.endswith(ENDINGS)] or files
+        files = [
+            file for file in files if not file.path.lower().endswith(_BESIDE_ARCHIVES)
+        ] or files
         self.files, self._rename, self._given = files, dict(rename), declared
         self.num_shards = len(files)
         first = next((sample for file in files for sample in self._samples(file)), {KEY: ""})
@@ -116,13 +117,13 @@ class WebDataset(Streamed):
     def _decoded(self, sample: Sample, where: str) -> Sample:
         for name in sample.keys() - (self._known or sample.keys()):
             raise SchemaError(
-                f"{where} has a .{name} file, which the first sample lacks; pick fields with "
-                f"columns=, or join extensions with rename=; also, {_SCATTERED}"
+                f"{where} has a .{name} file, which the first sample lacks. {_SCATTERED}; "
+                "else pick fields with columns=, or join extensions with rename="
             )
         for name in self.schema.keys() - sample.keys() - self._given.fills.keys():
             raise SchemaError(
-                f"{where} has no .{name} file; give a value with fill_null=, or join extensions "
-                f"with rename=; also, {_SCATTERED}"
+                f"{where} has no .{name} file. {_SCATTERED}; else give a value with fill_null=, "
+                "or join extensions with rename="
             )
         values = {}
         for name, kind in self.schema.items():

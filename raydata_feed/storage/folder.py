@@ -75,23 +75,28 @@ class Folder:
             retrying(lambda: self.filesystem.delete_file(self / name))
 
     def put(self, name: str, data: bytes, durable: bool = False) -> None:
-        """With `durable`, it is on the disk before it appears."""
-        self._write(name, lambda stream: stream.write(data), durable)
+        """Whole or not at all, whatever happens. With `durable`, it is on the disk by then."""
+        self._write(lambda: self._renamed_at_end(name, durable), name, data)
 
-    def write(self, name: str, fill: Callable[[Any], T]) -> T:
-        """`fill(stream)` runs again after a failure that may pass.
+    def write(self, name: str, content: bytes | Callable[[Any], T]) -> T:
+        """For a new name. A function fills the stream, and runs again after a passing failure.
 
-        On an object store, a `fill` that raises leaves its bytes so far under the name: pyarrow
-        cannot abandon an upload, and renaming would copy the file.
+        On an object store, an exception leaves the bytes so far under the name: pyarrow cannot
+        abandon an upload, and renaming would copy the file.
         """
-        return self._write(name, fill, durable=False)
+        if self.filesystem.type_name in _OBJECT_STORES:
+            return self._write(lambda: self._open(name), name, content)
+        return self._write(lambda: self._renamed_at_end(name), name, content)
 
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[Any]:
-        """A stream for a file that appears when the block ends, unless it raises."""
+        """A stream for a file that is there when the block ends, unless it raises."""
+        # S3 cannot rename a file of over 5 GB, so that is done only to protect an older one.
+        is_direct = self.filesystem.type_name in _OBJECT_STORES and not self.find(name)
         with contextlib.ExitStack() as stack:
             with naming_failures(self / name, "written"):
-                stream = stack.enter_context(self._renamed_at_end(name, durable=False))
+                opener: Any = self._deleted_on_failure if is_direct else self._renamed_at_end
+                stream = stack.enter_context(opener(name))
             yield stream
             with naming_failures(self / name, "written"):
                 stack.close()
@@ -108,11 +113,13 @@ class Folder:
                 finally:
                     os.close(descriptor)
 
-    def _write(self, name: str, fill: Callable[[Any], T], durable: bool) -> T:
+    def _write(
+        self, opened: Callable[[], Any], name: str, content: bytes | Callable[[Any], T]
+    ) -> T:
         def attempt() -> T:
-            is_direct = self.filesystem.type_name in _OBJECT_STORES
-            with self._open(name) if is_direct else self._renamed_at_end(name, durable) as stream:
-                return fill(stream)
+            with opened() as stream:
+                result: T = content(stream) if callable(content) else stream.write(content)
+            return result
 
         with naming_failures(self / name, "written"):
             return retrying(attempt)
@@ -121,17 +128,22 @@ class Folder:
         return self.filesystem.open_output_stream(self / name, compression=None)
 
     @contextlib.contextmanager
-    def _renamed_at_end(self, name: str, durable: bool) -> Iterator[Any]:
-        temporary = f".{name}.{secrets.token_hex(4)}.tmp"
+    def _deleted_on_failure(
+        self, name: str, final: str | None = None, durable: bool = False
+    ) -> Iterator[Any]:
         try:
-            with self._open(temporary) as stream:
+            with self._open(name) as stream:
                 yield stream
             if durable:
-                self.sync([temporary])
-            self.filesystem.move(self / temporary, self / name)
+                self.sync([name])
+            if final:
+                self.filesystem.move(self / name, self / final)
         except BaseException:
             with contextlib.suppress(OSError):
-                self.filesystem.delete_file(self / temporary)
+                self.filesystem.delete_file(self / name)
             raise
         if durable:
             self.sync([])
+
+    def _renamed_at_end(self, name: str, durable: bool = False) -> Any:
+        return self._deleted_on_failure(f".{name}.{secrets.token_hex(4)}.tmp", name, durable)

@@ -20,7 +20,7 @@ from raydata_feed.errors import (
     PathNotFoundError,
     StorageError,
 )
-from raydata_feed.storage.file import File
+from raydata_feed.storage.file import File, is_remote
 from raydata_feed.storage.retries import retrying
 
 PathLike = str | os.PathLike[str]
@@ -35,12 +35,12 @@ CLUTTER = re.compile(
     r"|[Dd]esktop\.ini"
 )
 """The names that Hadoop, desktops, editors and people leave beside data."""
-_NOT_A_TABLE = re.compile(rf"{CLUTTER.pattern}|_[^=]*")
+NOT_A_TABLE = re.compile(rf"{CLUTTER.pattern}|_[^=]*")
 """Spark's and our own working files too. `_key=value` is a Hive partition."""
 
 
 def list_files(
-    paths: Paths, filesystem: Any = None, skip: re.Pattern[str] = _NOT_A_TABLE
+    paths: Paths, filesystem: Any = None, skip: re.Pattern[str] = NOT_A_TABLE
 ) -> list[File]:
     """The files of a path, folder, glob or URL, sorted; or of each item of a list in turn."""
     given = list(paths) if isinstance(paths, list | tuple) else [paths]
@@ -96,6 +96,21 @@ def resolve(given: Any, filesystem: Any) -> tuple[Any, str]:
     return filesystem or fs.LocalFileSystem(), path
 
 
+def times_of_change(files: Sequence[File]) -> list[int | None]:
+    """As they are now. Where a folder has many of the files, one listing serves for them all."""
+    by_folder: dict[tuple[int, str], list[File]] = {}
+    for file in files:
+        by_folder.setdefault((id(file.filesystem), posixpath.dirname(file.path)), []).append(file)
+    times = {}
+    for (_, folder), group in by_folder.items():
+        filesystem = group[0].filesystem
+        with naming_failures(folder, "listed"):
+            few = (info_of(filesystem, file.path) for file in group)
+            infos = infos_in(filesystem, folder) if len(group) > 4 else few
+            times.update({info.path: info.mtime_ns for info in infos})
+    return [times.get(file.path) for file in files]
+
+
 def like_given(given: PathLike, filesystem: Any, path: str) -> str:
     """A resolved path as a URL with the scheme and settings of `given`, if that is one."""
     url = urlsplit(os.fspath(given), allow_fragments=False)
@@ -125,6 +140,8 @@ def naming_failures(path: str, verb: str) -> Iterator[None]:
         raise
     except (OSError, UnicodeError, pa.ArrowException) as error:
         message = f"{path} cannot be {verb}: {error}"
+        if isinstance(error, UnicodeDecodeError):
+            message = f"{path} cannot be {verb}: the name {error.object[-200:]!r} is not UTF-8"
         failure = StorageError(_CREDENTIALS.sub("", message))
         failure.errno = getattr(error, "errno", None)
         raise failure from None if _CREDENTIALS.search(message) else error
@@ -142,6 +159,9 @@ def _expand(given: Any, filesystem: Any, skip: re.Pattern[str]) -> tuple[str, li
         by_path = {info.path: info for info in infos}
     if not infos:
         raise PathNotFoundError(f"no data file is in or matches {path}")
+    for info in infos:
+        if info.size is None and os.path.islink(info.path):
+            raise PathNotFoundError(f"{info.path} is a link to a file that is not there")
     return root, [File.of(filesystem, by_path[path]) for path in sorted(by_path)]
 
 
@@ -159,7 +179,10 @@ class _Lister:
         if info.type == fs.FileType.Directory:
             return path, self._walk(path)
         if not (open_part := _NUMBERS.search(path) or _WILDCARD.search(path)):
-            raise PathNotFoundError(f"{path} does not exist")
+            raise PathNotFoundError(
+                f"{path} does not exist"
+                + ", as a regular file" * (info.type == fs.FileType.Unknown)
+            )
         root = path[: open_part.start()].rpartition("/")[0]
         if open_part.re is _WILDCARD:
             return root, self._glob(root, path[len(root) :].strip("/").split("/"))
@@ -170,9 +193,13 @@ class _Lister:
         return root, [info for path in paths for info in self.find(path)[1]]
 
     def _children(self, folder: str, recursive: bool = False) -> list[Any]:
+        infos = infos_in(self.filesystem, folder, recursive)
+        if not is_remote(self.filesystem) and os.path.isdir(folder or "/"):
+            inner = [i.path for i in infos if not i.is_file] if recursive else []
+            infos += _broken_links([folder or "/", *inner])
         return [
             info
-            for info in infos_in(self.filesystem, folder, recursive)
+            for info in infos
             if not any(map(self.skip.fullmatch, info.path[len(folder) :].split("/")))
         ]
 
@@ -193,3 +220,15 @@ class _Lister:
                 elif not rest:
                     found.append(child)
         return found
+
+
+def _broken_links(folders: list[str]) -> list[Any]:
+    """pyarrow leaves them out of a listing, which would make an epoch short."""
+    from pyarrow import fs
+
+    return [
+        fs.FileInfo(entry.path, fs.FileType.File)
+        for folder in filter(os.path.isdir, folders)
+        for entry in list(os.scandir(folder))
+        if entry.is_symlink() and not os.path.exists(entry.path)
+    ]

@@ -7,9 +7,13 @@ import numpy as np
 
 from raydata_feed.columns.block import Block, join
 from raydata_feed.columns.column import Columns
+from raydata_feed.columns.types import Array
 from raydata_feed.errors import DataError
 from raydata_feed.formats import fluid
 from raydata_feed.formats.columns import encode_columns
+from raydata_feed.formats.damage import located
+from raydata_feed.formats.files import Extent, paddle_records
+from raydata_feed.storage.file import File
 
 CHUNK_BYTES = 2**20
 """Small enough for a shuffle's window to hold hundreds, and to be coded within the CPU's cache."""
@@ -46,3 +50,14 @@ def write_chunk(stream: Any, columns: Columns, compressor: str) -> tuple[int, in
     size = len(header) + len(body)
     rows = len(next(iter(columns.values())))
     return size, fluid.parse_header(header, size).crc, rows, sum(map(len, record))
+
+
+def read_back(file: File, chunks: Array, offset: int) -> Iterator[memoryview]:
+    """The record of each of some neighbouring chunks of an index, fetched in one read."""
+    sizes_and_crcs = [(size, crc) for size, crc, _, _ in chunks.tolist() if size]
+    with file.open() as handle:
+        data = memoryview(handle.read_at(sum(size for size, _ in sizes_and_crcs), offset))
+    for size, crc in sizes_and_crcs:
+        with located(file.path, offset):
+            yield from paddle_records(data[:size], Extent(offset, size, crc))
+        data, offset = data[size:], offset + size

@@ -1,19 +1,23 @@
 """`Destination`: a folder from a job's start to its commit, and which files there are ours.
 
-A job first puts its `_unfinished` mark in the folder. A shard with a marked job's name belongs to
-no data set unless the manifest lists it, and only such shards and working files are ever deleted.
+Each attempt at a job has a random name, which is in the name of all its files, so no attempt ever
+writes over another's. It first puts its `_unfinished` mark in the folder. Only the files of marked
+attempts are ever deleted, and never one that the manifest lists.
+
+The latest attempt to begin has the folder's turn. Storage offers no lock, so an attempt announces
+its commit and then checks its turn, while a newcomer takes the turn and then looks for
+announcements. Either the first gives up, or the second leaves its files alone.
 """
 
 import contextlib
 import logging
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Collection
 
-from raydata_feed.engine.recipe import digest
 from raydata_feed.errors import DataError, FeedError, PathExistsError, StorageError
 from raydata_feed.formats.manifest import (
-    JOB,
+    ATTEMPT,
     NAME,
     SHARD_NAME,
     ForeignManifestError,
@@ -24,110 +28,159 @@ from raydata_feed.formats.manifest import (
 from raydata_feed.storage.file import each_of
 from raydata_feed.storage.folder import Folder, final_name
 
+_TURN = unfinished_name("latest")
+_COMMITTING = ".commit"
 _WORKING_FILE = re.compile(
-    rf"{unfinished_name(f'({JOB})')}(\.(shard|pile)[-\d]+\.(json|recordio))?"
+    rf"{unfinished_name(f'({ATTEMPT})')}(\.commit|\.(shard|pile)[-\d]+\.(json|recordio))?"
 )
-_MARK = b"A raydata_feed job is writing here, or was interrupted. The next one clears this up.\n"
+_MARK = "A raydata_feed job is writing here, or was interrupted. The next one clears this up.\n"
 _log = logging.getLogger("raydata_feed")
 
 
-def replaceable(folder: Folder, overwrite: bool) -> Manifest | None:
-    """The folder's manifest, if it has a sound one. Raises unless a new one may be put there."""
+def present_manifest(folder: Folder) -> tuple[bool, Manifest | None]:
+    """Whether the folder has one, and what it says if it is sound. Raises if it is not ours."""
     if (file := folder.find(NAME)) is None:
-        return None
+        return False, None
     try:
-        manifest = read_manifest(file)
+        return True, read_manifest(file)
     except ForeignManifestError as error:
         raise PathExistsError(
             f"{error}. It is never replaced; move it, or write elsewhere"
         ) from None
     except DataError:
-        manifest = None
-    if not overwrite:
-        raise PathExistsError(
-            f"{folder.path} already holds a data set; pass overwrite=True to replace it"
-        )
-    return manifest
+        return True, None
+
+
+def refusal(folder: Folder) -> PathExistsError:
+    return PathExistsError(
+        f"{folder.path} already holds a data set; pass overwrite=True to replace it"
+    )
 
 
 class Destination:
-    job: str
-    """In the name of each of the job's files."""
-
     def __init__(self, folder: Folder, overwrite: bool) -> None:
         self.folder, self._overwrite = folder, overwrite
+        self.attempt = secrets.token_hex(6)
+        self.earlier: set[str] = set()
+        """Interrupted attempts at the same job, whose files this one may keep."""
+        self._is_resumable = False
         folder.make()
-        self._old = replaceable(folder, overwrite)
+        is_taken, manifest = present_manifest(folder)
+        if is_taken and not overwrite:
+            if manifest and manifest.attempt and manifest.attempt == self._text(_TURN):
+                self._clear_up(_marked(folder.files()), manifest.attempt)  # It died just after.
+            raise refusal(folder)
 
     def begin(self, identity: str | None) -> None:
-        """An equal `identity` gives an equal name, and so finds the files of an interrupted job."""
-        old_job = self._old and self._old.job
-        self.job = secrets.token_hex(6) if identity is None else digest((identity, old_job))[:12]
-        if self._sweep(lambda job: job != self.job):
+        mark, self._is_resumable = f"{_MARK}{identity or self.attempt}\n", identity is not None
+        self.folder.write(unfinished_name(self.attempt), mark.encode())
+        self.folder.put(_TURN, self.attempt.encode())
+        found = self.folder.files()
+        others = _marked(found) - {self.attempt}
+        self.earlier = {name for name in others if self._text(unfinished_name(name)) == mark}
+        if any(unfinished_name(name) + _COMMITTING in found for name in others):
+            return
+        if self._sweep(others - self.earlier):
             _log.warning(
                 "%s had the files of an unfinished job, which were deleted. A job goes on from "
                 "another only with the same data and settings and, if its feed has functions, the "
                 "same version=.",
                 self.folder.path,
             )
-        self.folder.put(unfinished_name(self.job), _MARK)
+
+    def check_turn(self) -> None:
+        if self._text(_TURN) != self.attempt:
+            raise StorageError(f"another job has begun to write to {self.folder.path}")
 
     def commit(self, manifest: Manifest) -> None:
-        old = replaceable(self.folder, self._overwrite)
-        if old:  # The old shards must not be gone while the new ones are still only in memory.
-            self.folder.sync(name for name in manifest.by_name if self.folder.find(name))
+        data = manifest.encode()
+        is_taken, old = present_manifest(self.folder)
+        if is_taken and not self._overwrite:
+            raise refusal(self.folder)
+        self.check_turn()
         found = self.folder.files()
-        if unfinished_name(self.job) not in found:
-            raise StorageError(f"another job has written to {self.folder.path} meanwhile")
         for shard in manifest.shards:
             if shard.name not in found or found[shard.name].size != shard.size:
                 raise StorageError(
                     f"{self.folder / shard.name} was written, but is not there whole; all nodes "
                     "must see the same folder, and nothing else may change it"
                 )
-        if old and old.job:
-            self.folder.put(unfinished_name(old.job), _MARK)
-        self.folder.put(NAME, manifest.encode(), durable=bool(old))
-        try:
-            self._sweep(lambda job: job in (self.job, old and old.job))
-        except FeedError as error:
+        if old:  # The old shards must not be gone while the new ones are still only in memory.
+            self.folder.sync(manifest.by_name)
+        old_names = old.by_name if old and old.attempt else {}
+        replaced = set(filter(None, map(_attempt_of, old_names)))
+        for attempt in replaced:
+            self.folder.write(unfinished_name(attempt), _MARK.encode())
+        self.folder.write(unfinished_name(self.attempt) + _COMMITTING, b"")
+        self.check_turn()
+        self.folder.put(NAME, data, durable=bool(old))
+        if is_taken and not old:
             _log.warning(
-                "The data set is written, but files that it does not need remain: %s", error
+                "The manifest that was replaced in %s was damaged, so its shards could not be told "
+                "from other files, and remain.",
+                self.folder.path,
             )
+        self._clear_up(_marked(found) | replaced, self.attempt)
 
-    def abandon(self, keep_finished: bool) -> None:
+    def abandon(self) -> None:
         """After a failure, which a second one here must not hide."""
         with contextlib.suppress(FeedError):
-            found = self.folder.files()
-            has_receipts = any(self.job in name and name.endswith(".json") for name in found)
-            if not (keep_finished and has_receipts and unfinished_name(self.job) in found):
-                self._sweep(lambda job: job == self.job)
-            for name in found:
-                if name != final_name(name) and _job_of(final_name(name)) == self.job:
-                    self.folder.delete(name)
+            found, mark = self.folder.files(), unfinished_name(self.attempt)
+            has_receipts = any(name.startswith(mark) and name.endswith(".json") for name in found)
+            if self._is_resumable and has_receipts and mark in found:
+                for name in found:
+                    if name != final_name(name) and _attempt_of(name) == self.attempt:
+                        self.folder.delete(name)
+            else:
+                self._sweep({self.attempt})
+                self._give_up_turn(self.attempt)
 
-    def _sweep(self, is_due: Callable[[str], bool]) -> bool:
-        """Delete those jobs' files, but for what the manifest lists. True if any was a shard."""
-        had_shards = False
+    def _text(self, name: str) -> str | None:
+        try:
+            return (
+                file.read().decode(errors="replace") if (file := self.folder.find(name)) else None
+            )
+        except (DataError, FileNotFoundError):  # Another job changed it just now.
+            return None
+
+    def _give_up_turn(self, attempt: str) -> None:
+        if self._text(_TURN) == attempt:
+            self.folder.delete(_TURN)
+
+    def _clear_up(self, attempts: Collection[str], committer: str) -> None:
+        try:
+            self._sweep(attempts)
+            for name in self.folder.files():
+                if name != final_name(name) in (NAME, _TURN):
+                    self.folder.delete(name)
+            self._give_up_turn(committer)
+        except FeedError as error:
+            _log.warning("The data set is whole, but files that it does not need remain: %s", error)
+
+    def _sweep(self, attempts: Collection[str]) -> bool:
+        """Delete their files, but for what the manifest lists. True if any was a shard."""
+        marks, had_shards = set(map(unfinished_name, attempts)), False
         # Twice, since a writer that is being stopped may yet finish a file.
-        for is_last in (False, True):
+        for is_last in (False, True) if attempts else ():
             found = self.folder.files()
-            jobs = {name: job for name in found if (job := _job_of(final_name(name)))}
-            marks = {name for name, job in jobs.items() if name == unfinished_name(job)}
-            ours = {self.job, *(jobs[name] for name in marks)}
-            due = {name for name, job in jobs.items() if job in ours and is_due(job)}
-            if not due:
-                break
-            with contextlib.suppress(DataError):
+            due = {name for name in found if _attempt_of(name) in attempts}
+            try:
                 due -= read_manifest(found[NAME]).by_name.keys() if NAME in found else set()
+            except DataError:  # It may list any shard, except one of an attempt still under way.
+                due = {name for name in due if _attempt_of(name) == self.attempt}
             had_shards |= any(map(SHARD_NAME.fullmatch, due))
-            due |= {name for name in found if name != NAME == final_name(name)}
             list(each_of(self.folder.delete, sorted(due - marks), self.folder.is_remote))
             for name in due & marks if is_last else ():
                 self.folder.delete(name)
         return had_shards
 
 
-def _job_of(name: str) -> str | None:
-    found = SHARD_NAME.fullmatch(name) or _WORKING_FILE.fullmatch(name)
+def _attempt_of(name: str) -> str | None:
+    found = SHARD_NAME.fullmatch(name := final_name(name)) or _WORKING_FILE.fullmatch(name)
     return found[1] if found else None
+
+
+def _marked(names: Collection[str]) -> set[str]:
+    """With those that died while they wrote their mark."""
+    attempts = {name: _attempt_of(name) for name in names}
+    return {a for name, a in attempts.items() if a and final_name(name) == unfinished_name(a)}

@@ -22,6 +22,7 @@ from raydata_feed.writing.tasks import Filler, Write
 SHARD_BYTES = 32 * 2**20
 """Each writer's next file waits in the object store, so this is also its share of the memory."""
 _MOST_ROWS = 2**20
+_WEIGHED_AT_ONCE = 2**14
 _GATHERED_BYTES = 4 * 2**20
 
 
@@ -94,12 +95,12 @@ def _fitting(run: Run, room: int, cursor: Cursor) -> tuple[int, int]:
         count = min(len(run), -(-room // weights))
         return count, count * weights
     sizes = np.cumsum(weights, dtype=np.int64)
-    count = min(len(run), int(np.searchsorted(sizes, room)) + 1)
+    count = min(len(sizes), int(np.searchsorted(sizes, room)) + 1)
     return count, int(sizes[count - 1])
 
 
 def _weights(run: Run, cursor: Cursor) -> int | Array:
-    """The bytes of each row, or their mean over rows that no timing has chosen.
+    """The bytes of each of the first rows, or their mean over rows that no timing has chosen.
 
     A stage's blocks follow timing, so it weighs each row unless all are equal. The blocks that a
     source loads do not.
@@ -111,4 +112,7 @@ def _weights(run: Run, cursor: Cursor) -> int | Array:
         return max(sum(s.nbytes for s in summaries) // sum(s.rows for s in summaries), 1)
     source = cursor.program.recipe.source
     assert isinstance(source, Indexed)
+    if source.row_bytes is not None:
+        rows = run.sources_of(np.arange(min(len(run), _WEIGHED_AT_ONCE)))
+        return source.row_bytes[cursor.program.recipe.selection.at(rows)] + 16
     return source.nbytes // source.num_rows + 8

@@ -8,23 +8,29 @@ from raydata_feed.errors import PicklingError
 from raydata_feed.plan.position import PLAN_VERSION
 from raydata_feed.sources.generator import Generated
 from raydata_feed.steps.fetch import Fetch
+from raydata_feed.storage.listing import times_of_change
 
 
 def identity_of(recipe: Recipe, version: str | int | None, settings: object) -> str | None:
     """None where it cannot be told. Nothing here can see into a function, so `version` must."""
-    fetches = [step for step in recipe.steps if isinstance(step, Fetch)]
-    has_code = isinstance(recipe.source, Generated) or any(step.code for step in recipe.steps)
-    if version is None and (has_code or fetches):
+    source = recipe.source
+    lists = [step.data.items for step in recipe.steps if isinstance(step, Fetch)]
+    lists += [source.shards] if isinstance(source, Generated) else []
+    if version is None and (lists or any(step.code for step in recipe.steps)):
         return None
-    lists = [step.data.items for step in fetches if type(step.data.items) in (list, tuple)]
+    # As they are now, since the feed may be older than a change to its files.
+    files = source.stored_files()
+    times = times_of_change(files)
+    if version is None and None in times:
+        return None
     try:
-        items = [checksums(pickled(values, "an item")) for values in lists]
+        items = [checksums(pickled(each, "")) for each in lists if type(each) in (list, tuple)]
     except PicklingError:
         return None
     return digest(
         (
             (raydata_feed.__version__, PLAN_VERSION, settings),
-            (recipe.source.content(), items, recipe.source.schema),
+            (source.content(), source.schema, items, [file.path for file in files], times),
             (recipe.row_set(), recipe.unsplit and recipe.unsplit.identity(), recipe.shuffle),
             [step.settings() for step in recipe.steps],
         )

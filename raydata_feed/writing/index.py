@@ -9,7 +9,7 @@ from raydata_feed.sources.recordio_catalog import record_files, refuse_unfinishe
 from raydata_feed.sources.recordio_foreign import Foreign
 from raydata_feed.storage.folder import Folder
 from raydata_feed.storage.listing import Paths, like_given
-from raydata_feed.writing.commit import replaceable
+from raydata_feed.writing.commit import present_manifest, refusal
 from raydata_feed.writing.progress import progress_bar
 from raydata_feed.writing.written import Written
 
@@ -19,8 +19,11 @@ def write_index(
 ) -> Written:
     files = record_files(paths, filesystem)
     folder = Folder(files[0].filesystem, files[0].path.removesuffix(files[0].name).rstrip("/"))
-    if (old := replaceable(folder, overwrite)) and old.job:
+    is_taken, old = present_manifest(folder)
+    if old and old.attempt:
         raise PathExistsError(f"{folder.path} was made by write_recordio, and needs no index")
+    if is_taken and not overwrite:
+        raise refusal(folder)
     files = list({file.name: file for file in files if file.name != NAME}.values())
     if not files:
         raise ArgumentError(f"{folder.path} has no file to index")
@@ -43,7 +46,7 @@ def write_index(
                         )
                     bar.update(extent.size)
             shards.append(Shard.of(part.file.name, chunks, part.dialect))
-    manifest = Manifest(layout, shards, job=None)
+    manifest = Manifest(layout, shards)
     folder.put(NAME, manifest.encode())
     first: Any = paths[0] if isinstance(paths, list | tuple) else paths
     shown = [like_given(first, filesystem, file.path) for file in files]

@@ -16,8 +16,8 @@ from raydata_feed.engine.recipe import Recipe, digest
 from raydata_feed.engine.scheduler import DEFAULT_BUDGET, Route
 from raydata_feed.errors import ArgumentTypeError, FeedWarning
 from raydata_feed.formats.fluid import COMPRESSORS
-from raydata_feed.formats.layouts import COLUMNS, Layout
-from raydata_feed.formats.manifest import Manifest
+from raydata_feed.formats.layouts import COLUMNS, RecordLayout
+from raydata_feed.formats.manifest import Manifest, require_storable
 from raydata_feed.runtime.starting import host_starter
 from raydata_feed.steps.select import Select
 from raydata_feed.storage.folder import Folder
@@ -65,26 +65,27 @@ def write_data_set(
     start_host = host_starter(program, *workers, DEFAULT_BUDGET)
     destination = Destination(Folder.of(folder, filesystem), overwrite)
     host = start_host()  # First, so that the workers start while the data is hashed.
-    identity, has_begun = None, False
     try:
         try:
             identity = identity_of(recipe, settings.version, (settings, cutting.SHARD_BYTES))
             destination.begin(identity)
-            has_begun = True
             series = Series(
-                destination.folder, destination.job, SHARDS, settings.compressor, bool(identity)
+                destination.folder, destination.attempt, SHARDS, settings.compressor, bool(identity)
             )
+            passes = Passes(host, destination.check_turn, destination.earlier)
             schema, receipts, kept = _write_shards(
-                Passes(host), recipe, program, early_stages, series, settings, progress
+                passes, recipe, program, early_stages, series, settings, progress
             )
             skipped = sum(host.report().skipped.values())
         finally:
             host.close()
-        manifest = Manifest(Layout(COLUMNS, schema), [r.shard for r in receipts], destination.job)
+        shards = [receipt.shard for receipt in receipts]
+        manifest = Manifest(
+            RecordLayout(COLUMNS, schema), shards, destination.attempt, settings.version
+        )
         destination.commit(manifest)
     except BaseException:
-        if has_begun:
-            destination.abandon(keep_finished=bool(identity))
+        destination.abandon()
         raise
     paths = [like_given(folder, filesystem, destination.folder / name) for name in manifest.by_name]
     return Written(manifest.num_rows, paths, sum(s.size for s in manifest.shards), kept, skipped)
@@ -125,12 +126,11 @@ def _write_shards(
     """The shards' fields and receipts, and how many of them an earlier run wrote."""
     facts, route, rows = passes.facts(), Route(), recipe.num_rows
     schema = final_schema(program, facts)
+    require_storable(schema)
     basis = digest(schema)
     if early_stages is not None and recipe.shuffle:
-        piling, piled_schema = (
-            replace(series, kind=PILES),
-            final_schema(program, facts, early_stages),
-        )
+        piling = replace(series, kind=PILES)
+        piled_schema = final_schema(program, facts, early_stages)
         piled_basis = digest(piled_schema)
         receipts = passes.write(
             Route(stop_stage=early_stages),

@@ -1,5 +1,6 @@
 """`write_parquet`: the way out, for tools that read no RecordIO."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
@@ -43,13 +44,13 @@ def write_parquet(
     if warning := check_shuffle(recipe):
         warnings.warn(warning, FeedWarning, stacklevel=3)
     folder, name = Folder.around(path, filesystem)
-    if folder.find(name) and not overwrite:
+    if (exists := folder.find(name)) and not overwrite:
         raise PathExistsError(f"{folder / name} exists; pass overwrite=True to replace it")
-    if Folder(folder.filesystem, folder / name).files():
+    folder.make()
+    if not exists and Folder(folder.filesystem, folder / name).files():
         raise PathExistsError(f"{folder / name} is a folder; name a file, such as one in it")
     program = compile_recipe(replace(recipe, batching=Batching(_STEP_ROWS)))
     start_host = host_starter(program, *workers, DEFAULT_BUDGET)
-    folder.make()
     host, rows = start_host(), 0
     try:
         passes = Passes(host)
@@ -82,6 +83,9 @@ def write_parquet(
 
 
 def _writer(stream: Any, schema: Any) -> Any:
+    for field in schema:
+        if re.search(r">\[0\]", str(field.type)):  # pyarrow writes it, and cannot read it again.
+            raise SchemaError(f"Parquet cannot hold field {field.name!r}, whose shape has a 0")
     try:
         return pq.ParquetWriter(stream, schema, write_page_checksum=True)
     except pa.ArrowException as error:

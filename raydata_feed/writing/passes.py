@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -25,8 +25,11 @@ _log = logging.getLogger("raydata_feed")
 
 
 class Passes:
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(
+        self, host: Host, on_file: Callable[[], None] = lambda: None, earlier: Collection[str] = ()
+    ) -> None:
+        """`on_file` runs after each file. `earlier` are the attempts whose files may be kept."""
+        self._host, self._on_file, self._earlier = host, on_file, earlier
         self._told: set[str] = set()
 
     def facts(self) -> Facts:
@@ -34,8 +37,8 @@ class Passes:
         return facts  # type: ignore[no-any-return]
 
     def finished(self, series: Series, basis: str) -> dict[int, Receipt]:
-        """The files of an earlier run that are sound, by number. The workers read them through."""
-        receipts = [receipt for receipt in series.receipts() if receipt.basis == basis]
+        """The sound files of earlier attempts, by number. The workers read them through."""
+        receipts = [receipt for receipt in series.receipts(self._earlier) if receipt.basis == basis]
         route = Route(partial(_checks, series, receipts), stop_stage=0, last=None)
         is_sound = list(self.results(route, Position())) if receipts else []
         return {r.start.step: r for r, sound in zip(receipts, is_sound, strict=True) if sound}
@@ -71,6 +74,7 @@ class Passes:
                         is_kept = isinstance(result, Receipt)
                         receipts.append(result if is_kept else self._host.fetch(result[0], None))
                         start, losses = receipts[-1].end, 0
+                        self._on_file()
                         bar.update(0 if is_staged else receipts[-1].shard.rows)
                     return receipts
                 except BlockLostError:

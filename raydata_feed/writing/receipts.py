@@ -1,8 +1,8 @@
 """Receipts: what a job records of each file that it finishes, so that a later run can keep it."""
 
 import json
-import re
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 from raydata_feed.errors import DataError
 from raydata_feed.formats.manifest import Shard, check_seal, sealed, shard_name, unfinished_name
@@ -29,33 +29,35 @@ class Receipt:
 
 @dataclass(frozen=True)
 class Series:
-    """The numbered files of one kind that a job writes."""
+    """The numbered files of one kind that an attempt writes."""
 
     folder: Folder
-    job: str
+    attempt: str
     kind: str
     compressor: str
     has_receipts: bool
 
     def name(self, number: int) -> str:
         return (
-            shard_name(number, self.job)
+            shard_name(number, self.attempt)
             if self.kind == SHARDS
             else self.working(f"{number}.recordio")
         )
 
     def working(self, ending: str) -> str:
-        return f"{unfinished_name(self.job)}.{self.kind}-{ending}"
+        return f"{unfinished_name(self.attempt)}.{self.kind}-{ending}"
 
     def record(self, receipt: Receipt) -> None:
         if self.has_receipts:
-            self.folder.put(self.working(f"{receipt.start.step}.json"), receipt.encode())
+            self.folder.write(self.working(f"{receipt.start.step}.json"), receipt.encode())
 
-    def receipts(self) -> list[Receipt]:
-        """Those whose file is there, at its size."""
-        found = self.folder.files() if self.has_receipts else {}
-        is_receipt = re.compile(re.escape(self.working("")) + r"\d+\.json").fullmatch
-        files = [file for name, file in found.items() if is_receipt(name)]
+    def receipts(self, attempts: Collection[str]) -> list[Receipt]:
+        """Those of these attempts whose file is there, at its size."""
+        found = self.folder.files() if attempts else {}
+        starts = tuple(replace(self, attempt=attempt).working("") for attempt in attempts)
+        files = [
+            f for name, f in found.items() if name.startswith(starts) and name.endswith(".json")
+        ]
         receipts = each_of(_read, files, self.folder.is_remote)
         return [
             receipt

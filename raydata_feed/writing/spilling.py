@@ -23,13 +23,11 @@ from raydata_feed.engine.jobs import Job
 from raydata_feed.engine.streaming import whole_window
 from raydata_feed.engine.tasks import Summary, Worker
 from raydata_feed.formats.columns import decode_columns
-from raydata_feed.formats.damage import located
-from raydata_feed.formats.files import Extent, paddle_records
 from raydata_feed.formats.manifest import Shard
 from raydata_feed.plan.keys import Use, key_of, keys_of
 from raydata_feed.plan.windows import Shuffle
 from raydata_feed.storage.file import each_of
-from raydata_feed.writing.chunks import write_chunk
+from raydata_feed.writing.chunks import read_back, write_chunk
 from raydata_feed.writing.receipts import Series
 
 _BUCKETS = 256
@@ -93,20 +91,12 @@ class _Unpile:
         return None, Summary(found=Shard.of(name, folder.write(name, fill)))
 
     def _read(self, piece: _Piece) -> list[Block]:
-        file, schema = (
-            self.series.folder.file(piece.name, piece.file_size),
-            {_IDS: dense("int64"), **self.schema},
-        )
-        with file.open() as handle:
-            data = memoryview(handle.read_at(int(piece.chunks[:, 0].sum()), piece.offset))
-        blocks, start = [], 0
-        for size, crc, _, _ in piece.chunks[piece.chunks[:, 0] > 0].tolist():
-            with located(file.path, piece.offset + start):
-                (record,) = paddle_records(data[start : start + size], Extent(0, size, crc))
-                columns: Any = decode_columns(record, schema, schema)
+        file = self.series.folder.file(piece.name, piece.file_size)
+        schema, blocks = {_IDS: dense("int64"), **self.schema}, []
+        for record in read_back(file, piece.chunks, piece.offset):
+            columns: Any = decode_columns(record, schema, schema)
             ids = columns.pop(_IDS)
             blocks.append(Block(columns, ids))
-            start += size
         return blocks
 
 
@@ -133,7 +123,7 @@ class PileWindows:
             if not rows or following <= cursor.start.window:
                 continue
             pieces = [
-                _piece(pile, first, stop) for pile in piles if pile.chunks[first:stop, 0].any()
+                _piece(pile, first, stop) for pile in piles if pile.chunk_sizes[first:stop].any()
             ]
             if nbytes > self.shuffle.window_bytes and rows > 1 and level + 1 < _LEVELS:
                 jobs = self._post(cursor, number, pieces, _SPLIT_BYTES, level + 1)
@@ -161,7 +151,9 @@ class PileWindows:
 
 
 def _piece(pile: Shard, first: int, stop: int) -> _Piece:
-    return _Piece(pile.name, pile.size, int(pile.chunks[:first, 0].sum()), pile.chunks[first:stop])
+    return _Piece(
+        pile.name, pile.size, int(pile.chunk_sizes[:first].sum()), pile.chunks[first:stop]
+    )
 
 
 def _groups(sizes: list[int], most: int) -> Iterator[tuple[int, int]]:

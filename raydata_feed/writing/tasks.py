@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from raydata_feed.columns.block import Block
+from raydata_feed.columns.column import offsets_of
 from raydata_feed.engine.tasks import Gather, Summary, Worker
 from raydata_feed.errors import DataError, PathNotFoundError
-from raydata_feed.formats.damage import located
-from raydata_feed.formats.files import Extent, paddle_records
 from raydata_feed.formats.manifest import Shard
 from raydata_feed.plan.position import Position
 from raydata_feed.storage.folder import Folder
-from raydata_feed.writing.chunks import CHUNK_BYTES, cut_chunks, write_chunk
+from raydata_feed.writing.chunks import CHUNK_BYTES, cut_chunks, read_back, write_chunk
 from raydata_feed.writing.receipts import Receipt, Series
+
+_CHECKED_AT_ONCE = 16
 
 Filler = Callable[[Any, Iterable[Block], str, Worker], list[Any]]
 """Writes rows to a stream with a compressor, and returns the index of the chunks."""
@@ -63,13 +64,11 @@ class Check:
         return f"checking {self.folder / self.shard.name}"
 
     def run(self, worker: Worker, inputs: list[Block]) -> tuple[Any, Summary]:
-        file, offset = self.folder.file(self.shard.name, self.shard.size), 0
+        file, chunks = self.folder.file(self.shard.name, self.shard.size), self.shard.chunks
+        offsets = offsets_of(self.shard.chunk_sizes)
         try:
-            with file.open() as handle, located(file.path, 0):
-                for size, crc, _, _ in self.shard.chunks[self.shard.chunks[:, 0] > 0].tolist():
-                    data = memoryview(handle.read_at(size, offset))
-                    paddle_records(data, Extent(offset, size, crc))
-                    offset += size
+            for first in range(0, len(chunks), _CHECKED_AT_ONCE):
+                list(read_back(file, chunks[first : first + _CHECKED_AT_ONCE], int(offsets[first])))
         except (DataError, PathNotFoundError):
             return None, Summary()
         return None, Summary(self.shard.rows)

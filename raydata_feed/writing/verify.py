@@ -8,7 +8,7 @@ from raydata_feed.errors import DataError, SchemaError
 from raydata_feed.formats.files import MXNET, read_chunk
 from raydata_feed.formats.manifest import Shard
 from raydata_feed.sources.recordio import RecordFile
-from raydata_feed.sources.recordio_catalog import Indexed, find_recordio, scanned
+from raydata_feed.sources.recordio_catalog import Listed, find_recordio, orphan_problem, scanned
 from raydata_feed.storage.file import File
 from raydata_feed.storage.listing import Paths
 from raydata_feed.writing.progress import progress_bar
@@ -24,7 +24,7 @@ def verify(
     checks: list[tuple[int, _Check]] = []
     try:
         for found in find_recordio(paths, filesystem):
-            if isinstance(found, Indexed):
+            if isinstance(found, Listed):
                 checks += [(s.size, partial(_check_shard, found, s)) for s in found.shards]
             else:
                 checks.append((found.size, partial(_check_file, found)))
@@ -47,7 +47,7 @@ def verify(
     return files, chunks, nbytes, unchecked, problems
 
 
-def _check_shard(data: Indexed, shard: Shard) -> Iterator[tuple[int, bool]]:
+def _check_shard(data: Listed, shard: Shard) -> Iterator[tuple[int, bool]]:
     layout = data.manifest.layout
     part = RecordFile.of_shard(data.file_of(shard), shard, layout)
     with part.file.open() as handle:
@@ -56,6 +56,8 @@ def _check_shard(data: Indexed, shard: Shard) -> Iterator[tuple[int, bool]]:
 
 
 def _check_file(file: File) -> Iterator[tuple[int, bool]]:
+    if problem := orphan_problem(file):
+        raise DataError(problem)
     found = scanned(file)
     with file.open() as handle:
         for extent in found.extents:

@@ -71,6 +71,7 @@ def test_inspect_shows_schema_rows_sizes_and_first_rows(run):
     run("convert a.csv out --schema n=uint8")
     (shard,) = Path("out").resolve().glob("part-*")
     size = shard.stat().st_size
+    Path("out/notes.txt").write_text("no shard")
     assert json.loads(run("inspect out --json --rows 1")) == {
         "format": "recordio",
         "num_rows": 2,
@@ -139,13 +140,13 @@ def test_index_makes_foreign_files_a_data_set(run):
         ("", 2, "COMMAND"),
         ("convert a.csv", 2, "OUTPUT"),
         ("convert none.csv out", 2, "none.csv does not exist"),
-        ("convert a.csv a.csv", 2, "is a file"),
+        ("convert a.csv notes.txt", 2, "is a file"),
         ("convert a.csv a.csv/x.parquet", 2, "a.csv"),
         ("convert a.csv out --columns m", 2, "--columns names 'm'"),
         ("convert a.csv out --schema n=whole", 2, "NAME=TYPE"),
         ("convert a.csv out --schema n=print(1)", 2, "NAME=TYPE"),
-        ("convert a.csv out --rows-per-shard 0", 2, "at least 1"),
-        ("convert a.csv out --shuffle -1", 2, "seed"),
+        ("convert a.csv out --rows-per-shard 0", 2, "--rows-per-shard must be at least 1"),
+        ("convert a.csv out --shuffle -1", 2, "--shuffle must"),
         ("convert a.csv out --from parquet", 1, "another format"),
         ("convert a.csv out --from csv --label", 2, "--label does not apply to csv"),
         ("convert a.csv out.parquet --compressor none", 2, "do not apply"),
@@ -156,7 +157,12 @@ def test_index_makes_foreign_files_a_data_set(run):
         ("convert bytes.recordio out", 2, "records"),
         ("inspect a.csv --rows -1", 2, "whole number"),
         ("verify none", 2, "does not exist"),
-        ("verify a.csv", 1, "no RecordIO file"),
+        ("verify a.csv", 2, "another format"),
+        ("verify notes.txt", 1, "no RecordIO file"),
+        ("convert a.csv out.jsonl", 2, "--to recordio"),
+        ("convert . out", 2, "inside the input"),
+        ("convert a.csv out --label", 2, "--label does not apply to csv"),
+        ("convert a.jpg kit.tar out", 2, "mixes files and webdataset"),
         ("index bytes.recordio --names a,b", 2, "--names data"),
     ],
 )
@@ -164,6 +170,7 @@ def test_a_mistake_prints_one_line(line, status, message, run):
     Path("title.csv").write_text("Export\na;b\n1;2\n")
     Path("gap.csv").write_text("t,n\nx,1\ny,\n")
     Path("notes.txt").write_text("hello")
+    Path("a.jpg").touch(), write_tar("kit.tar", [("a.txt", b"")])
     write_fluid(Path("bytes.recordio"), [b"x"])
     (shown,) = run(line, status).splitlines()
     assert message in shown

@@ -196,3 +196,18 @@ def test_tar(name, tmp_path):
     for _, rows in outcomes(path, lambda: read(rf.read_webdataset(path)), mutations(original)):
         # Only the headers of a plain archive have a checksum.
         assert rows == expected if name.endswith("gz") else len(rows["__key__"]) == 2
+
+
+def test_tar_headers_whose_checksum_was_mended(tmp_path):
+    path = write_tar(tmp_path / "a.tar", [("é" * 60 + ".jpg", b"7"), ("b.jpg", b"8")])
+    original = path.read_bytes()
+
+    def variants():
+        for seed, header in enumerate(mutations(original[:512])):
+            header = bytearray(header.ljust(512, b"\0")[:512])
+            header[148:157] = b" " * 8 + b"xgLKSV015"[seed % 9 :][:1]
+            header[148:155] = b"%06o\0" % sum(header)
+            yield bytes(header) + original[512:]
+
+    for _, rows in outcomes(path, lambda: read(rf.read_webdataset(path, "jpg")), variants()):
+        assert rows["jpg"][-1] == b"8"

@@ -119,7 +119,8 @@ VAST = b"\xff" * 7 + b"\x7f"
     "data",
     [
         fluid.MAGIC + struct.pack("<4I", 1, 0, 0, 2**31),
-        chunk(bytes(8), 0, records=2**32 - 1),
+        chunk(bytes(8), 0, records=2**23),
+        chunk(gzip.compress(bytes(2**25 + 4)), 2, records=2**23 + 1, is_go=True),
         chunk(b"\xff\xff\xff\x7f", 0),
         chunk(b"snappy\0\x01\x00\x05" + bytes(4) + b"\xff\xff\xff\xff\x07", 1),
         chunk(gzip.compress(bytes(2**25))[:-4] + struct.pack("<I", 4), 2, is_go=True),

@@ -54,6 +54,28 @@ def test_labels_and_extensions(images):
             rf.read_files(images, **options)
 
 
+def test_labels_that_could_not_be_meant_are_refused(images):
+    (images / "labels.csv").touch()
+    with pytest.raises(rf.ArgumentError, match=r"labels\.csv .*extensions="):
+        rf.read_files(images, label=True)
+    for name in ("cat", "dog"):
+        (images / name / "all").mkdir()
+        (images / name / "all" / "a.gif").touch()
+    with pytest.raises(rf.ArgumentError, match="named 'all'"):
+        rf.read_files(images, label=True, extensions="gif")
+
+
+def test_a_broken_link_or_an_unreadable_name_is_not_passed_over(images):
+    (images / "dog" / "link.gif").symlink_to("nowhere")
+    for paths in (images, images / "*" / "*.gif"):
+        with pytest.raises(FileNotFoundError, match=r"link\.gif is a link"):
+            rf.read_files(paths)
+    assert rf.read_files(images / "*" / "*.jpg").num_rows == 3
+    (images / "cat" / os.fsdecode(b"caf\xe9")).touch()
+    with pytest.raises(rf.StorageError, match=r"caf\\xe9' is not UTF-8"):
+        rf.read_files(images / "cat")
+
+
 def test_a_file_that_changed_or_went_is_named(images):
     feed = rf.read_files(images)
     (images / "dog/a.jpg").write_bytes(b"x")
@@ -116,6 +138,7 @@ def test_samples_that_differ_say_what_to_pass(tmp_path):
         (lambda path: os.truncate(path, 3100), 3072),
         (lambda path: os.truncate(path, 3584), 3072),
         (lambda path: flip(path, 3080), 3072),
+        (lambda p: p.write_bytes((b := p.read_bytes())[:3072] + bytes(3072) + b[6144:]), 3072),
         (lambda path: os.truncate(path, 0), 0),
     ],
 )
@@ -132,3 +155,24 @@ def test_links_and_vast_members_are_refused(tmp_path):
         (tmp_path / "a.tar").write_bytes(info.tobuf(tarfile.GNU_FORMAT) + bytes(1024))
         with pytest.raises(rf.DataError, match=message):
             rf.read_webdataset(tmp_path / "a.tar")
+    name.type, name.size, name.pax_headers = tarfile.REGTYPE, 0, {"size": str(2**33)}
+    sparse = tarfile.TarInfo("a.jpg")
+    sparse.type = tarfile.GNUTYPE_SPARSE
+    for header, message in (
+        (name.tobuf(), "claims 8,589"),
+        (sparse.tobuf(tarfile.GNU_FORMAT), "sparse"),
+    ):
+        (tmp_path / "a.tar").write_bytes(header + bytes(1024))
+        with pytest.raises(rf.DataError, match=message):
+            rf.read_webdataset(tmp_path / "a.tar")
+
+
+def test_no_archive_in_a_folder_is_passed_over(tmp_path):
+    (
+        write_tar(tmp_path / "a.tar", samples(0, 1)),
+        write_tar(tmp_path / "B.TGZ", samples(1, 1), "w:gz"),
+    )
+    assert read(rf.read_webdataset(tmp_path))["cls"] == [1, 0]
+    write_tar(tmp_path / "c.tar.xz", samples(2, 1), "w:xz")
+    with pytest.raises(rf.DataError, match=r"c\.tar\.xz .*if it is compressed"):
+        read(rf.read_webdataset(tmp_path))

@@ -71,6 +71,29 @@ def test_damage_names_the_file_and_the_offset(harm, message, shards, tmp_path):
     assert verified.files + len(verified.problems) == 3
 
 
+def test_no_way_of_naming_a_data_set_hides_a_missing_shard_or_doubles_one(shards, tmp_path):
+    folder = tmp_path / "set"
+    assert rf.read_recordio(sorted(folder.iterdir())).num_rows == 30
+    assert rf.read_recordio([folder, folder]).num_rows == 60
+    os.remove(shards[1])
+    with pytest.raises(rf.DataError, match=r"part-00001.* is missing"):
+        rf.read_recordio(folder / "*.recordio")
+    assert rf.read_recordio(folder / "part-0000[02]*").num_rows == 20
+    os.remove(folder / "manifest.json")
+    with pytest.raises(rf.DataError, match=r"manifest\.json is missing"):
+        rf.read_recordio(folder)
+    with pytest.warns(rf.FeedWarning, match=r"manifest\.json is missing"):
+        assert len(read(rf.read_recordio(folder, names=["n", "text"]))["n"]) == 20
+    assert len(rf.verify_recordio(folder).problems) == 2
+
+
+def test_an_unfinished_data_set_is_not_passed_over(shards, tmp_path):
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other" / manifest.unfinished_name("0" * 12)).touch()
+    with pytest.raises(rf.DataError, match="other belongs to a job that has not finished"):
+        rf.read_recordio(tmp_path / "*")
+
+
 def test_damage_after_the_feed_was_built_reaches_the_consumer(shards, tmp_path):
     feed = rf.read_recordio(tmp_path / "set").batch(4)
     swap(shards[1], shards[2])
@@ -103,6 +126,8 @@ def test_a_manifest_may_be_laid_out_anew_but_not_changed(shards, tmp_path):
     assert rf.read_recordio(edited(folder, id, seal=False)).num_rows == 30
     with pytest.raises(rf.DataError, match=r"manifest\.json is damaged: its checksum"):
         rf.read_recordio(edited(folder, lambda m: m["fields"][0].update(name="m"), seal=False))
+    with pytest.raises(rf.DataError, match=r"'sparse'.*upgrade"):
+        rf.read_recordio(edited(folder, lambda m: m["fields"][0].update(type="sparse")))
     for paths in (edited(folder, lambda m: m.update(version=2, shards=None)), shards[0]):
         with pytest.raises(rf.DataError, match=r"manifest\.json has format version 2.*upgrade"):
             rf.read_recordio(paths)
@@ -210,6 +235,7 @@ def test_mxnet_labels_are_numbers_arrays_or_sequences(tmp_path):
     assert label_type(GOLDEN / "mxnet" / "vector_labels.rec") == rf.sequence("float32")
     pairs = write_mxnet(tmp_path / "a.rec", [image_record([1, 2], b"")] * 2)
     assert label_type(pairs) == rf.dense("float32", 2)
+    assert rf.read_recordio(pairs, names=["image", "label"]).schema["image"] == rf.binary()
 
 
 @pytest.mark.parametrize("size", [0, 24])

@@ -93,6 +93,9 @@ def test_csv_as_people_save_it(save, content, options):
         ("Export, final\na,b\nx,1\n", "line 2 .*'b'.*skip_rows="),
         ("a,b\nname,kg\nx,1\n", "line 2 .*second header row"),
         ("good film,1\ndull,0\n", "line 1 .*no header pass names="),
+        ("name;price, EUR;n\nx;1,5;3\ny;2,5;4\n", "line 1 .*delimiter=',' or delimiter=';'"),
+        ('t\tn\n"a ""b"""\t1\n"open\t0\nx\t1\nend"\t0\n', "line 3 .*further rows.*quote=None"),
+        ("a,b\nx,1.5\nx,9007199254740993\n", "line 3 .*would round"),
         ("5.1,3.5\n4.9,3.0\n", "line 1 .*no header pass names="),
         ("a;b\nx;1\u00a0234,5\n", 'line 2 .*decimal=","'),
     ],
@@ -142,6 +145,10 @@ def test_late_surprises_in_a_csv_are_errors(save):
     with pytest.raises(rf.SchemaError, match=r'line 102 .*1\.5.*"n": rf.dense\("float64"\)'):
         read(rf.read_csv(save(start + "x,1.5\n")))
     assert read(rf.read_csv(save(start + "x,1.5\n"), schema={"n": "float32"}))["n"][-1] == 1.5
+    with pytest.raises(rf.DataError, match=r"line 102 .*repeats the header"):
+        read(rf.read_csv(save(start + start)))
+    with pytest.raises(rf.SchemaError, match=r"line 3 .*would round"):
+        read(rf.read_csv(save("n\n1.0\n9007199254740993\n"), schema={"n": "int64"}))
     with pytest.raises(rf.DataError, match="multiline=True"):
         read(rf.read_csv(save(start + '"' + "long\n" * 100 + '",1\n')))
 
@@ -149,7 +156,17 @@ def test_late_surprises_in_a_csv_are_errors(save):
 @pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize(
     ("usual", "late"),
-    [("1", "007"), ("1", '"007"'), ("1", "0x1F"), ("0.5", "007"), ("true", "1"), ("1", "a")],
+    [
+        ("1", "007"),
+        ("1", '"007"'),
+        ("1", "0x1F"),
+        ("0.5", "007"),
+        ("true", "1"),
+        ("1", "-007"),
+        ("0.5", "+4412345"),
+        ("0.5", "9007199254740993"),
+        ("1", "a"),
+    ],
 )
 def test_a_late_value_is_never_retyped(save, usual, late):
     path = save("n,t\n" + f"{usual},x\n" * 100 + f"{late},x\n")
@@ -179,6 +196,8 @@ def test_headers_and_columns_that_only_look_odd(save):
         "a": [True],
         "b": [7],
     }
+    assert read(rf.read_csv(save("tel\n+4412345\n"))) == {"tel": ["+4412345"]}
+    assert read(rf.read_csv(save("a;b, c\nx;y\nz;w\n"))) == {"a": ["x", "z"], "b, c": ["y", "w"]}
     scripts = "نص;ラベル\r\nمرحبا;1\r\n\r\nПривет\u2028мир;0\r\n"
     assert read(rf.read_csv(save("\ufeff" + scripts))) == {
         "نص": ["مرحبا", "Привет\u2028мир"],
@@ -240,6 +259,7 @@ def test_jsonl_values(save):
         ('{"n": NaN}', "line 51 .*NaN.*fill_null="),
         ('[{"n": 1},', "line 51 .*JSON array"),
         ("[1]", "line 51 .*list"),
+        ('{"n": "\\ud83d"}', "line 51 .*surrogate"),
     ],
 )
 def test_a_bad_json_line_is_named(save, line, message):
@@ -255,3 +275,8 @@ def test_a_bad_json_line_is_named(save, line, message):
 def test_a_chunk_counts_at_its_decoded_size(save, reader, content):
     source = reader(save(content))._recipe.source
     assert source.chunks.nbytes[0] == pytest.approx(source.read(0).nbytes, rel=0.4)
+
+
+def test_a_key_that_reads_like_a_nested_one_is_not_lost(save):
+    with pytest.raises(rf.SchemaError, match=r"nested key 'a\.b'"):
+        rf.read_jsonl(save('{"a": {"b": 1}, "a.b": 2}'))

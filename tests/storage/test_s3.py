@@ -9,6 +9,7 @@ import raydata_feed as rf
 from raydata_feed import recordio
 from raydata_feed.cli.main import main
 from raydata_feed.storage import retries
+from raydata_feed.storage.folder import Folder
 from tests.files import contents, write_tar
 from tests.promises import epochs, numbers, read, write_parquet
 from tests.storage.server import S3
@@ -143,3 +144,23 @@ def test_the_command_converts_there_and_back_and_shows_no_secret(server, bucket,
         assert main(["inspect", wrong]) == 2
     assert main(["convert", shards, server.url("no-bucket/set")]) == 2
     assert "hidden" not in "".join(capsys.readouterr())
+
+
+def test_an_interrupt_while_the_manifest_is_written_keeps_the_old_one(server, bucket, monkeypatch):
+    folder, options = f"{bucket}/set", {"filesystem": server.filesystem(), "num_workers": 0}
+    numbers(3).write_recordio(folder, **options)
+    write = Folder._write
+
+    def interrupt(stream):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(
+        Folder,
+        "_write",
+        lambda self, opened, name, data: write(
+            self, opened, name, interrupt if name == "manifest.json" else data
+        ),
+    )
+    with pytest.raises(KeyboardInterrupt):
+        numbers(5).write_recordio(folder, overwrite=True, **options)
+    assert read(rf.read_recordio(server.url(folder))) == read(numbers(3))

@@ -1,6 +1,8 @@
 """A data set appears whole or not at all, and finished work is kept only when it is the same."""
 
+import contextlib
 import errno
+import itertools
 import json
 import os
 import shutil
@@ -10,11 +12,15 @@ import sys
 import threading
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import psutil
+import pyarrow.compute as pc
 import pytest
+from pyarrow import fs
 
 import raydata_feed as rf
+from raydata_feed import recordio
 from raydata_feed.storage.folder import Folder
 from raydata_feed.writing import tasks
 from tests.files import contents, flip, names_in, write_fluid
@@ -53,39 +59,48 @@ def assert_only(folder, written, others=()):
 
 
 def test_readers_see_all_rows_once_or_none_while_writers_are_killed(tmp_path):
-    folder, stop, seen, killed = tmp_path / "out", threading.Event(), [], set()
-    feed = rf.from_arrays({"n": np.arange(12_000), "x": np.ones((12_000, 2000), "f4")}).shuffle()
+    folder, stop, seen = tmp_path / "out", threading.Event(), []
+    feed, killed = numbers(3000).shuffle(), Tally(tmp_path / "killed")
 
-    def rows():
-        return read(rf.read_recordio(folder, "n"))["n"]
+    class Deadly(fs.FSSpecHandler):
+        """The first writer of some shards dies with its file half written, or not yet renamed."""
+
+        def die_once(self, number):
+            if number not in killed.values():
+                killed.add(number)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        def open_output_stream(self, path, metadata):
+            if ".part-00002" in path:
+                Path(path).write_bytes(b"half")
+                self.die_once(2)
+            return super().open_output_stream(path, metadata)
+
+        def move(self, source, destination):
+            if ".part-00007" in source:
+                self.die_once(7)
+            super().move(source, destination)
 
     def watch():
-        while not stop.is_set():
+        while not stop.wait(0.02):
             try:
-                seen.append(sorted(rows()) == list(range(12_000)))
+                seen.append(read(rf.read_recordio(folder)) == read(feed))
             except rf.FeedError:
                 seen.append(None)
-            stop.wait(0.05)
 
-    def kill_in_mid_shard():
-        while len(killed) < 2 and not stop.is_set():
-            for child in psutil.Process().children(recursive=True):
-                try:
-                    if any("/.part-" in file.path for file in child.open_files()):
-                        child.kill()
-                        killed.add(child.pid)
-                except psutil.Error:
-                    pass
-
-    threads = [threading.Thread(target=target) for target in (watch, kill_in_mid_shard)]
-    [thread.start() for thread in threads]
+    storage = fs.PyFileSystem(Deadly(fsspec.filesystem("file")))
+    watcher = threading.Thread(target=watch)
+    watcher.start()
     try:
-        written = feed.write_recordio(folder, num_workers=2, rows_per_shard=500)
+        written = feed.write_recordio(
+            str(folder), num_workers=2, rows_per_shard=300, filesystem=storage
+        )
+        wait_until(lambda: seen and seen[-1] is not None)
     finally:
         stop.set()
-        [thread.join() for thread in threads]
-    assert killed and None in seen and False not in seen
-    assert rows() == read(feed.select("n"))["n"]
+        watcher.join()
+    assert sorted(killed.values()) == [2, 7]
+    assert set(seen) == {None, True}
     assert_only(folder, written)
 
 
@@ -222,7 +237,43 @@ def from_file(folder, first):
     return rf.read_parquet(path)
 
 
+def held_out(folder, n):
+    path = folder / "b.parquet"
+    path.exists() or write_parquet(path, {"n": np.arange(200)})
+    return rf.read_parquet(path, filters=~pc.field("n").isin([*range(15), 15 + n, *range(40, 55)]))
+
+
+def foreign(folder, n):
+    path, record = folder / "b", recordio.encode_tensors([([1] * 100, []), ([2] * 100, [])])
+    path.exists() or write_fluid(path, [record])
+    return rf.read_recordio(path, ["a", "b"], names=["a", "b"][:: 3 - 2 * n])
+
+
+def same_feed(folder, n, feeds={}):  # noqa: B006
+    """The file changes after the feed was built."""
+    return feeds.setdefault(folder, from_file(folder, n))
+
+
+def timeless(folder, n):
+    with fsspec.filesystem("memory").open("/rows.csv", "w") as file:
+        file.write("n\n" + f"{n}\n" * 100)
+    return rf.read_csv(
+        "/rows.csv", filesystem=fs.PyFileSystem(fs.FSSpecHandler(fsspec.filesystem("memory")))
+    )
+
+
 CHANGES = {
+    "the middle of a filter's list": (held_out, None, None),
+    "the order of names": (foreign, None, None),
+    "a file under a feed": (same_feed, None, None),
+    "a file with no time": (timeless, None, None),
+    "the folder of shards": (
+        lambda p, n: rf.from_generator(
+            lambda s: [{"t": s[0]}] * 50, [(f"{n}/a", 0), (f"{n}/b", 0)]
+        ),
+        1,
+        1,
+    ),
     "a function with no version": (lambda p, n: numbers(100).map(plus(n)), None, None),
     "the version": (lambda p, n: numbers(100).map(plus(n)), "a", "b"),
     "a generator": (lambda p, n: rf.from_generator(lambda: [{"n": n}] * 100), None, None),
@@ -307,6 +358,10 @@ def test_a_kill_at_any_step_of_replacing_leaves_one_whole_data_set(tmp_path):
                 break
             except Stop:
                 assert read(rf.read_recordio(folder)) in (read(old), read(new))
+        if read(rf.read_recordio(folder)) == read(new):
+            with pytest.raises(FileExistsError):
+                new.write_recordio(folder, **options)
+            assert len(names_in(folder)) == 4
         assert_only(folder, new.write_recordio(folder, overwrite=True, **options))
     assert 10 < steps < 99
 
@@ -332,19 +387,46 @@ def test_what_is_not_ours_is_never_replaced_or_deleted(tmp_path):
         numbers(3).write_recordio(path, **options)
 
 
-@pytest.mark.parametrize("overwrite", [False, True])
-def test_of_two_jobs_in_one_folder_the_overtaken_one_fails(overwrite, tmp_path):
-    def overtake(row):
-        if row["n"] == 900 and not (tmp_path / "manifest.json").exists():
-            numbers(5).write_recordio(tmp_path, num_workers=0)
-        return row
+@pytest.mark.parametrize("second", ["the same", "another", "one that fails"])
+def test_a_second_job_at_any_step_of_the_first_leaves_one_whole_data_set(second, tmp_path):
+    draws = itertools.count()
+    feed = numbers(30).map(lambda row: {"n": row["n"], "noise": next(draws)})
+    other = {"the same": feed, "another": numbers(30)}.get(
+        second, numbers(30).map(lambda row: 1 / 0)
+    )
+    options = {"num_workers": 0, "rows_per_shard": 10, "overwrite": True, "version": 1}
+    numbers(30).write_recordio(tmp_path / "old", **options)
+    outcomes = set()
+    for step in range(12):
+        folder, count = shutil.copytree(tmp_path / "old", tmp_path / str(step)), itertools.count()
+        with pytest.MonkeyPatch.context() as patch:
+            for method in ("put", "write"):
 
-    with pytest.raises(rf.StorageError, match=r"another job|already holds"):
-        numbers(1000).map(overtake).write_recordio(
-            tmp_path, num_workers=0, rows_per_shard=10, overwrite=overwrite
-        )
-    assert read(rf.read_recordio(tmp_path)) == read(numbers(5))
-    assert len(names_in(tmp_path)) == 2
+                def overtaken(*given, do=CHANGING[method], step=step, count=count, **more):
+                    # No storage can keep a whole job out of the moment before the manifest.
+                    is_open = given[1] != "manifest.json" and second != "one that fails"
+                    if next(count) == step and (is_open or second == "one that fails"):
+                        with contextlib.suppress(ZeroDivisionError):
+                            other.write_recordio(given[0].path, **options)
+                    return do(*given, **more)
+
+                patch.setattr(Folder, method, overtaken)
+            try:
+                feed.write_recordio(folder, **options)
+                outcomes.add("written")
+            except rf.StorageError as error:
+                outcomes.add(str(error)[:11])
+        assert read(rf.read_recordio(folder))["n"] == list(range(30)), step
+    assert {"written", "another job"} <= outcomes
+
+
+def test_a_damaged_manifest_is_replaced_and_costs_no_shard_until_then(tmp_path, caplog):
+    old = numbers(30).write_recordio(tmp_path, num_workers=0, rows_per_shard=10)
+    flip(tmp_path / "manifest.json", -10)
+    interrupted(numbers(30), tmp_path, 0, rows_per_shard=10, overwrite=True)
+    written = numbers(30).write_recordio(tmp_path, num_workers=0, rows_per_shard=10, overwrite=True)
+    assert_only(tmp_path, written, map(os.path.basename, old.shards))
+    assert "was damaged" in caplog.text
 
 
 def test_a_full_disk_is_an_error_and_the_job_goes_on_once_there_is_room(tmp_path):

@@ -159,6 +159,27 @@ def test_shards_follow_the_size_of_the_rows(tmp_path, small_shards):
     assert max(map(len, contents(written))) < 21_500
 
 
+def test_shards_follow_the_size_of_files(tmp_path, small_shards):
+    for n in range(220):
+        (tmp_path / f"{n:03}").write_bytes(bytes(5 if n < 200 else 10_000))
+    written = rf.read_files(tmp_path).write_recordio(
+        tmp_path / "out", num_workers=0, compressor="none"
+    )
+    assert max(map(len, contents(written))) < 31_000
+    assert rf.read_files(tmp_path).num_rows == 220
+
+
+def test_what_could_not_be_read_again_is_not_written(tmp_path):
+    with pytest.raises(rf.SchemaError, match="'x' has over 30 dims"):
+        rf.from_arrays({"x": np.zeros((1,) * 32, "c8")}).write_recordio(tmp_path, num_workers=0)
+    with pytest.raises(rf.SchemaError, match="'x', whose shape has a 0"):
+        rf.from_arrays({"x": np.zeros((3, 0))}).write_parquet(tmp_path / "a", num_workers=0)
+    assert names_in(tmp_path) == []
+    deepest = rf.from_arrays({"x": np.zeros((1,) * 31, "c8")})
+    deepest.write_recordio(tmp_path, num_workers=0)
+    assert read(rf.read_recordio(tmp_path)) == read(deepest)
+
+
 def test_actors_write_side_by_side_and_the_driver_sees_only_receipts(tmp_path, monkeypatch):
     pids, fetched, fetch = Tally(tmp_path / "pids"), [], Host.fetch
 
@@ -247,3 +268,5 @@ def test_every_field_type_goes_out_to_parquet(workers, tmp_path):
     assert bits(rf.read_parquet(tmp_path / "new")) == bits(feed)
     with pytest.raises(FileExistsError, match="overwrite=True"):
         feed.write_parquet(tmp_path / "new" / "a.parquet")
+    numbers(3).write_parquet(tmp_path / "new" / "a.parquet", num_workers=0, overwrite=True)
+    assert read(rf.read_parquet(tmp_path / "new")) == read(numbers(3))

@@ -1,4 +1,4 @@
-"""Noticing lines above a CSV file's header, to name the option that passes over them."""
+"""What the first lines of a CSV file show of its shape: its delimiter, and a title above it."""
 
 import re
 from collections import Counter
@@ -13,8 +13,7 @@ def find_title(body: bytes) -> tuple[int, str] | None:
 
     The table starts with the first line that fills as many cells as most lines have.
     """
-    lines = re.sub(rb'"[^"\r\n]*"', b"x", body[: 2**16]).splitlines()[:_LINES_SEEN]
-    found = []
+    lines, found = _first_lines(body), []
     for mark in DELIMITERS:
         rows = [line.split(mark.encode()) for line in lines]
         filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
@@ -27,3 +26,14 @@ def find_title(body: bytes) -> tuple[int, str] | None:
             if len(table) >= _FEWEST_RECORDS and set(table[: max(len(table) - 1, 2)]) == {width}:
                 found.append((first, mark))
     return min(found) if found and min(found)[0] else None
+
+
+def steady_delimiters(body: bytes, marks: list[str]) -> list[str]:
+    """Those of the marks that each of the first lines has equally often."""
+    lines = [line for line in _first_lines(body) if line.strip()]
+    lines = lines[: max(len(lines) - 1, 2)]
+    return [mark for mark in marks if len({line.count(mark.encode()) for line in lines}) == 1]
+
+
+def _first_lines(body: bytes) -> list[bytes]:
+    return re.sub(rb'"[^"\r\n]*"', b"x", body[: 2**16]).splitlines()[:_LINES_SEEN]
