@@ -1,9 +1,11 @@
 """Where a scheduler runs: on its consumer's thread, or on one of its own."""
 
 import atexit
+import logging
 import queue
 import threading
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,12 +16,13 @@ from raydata_feed.engine.cutting import Delivery
 from raydata_feed.engine.flow import EpochEnd
 from raydata_feed.engine.jobs import InlinePool, Pool
 from raydata_feed.engine.scheduler import DEFAULT_BUDGET, TO_STEPS, Route, Scheduler
-from raydata_feed.errors import FeedTimeoutError, ReaderError
+from raydata_feed.errors import FeedTimeoutError, FeedWarning, ReaderError
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
 from raydata_feed.steps.protocol import READERS
 
 _TICK_SECONDS = 0.5
+_log = logging.getLogger("raydata_feed")
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,24 @@ class Report:
     first_skip: str
     skipped: dict[int, int]
     deaths: int
+
+
+class Notices:
+    """Tells the user once of each warning in the reports, and of the first row that was skipped."""
+
+    def __init__(self, counted: str, stacklevel: int) -> None:
+        """`counted` says where skipped rows are counted, as the end of a sentence."""
+        self._counted, self._stacklevel = counted, stacklevel
+        self._told: set[str] = set()
+
+    def pass_on(self, report: Report) -> None:
+        for text in report.warnings:
+            if text not in self._told:
+                self._told.add(text)
+                warnings.warn(text, FeedWarning, stacklevel=self._stacklevel)
+        if report.first_skip and report.first_skip not in self._told:
+            self._told.add(report.first_skip)
+            _log.warning("%s. Such rows are skipped, and %s.", report.first_skip, self._counted)
 
 
 class Host:

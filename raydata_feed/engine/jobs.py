@@ -49,6 +49,9 @@ class BlockLostError(ReaderError):
     """A finished block went down with its node. Reading again from the position makes it anew."""
 
 
+MOST_LOSSES = 3
+"""How often in a row a consumer reads again after that, before it gives up."""
+
 Outcome = Summary | BaseException | Died
 
 

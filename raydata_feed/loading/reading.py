@@ -1,21 +1,15 @@
 """One consumer's side of a scheduler: it asks for blocks, fetches them and counts the wait."""
 
-import logging
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from raydata_feed.engine.flow import EpochEnd
-from raydata_feed.engine.hosts import Host, Report
-from raydata_feed.engine.jobs import BlockLostError
-from raydata_feed.errors import FeedWarning
+from raydata_feed.engine.hosts import Host, Notices
+from raydata_feed.engine.jobs import MOST_LOSSES, BlockLostError
 from raydata_feed.loading.steps import Step, steps_of
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
-
-_MOST_LOSSES = 3
-_log = logging.getLogger("raydata_feed")
 
 
 class Reading:
@@ -34,7 +28,7 @@ class Reading:
         self._resting_at: Position | None = None
         """Where that consumer stands, while it is between epochs."""
         self._epoch, self._waited = -1, 0.0
-        self._told: set[str] = set()
+        self._notices = Notices("counted in stats()", stacklevel=5)
         self.stop: int | None = None
         """Where the feed's `take` ends, once that is known."""
 
@@ -50,7 +44,7 @@ class Reading:
                 try:
                     steps = self._next_block(host, consumer, start.epoch + repeats)
                 except BlockLostError:
-                    if (losses := losses + 1) > _MOST_LOSSES:
+                    if (losses := losses + 1) > MOST_LOSSES:
                         raise
                     host.forget_results()
                     consumer = self._open(position, first_step)
@@ -89,20 +83,12 @@ class Reading:
         began = time.perf_counter()
         try:
             delivery = host.next(consumer, last_epoch, self._timeout)
-            self._pass_on(host.report())
+            report = host.report()
+            self.stop = report.stop
+            self._notices.pass_on(report)
             if isinstance(delivery, EpochEnd):
                 return None
             result = host.fetch(delivery.handle, self._timeout)
         finally:
             self._waited += time.perf_counter() - began
         return steps_of(delivery, result, self._framework, self._by_device)
-
-    def _pass_on(self, report: Report) -> None:
-        self.stop = report.stop
-        for text in report.warnings:
-            if text not in self._told:
-                self._told.add(text)
-                warnings.warn(text, FeedWarning, stacklevel=5)
-        if report.first_skip and report.first_skip not in self._told:
-            self._told.add(report.first_skip)
-            _log.warning("%s. Such rows are skipped, and counted in stats().", report.first_skip)

@@ -1,6 +1,5 @@
 """`from_arrays`, and the bare row numbers that `from_items` starts from."""
 
-import copy
 from typing import Any, Self
 
 from raydata_feed.columns.block import Block
@@ -38,8 +37,7 @@ class Arrays(Indexed):
         return self._identity, list(map(checksums, self._columns.values()))
 
     def project(self, names: tuple[str, ...]) -> Self:
-        narrow = copy.copy(self)
-        narrow.schema = {name: self.schema[name] for name in names}
+        narrow = super().project(names)
         narrow._columns = {name: self._columns[name] for name in names}
         return narrow
 

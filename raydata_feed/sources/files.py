@@ -1,9 +1,8 @@
 """`read_files`: a row for each file."""
 
-import copy
 import hashlib
 import posixpath
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -63,11 +62,6 @@ class WholeFiles(Indexed):
 
     def name_row(self, row_id: int) -> str:
         return f"row {row_id} ({values_of(cut(self._paths, row_id, row_id + 1))[0]})"
-
-    def project(self, names: tuple[str, ...]) -> Self:
-        narrow = copy.copy(self)
-        narrow.schema = {name: self.schema[name] for name in names}
-        return narrow
 
     def take(self, ids: Array) -> Block:
         columns = {

@@ -1,7 +1,6 @@
 """`read_parquet`: a chunk for each row group."""
 
-import copy
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -82,11 +81,6 @@ class Parquet(Chunked):
         number = int(np.searchsorted(self._file_offsets, row_id, "right")) - 1
         name = f"row {row_id - self._file_offsets[number]} of {self.files[number].path}"
         return f"{name} (row id {row_id})" if number else name
-
-    def project(self, names: tuple[str, ...]) -> Self:
-        narrow = copy.copy(self)
-        narrow.schema = {name: self.schema[name] for name in names}
-        return narrow
 
     def read(self, chunk: int) -> Block:
         import pyarrow.parquet as pq

@@ -1,5 +1,6 @@
 """The three kinds of source: with random access, in chunks, and as streams."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -36,7 +37,10 @@ class Source:
 
     def project(self, names: tuple[str, ...]) -> Self:
         """The same rows, of which no other field will be asked."""
-        return self
+        assert self.schema is not None
+        narrow = copy.copy(self)
+        narrow.schema = {name: self.schema[name] for name in names}
+        return narrow
 
 
 class Indexed(Source):

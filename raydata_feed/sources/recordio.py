@@ -1,10 +1,9 @@
 """`read_recordio`: a chunk of the source for each chunk of the files."""
 
-import copy
 import hashlib
 import warnings
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -108,11 +107,6 @@ class RecordIO(Chunked):
     def name_row(self, row_id: int) -> str:
         chunk = int(np.searchsorted(self.chunks.stop_ids, row_id, "right"))
         return f"row {row_id} (in {self._locate(chunk)[0].file.path})"
-
-    def project(self, names: tuple[str, ...]) -> Self:
-        narrow = copy.copy(self)
-        narrow.schema = {name: self.schema[name] for name in names}
-        return narrow
 
     def read(self, chunk: int) -> Block:
         part, number = self._locate(chunk)

@@ -6,10 +6,9 @@ each is a shard of a stream.
 
 import codecs
 import contextlib
-import copy
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import Any, Protocol, Self
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -103,11 +102,6 @@ class _Text(Source):
     def identity(self) -> object:
         sizes = [(file.name, file.size) for file in self.files]
         return sizes, self._form.identity(), self._encoding, repr(self._types)
-
-    def project(self, names: tuple[str, ...]) -> Self:
-        narrow = copy.copy(self)
-        narrow.schema = {name: self.schema[name] for name in names}
-        return narrow
 
     def _learn(self) -> None:
         firsts = []

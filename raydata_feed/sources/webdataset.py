@@ -1,11 +1,10 @@
 """`read_webdataset`: tar archives in which neighbouring files of one name make a sample."""
 
-import copy
 import re
 from collections.abc import Iterator, Mapping
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, Self
+from typing import Any
 
 from raydata_feed.columns.column import Columns
 from raydata_feed.columns.fit import Declared, Sample, declaration, fit_samples, wanted_fields
@@ -72,11 +71,6 @@ class WebDataset(Streamed):
     def name_row(self, row_id: int) -> str:
         shard, row = divmod(row_id, 2**INDEX_BITS)
         return f"sample {row} of {self.files[shard].path}"
-
-    def project(self, names: tuple[str, ...]) -> Self:
-        narrow = copy.copy(self)
-        narrow.schema = {name: self.schema[name] for name in names}
-        return narrow
 
     def open(self, shard: int) -> Iterator[dict[str, Any]]:
         file, nbytes = self.files[shard], 0

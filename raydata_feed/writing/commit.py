@@ -63,7 +63,6 @@ class Destination:
         self.attempt = secrets.token_hex(6)
         self.earlier: set[str] = set()
         """Interrupted attempts at the same job, whose files this one may keep."""
-        self._is_resumable = False
         folder.make()
         is_taken, manifest = present_manifest(folder)
         if is_taken and not overwrite:
@@ -72,7 +71,7 @@ class Destination:
             raise refusal(folder)
 
     def begin(self, identity: str | None) -> None:
-        mark, self._is_resumable = f"{_MARK}{identity or self.attempt}\n", identity is not None
+        mark = f"{_MARK}{identity or self.attempt}\n"
         self.folder.write(unfinished_name(self.attempt), mark.encode())
         self.folder.put(_TURN, self.attempt.encode())
         found = self.folder.files()
@@ -127,7 +126,8 @@ class Destination:
         with contextlib.suppress(FeedError):
             found, mark = self.folder.files(), unfinished_name(self.attempt)
             has_receipts = any(name.startswith(mark) and name.endswith(".json") for name in found)
-            if self._is_resumable and has_receipts and mark in found:
+            # Only a job that can go on later writes receipts.
+            if has_receipts and mark in found:
                 for name in found:
                     if name != final_name(name) and _attempt_of(name) == self.attempt:
                         self.folder.delete(name)

@@ -1,7 +1,5 @@
 """The driver's side of writing: it runs the rows into a series of files, and sees only receipts."""
 
-import logging
-import warnings
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
@@ -10,18 +8,14 @@ from typing import Any
 from raydata_feed.engine.context import Facts
 from raydata_feed.engine.cursor import Cursor
 from raydata_feed.engine.flow import Cutter, EpochEnd, Pending
-from raydata_feed.engine.hosts import Host
-from raydata_feed.engine.jobs import BlockLostError, Job
+from raydata_feed.engine.hosts import Host, Notices
+from raydata_feed.engine.jobs import MOST_LOSSES, BlockLostError, Job
 from raydata_feed.engine.scheduler import Route
-from raydata_feed.errors import FeedWarning
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
 from raydata_feed.writing.cutting import FileCutter
 from raydata_feed.writing.receipts import Receipt, Series
 from raydata_feed.writing.tasks import Check, Filler
-
-_MOST_LOSSES = 3
-_log = logging.getLogger("raydata_feed")
 
 
 class Passes:
@@ -30,7 +24,7 @@ class Passes:
     ) -> None:
         """`on_file` runs after each file. `earlier` are the attempts whose files may be kept."""
         self._host, self._on_file, self._earlier = host, on_file, earlier
-        self._told: set[str] = set()
+        self._notices = Notices("counted", stacklevel=7)
 
     def facts(self) -> Facts:
         (facts,) = self.results(Route(_probe, stop_stage=0, last=None), Position())
@@ -78,7 +72,7 @@ class Passes:
                         bar.update(0 if is_staged else receipts[-1].shard.rows)
                     return receipts
                 except BlockLostError:
-                    if (losses := losses + 1) > _MOST_LOSSES:
+                    if (losses := losses + 1) > MOST_LOSSES:
                         raise
                     self._host.forget_results()
                     bar.update(sum(receipt.shard.rows for receipt in receipts) - bar.n)
@@ -87,19 +81,11 @@ class Passes:
         consumer = self._host.open(start, Share(), 0, None, replace(route, rereads=False))
         try:
             while not isinstance(result := self._host.next(consumer, 0, None), EpochEnd):
-                self._pass_on()
+                self._notices.pass_on(self._host.report())
                 yield result
-            self._pass_on()
+            self._notices.pass_on(self._host.report())
         finally:
             self._host.leave(consumer)
-
-    def _pass_on(self) -> None:
-        report = self._host.report()
-        for text in set(report.warnings) - self._told:
-            warnings.warn(text, FeedWarning, stacklevel=7)
-        if report.first_skip and report.first_skip not in self._told:
-            _log.warning("%s. Such rows are skipped, and counted.", report.first_skip)
-        self._told |= {*report.warnings, report.first_skip}
 
 
 def _ignore(rows: int) -> None:
