@@ -19,6 +19,7 @@ from raydata_feed.errors import (
     SchemaError,
     StateError,
     StorageError,
+    TeacherError,
 )
 from raydata_feed.feed import Feed
 from raydata_feed.inputs import (
@@ -33,6 +34,8 @@ from raydata_feed.inputs import (
     read_webdataset,
 )
 from raydata_feed.loading.loader import Loader
+from raydata_feed.teachers.teacher import Serving, Teacher
+from raydata_feed.teachers.topk import TopK
 from raydata_feed.upkeep import Verified, index_recordio, verify_recordio
 from raydata_feed.writing.written import Written
 
@@ -50,8 +53,12 @@ __all__ = [
     "ReaderError",
     "ResourceError",
     "SchemaError",
+    "Serving",
     "StateError",
     "StorageError",
+    "Teacher",
+    "TeacherError",
+    "TopK",
     "Verified",
     "Written",
     "binary",
@@ -59,7 +66,9 @@ __all__ = [
     "from_arrays",
     "from_generator",
     "from_items",
+    "huggingface",
     "index_recordio",
+    "losses",
     "read_csv",
     "read_files",
     "read_jsonl",
@@ -73,11 +82,11 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from raydata_feed import recordio
+    from raydata_feed import huggingface, losses, recordio
 else:
 
     def __getattr__(name):
-        """`recordio` loads on first use, since it brings protobuf and the codecs with it."""
-        if name == "recordio":
-            return importlib.import_module("raydata_feed.recordio")
+        """The public modules load on first use, since most programs need none."""
+        if name in ("huggingface", "losses", "recordio"):
+            return importlib.import_module(f"raydata_feed.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -69,12 +69,16 @@ class ReaderError(FeedError, RuntimeError):
     """Readers keep dying, or the loader or its cluster is gone."""
 
 
+class TeacherError(FeedError, RuntimeError):
+    """A teacher keeps dying, is gone or cannot be found; or a remote one has refused a request."""
+
+
 class ResourceError(FeedError, RuntimeError):
     """The cluster, the CPUs, the device or the package that was asked for is not there."""
 
 
 class FeedTimeoutError(FeedError, TimeoutError):
-    """No batch came within the loader's timeout."""
+    """A loader's or a teacher's timeout has passed."""
 
 
 class FeedWarning(UserWarning):

@@ -1,6 +1,7 @@
 """`Feed`: the public description of where rows come from and what is done to them."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
@@ -20,7 +21,7 @@ from raydata_feed.engine.hosts import InlineHost
 from raydata_feed.engine.probe import final_schema, find_facts
 from raydata_feed.engine.recipe import Limit, Recipe
 from raydata_feed.engine.scheduler import DEFAULT_BUDGET
-from raydata_feed.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
+from raydata_feed.errors import ArgumentError, ArgumentTypeError, FeedWarning, OutOfRangeError
 from raydata_feed.loading.loader import Loader
 from raydata_feed.loading.reading import Reading
 from raydata_feed.plan.batches import Batching, Share
@@ -33,6 +34,8 @@ from raydata_feed.steps.map import Map
 from raydata_feed.steps.protocol import GroupStep, Step
 from raydata_feed.steps.select import Select
 from raydata_feed.storage.listing import PathLike
+from raydata_feed.teachers.distill import Distill
+from raydata_feed.teachers.teacher import Teacher
 from raydata_feed.usercode import UserCode
 from raydata_feed.writing.written import Written
 
@@ -70,7 +73,7 @@ class Feed:
 
     @property
     def schema(self) -> Schema:
-        """Field names and types. If functions decide them, they run here on the first rows."""
+        """Field names and types. If functions or teachers decide them, they see the first rows."""
         return final_schema(compile_recipe(self._recipe), self._probed())
 
     def shuffle(
@@ -150,8 +153,8 @@ class Feed:
     def select(self, names: str | Iterable[str]) -> "Feed":
         """Only these fields, in this order."""
         step, recipe = Select(names=field_names("names", names)), self._recipe
-        if recipe.source.schema and not any(earlier.rewrites for earlier in recipe.steps):
-            step.pick(final_schema(compile_recipe(recipe), Facts()))
+        if schema := self._plain_schema():
+            step.pick(schema)
             if all(isinstance(earlier, Select) for earlier in recipe.steps):
                 return self._with("select", source=recipe.source.project(step.names), steps=(step,))
         return self._then(step)
@@ -194,6 +197,24 @@ class Feed:
                 "before it"
             )
         return self._then(Cache())
+
+    def distill(
+        self,
+        teachers: Teacher | Sequence[Teacher] | Mapping[str, Teacher],
+        cache: PathLike | None = None,
+        merge: Mapping[str, str] | None = None,
+        *,
+        filesystem: Any = None,
+    ) -> "Feed":
+        """Adds the teachers' outputs to each row. In a dict, their keys prefix their fields.
+
+        Args:
+            cache: A folder or URL that keeps what a teacher's version has said of each input.
+            merge: "mean" or "sum" for each name that several teachers emit.
+        """
+        step = Distill.of(teachers, cache, merge, filesystem)
+        step.check(self._recipe.steps, self._plain_schema())
+        return self._then(step)
 
     def batch(self, size: int | None = None, *, drop_last: bool = False) -> "Feed":
         """Global batches of `size` rows, which the ranks share. This step comes last."""
@@ -315,8 +336,17 @@ class Feed:
 
     def _probed(self) -> Facts:
         if self._facts is None:
-            self._facts = find_facts(compile_recipe(self._recipe), Memory())
+            self._facts, context = find_facts(compile_recipe(self._recipe), Memory())
+            if context.warning:
+                warnings.warn(context.warning, FeedWarning, stacklevel=3)
         return self._facts
+
+    def _plain_schema(self) -> Schema | None:
+        """The schema, if no code must run to tell it."""
+        recipe = self._recipe
+        if recipe.source.schema and not any(step.rewrites for step in recipe.steps):
+            return final_schema(compile_recipe(recipe), Facts())
+        return None
 
     def _selected_ids(self) -> int:
         """More than `num_rows` where the source leaves ids out, as a filter on partitions does."""

@@ -85,7 +85,7 @@ def _dump(pickler: _Pickler, value: Any, what: str) -> None:
 
 @dataclass(frozen=True)
 class CarriedError:
-    """An exception on its way out of a reader.
+    """An exception on its way out of an actor.
 
     Plain pickling calls the class with the exception's args, which fails for most classes with an
     `__init__` of their own, and one unpicklable attribute would lose the whole exception.
@@ -95,9 +95,12 @@ class CarriedError:
     args: tuple[tuple[bytes | None, str], ...]
     attributes: dict[str, bytes | None]
     trace: str
+    line: str
 
     @classmethod
-    def of(cls, error: BaseException) -> "CarriedError":
+    def of(cls, error: BaseException, actor: str = "reader") -> "CarriedError":
+        """With no `actor`, its traceback is left behind."""
+        trace = "".join(traceback.format_exception(error)).rstrip()
         kinds = [kind for kind in type(error).__mro__ if issubclass(kind, BaseException)]
         reduced: Any = _built_in(type(error)).__reduce__(error)
         attributes = {**(reduced[2] if len(reduced) > 2 else {}), **vars(error)}
@@ -105,7 +108,8 @@ class CarriedError:
             tuple(map(_try_dumps, kinds)),
             tuple((_try_dumps(arg), repr(arg)[:1000]) for arg in reduced[1]),
             {name: _try_dumps(value) for name, value in attributes.items()},
-            "".join(traceback.format_exception(error)),
+            actor and f"In the {actor}:\n{trace}",
+            repr(error)[:600],
         )
 
     def rebuild(self) -> BaseException:
@@ -117,9 +121,10 @@ class CarriedError:
             error = base.__new__(kind, *args)
             base.__init__(error, *args)
         except Exception:
-            error = ReaderError(f"a reader raised {kind.__name__}{tuple(args)!r}")
+            error = ReaderError(f"an actor raised {kind.__name__}{tuple(args)!r}")
         vars(error).update({name: _try_loads(data, None) for name, data in self.attributes.items()})
-        error.add_note(f"In the reader:\n{self.trace.rstrip()}")
+        if self.trace:
+            error.add_note(self.trace)
         return error
 
 

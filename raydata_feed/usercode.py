@@ -17,11 +17,15 @@ class UserCode:
         self.fn, self.role = fn, role
 
     def __str__(self) -> str:
+        return f"{self.role}({self.name})"
+
+    @property
+    def name(self) -> str:
         # No module in the name: a script's function is the same one when the script is imported.
         fn = self.fn
         while isinstance(fn, functools.partial):
             fn = fn.func
-        return f"{self.role}({getattr(fn, '__name__', type(fn).__name__)})"
+        return str(getattr(fn, "__name__", type(fn).__name__))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _load, (dumps(self.fn, f"the function of {self}"), self.role, str(self))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import raydata_feed as rf
-from raydata_feed.cli import inputs
+from raydata_feed.cli import inputs, teaching
 from raydata_feed.cli.inspecting import inspect, size_text
 from raydata_feed.cli.spelling import printable, with_flags
 from raydata_feed.storage.listing import CLUTTER, list_files, resolve
@@ -95,7 +95,9 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog=_PROGRAM, description="Convert, look at and check training data.")
+    parser = _Parser(
+        prog=_PROGRAM, description="Convert and check training data, and serve teachers."
+    )
     parser.add_argument("--version", action="version", version=rf.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -126,6 +128,9 @@ def _parser() -> argparse.ArgumentParser:
     indexing = command(index, "PATH", "write a manifest beside Paddle's or MXNet's files")
     indexing.add_argument("--overwrite", action="store_true", help="replace an earlier index")
     inputs.add_record_flags(indexing)
+
+    summary = "answer Propeller's clients with a model, until it is interrupted"
+    teaching.add_flags(commands.add_parser("teach", help=summary, description=summary))
     return parser
 
 

@@ -20,10 +20,11 @@ from raydata_feed.columns.column import (
     interleave,
     is_stretch,
     take,
+    type_of,
     values_of,
 )
 from raydata_feed.columns.fit import Sample
-from raydata_feed.columns.types import Array
+from raydata_feed.columns.types import Array, Schema
 from raydata_feed.pickling import dumps_each
 
 _LOOSE = "\0samples"
@@ -50,6 +51,10 @@ class Block:
     @property
     def nbytes(self) -> int:
         return self.ids.nbytes + sum(column.nbytes for column in self.columns.values())
+
+    @property
+    def schema(self) -> Schema:
+        return {name: type_of(column) for name, column in self.columns.items()}
 
     def byte_bounds(self) -> Array:
         """The offsets of the rows in bytes, with 8 for each row's id."""

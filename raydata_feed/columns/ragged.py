@@ -46,6 +46,24 @@ class Ragged:
         self._host_offsets: list[Array] | None = None
         self._wrap: Any = None
 
+    @classmethod
+    def from_padded(cls, padded: Any, mask: Any) -> "Ragged":
+        """Undoes `pad`: each row's items where `mask`, of shape (rows, width), is set."""
+        keep = as_array(mask)
+        if not isinstance(keep, np.ndarray) or keep.ndim != 2 or keep.shape != padded.shape[:2]:
+            raise ArgumentError(
+                f"the mask has shape {np.shape(keep)}, but the rows and width of the padded array "
+                f"are {tuple(padded.shape[:2])}"
+            )
+        keep = keep != 0
+        offsets = np.concatenate([[0], np.cumsum(keep.sum(axis=1))])
+        if isinstance(padded, np.ndarray):
+            return unchecked(padded[keep], [offsets])
+        import torch
+
+        level, index = (torch.from_numpy(part).to(padded.device) for part in (offsets, keep))
+        return unchecked(padded[index], [level])
+
     @property
     def values(self) -> Any:
         return self._wrapped()._values

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from raydata_feed.engine.jobs import Died, Job, Outcome, Pool
+from raydata_feed.engine.jobs import READERS, Died, Job, Outcome, Pool, Readers
 from raydata_feed.engine.tasks import Summary
 from raydata_feed.errors import ReaderError
 
@@ -16,8 +16,10 @@ MOST_DEATHS = 4
 class Board:
     """Cutters post a job only once its inputs exist, so no worker ever waits for another."""
 
-    def __init__(self, pools: Mapping[str, Pool]) -> None:
-        self.pools = pools
+    def __init__(self, readers: Readers, services: Mapping[str, Pool]) -> None:
+        self.readers = readers
+        self.pools = {**services, READERS: readers}
+        self.counts: Counter[str] = Counter()
         self.deaths = 0
         self.skipped: Counter[int] = Counter()
         """The rows that `on_error="skip"` dropped, by epoch."""
@@ -47,8 +49,11 @@ class Board:
         return job
 
     def withdraw(self, consumer: int) -> None:
-        for job in self._waiting:
+        for job in (*self._waiting, *self._running):
             job.consumers.discard(consumer)
+        self._drop_unwanted()
+
+    def _drop_unwanted(self) -> None:
         dropped = {job for job in self._waiting if not job.consumers}
         self._waiting = [job for job in self._waiting if job.consumers]
         self._kept = {key: job for key, job in self._kept.items() if job not in dropped}
@@ -68,7 +73,7 @@ class Board:
             pool = self.pools[job.pool]
             free = idle[pool]
             worker = self._homes.get(job.affinity, free[0] if free else None)
-            if worker is None or worker not in free:
+            if worker is None or worker not in free or not all(e.done for e in job.errands):
                 number += 1
                 continue
             del self._waiting[number]
@@ -86,10 +91,14 @@ class Board:
         return ", and ".join(str(job.task) for job in sorted(self._running, key=_priority)[:3])
 
     def collect(self) -> None:
-        for pool in set(self.pools.values()):
+        for pool in self.pools.values():
             for job, outcome in pool.finished():
                 self._running.discard(job)
                 self._settle(job, outcome)
+        for job in [job for job in self._waiting if job.errands]:
+            if error := next((errand.error for errand in job.errands if errand.error), None):
+                self._waiting.remove(job)
+                self._settle(job, error)
 
     def _settle(self, job: Job, outcome: Outcome) -> None:
         if isinstance(outcome, Died):
@@ -103,11 +112,16 @@ class Board:
                 f"a reader died {job.deaths} times in a row while {job.task}; a row there may "
                 f"crash the process or exhaust its memory. Ray said: {outcome.reason}"
             )
-        job.done, job.inputs = True, ()
+        if isinstance(outcome, Summary) and outcome.errands:
+            self._send_errands(job, outcome)
+            return
+        errands, job.done, job.inputs, job.errands = job.errands, True, (), ()
         if not isinstance(outcome, Summary):
             job.error = outcome
             return
         job.summary = outcome
+        outcome.seconds += sum(errand.summary.seconds for errand in errands)
+        self.counts.update(outcome.counts)
         self.skipped[job.priority[0]] += outcome.skipped
         self.first_skip = self.first_skip or outcome.first_skip
         self.warn(outcome.warning)
@@ -115,6 +129,18 @@ class Board:
             self._homes.pop(job.affinity, None)
         if job.on_done:
             job.on_done(outcome)
+
+    def _send_errands(self, job: Job, summary: Summary) -> None:
+        self.warn(summary.warning)
+        asked = Job(job.task, job.priority, handle=job.handle, done=True)
+        job.errands = tuple(
+            Job(errand, job.priority, (asked,), errand.service, consumers=job.consumers)
+            for errand in summary.errands
+        )
+        job.inputs += (asked, *job.errands)
+        for waiting in (*job.errands, job):
+            bisect.insort(self._waiting, waiting, key=_priority)
+        self._drop_unwanted()
 
 
 def _priority(job: Job) -> Any:

@@ -1,14 +1,15 @@
-"""From a recipe to a program: which steps run in which task, and on which pool."""
+"""From a recipe to a program: which steps run in which task."""
 
 import math
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import pairwise
 
+from raydata_feed.engine.consulting import Consulting, ConsultStep
 from raydata_feed.engine.operations import Grouping, Operation, RowChain, Selecting
 from raydata_feed.engine.recipe import Recipe
 from raydata_feed.sources.protocol import Streamed
 from raydata_feed.steps.cache import Cache
-from raydata_feed.steps.protocol import READERS, GroupStep, RowStep, Step
+from raydata_feed.steps.protocol import GroupStep, RowStep, Step
 from raydata_feed.steps.select import Select
 from raydata_feed.usercode import UserCode
 
@@ -17,10 +18,15 @@ _LONGEST_SPAN = 4096
 
 @dataclass(frozen=True)
 class Stage:
-    """Work that comes before the batches are cut, since it decides counts, groups rows or moves."""
+    """Work that comes before the batches are cut, since it decides counts or groups rows."""
 
-    pool: str
     operations: tuple[Operation, ...]
+
+    @property
+    def consulting(self) -> Consulting | None:
+        """Such an operation starts a stage, whose rows can then be gathered again to conclude."""
+        first = self.operations[0]
+        return first if isinstance(first, Consulting) else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +61,10 @@ class Program:
         )
 
     @property
+    def consult_steps(self) -> list[ConsultStep]:
+        return [step for step in self.recipe.steps if isinstance(step, ConsultStep)]
+
+    @property
     def needs_probe(self) -> bool:
         recipe = self.recipe
         rewritten = any(step.rewrites for step in recipe.steps)
@@ -75,22 +85,22 @@ def compile_recipe(
     marks = [number for number, step in enumerate(recipe.steps) if isinstance(step, Cache)]
     steps = [step for step in recipe.steps if not isinstance(step, Cache)]
     loaded = marks[-1] - len(marks) + 1 if marks else 0
-    assert all(step.pool == READERS for step in steps[:loaded]), "only readers fill the cache"
     early = [n + 1 for n, step in enumerate(steps) if all_staged or _is_early(step)]
     staged = max([loaded, *early])
     loose = _loose_points(recipe, steps, ends_loose)
     load_span, span = _span(steps[:loaded]), _span(steps[loaded:])
 
-    def operations(numbers: list[int] | range, span: int) -> tuple[Operation, ...]:
+    def operations(numbers: range, span: int) -> tuple[Operation, ...]:
         return _operations(steps, list(numbers), loose, span)
 
-    by_pool = groupby(range(loaded, staged), lambda number: steps[number].pool)
+    consulting = [n for n in range(loaded, staged) if isinstance(steps[n], ConsultStep)]
+    bounds = pairwise(sorted({loaded, *consulting, staged}))
     return Program(
         recipe=recipe,
         loose_source=loose[0],
         cached=bool(marks),
         load=operations(range(loaded), load_span),
-        stages=tuple(Stage(pool, operations(list(numbers), span)) for pool, numbers in by_pool),
+        stages=tuple(Stage(operations(range(*stage), span)) for stage in bounds),
         assemble=operations(range(staged, len(steps)), span),
         span=span,
         load_span=load_span,
@@ -101,7 +111,7 @@ def compile_recipe(
 
 
 def _is_early(step: Step) -> bool:
-    return step.drops_rows or isinstance(step, GroupStep) or step.pool != READERS
+    return step.drops_rows or isinstance(step, GroupStep | ConsultStep)
 
 
 def _span(steps: list[Step]) -> int:
@@ -137,6 +147,8 @@ def _operations(
         place = sum(not isinstance(earlier, Select) for earlier in steps[:number])
         if isinstance(step, GroupStep):
             operations.append(Grouping(step, place, number, span))
+        elif isinstance(step, ConsultStep):
+            operations.append(Consulting(step, place, number))
         elif isinstance(step, Select) and not loose[number]:
             operations.append(Selecting(step))
         else:

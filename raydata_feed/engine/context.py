@@ -1,6 +1,6 @@
 """What a task sees of the process that it runs in."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,16 @@ SOURCE = -1
 """The place of the source's own code, before the first step."""
 
 
+@dataclass(frozen=True)
+class Survey:
+    """What the first rows showed of a step that consults services."""
+
+    span: int
+    """How many places it likes to choose the rows of a call from."""
+    known: Any
+    """For the step itself."""
+
+
 @dataclass
 class Facts:
     """What the probe found. Every task carries it, so that all readers agree."""
@@ -23,13 +33,16 @@ class Facts:
     """By the place of the step after which values become columns."""
     stop: int = NO_STOP
     """The row id at which the feed's `take` ends."""
+    surveys: dict[int, Survey] = field(default_factory=dict)
 
 
 @dataclass
 class Memory:
     """What one reader keeps between tasks. None of it changes a task's result."""
 
-    instances: dict[int, Any] = field(default_factory=dict)
+    links: dict[str, Any] = field(default_factory=dict)
+    """To the services of the program's steps, by key. Only a reader actor has them."""
+    instances: dict[Any, Any] = field(default_factory=dict)
     draws: dict[Any, Draws] = field(default_factory=dict)
     open_shards: OrderedDict[Any, Any] = field(default_factory=OrderedDict)
     first_item: bytes | None = None
@@ -46,6 +59,14 @@ class Context:
     skipped: list[str] = field(default_factory=list)
     """A line for each row that `on_error="skip"` dropped."""
     warning: str = ""
+    counts: Counter[str] = field(default_factory=Counter)
+    """Figures for `stats()`."""
+    span: int = 0
+    """A service's call takes its rows from one such stretch of places; 0 is the whole block."""
+
+    def warn(self, text: str) -> None:
+        """Of a task's warnings, the first reaches the user."""
+        self.warning = self.warning or text
 
     def key(self, place: int, seed: int | None = None, *more: int) -> int:
         return key_of(Use.CODE, self.seed if seed is None else seed, self.epoch, place, *more)

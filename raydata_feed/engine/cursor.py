@@ -12,7 +12,6 @@ from raydata_feed.engine.tasks import Probe
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.permutation import Permutation
 from raydata_feed.plan.position import Position
-from raydata_feed.steps.protocol import READERS
 
 _MOST_BLOCK_ROWS = 2**18
 
@@ -60,10 +59,10 @@ class Cursor:
     def post(self, job: Job, key: Hashable = None, keep: bool = False) -> Job:
         return self.common.board.post(job, self.number, key, keep and self.rereads)
 
-    def pace(self, key: Hashable, first_rows: int, pool_name: str = READERS) -> Pace:
-        pool = self.common.board.pools[pool_name]
+    def pace(self, key: Hashable, first_rows: int, most_rows: int = _MOST_BLOCK_ROWS) -> Pace:
+        pool = self.common.board.readers
         block_bytes = max(min(pool.block_bytes, self.common.budget // pool.depth), 1)
-        pace = Pace(first_rows, _MOST_BLOCK_ROWS * self.share.world_size, block_bytes)
+        pace = Pace(first_rows, most_rows * self.share.world_size, block_bytes)
         return self.common.paces.setdefault(key, pace)
 
     def probe(self) -> Generator[None, None, None]:

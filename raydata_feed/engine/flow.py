@@ -5,11 +5,11 @@ None when it needs a summary that has not come. An `Ahead` runs one cutter ahead
 """
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from raydata_feed.engine.jobs import Job
+from raydata_feed.engine.jobs import Job, Pool
 from raydata_feed.engine.tasks import Summary
 
 _BLOCK_SECONDS = 0.1
@@ -50,10 +50,10 @@ def wait_for(jobs: Iterable[Job]) -> Generator[None, None, None]:
 
 
 class Ahead:
-    """Keeps up to `depth` pieces under way while they fit in `budget` bytes, and always one."""
+    """Keeps as many pieces under way as the pools like and `budget` bytes allow, and always one."""
 
-    def __init__(self, cutter: Cutter, depth: int, budget: int) -> None:
-        self._cutter, self._depth, self._budget = cutter, depth, budget
+    def __init__(self, cutter: Cutter, pools: Sequence[Pool], budget: int) -> None:
+        self._cutter, self._pools, self._budget = cutter, pools, budget
         self._queue: deque[Pending | EpochEnd | Failed] = deque()
 
     @property
@@ -68,7 +68,8 @@ class Ahead:
         if not pending:
             return True
         next_bytes = sum(job.nbytes for job in pending[-1].jobs)
-        is_full = len(pending) >= self._depth or self.nbytes + next_bytes > self._budget
+        depth = max(pool.depth for pool in self._pools)
+        is_full = len(pending) >= depth or self.nbytes + next_bytes > self._budget
         return not is_full and not pending[-1].alone
 
     def fill(self) -> None:

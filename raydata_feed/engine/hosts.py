@@ -6,7 +6,7 @@ import queue
 import threading
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +14,11 @@ from raydata_feed.engine.compiler import Program
 from raydata_feed.engine.cursor import Cursor
 from raydata_feed.engine.cutting import Delivery
 from raydata_feed.engine.flow import EpochEnd
-from raydata_feed.engine.jobs import InlinePool, Pool
+from raydata_feed.engine.jobs import InlinePool, Pools
 from raydata_feed.engine.scheduler import DEFAULT_BUDGET, TO_STEPS, Route, Scheduler
 from raydata_feed.errors import FeedTimeoutError, FeedWarning, ReaderError
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
-from raydata_feed.steps.protocol import READERS
 
 _TICK_SECONDS = 0.5
 _log = logging.getLogger("raydata_feed")
@@ -34,6 +33,7 @@ class Report:
     first_skip: str
     skipped: dict[int, int]
     deaths: int
+    counts: dict[str, int]
 
 
 class Notices:
@@ -86,7 +86,7 @@ class Host:
             return self._wait(cursor, timeout)
 
     def fetch(self, handle: Any, timeout: float | None) -> Any:
-        return self.scheduler.board.pools[READERS].fetch(handle, timeout)
+        return self.scheduler.board.readers.fetch(handle, timeout)
 
     def leave(self, consumer: int) -> None:
         """It takes no lock, since a finaliser may call it from any thread."""
@@ -103,7 +103,9 @@ class Host:
             common, board = self.scheduler.common, self.scheduler.board
             stop = common.stop if common.program.recipe.limits else None
             warnings, skipped = tuple(board.warnings), dict(+board.skipped)
-            return Report(stop, warnings, board.first_skip, skipped, board.deaths)
+            return Report(
+                stop, warnings, board.first_skip, skipped, board.deaths, dict(board.counts)
+            )
 
     def bytes_ahead(self) -> int:
         with self._lock:
@@ -120,8 +122,7 @@ class InlineHost(Host):
     """Runs a task only when the consumer waits for it, on the consumer's own thread."""
 
     def __init__(self, program: Program, budget: int = DEFAULT_BUDGET) -> None:
-        names = [READERS, *(stage.pool for stage in program.stages)]
-        super().__init__(Scheduler(program, dict.fromkeys(names, InlinePool(program)), budget))
+        super().__init__(Scheduler(program, (InlinePool(program), {}), budget))
 
     def _wait(self, cursor: Cursor, timeout: float | None) -> Delivery | EpochEnd:
         while True:
@@ -137,7 +138,7 @@ class ThreadHost(Host):
     def __init__(
         self,
         program: Program,
-        make_pools: Callable[[Callable[[], None]], Mapping[str, Pool]],
+        make_pools: Callable[[Callable[[], None]], Pools],
         budget: int = DEFAULT_BUDGET,
     ) -> None:
         """`make_pools` gets a function for the pools to call, from any thread, with news."""

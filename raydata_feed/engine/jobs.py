@@ -1,21 +1,23 @@
 """Jobs, and the pools that run them."""
 
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from raydata_feed.engine.compiler import Program
-from raydata_feed.engine.tasks import Summary, Task, Worker
+from raydata_feed.engine.tasks import Errand, Summary, Task, Worker
 from raydata_feed.errors import ReaderError
-from raydata_feed.steps.protocol import READERS
+
+READERS = "readers"
+"""The name of their pool. A service's pool is named by its key."""
 
 
 @dataclass(eq=False)
 class Job:
     """A task and, in time, a handle to its result. The result lives as long as the job does."""
 
-    task: Task
+    task: Task | Errand
     priority: tuple[int, ...]
     """Epoch, window and place of its first row, then later stages first."""
     inputs: tuple["Job", ...] = ()
@@ -27,6 +29,8 @@ class Job:
     on_done: Callable[[Summary], None] | None = None
     consumers: set[int] = field(default_factory=set)
     number: int = field(default_factory=itertools.count().__next__)
+    errands: tuple["Job", ...] = ()
+    """Those of its inputs that were not done when it was put on the board again."""
     deaths: int = 0
     handle: Any = None
     done: bool = False
@@ -56,13 +60,10 @@ Outcome = Summary | BaseException | Died
 
 
 class Pool(Protocol):
-    """Workers that each hold the program. Only `fetch` may be called from a consumer's thread."""
+    """Whatever runs jobs."""
 
-    size: int
     depth: int
     """How many blocks of a stage to keep under way for each consumer."""
-    block_bytes: int
-    """The size of block that costs least for each row."""
 
     def idle(self) -> list[int]: ...
 
@@ -72,9 +73,21 @@ class Pool(Protocol):
     def finished(self) -> list[tuple[Job, Outcome]]:
         """What has ended since the last call. Raises if the pool cannot go on."""
 
+    def close(self) -> None: ...
+
+
+class Readers(Pool, Protocol):
+    """Workers that each hold the program. Only `fetch` may be called from a consumer's thread."""
+
+    size: int
+    block_bytes: int
+    """The size of block that costs least for each row."""
+
     def fetch(self, handle: Any, timeout: float | None) -> Any: ...
 
-    def close(self) -> None: ...
+
+Pools = tuple[Readers, Mapping[str, Pool]]
+"""The readers, and the services by key."""
 
 
 class InlinePool:
@@ -92,6 +105,7 @@ class InlinePool:
 
     def submit(self, worker: int, job: Job) -> None:
         outcome: Outcome
+        assert not isinstance(job.task, Errand)
         try:
             job.handle, outcome = self._worker.run(job.task, [given.handle for given in job.inputs])
         except BaseException as error:

@@ -19,6 +19,7 @@ from raydata_feed.columns.fit import (
 from raydata_feed.columns.output import Stamp, batch_cutter
 from raydata_feed.columns.samples import detached
 from raydata_feed.columns.types import Array, Schema
+from raydata_feed.engine.consulting import Consulting
 from raydata_feed.engine.context import Context
 from raydata_feed.errors import FeedError, ReaderError, SchemaError
 from raydata_feed.plan.keys import keys_of
@@ -168,7 +169,11 @@ class Grouping:
         return columns
 
 
-Operation = Selecting | RowChain | Grouping
+Operation = Selecting | RowChain | Grouping | Consulting
+
+
+def drops_rows(operation: Operation) -> bool:
+    return isinstance(operation, RowChain) and any(s.drops_rows for _, s in operation.steps)
 
 
 def apply_all(

@@ -11,6 +11,7 @@ from raydata_feed.columns.fit import Declared, Sample, schema_of_columns, schema
 from raydata_feed.columns.infer import PROBE_LIMIT, PROBE_ROWS, Evidence
 from raydata_feed.columns.types import Array, Schema
 from raydata_feed.engine.compiler import Program, compile_recipe
+from raydata_feed.engine.consulting import Consulting
 from raydata_feed.engine.context import SOURCE, Context, Facts, Memory
 from raydata_feed.engine.operations import Grouping, Operation, RowChain, Rows, Selecting, apply_all
 from raydata_feed.engine.recipe import Limit
@@ -21,15 +22,16 @@ from raydata_feed.sources.protocol import Chunked, Indexed, Streamed
 _MOST_AT_ONCE = 1024
 
 
-def find_facts(program: Program, memory: Memory, stop: int | None = None) -> Facts:
-    """`stop` is the end of the `take`, if saved state has it."""
+def find_facts(program: Program, memory: Memory, stop: int | None = None) -> tuple[Facts, Context]:
+    """And the context that the steps ran in. `stop` is the end of the `take`, if state has it."""
     if stop is None:
         stop = NO_STOP
         for limit in program.recipe.limits:
             stop = min(stop, _find_stop(program, limit, memory, stop))
     recipe = program.recipe
     rows = recipe.unsplit or recipe.selection.before(stop)
-    return Facts(_Probe(program, memory, rows).schemas, stop)
+    probe = _Probe(program, memory, rows)
+    return replace(probe.facts, stop=stop), probe.context
 
 
 def final_schema(program: Program, facts: Facts, stages: int | None = None) -> Schema:
@@ -62,20 +64,22 @@ def _find_stop(whole: Program, limit: Limit, memory: Memory, stop: int) -> int:
 
 class _Probe:
     def __init__(self, program: Program, memory: Memory, selection: Selection) -> None:
-        self.schemas: dict[int, Schema] = {}
+        self.facts = Facts()
         self._program, self._source = program, program.recipe.source
         self._selection = selection
-        self._context = Context(self._source, program.seed, memory, Facts(self.schemas), epoch=0)
+        self.context = Context(self._source, program.seed, memory, self.facts, epoch=0)
         source = self._source
         if isinstance(source, Streamed) and source.schema is None and not program.loose_source:
-            self.schemas[SOURCE] = self._stream_schema(source)
+            self.facts.schemas[SOURCE] = self._stream_schema(source)
         operations = program.operations
         for number, operation in enumerate(operations):
             if isinstance(operation, Grouping) or (
                 isinstance(operation, RowChain) and operation.typed
             ):
                 rows = self.scan(operations[:number])
-                self.schemas[operation.slot] = self._step_schema(operation, rows)
+                self.facts.schemas[operation.slot] = self._step_schema(operation, rows)
+            elif isinstance(operation, Consulting):
+                self._survey(operation, self.scan(operations[:number]))
 
     def scan(self, operations: tuple[Operation, ...]) -> Iterator[Rows]:
         """The selected rows after `operations`, a few at first. Blocks may be empty."""
@@ -85,7 +89,7 @@ class _Probe:
             while start < len(block):
                 stop = min(start + min(max(seen, PROBE_ROWS), _MOST_AT_ONCE), len(block))
                 places = np.arange(seen, seen + stop - start)
-                yield apply_all(operations, block.cut(start, stop), places, self._context)
+                yield apply_all(operations, block.cut(start, stop), places, self.context)
                 seen, start = seen + stop - start, stop
 
     def _blocks(self) -> Iterator[Block]:
@@ -101,7 +105,7 @@ class _Probe:
             yield from map(source.read, np.flatnonzero(wanted).tolist())
         else:
             for chunk in self._chunks():
-                yield chunk_block(chunk, self._program.loose_source, self._context)
+                yield chunk_block(chunk, self._program.loose_source, self.context)
 
     def _chunks(self) -> Iterator[Chunk]:
         source = self._source
@@ -112,7 +116,7 @@ class _Probe:
             reader = ShardReader(source, shard, ChunkRule.of(None, 1), self._selection.stop)
             number, ended = 0, False
             while not ended:
-                chunk = reader.read(number, self._context)
+                chunk = reader.read(number, self.context)
                 yield chunk
                 number, ended = number + 1, chunk.ended
 
@@ -123,8 +127,17 @@ class _Probe:
         parts = ((chunk.items, len(chunk.items)) for chunk in self._chunks())
         return _first_samples(parts, source.declared, str(source))
 
+    def _survey(self, operation: Consulting, rows: Iterator[Rows]) -> None:
+        self.facts.schemas[operation.slot] = {}
+        for block, places in rows:
+            if count := min(len(block), PROBE_ROWS):
+                made, survey = operation.consult(block.cut(0, count), places[:count], self.context)
+                self.facts.schemas[operation.slot] = made.schema
+                self.facts.surveys[operation.slot] = survey
+                return
+
     def _step_schema(self, operation: RowChain | Grouping, rows: Iterator[Rows]) -> Schema:
-        context = self._context
+        context = self.context
         if isinstance(operation, Grouping):
             made = (c for part in rows if len(part[0]) for c, _ in operation.make(*part, context))
             return _first_columns(made, operation.declared, str(operation))

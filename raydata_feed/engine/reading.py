@@ -11,7 +11,7 @@ from raydata_feed.engine.chunks import ChunkPlan, mixing_warning
 from raydata_feed.engine.cursor import Cursor
 from raydata_feed.engine.flow import Cutter, EpochEnd, Pending
 from raydata_feed.engine.jobs import Job
-from raydata_feed.engine.operations import Grouping, RowChain
+from raydata_feed.engine.operations import Grouping, drops_rows
 from raydata_feed.engine.streaming import stream_windows, whole_window
 from raydata_feed.engine.tasks import Load
 from raydata_feed.plan.permutation import Reordering
@@ -66,11 +66,7 @@ def _cached_rows(cursor: Cursor, start: Position) -> Cutter:
         return
     program, common, whole = cursor.program, cursor.common, _all_rows(cursor, start.epoch)
     shuffle = program.recipe.shuffle
-    row_for_row = not any(
-        isinstance(op, Grouping)
-        or (isinstance(op, RowChain) and any(s.drops_rows for _, s in op.steps))
-        for op in program.load
-    )
+    row_for_row = not any(isinstance(op, Grouping) or drops_rows(op) for op in program.load)
     order = shuffle.row_order(start.epoch, 0, len(whole)) if shuffle else None
     if row_for_row and common.cache_order is None:
         common.cache_order = order

@@ -1,20 +1,20 @@
 """The scheduler: a plain object that submits every task, and holds only handles and summaries."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from raydata_feed.engine.board import Board
 from raydata_feed.engine.compiler import Program
 from raydata_feed.engine.cursor import Common, Cursor
-from raydata_feed.engine.cutting import Delivery, cut_stage, cut_steps
+from raydata_feed.engine.cutting import Delivery, cut_steps
 from raydata_feed.engine.flow import Ahead, Cutter, EpochEnd, Failed
-from raydata_feed.engine.jobs import Pool
+from raydata_feed.engine.jobs import Pools
 from raydata_feed.engine.reading import read_epochs
+from raydata_feed.engine.staging import cut_stage
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
 from raydata_feed.sources.protocol import Indexed, Streamed
-from raydata_feed.steps.protocol import READERS
 
 DEFAULT_BUDGET = 256 * 2**20
 
@@ -40,14 +40,12 @@ class Scheduler:
     of them ask for while either still holds it is computed once.
     """
 
-    def __init__(
-        self, program: Program, pools: Mapping[str, Pool], budget: int = DEFAULT_BUDGET
-    ) -> None:
+    def __init__(self, program: Program, pools: Pools, budget: int = DEFAULT_BUDGET) -> None:
         recipe = program.recipe
         reads_ahead = not (recipe.shuffle or isinstance(recipe.source, Indexed))
         # A stream holds chunks both in its open shards and in its queue.
         queues = 1 + len(program.stages) + reads_ahead * (1 + isinstance(recipe.source, Streamed))
-        self.board = Board(pools)
+        self.board = Board(*pools)
         self.common = Common(program, self.board, budget // queues)
         self._cursors: list[Cursor] = []
         self._numbers = itertools.count()
@@ -57,17 +55,15 @@ class Scheduler:
     ) -> Cursor:
         """To end it, set the cursor's `closed`, which is safe from any thread."""
         cursor = Cursor(self.common, next(self._numbers), start, share, first_step, start.epoch)
-        pools, budget = self.board.pools, self.common.budget
-        chain, depth = cursor.chain, pools[READERS].depth
+        chain, budget, readers = cursor.chain, self.common.budget, [self.board.readers]
         cursor.rereads = route.rereads
-        chain.append(Ahead(route.first(cursor), depth, budget))
+        chain.append(Ahead(route.first(cursor), readers, budget))
         stages = list(enumerate(self.common.program.stages))
         for number, stage in stages[route.first_stage : route.stop_stage]:
-            chain.append(
-                Ahead(cut_stage(cursor, number, chain[-1]), pools[stage.pool].depth, budget)
-            )
+            pools = list(self.board.pools.values()) if stage.consulting else readers
+            chain.append(Ahead(cut_stage(cursor, number, chain[-1]), pools, budget))
         if route.last:
-            chain.append(Ahead(route.last(cursor, chain[-1]), depth, budget))
+            chain.append(Ahead(route.last(cursor, chain[-1]), readers, budget))
         self._cursors.append(cursor)
         return cursor
 
@@ -106,5 +102,5 @@ class Scheduler:
             self.board.withdraw(cursor.number)
         self._cursors.clear()
         self.board.forget_results()
-        for pool in set(self.board.pools.values()):
+        for pool in self.board.pools.values():
             pool.close()

@@ -109,7 +109,7 @@ def _check_repeatable(first_chunk: Chunk, context: Context) -> None:
             digest.update(ascii(value).encode())
     earlier, context.memory.first_item = context.memory.first_item, digest.digest()
     if earlier not in (None, digest.digest()):
-        context.warning = (
+        context.warn(
             f"{context.source} began with other values when it was called again, so rows may be "
             "lost and batches will not repeat; open files and make iterators inside the function"
         )

@@ -23,7 +23,6 @@ from raydata_feed.plan.runs import Run, Window
 from raydata_feed.plan.selection import INDEX_BITS
 from raydata_feed.plan.windows import FEWEST_CHUNKS, OPEN_SHARDS, Shuffle
 from raydata_feed.sources.protocol import Streamed
-from raydata_feed.steps.protocol import READERS
 
 _GROUP = 2**32
 
@@ -130,7 +129,7 @@ def _in_order(cursor: Cursor, start: Position, shards: list[int]) -> Cutter:
         _OpenShard(cursor, start.epoch, group, shards[group], chunk if group == first else 0)
         for group in range(first, len(shards))
     )
-    readers = cursor.common.board.pools[READERS].size
+    readers = cursor.common.board.readers.size
     opened = deque(islice(unopened, readers))
     while opened:
         for shard in opened:

@@ -52,6 +52,22 @@ class Summary:
     skipped: int = 0
     first_skip: str = ""
     warning: str = ""
+    counts: dict[str, int] = field(default_factory=dict)
+    errands: tuple["Errand", ...] = ()
+    """If there are any, the task runs again once they are done: its further inputs are then its
+    own first result, and theirs."""
+
+
+@dataclass(frozen=True)
+class Errand:
+    """A job for a service's pool: to answer its question in the inquiry that is the input."""
+
+    service: str
+    calls: int
+    rows: int
+
+    def __str__(self) -> str:
+        return f"waiting for a teacher to score {self.rows:,} rows"
 
 
 class Task(Protocol):
@@ -82,7 +98,7 @@ def _summary(block: Block, context: Context, **more: Any) -> Summary:
     skipped = context.skipped
     first = skipped[0] if skipped else ""
     more |= {"skipped": len(skipped), "first_skip": first, "warning": context.warning}
-    return Summary(len(block), block.nbytes, **more)
+    return Summary(len(block), block.nbytes, counts=dict(context.counts), **more)
 
 
 @dataclass(frozen=True)
@@ -93,7 +109,8 @@ class Probe:
         return "looking at the first rows"
 
     def run(self, worker: Worker, inputs: list[Block]) -> tuple[Any, Summary]:
-        return None, Summary(found=find_facts(worker.program, worker.memory, self.stop))
+        facts, context = find_facts(worker.program, worker.memory, self.stop)
+        return None, Summary(found=facts, warning=context.warning)
 
 
 @dataclass(frozen=True)
@@ -200,6 +217,7 @@ class Transform:
     stage: int
     source: Gather
     wanted: Array | None
+    span: int
 
     def __str__(self) -> str:
         run = self.source.runs[0]
@@ -208,13 +226,26 @@ class Transform:
             f"{run.window.number} in epoch {run.window.epoch}"
         )
 
-    def run(self, worker: Worker, inputs: list[Block]) -> tuple[Any, Summary]:
+    def run(self, worker: Worker, inputs: list[Any]) -> tuple[Any, Summary]:
         program, run = worker.program, self.source.runs[0]
         context = worker.context(self.source.facts, self.source.epoch)
         rows = np.arange(len(run)) if self.wanted is None else np.flatnonzero(self.wanted)
         given = self.source.rows(rows, program, inputs)
-        operations = program.stages[self.stage].operations
-        block, places = apply_all(operations, given, run.places_of(rows), context)
+        stage, block, places = program.stages[self.stage], given, run.places_of(rows)
+        operations, context.span = stage.operations, self.span
+        if (consulting := stage.consulting) and worker.is_remote and len(given):
+            inquiry, *replies = inputs[len(run.blocks) :] or [
+                consulting.inquire(given, places, context)
+            ]
+            if inquiry.questions and not replies:
+                errands = (
+                    Errand(s, len(q.calls) - 1, len(q.rows)) for s, q in inquiry.questions.items()
+                )
+                return inquiry, Summary(warning=context.warning, errands=tuple(errands))
+            answers = dict(zip(inquiry.questions, replies, strict=True))
+            block = consulting.step.conclude(given, inquiry, answers, context)[0]
+            operations = operations[1:]
+        block, places = apply_all(operations, block, places, context)
         kept = places if len(places) < len(rows) else None
         summary = _summary(block, context, places=kept, input_bytes=given.nbytes)
         if program.weighs and any(isinstance(c, Nested) for c in block.columns.values()):

@@ -104,7 +104,7 @@ class Manifest:
         return {shard.name: shard for shard in self.shards}
 
     def encode(self) -> bytes:
-        fields = [{"name": n, **_type_to_json(kind)} for n, kind in self.layout.schema.items()]
+        fields = [{"name": n, **type_to_json(kind)} for n, kind in self.layout.schema.items()]
         data = sealed(
             {
                 "format": _FORMAT,
@@ -127,7 +127,7 @@ class Manifest:
 def require_storable(schema: Schema) -> None:
     for name, kind in schema.items():
         try:
-            _type_from_json(_type_to_json(kind), MOST_LEVELS - 1)
+            type_from_json(type_to_json(kind), MOST_LEVELS - 1)
         except _UnknownError:
             raise SchemaError(
                 f"field {name!r} has over {MOST_DIMS - 2} dims or {MOST_LEVELS - 1} levels, the "
@@ -202,7 +202,7 @@ def _from_json(document: dict[str, Any]) -> Manifest:
     kind, attempt, fields = document["records"], document["attempt"], document["fields"]
     if kind not in KINDS:
         raise _UnknownError(f"records of the kind {repr(kind)[:80]}")
-    schema = {field["name"]: _type_from_json(field, MOST_LEVELS) for field in fields}
+    schema = {field["name"]: type_from_json(field, MOST_LEVELS) for field in fields}
     manifest = Manifest(
         RecordLayout(kind, schema),
         list(map(Shard.from_json, document["shards"])),
@@ -223,22 +223,22 @@ def _from_json(document: dict[str, Any]) -> Manifest:
     return manifest
 
 
-def _type_to_json(kind: FieldType) -> dict[str, Any]:
+def type_to_json(kind: FieldType) -> dict[str, Any]:
     if isinstance(kind, Dense):
         return {"type": "dense", "dtype": kind.dtype.name, "shape": list(kind.shape)}
     if isinstance(kind, Sequence):
-        return {"type": "sequence", "item": _type_to_json(kind.item)}
+        return {"type": "sequence", "item": type_to_json(kind.item)}
     return {"type": {Text: "text", Binary: "binary"}[type(kind)]}
 
 
-def _type_from_json(entry: Any, levels: int) -> FieldType:
+def type_from_json(entry: Any, levels: int) -> FieldType:
     match entry:
         case {"type": "dense", "dtype": str(dtype), "shape": list(shape)} if len(
             shape
         ) + 1 < MOST_DIMS and re.fullmatch(r"[a-z]{3,}\d*(\[\w+\])?", dtype):
             return types.dense(dtype, shape)
         case {"type": "sequence", "item": item} if levels:
-            return Sequence(_type_from_json(item, levels - 1))
+            return Sequence(type_from_json(item, levels - 1))
         case {"type": "text"}:
             return types.text()
         case {"type": "binary"}:

@@ -67,6 +67,7 @@ class Reading:
             "skipped_rows": sum(rows for epoch, rows in skipped if epoch <= self._epoch),
             "reader_deaths": report.deaths if report else 0,
             "bytes_ahead": self._host.bytes_ahead() if self._host else 0,
+            **(report.counts if report else {}),
         }
 
     def close(self) -> None:

@@ -2,11 +2,13 @@
 
 import bisect
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from raydata_feed.plan.permutation import Ints, Permutation, Reordering
+from raydata_feed.plan.position import Position
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,29 @@ class Run:
 
 def _pick(values: range | Ints, rows: Ints) -> Ints:
     return rows + values.start if isinstance(values, range) else values[rows]
+
+
+def passed(run: Run, start: Position, span: int = 1) -> int:
+    """How many of the run's rows come before the span that holds `start`."""
+    is_start = (run.window.epoch, run.window.number) == (start.epoch, start.window)
+    return run.count_before(start.place // span * span) if is_start else 0
+
+
+def join_runs(first: Run, second: Run) -> Run:
+    """Neighbours of one window, whose rows lie in their blocks in order."""
+    assert first.offsets is not None and second.offsets is not None
+    assert first.order is None and second.order is None
+    rows = np.arange(len(first)), np.arange(len(second))
+    places = np.concatenate([first.places_of(rows[0]), second.places_of(rows[1])])
+    later = second.sources_of(rows[1]) + first.offsets[-1]
+    index = np.concatenate([first.sources_of(rows[0]), later])
+    sizes = np.concatenate([np.diff(first.offsets), np.diff(second.offsets)])
+    # Blocks that are used up are let go, or a chain of joins would hold the whole window.
+    is_used = (sizes > 0) & (np.cumsum(sizes) > index[0])
+    is_used[-1] |= not is_used.any()
+    blocks = tuple(compress(first.blocks + second.blocks, is_used))
+    offsets = np.concatenate([[0], np.cumsum(sizes[is_used])])
+    return Run(first.window, places, index - sizes[~is_used].sum(), blocks, offsets)
 
 
 def split_runs(runs: list[Run], rows: int) -> tuple[list[Run], list[Run]]:

@@ -7,6 +7,7 @@ from typing import Any
 import ray
 
 from raydata_feed.columns.block import Block
+from raydata_feed.engine.context import Memory
 from raydata_feed.engine.tasks import Summary, Task, Worker
 from raydata_feed.pickling import CarriedError
 from raydata_feed.shipping import Shipment
@@ -21,11 +22,11 @@ class Reader:
 
     def __init__(self) -> None:
         self._blocks: dict[int, Block] = {}
-        _keep_freed_memory()
+        keep_freed_memory()
 
-    def load(self, shipment: Shipment) -> CarriedError | None:
+    def load(self, shipment: Shipment, links: dict[str, Any]) -> CarriedError | None:
         try:
-            self._worker = Worker(shipment.unpack(), is_remote=True)
+            self._worker = Worker(shipment.unpack(), is_remote=True, memory=Memory(links))
         except BaseException as error:
             return CarriedError.of(error)
         return None
@@ -52,7 +53,7 @@ class Reader:
             return None, CarriedError.of(error)
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc gives block-sized arrays back to the kernel, which must then zero them for the next."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt

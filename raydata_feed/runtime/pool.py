@@ -14,15 +14,18 @@ from ray.exceptions import GetTimeoutError, ObjectLostError, RayError, RayTaskEr
 from raydata_feed.engine.jobs import BlockLostError, Died, Job, Outcome
 from raydata_feed.errors import FeedTimeoutError, ReaderError, ResourceError
 from raydata_feed.pickling import CarriedError
+from raydata_feed.runtime import resources
 from raydata_feed.runtime.actor import Reader
-from raydata_feed.runtime.session import Session, connect
+from raydata_feed.runtime.resources import PLACEMENT_SECONDS
+from raydata_feed.runtime.session import Session, connect, said
 from raydata_feed.shipping import Shipment
 
 _MOST_DEFAULT_READERS = 8
 _MOST_FAILED_STARTS = 4
-_CPU_WAIT_SECONDS = 4.0
-"""The CPUs of a loader that was just closed take a moment to come back."""
-_PLACEMENT_SECONDS = 120.0
+_IF_SHORT = (
+    "Lower num_workers, add CPUs, or share busy ones with reader_cpus=0 (worker_cpus=0 when "
+    "writing)"
+)
 
 _ReaderActor: Any = ray.remote(Reader)
 
@@ -44,13 +47,18 @@ class ActorPool:
     block_bytes = 16 * 2**20
 
     def __init__(
-        self, shipment: Shipment, size: int | None, cpus: float | None, wake: Callable[[], None]
+        self,
+        shipment: Shipment,
+        links: dict[str, Any],
+        size: int | None,
+        cpus: float | None,
+        wake: Callable[[], None],
     ) -> None:
-        self._session, self._wake = connect(), wake
+        self._session, self._links, self._wake = connect(), links, wake
         self._cpus = (0 if self._session.is_embedded else 1) if cpus is None else cpus
         self.size = size or _default_size(self._cpus)
         self.depth = 2 * self.size + 2
-        _require_cpus(self.size, self._cpus)
+        resources.require(self.size, "reader(s)", {"CPU": self._cpus}, _IF_SHORT)
         self._slots = [_Slot() for _ in range(self.size)]
         self._answers: queue.SimpleQueue[tuple[_Slot, Job | str, Future[Any]]] = queue.SimpleQueue()
         self._start_two()
@@ -86,10 +94,10 @@ class ActorPool:
             else:
                 self._on_start_up(slot, call, answer)
         for slot in self._slots:
-            if slot.unplaced_since and time.monotonic() - slot.unplaced_since > _PLACEMENT_SECONDS:
+            if slot.unplaced_since and time.monotonic() - slot.unplaced_since > PLACEMENT_SECONDS:
                 raise ResourceError(
-                    f"a reader did not start in {_PLACEMENT_SECONDS:.0f} s; it needs "
-                    f"{self._cpus:g} CPU, and the cluster has {_free_cpus():g} free"
+                    f"a reader did not start in {PLACEMENT_SECONDS:.0f} s; it needs "
+                    f"{self._cpus:g} CPU, and the cluster has {resources.free('CPU'):g} free"
                 )
         return finished
 
@@ -137,7 +145,7 @@ class ActorPool:
             self._replace(slot)
         elif call == "ping" and not slot.is_loaded:
             slot.unplaced_since = None
-            self._watch(slot, "load", slot.actor.load.remote(self._shipment))
+            self._watch(slot, "load", slot.actor.load.remote(self._shipment, self._links))
         elif (error := answer.result()) is not None:
             raise error.rebuild()
         else:
@@ -163,7 +171,7 @@ class ActorPool:
         for other in self._slots:
             if other.is_idle:
                 self._watch(other, "ping", other.actor.ping.remote())
-        return Died(" ".join(str(error).split())[:600])
+        return Died(said(error))
 
     def _replace(self, slot: _Slot) -> None:
         ray.kill(slot.actor)
@@ -175,24 +183,7 @@ def _require_alive(session: Session) -> None:
         raise ReaderError("Ray was shut down while the loader was open; make a new loader")
 
 
-def _free_cpus() -> float:
-    return float(ray.available_resources().get("CPU", 0))
-
-
 def _default_size(cpus: float) -> int:
     """A reader for each core; where readers hold CPUs, half of them stay free for other loaders."""
-    room = _free_cpus() / cpus / 2 if cpus else ray.cluster_resources().get("CPU", 1)
+    room = resources.free("CPU") / cpus / 2 if cpus else ray.cluster_resources().get("CPU", 1)
     return max(1, min(int(room), _MOST_DEFAULT_READERS))
-
-
-def _require_cpus(readers: int, cpus: float) -> None:
-    deadline = time.monotonic() + _CPU_WAIT_SECONDS
-    while cpus and (free := _free_cpus()) < readers * cpus - 1e-6:
-        if time.monotonic() > deadline:
-            raise ResourceError(
-                f"{readers} reader(s) need {readers * cpus:g} CPU, but the cluster has {free:g} of "
-                f"its {ray.cluster_resources().get('CPU', 0):g} free: {readers * cpus - free:g} "
-                "CPU short. Lower num_workers, add CPUs, or share busy ones with reader_cpus=0 "
-                "(worker_cpus=0 when writing)"
-            )
-        time.sleep(0.1)

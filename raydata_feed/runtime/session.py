@@ -55,6 +55,11 @@ def connect() -> Session:
         return Session(_identity())
 
 
+def said(error: BaseException) -> str:
+    """The start of one of Ray's long messages, on one line."""
+    return " ".join(str(error).split())[:600]
+
+
 def _attach(address: str) -> None:
     try:
         _wait_for_listener(address)

@@ -1,11 +1,12 @@
 """The host that a use of a feed runs on. Importing this does not import Ray."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 
 from raydata_feed.engine.compiler import Program
 from raydata_feed.engine.hosts import Host, InlineHost, ThreadHost
+from raydata_feed.engine.jobs import Pools
 from raydata_feed.shipping import Shipment
-from raydata_feed.steps.protocol import READERS
 
 
 def host_starter(
@@ -16,12 +17,21 @@ def host_starter(
         return lambda: InlineHost(program, budget)
     shipment = Shipment.of(program, f"the feed of {program.recipe.source}")
 
-    def start() -> Host:
+    def pools(wake: Callable[[], None]) -> Pools:
+        from raydata_feed.runtime.link import DeskPool
         from raydata_feed.runtime.pool import ActorPool
 
-        def pools(wake: Callable[[], None]) -> dict[str, ActorPool]:
-            return {READERS: ActorPool(shipment, readers, reader_cpus, wake)}
+        services: dict[str, DeskPool] = {}
+        with ExitStack() as on_failure:
+            for step in program.consult_steps:
+                for service in step.services:
+                    if service.key not in services:
+                        link, release = service.lease(warm=not step.remembers)
+                        services[service.key] = DeskPool(link, wake, release)
+                        on_failure.callback(release)
+            links = {key: pool.link for key, pool in services.items()}
+            pool = ActorPool(shipment, links, readers, reader_cpus, wake)
+            on_failure.pop_all()
+        return pool, services
 
-        return ThreadHost(program, pools, budget)
-
-    return start
+    return lambda: ThreadHost(program, pools, budget)

@@ -3,7 +3,8 @@
 import pickle
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -51,6 +52,21 @@ def set_states(states: States) -> None:
     loaded = _loaded()
     for name, state in states.items():
         loaded[name].set(state)
+
+
+@contextmanager
+def seeding() -> Iterator[Seed]:
+    """For code that must not run twice. The generators are left as they were."""
+
+    def seed(key: int) -> None:
+        for generator in _loaded().values():
+            generator.seed(key)
+
+    before = get_states()
+    try:
+        yield seed
+    finally:
+        set_states(before)
 
 
 class Draws:

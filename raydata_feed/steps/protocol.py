@@ -7,8 +7,6 @@ from typing import Any, ClassVar
 from raydata_feed.columns.fit import Declared, Sample
 from raydata_feed.usercode import UserCode
 
-READERS = "readers"
-
 RowCall = Callable[[Sample, int, int], Sample | None]
 """From a sample, its row id and its random key to the next sample, or None to drop the row."""
 
@@ -22,7 +20,6 @@ class Step:
     """Set on a step whose purpose is to draw anew each epoch. Others use the shuffle's seed."""
     declared: Declared = field(default_factory=Declared)
     skips_errors: bool = False
-    pool: str = READERS
 
     rewrites: ClassVar[bool] = False
     """Whether it makes values of its own, whose types only a probe can tell."""

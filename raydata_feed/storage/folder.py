@@ -74,7 +74,7 @@ class Folder:
         with naming_failures(self / name, "deleted"), contextlib.suppress(FileNotFoundError):
             retrying(lambda: self.filesystem.delete_file(self / name))
 
-    def put(self, name: str, data: bytes, durable: bool = False) -> None:
+    def put(self, name: str, data: bytes | Callable[[Any], None], durable: bool = False) -> None:
         """Whole or not at all, whatever happens. With `durable`, it is on the disk by then."""
         self._write(lambda: self._renamed_at_end(name, durable), name, data)
 

@@ -8,14 +8,13 @@ import numpy as np
 
 from raydata_feed.columns.types import Array
 from raydata_feed.engine.cursor import Cursor
-from raydata_feed.engine.cutting import inputs_of, passed, priority_of
+from raydata_feed.engine.cutting import inputs_of, priority_of
 from raydata_feed.engine.flow import Ahead, Cutter, EpochEnd, Pending
 from raydata_feed.engine.jobs import Job
 from raydata_feed.engine.tasks import Gather
 from raydata_feed.plan.position import Position
-from raydata_feed.plan.runs import Run, places_after
+from raydata_feed.plan.runs import Run, passed, places_after
 from raydata_feed.sources.protocol import Indexed
-from raydata_feed.steps.protocol import READERS
 from raydata_feed.writing.receipts import Receipt, Series
 from raydata_feed.writing.tasks import Filler, Write
 
@@ -39,7 +38,7 @@ class FileCutter:
     """Told of rows as they come out of the stages."""
 
     def __call__(self, cursor: Cursor, upstream: Ahead) -> Cutter:
-        start, workers = cursor.start, cursor.common.board.pools[READERS].size
+        start, workers = cursor.start, cursor.common.board.readers.size
         unfinished: list[Job] = []
         for held in self._files(cursor, upstream):
             if held is None:

@@ -10,7 +10,7 @@ from raydata_feed.arguments import one_of, whole_number
 from raydata_feed.columns.types import Schema
 from raydata_feed.engine.chunks import check_shuffle, needs_spilling
 from raydata_feed.engine.compiler import Program, Stage, compile_recipe
-from raydata_feed.engine.operations import Grouping
+from raydata_feed.engine.operations import RowChain, Selecting
 from raydata_feed.engine.probe import final_schema
 from raydata_feed.engine.recipe import Recipe, digest
 from raydata_feed.engine.scheduler import DEFAULT_BUDGET, Route
@@ -106,11 +106,11 @@ def _compile(recipe: Recipe) -> tuple[Program, int | None]:
     stages = program.stages
     early: tuple[Stage, ...] = ()
     if stages:
-        pool, operations = stages[0].pool, stages[0].operations
-        by_row = tuple(takewhile(lambda op: not isinstance(op, Grouping), operations))
-        early = (Stage(pool, by_row),) if by_row else ()
+        operations = stages[0].operations
+        by_row = tuple(takewhile(lambda op: isinstance(op, RowChain | Selecting), operations))
+        early = (Stage(by_row),) if by_row else ()
         rest = operations[len(by_row) :]
-        stages = (*early, *([Stage(pool, rest)] if rest else []), *stages[1:])
+        stages = (*early, *([Stage(rest)] if rest else []), *stages[1:])
     return replace(program, recipe=replace(recipe, shuffle=None), stages=stages), len(early)
 
 

@@ -1,6 +1,5 @@
-"""The scheduler as later users drive it: with a second pool in mid-feed, and with two consumers."""
+"""The scheduler as later users drive it: with two consumers."""
 
-import os
 from dataclasses import replace
 
 import numpy as np
@@ -8,63 +7,18 @@ import pytest
 
 import raydata_feed as rf
 from raydata_feed.engine.compiler import compile_recipe
-from raydata_feed.engine.hosts import InlineHost, ThreadHost
+from raydata_feed.engine.hosts import InlineHost
 from raydata_feed.loading.reading import Reading
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
-from raydata_feed.runtime.pool import ActorPool
-from raydata_feed.shipping import Shipment
+from raydata_feed.runtime.starting import host_starter
 from raydata_feed.sources.parquet import Parquet
-from raydata_feed.steps.protocol import GroupStep
-from raydata_feed.usercode import UserCode
-from tests.processes import Tally
 from tests.promises import epochs, numbers, record, write_parquet
-
-
-def actor_host(program, **sizes):
-    shipment = Shipment.of(program, "the feed")
-    return ThreadHost(
-        program, lambda wake: {name: ActorPool(shipment, n, 0, wake) for name, n in sizes.items()}
-    )
 
 
 def consumer(host, share=None, start=None):
     steps = Reading(lambda: host, share or Share(), timeout=60).epoch(start or Position(), False)
     return (record(batch) for batch, _, _ in steps)
-
-
-def test_a_second_pool_in_mid_feed(tmp_path):
-    reading, scoring, death = Tally(tmp_path / "r"), Tally(tmp_path / "s"), tmp_path / "died"
-    driver = os.getpid()
-
-    def score(batch):
-        scoring.add(os.getpid())
-        if os.getpid() != driver and 201 in batch["n"] and not death.exists():
-            death.touch()
-            os._exit(1)
-        return {**batch, "echo": batch["n"] * 10, "group": np.full(batch.num_rows, batch["n"][0])}
-
-    def prepare(row):
-        reading.add(os.getpid())
-        return row
-
-    head = numbers(400).shuffle().filter(lambda row: prepare(row)["n"] % 2)
-    scored = head._then(GroupStep(code=UserCode(score, "score"), rows=16, pool="teacher"))
-    feed = scored.map(prepare).batch(25)
-    expected = epochs(feed)
-    assert all(row["echo"] == row["id"] * 10 for *_, rows in expected for row in rows)
-    program = compile_recipe(feed._recipe)
-    assert [stage.pool for stage in program.stages] == ["readers", "teacher"]
-    host = actor_host(program, readers=1, teacher=2)
-    host.scheduler.common.facts = feed._probed()
-    reading.clear(), scoring.clear()
-    try:
-        assert list(consumer(host)) == expected
-    finally:
-        host.close()
-    assert death.exists()
-    assert len(set(reading.values())) == 1
-    assert not set(reading.values()) & set(scoring.values())
 
 
 def test_two_consumers_in_step_share_decoding_and_filtering(tmp_path, monkeypatch):
@@ -87,7 +41,7 @@ def test_no_consumer_waits_for_another(tmp_path):
     feed = rf.read_parquet(write_parquet(tmp_path / "a", {"n": np.arange(2000)}, 20))
     feed = feed.filter(lambda row: row["n"] % 3).shuffle(window_bytes=4000).batch(50)
     expected = [epochs(feed, rank=rank, world_size=2) for rank in range(2)]
-    host = actor_host(compile_recipe(feed._recipe), readers=2)
+    host = host_starter(compile_recipe(feed._recipe), 2, 0, 2**28)()
     try:
         idle = Reading(lambda: host, Share(1, 2), timeout=60).epoch(Position(), False)
         position = [next(idle)[2] for _ in range(10)][-1]

@@ -4,20 +4,21 @@ from pathlib import Path
 import pytest
 from google.protobuf import descriptor_pb2
 
-from raydata_feed.formats import tensor_desc_pb2
 from tests.processes import missing, run_python
 
 PROTOS = Path(__file__).parents[2] / "protos"
 
 
-def test_the_generated_code_is_that_of_the_definitions(tmp_path):
-    names = [f"raydata_feed/formats/{path.name}" for path in sorted(PROTOS.glob("*.proto"))]
+@pytest.mark.parametrize("name", [path.stem for path in sorted(PROTOS.glob("*.proto"))])
+def test_the_generated_code_is_that_of_the_definitions(name, tmp_path):
     options = [f"-Iraydata_feed/formats={PROTOS}", f"--descriptor_set_out={tmp_path / 'set'}"]
-    run_python("-m", "grpc_tools.protoc", *options, *names, cwd=tmp_path)
+    run_python(
+        "-m", "grpc_tools.protoc", *options, f"raydata_feed/formats/{name}.proto", cwd=tmp_path
+    )
     (defined,) = descriptor_pb2.FileDescriptorSet.FromString((tmp_path / "set").read_bytes()).file
-    for field in defined.message_type[0].field:
+    for field in (field for message in defined.message_type for field in message.field):
         field.ClearField("json_name")
-    generated = tensor_desc_pb2.DESCRIPTOR.serialized_pb
+    generated = importlib.import_module(f"raydata_feed.formats.{name}_pb2").DESCRIPTOR.serialized_pb
     assert descriptor_pb2.FileDescriptorProto.FromString(generated) == defined
 
 

@@ -13,6 +13,7 @@ from raydata_feed.storage.folder import Folder
 from tests.files import contents, write_tar
 from tests.promises import epochs, numbers, read, write_parquet
 from tests.storage.server import S3
+from tests.teachers.echo import Spy, assert_aligned
 from tests.writing.test_crashes import interrupted
 
 
@@ -164,3 +165,27 @@ def test_an_interrupt_while_the_manifest_is_written_keeps_the_old_one(server, bu
     with pytest.raises(KeyboardInterrupt):
         numbers(5).write_recordio(folder, overwrite=True, **options)
     assert read(rf.read_recordio(server.url(folder))) == read(numbers(3))
+
+
+def test_a_knowledge_cache_is_copied_once_to_each_node(server, bucket, tmp_path, monkeypatch):
+    spy, cache = Spy(tmp_path), server.url(f"{bucket}/cache")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "first node"))
+    for rows in range(40, 440, 40):
+        read(numbers(rows).distill(spy.teacher(), cache))
+    assert sorted(spy.rows.values()) == list(range(400))
+    spy.clear()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "second node"))
+    server.requests.clear()
+    server.fail(r"GET .*\.segment", 503, 2)
+    for seed in range(2):
+        feed = (
+            numbers(400)
+            .shuffle(seed)
+            .distill(spy.teacher(), f"{bucket}/cache", filesystem=server.filesystem())
+        )
+        assert_aligned(epochs(feed.batch(64)), range(400))
+    copies = [sorted(p.name for p in node.rglob("*.segment")) for node in tmp_path.glob("* node")]
+    assert spy.loads.values() == [] and copies[0] == copies[1] and len(copies[0]) < 8
+    assert (
+        sum(bool(re.match(r"GET .*\.segment", r)) for r, _ in server.requests) == len(copies[0]) + 2
+    )

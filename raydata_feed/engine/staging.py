@@ -1,0 +1,108 @@
+"""The cutter of a stage: runs into the tasks that run its steps."""
+
+from functools import partial
+
+import numpy as np
+
+from raydata_feed.columns.types import Array
+from raydata_feed.engine.backlog import Backlog
+from raydata_feed.engine.compiler import Program
+from raydata_feed.engine.cursor import Cursor
+from raydata_feed.engine.cutting import inputs_of, priority_of
+from raydata_feed.engine.flow import Ahead, Cutter, EpochEnd, Pending, wait_for
+from raydata_feed.engine.jobs import Job
+from raydata_feed.engine.operations import Grouping, Operation, drops_rows
+from raydata_feed.engine.tasks import Gather, Transform
+from raydata_feed.plan.runs import Run
+
+_FIRST_ROWS = 16
+_MOST_CONSULTED_ROWS = 8192
+"""Blocks grow while answers are remembered, and the first that must be asked for is then slow."""
+
+
+def cut_stage(cursor: Cursor, stage: int, upstream: Ahead) -> Cutter:
+    yield from cursor.probe()
+    program, start, batching = cursor.program, cursor.start, cursor.program.recipe.batching
+    consulting, widest = program.stages[stage].consulting, _widest_span(cursor)
+    span = widest if consulting else program.span
+    sharer = cursor.share if _can_share(cursor, stage) else None
+    is_grouped = any(isinstance(op, Grouping) for op in _operations_from(program, stage))
+    limit = [_MOST_CONSULTED_ROWS] if consulting else []
+    pace = cursor.pace((stage, sharer), _FIRST_ROWS, *limit)
+    backlog = Backlog(upstream, start, start.step * batching.size if batching else 0, widest)
+    unremembered: list[Job] = []
+    yield from backlog.begin()
+    while True:
+        # Other stages get whole spans from the cutter before them.
+        run = yield from backlog.front(span if consulting else 1)
+        if isinstance(run, EpochEnd):
+            yield run
+            # Or the next epoch would ask again what this one is still asking.
+            yield from wait_for(unremembered)
+            continue
+        key = (stage, sharer, span, *priority_of(run, stage))
+        count = run.whole_spans(pace.rows, span)
+        # Another consumer may have cut here already; its block serves if it ends within reach.
+        if (known := cursor.common.board.find(key)) and isinstance(known.task, Transform):
+            theirs = len(known.task.source.runs[0])
+            count, key = (theirs, key) if theirs <= len(run) else (count, None)  # type: ignore[assignment]
+        run, wanted = run[:count], None
+        if sharer and batching:
+            first, stop = backlog.row, backlog.row + count
+            total = program.recipe.num_rows
+            if total is None:
+                total = yield from backlog.rows_up_to(-(-stop // batching.size) * batching.size)
+            wanted = sharer.needs(batching, total, first, stop)
+            wanted = _whole_spans(wanted, run, program.span) if is_grouped else wanted
+        backlog.drop(count)
+        job = Job(
+            Transform(stage, Gather.of(cursor.facts, [run]), wanted, span),
+            priority_of(run, stage),
+            inputs_of([run]),
+            estimate=pace.estimate(count),
+            on_done=partial(pace.record, count) if wanted is None or wanted.any() else None,
+        )
+        job = cursor.post(job, key)
+        if consulting and consulting.step.remembers:
+            unremembered = [*(earlier for earlier in unremembered if not earlier.done), job]
+        yield Pending((job,), partial(_staged, job))
+
+
+def _operations_from(program: Program, stage: int) -> list[Operation]:
+    return [operation for later in program.stages[stage:] for operation in later.operations]
+
+
+def _can_share(cursor: Cursor, stage: int) -> bool:
+    """Whether to leave out the rows that only other ranks need.
+
+    With no count of the epoch's rows that takes looking a batch ahead, which only a service repays.
+    """
+    program = cursor.program
+    return (
+        cursor.share.world_size > 1
+        and not any(map(drops_rows, _operations_from(program, stage)))
+        and (program.recipe.num_rows is not None or bool(program.consult_steps))
+    )
+
+
+def _widest_span(cursor: Cursor) -> int:
+    """That of the stages that consult. It holds as many of one rank's rows for any world size."""
+    program, surveys = cursor.program, cursor.facts.surveys
+    stages = {n: stage.consulting for n, stage in enumerate(program.stages) if stage.consulting}
+    liked = [surveys[op.slot].span for op in stages.values() if op.slot in surveys]
+    span = -(-max(liked, default=1) // program.span) * program.span
+    return span * cursor.share.world_size if stages and _can_share(cursor, min(stages)) else span
+
+
+def _whole_spans(needed: Array, run: Run, span: int) -> Array:
+    spans = run.places_of(np.arange(len(run))) // span
+    return np.isin(spans, spans[needed])
+
+
+def _staged(job: Job) -> Run:
+    task, summary = job.task, job.summary
+    assert isinstance(task, Transform)
+    run = task.source.runs[0]
+    places = run.places if summary.places is None else summary.places
+    index = range(len(places)) if task.wanted is None else np.cumsum(task.wanted) - 1
+    return Run(run.window, places, index, (job,), np.array([0, summary.rows]))

@@ -1,0 +1,77 @@
+"""Each row as bytes of its own, for looking rows up by content and storing them one by one.
+
+Column after column, a row holds the int64 lengths of its items at each level, outermost first,
+and then its values. So with the schema the bytes tell where they end.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raydata_feed.columns import types
+from raydata_feed.columns.column import Column, Columns, Nested, as_buffer, offsets_of, take
+from raydata_feed.columns.types import Array, Dense, FieldType, Schema, Text
+from raydata_feed.formats.damage import Damage
+
+_LENGTH, _BYTE = types.dense("int64"), types.dense("uint8")
+
+
+def encode_rows(columns: Columns) -> list[bytes]:
+    import pyarrow.compute as pc
+
+    parts = [part for column in columns.values() for part in _parts(column)]
+    if len(parts) > 1:
+        parts = [pc.binary_join_element_wise(*parts, pa.scalar(b"", pa.large_binary()))]
+    return parts[0].to_numpy(zero_copy_only=False).tolist()  # type: ignore[no-any-return]
+
+
+def _parts(column: Column) -> Iterator[Any]:
+    bounds = np.arange(len(column) + 1)
+    while isinstance(column, Nested):
+        yield _binary(np.diff(column.offsets), bounds)
+        bounds, column = column.offsets[bounds], column.items
+    yield _binary(column, bounds)
+
+
+def _binary(items: Array, bounds: Array) -> Any:
+    offsets = bounds * (items.itemsize * math.prod(items.shape[1:]))
+    buffers = [None, as_buffer(offsets), as_buffer(items)]
+    return pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers)
+
+
+def decode_rows(rows: Sequence[Any], schema: Schema) -> Columns:
+    reader = _Reader(rows)
+    return {name: reader.column(kind, np.arange(len(rows) + 1)) for name, kind in schema.items()}
+
+
+class _Reader:
+    def __init__(self, rows: Sequence[Any]) -> None:
+        self._data = np.frombuffer(b"".join(rows), np.uint8)
+        offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
+        self._at, self._ends = offsets[:-1], offsets[1:]
+
+    def column(self, kind: FieldType, bounds: Array) -> Column:
+        """`bounds` parts the column's items by row."""
+        if isinstance(kind, Dense):
+            return self._next(kind, bounds)
+        offsets = offsets_of(self._next(_LENGTH, bounds))
+        if isinstance(kind, types.Sequence):
+            return Nested("sequence", offsets, self.column(kind.item, offsets[bounds]))
+        items = self._next(_BYTE, offsets[bounds])
+        return Nested("text" if isinstance(kind, Text) else "binary", offsets, items)
+
+    def _next(self, kind: Dense, bounds: Array) -> Array:
+        starts = self._at
+        self._at = starts + np.diff(bounds) * (kind.dtype.itemsize * math.prod(kind.shape))
+        if ((self._at < starts) | (self._at > self._ends)).any():
+            raise Damage("a stored row is not of the types that are stored beside it")
+        data: Any = self._data
+        if (self._at - starts).sum() < len(data):
+            # Every second stretch between these edges is wanted.
+            edges = np.stack([starts, self._at], axis=1).reshape(-1)
+            stretches: Any = take(Nested("binary", edges, data), np.arange(0, len(edges), 2))
+            data = stretches.items
+        return data.view(kind.dtype).reshape(int(bounds[-1]), *kind.shape)  # type: ignore[no-any-return]

@@ -1,0 +1,1 @@
+"""Teachers: their models, the forms of their knowledge, its cache, and the endpoint."""

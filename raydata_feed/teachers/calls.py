@@ -1,0 +1,57 @@
+"""Which rows share a call of the model. It follows from the rows and their places alone."""
+
+import math
+from itertools import pairwise
+
+import numpy as np
+
+from raydata_feed.columns.block import Block
+from raydata_feed.columns.column import Nested
+from raydata_feed.columns.fit import NameRow
+from raydata_feed.columns.types import Array
+from raydata_feed.errors import SchemaError
+from raydata_feed.teachers.spec import Spec
+
+_SORTED_CALLS = 16
+_SPAN_BYTES = 32 * 2**20
+_SPAN_ROWS = 8192
+
+
+def span_for(spec: Spec, row_bytes: float) -> int:
+    """How many rows to sort by length: more waste less on padding, but wait longer."""
+    rows = min(_SPAN_BYTES / max(row_bytes, 1), _SPAN_ROWS)
+    return spec.batch_size * max(1, min(_SORTED_CALLS, math.floor(rows / spec.batch_size)))
+
+
+def plan_calls(rows: Block, spans: Array, spec: Spec, name_row: NameRow) -> tuple[Array, Array]:
+    """An order of the rows, and the offsets that part it into calls.
+
+    The longest of a span come first, so a model that lacks the memory for them fails at once.
+    """
+    tokens, is_exact = _tokens(rows)
+    budget = spec.budget or math.inf
+    if is_exact and (too_long := np.flatnonzero(tokens > budget)).size:
+        raise SchemaError(
+            f"{name_row(int(rows.ids[too_long[0]]))} has {tokens[too_long[0]]:,} tokens, over the "
+            f"budget={budget} of {spec}; cut it in a map, or raise the budget"
+        )
+    order = np.lexsort((-tokens, spans))
+    span_starts = np.flatnonzero(np.diff(spans[order], prepend=-1)).tolist()
+    starts = []
+    for at, stop in pairwise([*span_starts, len(rows)]):
+        while at < stop:
+            starts.append(at)
+            at += max(int(min(spec.batch_size, budget / max(tokens.item(order.item(at)), 1))), 1)
+    return order, np.array([*(starts or [0]), len(rows)])
+
+
+def _tokens(rows: Block) -> tuple[Array, bool]:
+    """Of each row, and whether they are exact: only the model knows those of a text."""
+    nested = [column for column in rows.columns.values() if isinstance(column, Nested)]
+    if lengths := [np.diff(column.offsets) for column in nested if column.kind == "sequence"]:
+        return np.max(lengths, axis=0), True
+    if lengths := [np.diff(column.offsets) for column in nested if column.kind == "text"]:
+        return np.sum(lengths, axis=0), False
+    arrays = [column for column in rows.columns.values() if isinstance(column, np.ndarray)]
+    widths = [array.shape[1] for array in arrays if array.ndim > 1 and array.dtype.kind in "iu"]
+    return np.full(len(rows), max(widths, default=1)), True

@@ -1,0 +1,190 @@
+"""`distill`: the step that joins teachers' knowledge to the rows."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from raydata_feed.arguments import one_of
+from raydata_feed.columns.block import Block, join
+from raydata_feed.columns.column import Columns, take
+from raydata_feed.columns.types import Array, Schema
+from raydata_feed.engine.consulting import Answer, ConsultStep, Inquiry, Question
+from raydata_feed.engine.context import Context, Survey
+from raydata_feed.errors import ArgumentError, ArgumentTypeError, SchemaError
+from raydata_feed.storage.folder import Folder
+from raydata_feed.teachers.calls import plan_calls, span_for
+from raydata_feed.teachers.merge import RULES, merged, require_rules
+from raydata_feed.teachers.model import joined_answer
+from raydata_feed.teachers.service import TeacherService
+from raydata_feed.teachers.spec import Spec
+from raydata_feed.teachers.teacher import Teacher
+
+if TYPE_CHECKING:
+    from raydata_feed.teachers.cache import KnowledgeCache
+
+
+@dataclass(frozen=True, eq=False)
+class _Note:
+    """Of one teacher. Row i of the block gets row `sources[i]` of `recalled` and the answer."""
+
+    recalled: Block | None
+    sources: Array
+    keys: Array | None
+    """In the cache, of the rows that were asked."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Distill(ConsultStep):
+    teachers: tuple[TeacherService, ...]
+    prefixes: tuple[str, ...]
+    cache: Folder | None
+    rules: dict[str, str]
+
+    @classmethod
+    def of(cls, teachers: Any, cache: Any, merge: Any, filesystem: Any) -> "Distill":
+        is_named = isinstance(teachers, Mapping)
+        listed = list(
+            teachers.values()
+            if is_named
+            else teachers
+            if isinstance(teachers, list | tuple)
+            else [teachers]
+        )
+        if not listed or not all(isinstance(teacher, Teacher) for teacher in listed):
+            raise ArgumentTypeError(
+                f"distill needs an rf.Teacher, or a list or dict of them, not {repr(teachers)[:80]}"
+            )
+        if not isinstance(merge, Mapping | None):
+            raise ArgumentTypeError(
+                f'merge must be a dict like {{"logits": "mean"}}, not {merge!r}'
+            )
+        step = cls(
+            teachers=tuple(teacher._service for teacher in listed),
+            prefixes=tuple(f"{name}_" for name in teachers) if is_named else ("",) * len(listed),
+            cache=None if cache is None else Folder.of(cache, filesystem),
+            rules={n: one_of(f"merge[{n!r}]", rule, RULES) for n, rule in (merge or {}).items()},
+        )
+        if len({teacher.key for teacher in step.teachers}) < len(listed):
+            raise ArgumentError("distill was given one teacher twice")
+        require_rules(zip(step._specs, step._known_fields(), strict=True), step.rules)
+        return step
+
+    def __str__(self) -> str:
+        return f"distill({', '.join(spec.name for spec in self._specs)})"
+
+    def settings(self) -> str:
+        """Not the functions' names or the cache: a version is the same teacher wherever it runs."""
+        teachers = [
+            prefix + " ".join(str(part) for part in spec.identity().values() if part)
+            for prefix, spec in zip(self.prefixes, self._specs, strict=True)
+        ]
+        return f"distill({'; '.join(teachers)})" + f" merge={sorted(self.rules.items())}" * bool(
+            self.rules
+        )
+
+    @property
+    def services(self) -> Sequence[TeacherService]:
+        return self.teachers
+
+    @property
+    def remembers(self) -> bool:
+        return self.cache is not None
+
+    @property
+    def _specs(self) -> list[Spec]:
+        return [teacher.spec for teacher in self.teachers]
+
+    def check(self, earlier: Iterable[object], fields: Schema | None) -> None:
+        """What can be told from the steps before it, and from their `fields` if those are known."""
+        twins = [s for s in earlier if isinstance(s, Distill) and s.cache == self.cache]
+        seen = [teacher for step in twins for teacher in step.teachers]
+        for teacher in self.teachers if self.cache else ():
+            for other in seen:
+                if other.key != teacher.key and other.spec.identity() == teacher.spec.identity():
+                    raise ArgumentError(
+                        f"{other.spec} and {teacher.spec} have the same inputs and outputs, so the "
+                        "cache cannot tell them apart; give each a version of its own"
+                    )
+            seen.append(teacher)
+        for spec, names in zip(self._specs, self._known_fields(), strict=True) if fields else ():
+            spec.require_inputs(fields or {}, "the feed")
+            _require_new(names, fields or {}, spec)
+
+    def inquire(
+        self, block: Block, spans: Array, key: int, known: Any, context: Context
+    ) -> Inquiry:
+        questions, notes = {}, []
+        for number, teacher in enumerate(self.teachers):
+            rows, schema = teacher.spec.sees(block, "the feed"), known and known[number]
+            recalled, keys, asked = None, None, np.arange(len(rows))
+            sources = np.empty_like(asked)
+            missing = copies = asked
+            if cache := self._cache_of(teacher.spec, rows, context):
+                schema, keys = schema or cache.schema(context.warn), cache.keys_of(rows.columns)
+                if schema:
+                    hits, columns = cache.get(keys, schema, context.warn)
+                    recalled, sources[hits] = Block(columns, rows.ids[hits]), np.arange(len(hits))
+                    missing = np.delete(missing, hits)
+                # Rows with equal content are asked once.
+                _, firsts, copies = np.unique(keys[missing].view("V16")[:, 0], True, True)
+                asked = missing[firsts]
+            if len(asked):
+                order, calls = self._calls(rows, asked, spans, teacher.spec, context)
+                questions[teacher.key] = Question(rows.take(asked[order]), calls, key, schema)
+                sources[missing] = len(rows) - len(missing) + np.argsort(order)[copies]
+                keys = None if keys is None else keys[asked[order]]
+            notes.append(_Note(recalled, sources, keys))
+        return Inquiry(questions, notes)
+
+    def conclude(
+        self, block: Block, inquiry: Inquiry, answers: Mapping[str, Answer], context: Context
+    ) -> tuple[Block, Survey]:
+        taught: list[tuple[Spec, Columns]] = []
+        schemas = []
+        for teacher, prefix, note in zip(self.teachers, self.prefixes, inquiry.notes, strict=True):
+            spec, parts, asked = teacher.spec, [note.recalled] if note.recalled else [], 0
+            if question := inquiry.questions.get(teacher.key):
+                parts.append(answer := joined_answer(answers[teacher.key](), question, spec))
+                if cache := self._cache_of(spec, question.rows, context):
+                    cache.put(note.keys, answer, context.warn)
+                asked = len(answer)
+            context.counts.update(scored_rows=asked, cached_rows=len(block) - asked)
+            knowledge = join(parts)
+            columns = {prefix + n: take(c, note.sources) for n, c in knowledge.columns.items()}
+            _require_new(columns, block.columns, spec)
+            taught.append((spec, columns))
+            schemas.append(knowledge.schema)
+        added = merged(taught, self.rules, lambda row: context.source.name_row(int(block.ids[row])))
+        made = Block(block.columns | added, block.ids)
+        span = max(span_for(spec, made.nbytes / len(made)) for spec in self._specs)
+        return made, Survey(span, schemas)
+
+    def _calls(
+        self, rows: Block, asked: Array, spans: Array, spec: Spec, context: Context
+    ) -> tuple[Array, Array]:
+        chosen = rows.take(asked) if self.cache else rows
+        return plan_calls(chosen, spans[asked], spec, context.source.name_row)
+
+    def _known_fields(self) -> list[list[str]]:
+        pairs = zip(self.prefixes, self._specs, strict=True)
+        return [[prefix + name for name in spec.fields()] for prefix, spec in pairs]
+
+    def _cache_of(self, spec: Spec, rows: Block, context: Context) -> "KnowledgeCache | None":
+        if self.cache is None:
+            return None
+        from raydata_feed.teachers.cache import KnowledgeCache
+
+        fresh = KnowledgeCache(self.cache, spec, rows.schema)
+        return context.memory.instances.setdefault((self, fresh.folder.path), fresh)  # type: ignore[no-any-return]
+
+
+def _require_new(names: Iterable[str], fields: Mapping[str, Any], spec: Spec) -> None:
+    for name in names:
+        if name in fields:
+            raise SchemaError(
+                f"{spec} emits {name!r}, which the feed has already; leave it out of outputs=, "
+                'give its fields a prefix with distill({"teacher": teacher}), or pass all teachers '
+                "to one distill with merge="
+            )

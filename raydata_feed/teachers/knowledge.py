@@ -1,0 +1,116 @@
+"""What a model returns, as columns in the forms that its teacher asks for."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from raydata_feed.arguments import require_fields
+from raydata_feed.columns.cast import Misfit, cast
+from raydata_feed.columns.column import Column, Columns, offsets_of, type_of
+from raydata_feed.columns.fit import Declared, as_columns, fit_columns, schema_of_columns
+from raydata_feed.columns.ragged import Ragged, unchecked
+from raydata_feed.columns.types import Array, Dense, FieldType, Schema, Sequence
+from raydata_feed.errors import SchemaError
+from raydata_feed.teachers.spec import Form, Spec
+from raydata_feed.teachers.topk import SUFFIXES, TopK, top_k
+
+_UNPAD = "return outputs for each token as rf.Ragged.from_padded(output, mask)"
+
+
+def knowledge_of(made: Any, ids: Array, spec: Spec) -> Columns:
+    """`made` is the model's result for the rows with these ids. It may share memory with it."""
+    if not isinstance(made, Mapping) or not made:
+        kind = "no field" if isinstance(made, Mapping) else f"a {type(made).__name__}"
+        raise SchemaError(
+            f"{spec} returned {kind}; it must return a dict of columns, such as "
+            '{"logits": logits}'
+        )
+    forms = spec.outputs or dict.fromkeys(made)
+    require_fields(forms, made, "outputs=", f"the result of {spec}")
+    columns: dict[str, Any] = {}
+    for name, form in forms.items():
+        values = _joined(made[name], form, f"output {name!r} of {spec}")
+        if isinstance(form, TopK):
+            columns |= _top_k(name, values, form, spec)
+        else:
+            columns[name] = values
+    knowledge: Columns = {}
+    for name, values in columns.items():
+        given = as_columns({name: values}, f"the result of {spec}")
+        if (rows := len(next(iter(given.values())))) != len(ids):
+            raise SchemaError(
+                f"{spec} returned {rows} rows of {name!r} for {len(ids)}; it must return one for "
+                f"each row, in order, and {_UNPAD}"
+            )
+        found = schema_of_columns(given, Declared(), str(spec))
+        knowledge |= fit_columns(
+            given, found, Declared(), lambda row: f"row {ids[row]} from {spec}"
+        )
+    schema = {name: _formed(type_of(column), forms.get(name)) for name, column in knowledge.items()}
+    return conformed(knowledge, schema, ids, spec, "outputs= asks for")
+
+
+def conformed(columns: Columns, schema: Schema, ids: Array, spec: Spec, whose: str) -> Columns:
+    """`whose` says where the schema comes from, such as "earlier rows had"."""
+    if columns.keys() != schema.keys():
+        raise SchemaError(f"{spec} returned {list(columns)}, but {whose} {list(schema)}")
+    return {
+        name: _cast(name, columns[name], kind, ids, spec, whose) for name, kind in schema.items()
+    }
+
+
+def _cast(name: str, column: Column, kind: FieldType, ids: Array, spec: Spec, whose: str) -> Column:
+    have = type_of(column)
+    try:
+        if isinstance(kind, Sequence) and isinstance(have, Dense) and len(column):
+            raise Misfit(0, f"shape {have.shape}")  # Padding would pass for knowledge.
+        return cast(column, kind)
+    except Misfit as misfit:
+        fix = ""
+        if misfit.found.startswith("the value"):
+            fix = ", which cannot hold it; ask for a wider type in outputs="
+        elif isinstance(have, Dense) and have.shape:
+            fix = f"; if the shape follows the padding, {_UNPAD}"
+        raise SchemaError(
+            f"output {name!r} of {spec} has {misfit.found} in row {ids[misfit.row]}, but {whose} "
+            f"{kind!r}{fix}"
+        ) from None
+
+
+def _formed(have: FieldType, form: Form) -> FieldType:
+    """The type that `form` means for values of type `have`."""
+    if isinstance(form, Sequence):
+        return Sequence(_formed(have.item, form.item)) if isinstance(have, Sequence) else form
+    if isinstance(form, Dense) and not form.shape:
+        if isinstance(have, Sequence):
+            return Sequence(_formed(have.item, form))
+        return Dense(form.dtype, have.shape if isinstance(have, Dense) else ())
+    return have if form is None or isinstance(form, TopK) else form
+
+
+def _joined(values: Any, form: Form, what: str) -> Any:
+    """A list of arrays is a sequence for each row, also in a call whose rows are equally long."""
+    is_arrays = isinstance(values, list | tuple) and all(getattr(v, "ndim", 0) for v in values)
+    if not is_arrays or not values or (isinstance(form, Dense) and form.shape):
+        return values
+    if len(shapes := {tuple(row.shape[1:]) for row in values if len(row)}) > 1:
+        raise SchemaError(
+            f"the rows of {what} may differ in length, but have items of shapes {shapes}"
+        )
+    offsets = offsets_of(list(map(len, values)))
+    rows = [row for row in values if len(row)] or values[:1]
+    if hasattr(rows[0], "topk"):
+        import torch
+
+        return unchecked(torch.cat(rows), [offsets])
+    return unchecked(np.concatenate(rows), [offsets])
+
+
+def _top_k(name: str, values: Any, form: TopK, spec: Spec) -> dict[str, Any]:
+    is_ragged = isinstance(values, Ragged)
+    parts = top_k(values.values if is_ragged else values, form, f"output {name!r} of {spec}")
+    return {
+        name + suffix: unchecked(part, values.offsets) if is_ragged else part
+        for suffix, part in zip(SUFFIXES, parts, strict=True)
+    }

@@ -1,0 +1,89 @@
+"""`Model`: a teacher's own code, as a replica or the calling process runs it."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from raydata_feed.columns.block import Block, join
+from raydata_feed.columns.output import Stamp, batch_cutter
+from raydata_feed.engine.consulting import Question
+from raydata_feed.engine.operations import blame
+from raydata_feed.errors import ArgumentTypeError
+from raydata_feed.plan.keys import Use, key_of
+from raydata_feed.steps.draws import seeding
+from raydata_feed.teachers.knowledge import conformed, knowledge_of
+from raydata_feed.teachers.spec import Spec
+from raydata_feed.usercode import UserCode
+
+_EARLIER = "earlier rows of this version had"
+
+
+class Model:
+    def __init__(self, spec: Spec, code: UserCode) -> None:
+        self._spec, self._code = spec, code
+        self._score: Callable[[Any], Any] | None = None
+
+    def load(self) -> None:
+        """Once. With one seed everywhere, so that replicas of a model with random weights agree."""
+        if self._score is not None:
+            return
+        try:
+            if self._spec.framework == "torch":
+                importlib.import_module("torch")
+            with seeding() as seed:
+                seed(key_of(Use.BUILD))
+                score = self._code.fn()
+        except Exception as error:
+            blame(error, self._spec, "loading its model")
+            raise
+        if not callable(score):
+            raise ArgumentTypeError(
+                f"load of {self._spec} must return the function that scores a batch, but returned "
+                f"{repr(score)[:60]}"
+            )
+        self._score = score
+
+    def answer(self, question: Question, after_call: Callable[[], None] = lambda: None) -> Block:
+        assert self._score is not None
+        spec, schema, blocks = self._spec, question.schema, []
+        cut_batch = batch_cutter(question.rows, spec.framework)
+        with seeding() as seed:
+            for start, stop in pairwise(question.calls.tolist()):
+                ids = question.rows.ids[start:stop]
+                batch = cut_batch(Stamp(start, stop, 0, 0, len(ids), 1.0))
+                seed(key_of(question.key, *ids[:1]))
+                try:
+                    with _no_gradients():
+                        made = self._score(batch)
+                except Exception as error:
+                    shown = ", ".join(map(str, ids[:8])) + ", ..." * (len(ids) > 8)
+                    blame(error, spec, f"a call with the {len(ids)} rows [{shown}]")
+                    raise
+                block = Block(knowledge_of(made, ids, spec), ids)
+                schema = schema or block.schema
+                block = Block(conformed(block.columns, schema, ids, spec, _EARLIER), ids)
+                # A copy, since the model may fill the same array again.
+                blocks.append(block.take(np.arange(len(ids))))
+                del made, block
+                after_call()
+        return join(blocks)
+
+
+def joined_answer(blocks: list[Block], question: Question, spec: Spec) -> Block:
+    """Of the blocks that replicas gave, which agree on the types only if the question had them."""
+    schema = question.schema or blocks[0].schema
+    answer = join(
+        [Block(conformed(b.columns, schema, b.ids, spec, _EARLIER), b.ids) for b in blocks]
+    )
+    assert np.array_equal(answer.ids, question.rows.ids), "an answer is for other rows"
+    return answer
+
+
+def _no_gradients() -> AbstractContextManager[Any]:
+    torch = sys.modules.get("torch")
+    return torch.no_grad() if torch else nullcontext()

@@ -1,0 +1,179 @@
+"""Where a teacher runs: in this process while nothing holds it, and else on replicas."""
+
+import pickle
+import secrets
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from raydata_feed.columns.block import Block
+from raydata_feed.engine.consulting import Answer, Question
+from raydata_feed.errors import TeacherError
+from raydata_feed.pickling import dumps
+from raydata_feed.runtime.staffing import Staffing
+from raydata_feed.shipping import Shipment
+from raydata_feed.teachers.calls import plan_calls
+from raydata_feed.teachers.local import Local
+from raydata_feed.teachers.model import Model, joined_answer
+from raydata_feed.teachers.spec import Spec
+from raydata_feed.usercode import UserCode
+
+if TYPE_CHECKING:
+    from raydata_feed.runtime.link import Link
+
+Release = Callable[[], None]
+
+
+class TeacherService:
+    """A `with` block, a loader and a server each hold it. The last to let go stops the replicas."""
+
+    def __init__(self, spec: Spec, key: str | None) -> None:
+        self.spec, self.key = spec, key or secrets.token_hex(8)
+        self._lock = threading.RLock()
+        self._holds: dict[object, Release | None] = {}
+        self._link: Link | None = None
+
+    def hold(self, on_release: Release | None = None) -> Release:
+        """Starts nothing yet."""
+
+        def release() -> None:
+            if (end := self._holds.pop(token, None)) is not None:
+                end()
+            with self._lock:
+                if not self._holds:
+                    self._stop()
+
+        token = object()
+        with self._lock:
+            self._holds[token] = on_release
+        return release
+
+    def lease(self, warm: bool, wait: bool = False) -> tuple["Link", Release]:
+        release = self.hold()
+        try:
+            link = self.link()
+            if warm:
+                link.prepare(wait)
+        except BaseException:
+            release()
+            raise
+        return link, release
+
+    def link(self) -> "Link":
+        with self._lock:
+            if self._link is None or not self._link.is_alive:
+                self._link = self._start()
+            return self._link
+
+    def ask(self, question: Question) -> Answer:
+        return self.link().ask(question)
+
+    def score(self, rows: Block, ask: Callable[[Question], Answer] | None = None) -> Block:
+        """The knowledge of rows that come from no feed."""
+        order, calls = plan_calls(rows, np.zeros_like(rows.ids), self.spec, "row {}".format)
+        question = Question(rows.take(order), calls)
+        answer = joined_answer((ask or self.ask)(question)(), question, self.spec)
+        return answer.take(np.argsort(order))
+
+    @property
+    def replicas(self) -> int:
+        return self.link().replicas()
+
+    def resize(self, replicas: int) -> None:
+        self.link().resize(replicas)
+
+    def close(self) -> None:
+        with self._lock:
+            holds, self._holds = self._holds, {}
+        for end in filter(None, holds.values()):
+            end()
+        with self._lock:
+            self._stop()
+
+    def _start(self) -> "Link":
+        raise NotImplementedError
+
+    def _stop(self) -> None:
+        self._link = None
+
+
+class OwnService(TeacherService):
+    def __init__(self, spec: Spec, staffing: Staffing, code: Any, key: str | None = None) -> None:
+        super().__init__(spec, key)
+        self._staffing, self._code = staffing, code
+        self._local: Local | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is unstarted. Its code stays pickled, so that readers import none of it."""
+        code = self._code
+        if isinstance(code, UserCode):
+            code = np.frombuffer(dumps(code, str(self.spec)), np.uint8)
+        return OwnService, (self.spec, self._staffing, code, self.key)
+
+    def ask(self, question: Question) -> Answer:
+        with self._lock:
+            if not self._holds and (self._local is None or self._local.is_stuck):
+                self._local = Local(self._model(), self._staffing)
+            answerer = self._local if self._local and not self._holds else self.link()
+        return answerer.ask(question)
+
+    @property
+    def replicas(self) -> int:
+        return super().replicas if self._link else self._staffing.replicas
+
+    def resize(self, replicas: int) -> None:
+        if self._link:
+            super().resize(replicas)
+        self._staffing = replace(self._staffing, replicas=replicas)
+
+    def close(self) -> None:
+        super().close()
+        self._local = None
+
+    def _model(self) -> Model:
+        code = self._code if isinstance(self._code, UserCode) else pickle.loads(self._code)
+        return Model(self.spec, code)
+
+    def _start(self) -> "Link":
+        shipment = Shipment.of(self._model(), str(self.spec))
+        from raydata_feed.runtime.link import Link
+
+        self._local = None
+        return Link.start(self._staffing, shipment)
+
+    def _stop(self) -> None:
+        if self._link is not None:
+            self._link.stop()
+        super()._stop()
+
+
+class ConnectedService(TeacherService):
+    """Another job's, which this one neither starts nor stops."""
+
+    def __init__(self, spec: Spec, name: str, seconds: float, key: str | None = None) -> None:
+        super().__init__(spec, key)
+        self._name, self._seconds = name, seconds
+
+    @classmethod
+    def find(cls, name: str, seconds: float) -> "ConnectedService":
+        from raydata_feed.runtime.link import Link
+
+        link, spec = Link.find(name, seconds)
+        service = cls(spec, name, seconds)
+        service._link = link
+        return service
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ConnectedService, (self.spec, self._name, self._seconds, self.key)
+
+    def _start(self) -> "Link":
+        found = self.find(self._name, self._seconds)
+        if found.spec.identity() != self.spec.identity():
+            raise TeacherError(
+                f"{self._name!r} was {self.spec}, but now serves {found.spec}, or other fields; "
+                "connect again to use that"
+            )
+        return found.link()

@@ -1,0 +1,95 @@
+"""`Spec`: all that a student needs to know of a teacher."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from raydata_feed.arguments import field_names, one_of, require_fields, whole_number
+from raydata_feed.columns.block import Block
+from raydata_feed.columns.types import FieldType, dense
+from raydata_feed.errors import ArgumentError, ArgumentTypeError
+from raydata_feed.teachers.topk import SUFFIXES, TopK
+
+Form = FieldType | TopK | None
+"""A dtype is a dense type with no shape, and leaves the shape and the levels as they come."""
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str
+    version: str | int
+    inputs: tuple[str, ...] | None
+    outputs: dict[str, Form] | None
+    batch_size: int
+    budget: int | None
+    framework: str
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        version: Any,
+        inputs: Any,
+        outputs: Any,
+        batch_size: Any,
+        budget: Any,
+        framework: Any,
+    ) -> "Spec":
+        if not isinstance(version, str | int) or version == "":
+            raise ArgumentTypeError(
+                f"version must be a str or an int that names the model's weights, not {version!r}"
+            )
+        return cls(
+            name,
+            version,
+            None if inputs is None else field_names("inputs", inputs),
+            None if outputs is None else _forms(outputs),
+            whole_number("batch_size", batch_size, 1),
+            None if budget is None else whole_number("budget", budget, 1),
+            one_of("framework", framework, ("numpy", "torch")),
+        )
+
+    def __str__(self) -> str:
+        return f"teacher {self.name} (version {self.version!r})"
+
+    def identity(self) -> dict[str, Any]:
+        """What decides its knowledge of a row, as JSON data. Caches are keyed on it."""
+        forms = self.outputs and [[name, repr(form)] for name, form in self.outputs.items()]
+        return {"version": str(self.version), "inputs": self.inputs, "outputs": forms}
+
+    def fields(self) -> list[str]:
+        """Those that it is known to add."""
+        return [
+            name + suffix
+            for name, form in (self.outputs or {}).items()
+            for suffix in (SUFFIXES if isinstance(form, TopK) else [""])
+        ]
+
+    def require_inputs(self, fields: Mapping[str, Any], holder: str) -> None:
+        require_fields(self.inputs or (), fields, f"inputs= of {self}", holder)
+
+    def sees(self, block: Block, holder: str) -> Block:
+        self.require_inputs(block.columns, holder)
+        return Block(
+            {name: block.columns[name] for name in self.inputs or block.columns}, block.ids
+        )
+
+
+def _forms(outputs: Any) -> dict[str, Form]:
+    forms: dict[str, Form] = dict.fromkeys(field_names("outputs", outputs))
+    for name, form in outputs.items() if isinstance(outputs, Mapping) else ():
+        try:
+            is_dtype = not isinstance(form, FieldType | TopK | None)
+            is_torch = type(form).__module__ == "torch"
+            forms[name] = (
+                dense(str(form).removeprefix("torch.") if is_torch else form) if is_dtype else form
+            )
+        except ArgumentTypeError:
+            raise ArgumentTypeError(
+                f"the form of output {name!r} must be None, a NumPy dtype such as 'float16', a "
+                f"field type or an rf.TopK, not {form!r}"
+            ) from None
+        for suffix in SUFFIXES if isinstance(form, TopK) else ():
+            if name + suffix in forms:
+                raise ArgumentError(f"outputs names {name + suffix!r}, which {form} makes too")
+    return forms

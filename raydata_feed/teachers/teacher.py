@@ -1,0 +1,286 @@
+"""`Teacher`: the public description of a model whose knowledge a feed can add."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+
+from raydata_feed.arguments import amount, field_names, require_fields, whole_number
+from raydata_feed.columns.batch import Batch
+from raydata_feed.columns.block import Block
+from raydata_feed.columns.fit import Declared, as_columns, fit_columns, schema_of_columns
+from raydata_feed.columns.infer import as_array
+from raydata_feed.columns.output import Stamp, batch_cutter
+from raydata_feed.errors import ArgumentError, ArgumentTypeError
+from raydata_feed.runtime.staffing import Staffing
+from raydata_feed.teachers.service import ConnectedService, OwnService, Release, TeacherService
+from raydata_feed.teachers.spec import Spec
+from raydata_feed.usercode import UserCode
+
+Names = str | Iterable[str]
+Outputs = Names | Mapping[str, Any]
+
+_open: set["Serving"] = set()
+"""Each goes on until it is closed, also if nobody keeps it."""
+
+
+class Serving:
+    """A teacher that others can reach, until this or the teacher is closed."""
+
+    address: str
+    """The name for `Teacher.connect`, or the "tcp://host:port" for `Teacher.remote`."""
+
+    def __init__(self, address: str, service: TeacherService, end: Release) -> None:
+        def on_release() -> None:
+            _open.discard(self)
+            end()
+
+        self.address, self._release = address, service.hold(on_release)
+        _open.add(self)
+
+    def __repr__(self) -> str:
+        return f"<Serving at {self.address}{'' if self in _open else ', closed'}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._release()
+
+
+class Teacher:
+    """A model whose outputs `Feed.distill` adds to the rows.
+
+    Inside `with teacher:` it runs on replicas, which start when first needed. Outside, a loader
+    with readers starts replicas for as long as it is open, and all else runs it in this process.
+
+    Args:
+        load: Runs once in each replica, and returns a function from a batch of the `inputs` to a
+            dict of columns, with a row for each row. That runs without gradients.
+        inputs: The fields that it sees; None is all.
+        version: Names the model's weights and code. Caches and saved state are keyed on it.
+        outputs: The names to keep, or a dict of name to form: None, a dtype such as "float16", a
+            field type or a `TopK`.
+        replicas, num_gpus, num_cpus, resources: How many actors, and what each holds. With no CPU
+            of their own, they share the cores as threads.
+        batch_size, budget: The most rows of a call, and the most tokens, padding included.
+        framework: Whether the batch has "numpy" arrays or "torch" tensors, on the CPU.
+        timeout, load_timeout: Seconds for one call, and for `load`. By default replicas get 600
+            and 1800, and there is no limit in this process.
+        name: For messages; by default that of `load`.
+    """
+
+    _service: TeacherService
+
+    def __init__(
+        self,
+        load: Callable[[], Callable[[Batch], Mapping[str, Any]]],
+        inputs: Names | None,
+        *,
+        version: str | int,
+        outputs: Outputs | None = None,
+        replicas: int = 1,
+        num_gpus: float = 0,
+        batch_size: int = 32,
+        budget: int | None = None,
+        framework: str = "numpy",
+        num_cpus: float = 0,
+        resources: Mapping[str, float] | None = None,
+        timeout: float | None = None,
+        load_timeout: float | None = None,
+        name: str | None = None,
+    ) -> None:
+        code = UserCode(load, "Teacher")
+        _require_no_arguments(load)
+        spec = Spec.of(name or code.name, version, inputs, outputs, batch_size, budget, framework)
+        staffing = Staffing(
+            str(spec),
+            whole_number("replicas", replicas, 1),
+            _resources(num_cpus, num_gpus, resources),
+            _seconds("timeout", timeout),
+            _seconds("load_timeout", load_timeout),
+        )
+        self._service = OwnService(spec, staffing, code)
+
+    @classmethod
+    def connect(cls, name: str, *, timeout: float = 10.0) -> "Teacher":
+        """The teacher that a job on this Ray cluster serves as `name`, within `timeout` seconds."""
+        teacher = cls.__new__(cls)
+        teacher._service = ConnectedService.find(_name(name), amount("timeout", timeout) or 0)
+        return teacher
+
+    @classmethod
+    def remote(
+        cls,
+        address: str,
+        inputs: Names,
+        outputs: Outputs,
+        *,
+        version: str | int,
+        replicas: int = 1,
+        batch_size: int = 32,
+        budget: int | None = None,
+        timeout: float = 60.0,
+    ) -> "Teacher":
+        """A Propeller server as a teacher. Slots have no names, so the order of the fields counts.
+
+        Each of the `replicas` keeps one request under way, for at most `timeout` seconds.
+        """
+        from raydata_feed.teachers.slotted import RemoteModel
+        from raydata_feed.wire.client import tcp_address
+
+        address, inputs = tcp_address(address), field_names("inputs", inputs)
+        spec = Spec.of(address, version, inputs, outputs, batch_size, budget, "numpy")
+        if spec.outputs is None or (seconds := _seconds("timeout", timeout)) is None:
+            raise ArgumentTypeError("a remote teacher needs outputs and a timeout, not None")
+        code = UserCode(partial(RemoteModel, address, spec.outputs, seconds), "Teacher")
+        count = whole_number("replicas", replicas, 1)
+        staffing = Staffing(str(spec), count, _resources(0, 0, None), float("inf"), None)
+        teacher = cls.__new__(cls)
+        teacher._service = OwnService(spec, staffing, code)
+        return teacher
+
+    def __repr__(self) -> str:
+        return f"<rf.T{str(self._service.spec)[1:]}>"
+
+    def __enter__(self) -> Self:
+        self._service.hold()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __call__(self, batch: Any) -> Batch:
+        """The outputs for a batch, or any dict of columns or table, in the teacher's framework."""
+        spec, ids = self._service.spec, getattr(batch, "row_ids", None)
+        if isinstance(batch, Mapping):
+            spec.require_inputs(batch, "the batch")
+            batch = {name: batch[name] for name in spec.inputs or batch}
+        given = as_columns(batch, "the batch")
+        spec.require_inputs(given, "the batch")
+        given = {name: given[name] for name in spec.inputs or given}
+        schema = schema_of_columns(given, Declared(), "the batch")
+        columns = fit_columns(given, schema, Declared(), "row {}".format)
+        rows = len(next(iter(columns.values())))
+        ids = as_array(ids) if ids is not None and len(ids) == rows else np.arange(rows)
+        knowledge = self._service.score(Block(columns, ids))
+        return batch_cutter(knowledge, spec.framework)(Stamp(0, rows, 0, 0, rows, 1.0))  # type: ignore[no-any-return]
+
+    @property
+    def version(self) -> str | int:
+        return self._service.spec.version
+
+    @property
+    def replicas(self) -> int:
+        return self._service.replicas
+
+    def start(self) -> Self:
+        """Start the replicas now, and wait until they have loaded the model. `close` stops them."""
+        self._service.lease(warm=True, wait=True)
+        return self
+
+    def resize(self, replicas: int) -> None:
+        """Add or remove replicas, also in mid-epoch. It waits until new ones have loaded."""
+        self._service.resize(whole_number("replicas", replicas, 1))
+
+    def close(self) -> None:
+        """Stop its replicas and servers, and let go of the model. It can be used again."""
+        self._service.close()
+
+    def serve(self, name: str) -> Serving:
+        """Let other jobs on this Ray cluster `connect` to it. Returns once the model has loaded."""
+        service = self._service
+        link, release = service.lease(warm=False)
+        try:
+            serving = Serving(name, service, link.publish(_name(name), service.spec))
+        finally:
+            release()
+        return _when_loaded(serving, service)
+
+    def listen(
+        self,
+        port: int,
+        host: str = "127.0.0.1",
+        *,
+        text: Names = (),
+        max_request_bytes: int = 256 * 2**20,
+    ) -> Serving:
+        """Answer Propeller's clients. Returns once the model has loaded.
+
+        Args:
+            port: 0 picks a free one, which the result's `address` tells.
+            host: Anyone who can reach this address can use the model; there is no authentication.
+            text: The inputs that are text, each sent as rows of UTF-8 filled up with zeros.
+        """
+        from raydata_feed.teachers.slotted import rows_of, slots_of
+        from raydata_feed.wire.server import Server
+
+        service, texts = self._service, field_names("text", text) if text else ()
+        require_fields(texts, service.spec.inputs or texts, "text=", f"inputs= of {service.spec}")
+        port = whole_number("port", port, bits=16)
+        most = whole_number("max_request_bytes", max_request_bytes, 1, bits=31)
+        link, release = service.lease(warm=False)
+
+        def answer(slots: list[Any]) -> list[Any]:
+            return slots_of(service.score(rows_of(slots, service.spec, texts), link.ask))
+
+        try:
+            server = Server(host, port, answer, most)
+            serving = Serving(server.address, service, server.close)
+        finally:
+            release()
+        return _when_loaded(serving, service)
+
+
+def _when_loaded(serving: Serving, service: TeacherService) -> Serving:
+    try:
+        service.link().prepare(wait=True)
+    except BaseException:
+        serving.close()
+        raise
+    return serving
+
+
+def _require_no_arguments(load: Callable[..., Any]) -> None:
+    try:
+        inspect.signature(load).bind()
+    except TypeError:
+        raise ArgumentTypeError(
+            "load takes no argument, and returns the function that scores a batch; for a function "
+            "that needs no loading, pass lambda: function"
+        ) from None
+    except ValueError:
+        pass  # A built-in with no signature.
+
+
+def _name(name: Any) -> str:
+    if not isinstance(name, str) or not name:
+        raise ArgumentTypeError(f"a teacher's name must be a str that is not empty, not {name!r}")
+    return name
+
+
+def _seconds(name: str, value: Any) -> float | None:
+    if value is not None and not (isinstance(value, Real) and float(value) > 0):
+        raise ArgumentError(f"{name} must be a number of seconds above 0, not {value!r}")
+    return None if value is None else float(value)
+
+
+def _resources(cpus: Any, gpus: Any, others: Any) -> dict[str, float]:
+    if not isinstance(others, Mapping | None) or {"CPU", "GPU"} & set(others or ()):
+        raise ArgumentTypeError(
+            f"resources must be a dict of custom resources, without CPU and GPU, not {others!r}"
+        )
+    held = {"CPU": amount("num_cpus", cpus), "GPU": amount("num_gpus", gpus)}
+    held |= {name: amount(f"resources[{name!r}]", count) for name, count in (others or {}).items()}
+    for name, count in held.items():
+        if count and count > 1 and count % 1:
+            raise ArgumentError(
+                f"Ray gives {name} in parts of one or in whole numbers, not {count}"
+            )
+    return {name: float(count or 0) for name, count in held.items()}

@@ -1,0 +1,8 @@
+import pytest
+
+from tests.teachers.echo import Spy
+
+
+@pytest.fixture
+def spy(tmp_path):
+    return Spy(tmp_path)
