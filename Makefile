@@ -19,6 +19,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/throughput.py --memory
 	$(BIN)/python benchmarks/writing.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/teaching.py
 
 # Use protoc 3.21, as Debian 12 has it: code from later ones refuses older protobuf runtimes.
 protos:

@@ -2,7 +2,7 @@
 
 Two writers scale the digits and store them as RecordIO shards. Two readers decode, shuffle and
 augment those. Half-way the run moves to a new loader with one reader, and gets the batches that it
-would have got anyway.
+would have got anyway. Then the trained network teaches a student that never sees a label.
 """
 
 import json
@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from scipy.special import softmax
 from sklearn.datasets import load_digits
 from sklearn.neural_network import MLPClassifier
 
@@ -39,7 +40,7 @@ def convert(folder: Path) -> None:
     print(f"wrote {written.num_rows} rows to {len(written.shards)} shards")
 
 
-def train(folder: Path) -> None:
+def train(folder: Path) -> MLPClassifier:
     training, held_out = rf.read_recordio(folder).split([0.8, 0.2])
     feed = training.shuffle(seed=0).random_map(add_noise).batch(32)
     model = MLPClassifier(learning_rate_init=0.003, random_state=0)
@@ -61,9 +62,33 @@ def train(folder: Path) -> None:
     again = feed.batch_at(batch.step, batch.epoch)
     same = np.array_equal(again["pixels"], batch["pixels"])
     print(f"the last batch, made again with no reader, is {'the same' if same else 'DIFFERENT'}")
+    return model
+
+
+def distil(folder: Path, trained: MLPClassifier, cache: Path) -> None:
+    def load():
+        return lambda batch: {"targets": trained.predict_proba(batch["pixels"])}
+
+    teacher = rf.Teacher(
+        load, inputs=["pixels"], version="digits-1", outputs={"targets": "float16"}
+    )
+    training, held_out = rf.read_recordio(folder).split([0.8, 0.2])
+    feed = training.select("pixels").shuffle(seed=1).distill(teacher, cache=cache).batch(32)
+    weights = np.zeros((64, 10))
+    with feed.loader(num_workers=1) as loader:
+        for _ in range(EPOCHS):
+            for batch in loader:
+                errors = softmax(batch["pixels"] @ weights, axis=1) - batch["targets"]
+                weights -= batch["pixels"].T @ errors / batch.num_rows
+        stats = loader.stats()
+    rows = held_out.batch(held_out.num_rows).batch_at(0)
+    score = ((rows["pixels"] @ weights).argmax(axis=1) == rows["label"]).mean()
+    print(f"a teacher scored {stats['scored_rows']} rows; its cache served {stats['cached_rows']}")
+    print(f"its linear student: held-out accuracy {score:.1%}")
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        convert(Path(folder))
-        train(Path(folder))
+        shards = Path(folder, "shards")
+        convert(shards)
+        distil(shards, train(shards), Path(folder, "cache"))

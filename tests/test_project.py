@@ -36,7 +36,7 @@ def test_the_demo_learns_the_digits():
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/feeds.md", "docs/loading.md", "docs/shards.md"]
+    "page", ["README.md", "docs/feeds.md", "docs/loading.md", "docs/shards.md", "docs/teachers.md"]
 )
 def test_the_manuals_code_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

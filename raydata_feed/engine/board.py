@@ -120,7 +120,7 @@ class Board:
             job.error = outcome
             return
         job.summary = outcome
-        outcome.seconds += sum(errand.summary.seconds for errand in errands)
+        outcome.errand_seconds = sum(errand.summary.seconds for errand in errands)
         self.counts.update(outcome.counts)
         self.skipped[job.priority[0]] += outcome.skipped
         self.first_skip = self.first_skip or outcome.first_skip

@@ -13,6 +13,8 @@ from raydata_feed.engine.jobs import Job, Pool
 from raydata_feed.engine.tasks import Summary
 
 _BLOCK_SECONDS = 0.1
+_ERRAND_SECONDS = 1.0
+"""Longer, since a block with errands costs several calls, and holds no reader meanwhile."""
 _GROWTH = 8
 
 
@@ -116,6 +118,7 @@ class Pace:
     def record(self, rows: int, summary: Summary) -> None:
         self._row_bytes = summary.nbytes / rows
         by_size = rows * self._block_bytes / max(summary.nbytes, summary.input_bytes, 1)
-        by_time = rows * _BLOCK_SECONDS / max(summary.seconds, 1e-6)
+        blocks = summary.seconds / _BLOCK_SECONDS + summary.errand_seconds / _ERRAND_SECONDS
+        by_time = rows / max(blocks, 1e-5)
         most = min(max(rows * _GROWTH, self.rows), self._most_rows)
         self.rows = max(1, int(min(most, by_size, by_time)))

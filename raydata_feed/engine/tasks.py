@@ -40,6 +40,7 @@ class Summary:
     input_bytes: int = 0
     """Of the rows that it gathered."""
     seconds: float = 0.0
+    errand_seconds: float = 0.0
     places: Array | None = None
     """Those of the rows that came through, if some did not."""
     weights: Array | None = None
@@ -64,10 +65,10 @@ class Errand:
 
     service: str
     calls: int
-    rows: int
+    step: str
 
     def __str__(self) -> str:
-        return f"waiting for a teacher to score {self.rows:,} rows"
+        return f"waiting for {self.calls:,} call(s) of {self.step}"
 
 
 class Task(Protocol):
@@ -110,7 +111,7 @@ class Probe:
 
     def run(self, worker: Worker, inputs: list[Block]) -> tuple[Any, Summary]:
         facts, context = find_facts(worker.program, worker.memory, self.stop)
-        return None, Summary(found=facts, warning=context.warning)
+        return None, Summary(found=facts, warning=context.warning, counts=dict(context.counts))
 
 
 @dataclass(frozen=True)
@@ -239,7 +240,8 @@ class Transform:
             ]
             if inquiry.questions and not replies:
                 errands = (
-                    Errand(s, len(q.calls) - 1, len(q.rows)) for s, q in inquiry.questions.items()
+                    Errand(s, len(q.calls) - 1, str(consulting))
+                    for s, q in inquiry.questions.items()
                 )
                 return inquiry, Summary(warning=context.warning, errands=tuple(errands))
             answers = dict(zip(inquiry.questions, replies, strict=True))

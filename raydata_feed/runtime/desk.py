@@ -1,6 +1,6 @@
 """A teacher's desk: the actor that keeps its replicas, and gives calls to whichever is free.
 
-Every student asks here, from any job. Only references pass through it.
+Every student asks here, from any job. Blocks pass it by, as references.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ from raydata_feed.errors import FeedTimeoutError, ResourceError, TeacherError
 from raydata_feed.pickling import CarriedError
 from raydata_feed.runtime import resources
 from raydata_feed.runtime.orders import Order, Orders, Piece
-from raydata_feed.runtime.replica import BEAT_SECONDS, Replica
+from raydata_feed.runtime.replica import Replica
 from raydata_feed.runtime.session import said
 from raydata_feed.runtime.staffing import LOAD_TIMEOUT, TIMEOUT, Staffing
 
@@ -58,6 +58,8 @@ class Desk:
     def __init__(self, staffing: Staffing, shipment: list[Any]) -> None:
         self._staffing, self._name, (self._shipment,) = staffing, staffing.name, shipment
         self._wanted, self._warning = staffing.replicas, ""
+        self._timeout = staffing.timeout or TIMEOUT
+        self._beat_seconds = min(self._timeout / 10, 5.0)
         self._posts: dict[int, _Post] = {}
         self._orders = Orders()
         self._news, self._hiring = asyncio.Event(), asyncio.Lock()
@@ -163,12 +165,11 @@ class Desk:
             resources=others,
             runtime_env={"env_vars": {_THREADS: str(threads)}},
             enable_task_events=False,
-        ).remote(ray.get_runtime_context().current_actor, post.number)
+        ).remote(ray.get_runtime_context().current_actor, post.number, self._beat_seconds)
 
     async def _load(self, actor: Any) -> CarriedError | None:
         seconds = self._staffing.load_timeout or LOAD_TIMEOUT
-        deadline = time.monotonic() + seconds
-        placing = min(seconds, resources.PLACEMENT_SECONDS)
+        placing = resources.PLACEMENT_SECONDS
         if not await _ends(ping := _future(actor.ping.remote()), placing):
             needs = ", ".join(f"{n:g} {name}" for name, n in self._staffing.resources.items() if n)
             raise ResourceError(
@@ -177,7 +178,7 @@ class Desk:
             )
         ping.result()
         loading = _future(actor.load.remote(self._shipment))
-        if not await _ends(loading, deadline - time.monotonic()):
+        if not await _ends(loading, seconds):
             raise FeedTimeoutError(self._staffing.loads_too_late(seconds))
         return loading.result()  # type: ignore[no-any-return]
 
@@ -201,10 +202,10 @@ class Desk:
         del self._posts[post.number]
 
     async def _answer(self, post: _Post, actor: Any, piece: Piece) -> bool:
-        order, seconds = piece.order, self._staffing.timeout or TIMEOUT
+        order, seconds = piece.order, self._timeout
         block, outcome = actor.answer.remote(order.inquiry, order.key, piece.first, piece.stop)
         ending, post.beat = _future(outcome), time.monotonic()
-        while (left := post.beat + BEAT_SECONDS + seconds - time.monotonic()) > 0:
+        while (left := post.beat + self._beat_seconds + seconds - time.monotonic()) > 0:
             if await _ends(ending, left):
                 break
         else:

@@ -24,6 +24,8 @@ from raydata_feed.runtime.staffing import Staffing
 from raydata_feed.shipping import Shipment
 
 _NAMESPACE = "raydata_feed.teachers"
+_INLINE_BYTES = 2**16
+"""A smaller question travels with its call, which is quicker than the object store."""
 _MOST_WAITING = 100_000
 """Calls of the desk that may be under way. A replica's beat must never queue behind them."""
 
@@ -52,7 +54,9 @@ class Link:
 
     def ask(self, question: Question) -> Answer:
         def send() -> Any:
-            inquiry = ray.put(Inquiry({"": question}))
+            inquiry: Any = Inquiry({"": question})
+            if question.rows.nbytes > _INLINE_BYTES:
+                inquiry = ray.put(inquiry)
             return self._desk().ask.remote(student, [inquiry], "", len(question.calls) - 1)
 
         def wait() -> list[Block]:

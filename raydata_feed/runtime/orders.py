@@ -7,7 +7,7 @@ from typing import Any
 
 from raydata_feed.pickling import CarriedError
 
-_PIECE_SECONDS = 0.25
+_PIECE_SECONDS = 0.5
 """Ray takes a few milliseconds to turn a replica round, so quick calls are dealt together."""
 
 

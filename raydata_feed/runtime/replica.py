@@ -12,9 +12,6 @@ from raydata_feed.pickling import CarriedError
 from raydata_feed.runtime.actor import keep_freed_memory
 from raydata_feed.shipping import Shipment
 
-BEAT_SECONDS = 0.5
-"""Between its calls, a replica tells the desk this often that it is getting on."""
-
 
 class Model(Protocol):
     def load(self) -> None: ...
@@ -25,8 +22,10 @@ class Model(Protocol):
 class Replica:
     _model: Model
 
-    def __init__(self, desk: Any, number: int) -> None:
-        self._desk, self._number, self._last_beat = desk, number, 0.0
+    def __init__(self, desk: Any, number: int, beat_seconds: float) -> None:
+        """Between its calls, it tells the desk every `beat_seconds` that it is getting on."""
+        self._desk, self._number = desk, number
+        self._beat_seconds, self._last_beat = beat_seconds, 0.0
         keep_freed_memory()
 
     def ping(self) -> None:
@@ -53,6 +52,6 @@ class Replica:
         return block, time.monotonic() - began
 
     def _beat(self) -> None:
-        if (now := time.monotonic()) > self._last_beat + BEAT_SECONDS:
+        if (now := time.monotonic()) > self._last_beat + self._beat_seconds:
             self._last_beat = now
             self._desk.beat.remote(self._number)

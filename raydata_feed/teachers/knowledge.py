@@ -6,20 +6,23 @@ from typing import Any
 import numpy as np
 
 from raydata_feed.arguments import require_fields
+from raydata_feed.columns.block import Block
 from raydata_feed.columns.cast import Misfit, cast
 from raydata_feed.columns.column import Column, Columns, offsets_of, type_of
 from raydata_feed.columns.fit import Declared, as_columns, fit_columns, schema_of_columns
+from raydata_feed.columns.infer import as_array
 from raydata_feed.columns.ragged import Ragged, unchecked
 from raydata_feed.columns.types import Array, Dense, FieldType, Schema, Sequence
 from raydata_feed.errors import SchemaError
 from raydata_feed.teachers.spec import Form, Spec
 from raydata_feed.teachers.topk import SUFFIXES, TopK, top_k
 
+_EARLIER = "earlier rows of this version had"
 _UNPAD = "return outputs for each token as rf.Ragged.from_padded(output, mask)"
 
 
-def knowledge_of(made: Any, ids: Array, spec: Spec) -> Columns:
-    """`made` is the model's result for the rows with these ids. It may share memory with it."""
+def knowledge_of(made: Any, ids: Array, spec: Spec, schema: Schema | None) -> Block:
+    """A copy of the model's result for these rows, since it may fill the same arrays again."""
     if not isinstance(made, Mapping) or not made:
         kind = "no field" if isinstance(made, Mapping) else f"a {type(made).__name__}"
         raise SchemaError(
@@ -27,7 +30,27 @@ def knowledge_of(made: Any, ids: Array, spec: Spec) -> Columns:
             '{"logits": logits}'
         )
     forms = spec.outputs or dict.fromkeys(made)
-    require_fields(forms, made, "outputs=", f"the result of {spec}")
+    if not forms.keys() <= made.keys():
+        require_fields(forms, made, "outputs=", f"the result of {spec}")
+    if schema and forms.keys() == schema.keys() and (plain := _as_they_are(made, ids, schema)):
+        return Block(plain, ids)
+    columns = _in_forms(made, forms, ids, spec)
+    block = Block(conformed(columns, schema, ids, spec) if schema else columns, ids)
+    return block.take(np.arange(len(ids)))
+
+
+def _as_they_are(made: Mapping[str, Any], ids: Array, schema: Schema) -> Columns | None:
+    """The common case, which matters to a quick model: arrays of the types that earlier ones had."""
+    columns: Columns = {}
+    for name, kind in schema.items():
+        array = as_array(made[name]) if isinstance(kind, Dense) else None
+        if type(array) is not np.ndarray or array.shape[:1] != ids.shape or type_of(array) != kind:
+            return None
+        columns[name] = array.copy()
+    return columns
+
+
+def _in_forms(made: Mapping[str, Any], forms: dict[str, Form], ids: Array, spec: Spec) -> Columns:
     columns: dict[str, Any] = {}
     for name, form in forms.items():
         values = _joined(made[name], form, f"output {name!r} of {spec}")
@@ -51,8 +74,10 @@ def knowledge_of(made: Any, ids: Array, spec: Spec) -> Columns:
     return conformed(knowledge, schema, ids, spec, "outputs= asks for")
 
 
-def conformed(columns: Columns, schema: Schema, ids: Array, spec: Spec, whose: str) -> Columns:
-    """`whose` says where the schema comes from, such as "earlier rows had"."""
+def conformed(
+    columns: Columns, schema: Schema, ids: Array, spec: Spec, whose: str = _EARLIER
+) -> Columns:
+    """`whose` says where the schema comes from."""
     if columns.keys() != schema.keys():
         raise SchemaError(f"{spec} returned {list(columns)}, but {whose} {list(schema)}")
     return {

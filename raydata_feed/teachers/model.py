@@ -13,14 +13,12 @@ from raydata_feed.columns.block import Block, join
 from raydata_feed.columns.output import Stamp, batch_cutter
 from raydata_feed.engine.consulting import Question
 from raydata_feed.engine.operations import blame
-from raydata_feed.errors import ArgumentTypeError
+from raydata_feed.errors import ArgumentTypeError, FeedError
 from raydata_feed.plan.keys import Use, key_of
 from raydata_feed.steps.draws import seeding
 from raydata_feed.teachers.knowledge import conformed, knowledge_of
 from raydata_feed.teachers.spec import Spec
 from raydata_feed.usercode import UserCode
-
-_EARLIER = "earlier rows of this version had"
 
 
 class Model:
@@ -39,7 +37,7 @@ class Model:
                 seed(key_of(Use.BUILD))
                 score = self._code.fn()
         except Exception as error:
-            blame(error, self._spec, "loading its model")
+            self._blame(error, "loading its model")
             raise
         if not callable(score):
             raise ArgumentTypeError(
@@ -62,24 +60,24 @@ class Model:
                         made = self._score(batch)
                 except Exception as error:
                     shown = ", ".join(map(str, ids[:8])) + ", ..." * (len(ids) > 8)
-                    blame(error, spec, f"a call with the {len(ids)} rows [{shown}]")
+                    self._blame(error, f"a call with the {len(ids)} row(s) [{shown}]")
                     raise
-                block = Block(knowledge_of(made, ids, spec), ids)
-                schema = schema or block.schema
-                block = Block(conformed(block.columns, schema, ids, spec, _EARLIER), ids)
-                # A copy, since the model may fill the same array again.
-                blocks.append(block.take(np.arange(len(ids))))
-                del made, block
+                blocks.append(knowledge_of(made, ids, spec, schema))
+                schema = schema or blocks[0].schema
+                del made
                 after_call()
         return join(blocks)
+
+    def _blame(self, error: Exception, where: str) -> None:
+        blame(
+            error, self._spec, f"{self._spec}, {where}" if isinstance(error, FeedError) else where
+        )
 
 
 def joined_answer(blocks: list[Block], question: Question, spec: Spec) -> Block:
     """Of the blocks that replicas gave, which agree on the types only if the question had them."""
     schema = question.schema or blocks[0].schema
-    answer = join(
-        [Block(conformed(b.columns, schema, b.ids, spec, _EARLIER), b.ids) for b in blocks]
-    )
+    answer = join([Block(conformed(b.columns, schema, b.ids, spec), b.ids) for b in blocks])
     assert np.array_equal(answer.ids, question.rows.ids), "an answer is for other rows"
     return answer
 

@@ -48,7 +48,7 @@ def test_later_epochs_students_and_shuffles_make_no_call(readers, spy, cache):
     with feed.loader(readers) as loader:
         for batch, _ in zip(loader.cycle(), range(75), strict=False):
             assert np.array_equal(batch["echo"][:, 0], batch["n"])
-        assert loader.stats()["scored_rows"] == 3000 - 32
+        assert loader.stats()["scored_rows"] == 3000
     assert sorted(spy.rows.values()) == list(range(3000))
     teacher = rf.Teacher(never_loads, "n", version="v1", num_gpus=1)
     backwards = rf.from_arrays({"n": np.arange(3000)[::-1], "more": np.ones(3000)})

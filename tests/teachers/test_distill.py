@@ -245,7 +245,7 @@ def fails_on_row_77(batch):
         (
             fails_on_row_77,
             KeyError,
-            r"Raised by teacher T \(version 'v1'\) on a call with the 32 rows \[64,",
+            r"Raised by teacher T \(version 'v1'\) on a call with the 32 row\(s\) \[64,",
         ),
         (
             lambda b: {"y": b["n"][1:]},

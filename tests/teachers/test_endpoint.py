@@ -22,7 +22,7 @@ from raydata_feed.formats.slots_pb2 import Slot, Slots
 from raydata_feed.wire.server import Server
 from tests.files import GOLDEN
 from tests.processes import is_running, wait_until, write_script
-from tests.promises import epochs, numbers, read
+from tests.promises import epochs
 from tests.teachers.echo import sentences, teacher_of
 
 MESSAGES = sorted((GOLDEN / "propeller").glob("*.bin"))
@@ -134,7 +134,7 @@ def test_a_server_as_a_teacher(address):
     assert all((r["again"], r["m"]) == (r["ids"], r["n"]) for *_, rows in expected for r in rows)
     assert epochs(feed, num_workers=1) == expected
     with pytest.raises(rf.TeacherError, match=f"{address} replied: ValueError: planted"):
-        read(numbers(700).distill(rf.Teacher.remote(address, "n", "m", version=1, batch_size=1)))
+        rf.Teacher.remote(address, "n", "m", version=1)({"n": [666]})
     with pytest.raises(rf.SchemaError, match=r"replied with 1 slot.* names 2"):
         rf.Teacher.remote(address, "n", ["a", "b"], version=1)({"n": [1]})
 

@@ -64,7 +64,7 @@ def test_faults_of_a_started_teacher_name_it_and_leave_it_usable(spy, tmp_path):
 
     with spy.teacher(misbehave, timeout=2, batch_size=1) as teacher:
         assert_aligned(epochs(feed(-4), num_workers=1), [*range(40), -4])
-        with pytest.raises(Planted, match=r"(?s)bad row.*teacher load_echo.*\[-1\].*in misbehave"):
+        with pytest.raises(Planted, match=r"(?s)bad row.*teacher load_echo.*\[40\].*in misbehave"):
             epochs(feed(-1), num_workers=1)
         # Dealt at once, since calls were quick: together they take longer than the deadline.
         assert teacher({"n": [-5] * 10})["echo"][:, 0].tolist() == [-5] * 10
