@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed.columns import types
-from raydata_feed.columns.column import Column, Columns, Nested, as_buffer, offsets_of, take
+from raydata_feed.columns.column import Column, Columns, Nested, as_buffer, offsets_of
 from raydata_feed.columns.types import Array, Dense, FieldType, Schema, Text
 from raydata_feed.formats.damage import Damage
 
@@ -25,7 +25,19 @@ def encode_rows(columns: Columns) -> list[bytes]:
     parts = [part for column in columns.values() for part in _parts(column)]
     if len(parts) > 1:
         parts = [pc.binary_join_element_wise(*parts, pa.scalar(b"", pa.large_binary()))]
-    return parts[0].to_numpy(zero_copy_only=False).tolist()  # type: ignore[no-any-return]
+    return as_list(parts[0])
+
+
+def as_list(binary: Any) -> list[bytes]:
+    return binary.to_numpy(zero_copy_only=False).tolist()  # type: ignore[no-any-return]
+
+
+def stretches(data: Array, starts: Array, stops: Array) -> Any:
+    """A copy of those parts of the bytes, as an Arrow array. They must lie inside them."""
+    edges = np.zeros(2 * len(starts) + 2, np.int64)
+    edges[1:-1:2], edges[2::2], edges[-1] = starts, stops, len(data)
+    # Arrow reads only the offsets of what it takes, so the gaps between may run backwards.
+    return _binary(data, edges).take(np.arange(1, len(edges) - 1, 2))
 
 
 def _parts(column: Column) -> Iterator[Any]:
@@ -42,13 +54,13 @@ def _binary(items: Array, bounds: Array) -> Any:
     return pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers)
 
 
-def decode_rows(rows: Sequence[Any], schema: Schema) -> Columns:
+def decode_rows(rows: Sequence[bytes], schema: Schema) -> Columns:
     reader = _Reader(rows)
     return {name: reader.column(kind, np.arange(len(rows) + 1)) for name, kind in schema.items()}
 
 
 class _Reader:
-    def __init__(self, rows: Sequence[Any]) -> None:
+    def __init__(self, rows: Sequence[bytes]) -> None:
         self._data = np.frombuffer(b"".join(rows), np.uint8)
         offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
         self._at, self._ends = offsets[:-1], offsets[1:]
@@ -70,8 +82,5 @@ class _Reader:
             raise Damage("a stored row is not of the types that are stored beside it")
         data: Any = self._data
         if (self._at - starts).sum() < len(data):
-            # Every second stretch between these edges is wanted.
-            edges = np.stack([starts, self._at], axis=1).reshape(-1)
-            stretches: Any = take(Nested("binary", edges, data), np.arange(0, len(edges), 2))
-            data = stretches.items
+            data = np.frombuffer(stretches(data, starts, self._at).buffers()[2], np.uint8)
         return data.view(kind.dtype).reshape(int(bounds[-1]), *kind.shape)  # type: ignore[no-any-return]

@@ -15,6 +15,7 @@ import xxhash
 from raydata_feed.columns.column import offsets_of
 from raydata_feed.columns.types import Array
 from raydata_feed.formats.damage import Damage
+from raydata_feed.formats.rows import as_list, stretches
 
 ENTRY = np.dtype([(name, "<u8") for name in ("high", "low", "start", "size", "check")])
 _FOOTER = struct.Struct("<QQ8s")
@@ -25,7 +26,7 @@ _MERGED_AT_ONCE = 2 * 2**20
 
 class Piece(NamedTuple):
     entries: Array
-    values: list[Any]
+    values: list[bytes]
 
 
 def keys_of(rows: Sequence[bytes]) -> Array:
@@ -34,7 +35,7 @@ def keys_of(rows: Sequence[bytes]) -> Array:
     return digests.astype(np.uint64).reshape(-1, 2)
 
 
-def piece_of(keys: Array, values: list[Any], salt: int) -> Piece:
+def piece_of(keys: Array, values: list[bytes], salt: int) -> Piece:
     entries = np.zeros(len(keys), ENTRY)
     entries["high"], entries["low"] = keys.T
     entries["size"] = np.fromiter(map(len, values), np.uint64, len(values))
@@ -42,7 +43,7 @@ def piece_of(keys: Array, values: list[Any], salt: int) -> Piece:
     return _in_order(Piece(entries, values))
 
 
-def _checks(entries: Array, values: list[Any], salt: int) -> Array:
+def _checks(entries: Array, values: list[bytes], salt: int) -> Array:
     """Each binds a value to its key, and by `salt` to the schema that it is read with."""
     seeds = (entries["high"] ^ entries["low"] ^ np.uint64(salt)).tolist()
     return np.fromiter(map(xxhash.xxh3_64_intdigest, values, seeds), np.uint64, len(values))
@@ -88,7 +89,8 @@ class Segment:
         start = end - count * ENTRY.itemsize
         if magic != _MAGIC or start < 0 or start % 8:
             raise Damage("it is cut, or its footer is damaged")
-        self._values, self._entries = data[:start], np.frombuffer(data[start:end], ENTRY)
+        self._values = np.frombuffer(data[:start], np.uint8)
+        self._entries = np.frombuffer(data[start:end], ENTRY)
         self.is_damaged = xxhash.xxh3_64_intdigest(data[start:end]) != checksum
 
     def search(self, high: Array, low: Array) -> tuple[Array, Array]:
@@ -106,14 +108,13 @@ class Segment:
             asked, at = asked[~is_equal], at[~is_equal] + 1
         return np.concatenate(found), np.concatenate(entries)
 
-    def read(self, entries: Array) -> tuple[list[Any], Array]:
-        """Their values as views, and which of those are sound."""
-        stretches = map(
-            slice, entries["start"].tolist(), (entries["start"] + entries["size"]).tolist()
-        )
-        values = list(map(self._values.__getitem__, stretches))
-        is_sound = _checks(entries, values, self._salt) == entries["check"]
-        is_sound &= entries["start"] + entries["size"] <= len(self._values)
+    def read(self, entries: Array) -> tuple[list[bytes], Array]:
+        """Their values, and which of those are sound."""
+        starts, sizes, end = entries["start"], entries["size"], np.uint64(len(self._values))
+        is_inside = (starts <= end) & (sizes <= end - starts)
+        starts, stops = starts * is_inside, (starts + sizes) * is_inside
+        values = as_list(stretches(self._values, starts, stops))
+        is_sound = is_inside & (_checks(entries, values, self._salt) == entries["check"])
         self.is_damaged |= not is_sound.all()
         return values, is_sound
 

@@ -91,7 +91,7 @@ class KnowledgeCache:
             is_first = (homes[at] < 0) | (found["check"] < entries["check"][at])
             entries[at[is_first]], homes[at[is_first]] = found[is_first], number
         hits = [order[:0]]
-        values: list[Any] = []
+        values: list[bytes] = []
         for number in np.unique(homes[homes >= 0]).tolist():
             at = np.flatnonzero(homes == number)
             read, is_sound = searched[number].read(entries[at])

@@ -40,7 +40,7 @@ def knowledge_of(made: Any, ids: Array, spec: Spec, schema: Schema | None) -> Bl
 
 
 def _as_they_are(made: Mapping[str, Any], ids: Array, schema: Schema) -> Columns | None:
-    """The common case, which matters to a quick model: arrays of the types that earlier ones had."""
+    """The common case, which matters to a quick model: arrays of the types that are known."""
     columns: Columns = {}
     for name, kind in schema.items():
         array = as_array(made[name]) if isinstance(kind, Dense) else None
