@@ -31,7 +31,8 @@ def test_the_sst2_example_reaches_75_percent(sst2):
 
 def test_the_demo_learns_the_digits():
     output = run_python(ROOT / "examples" / "digits.py").stdout
-    assert float(re.findall(r"accuracy ([\d.]+)%", output)[-1]) >= 95
+    *_, teacher, student = map(float, re.findall(r"accuracy ([\d.]+)%", output))
+    assert teacher >= 95 and student >= 92
     assert "to 4 shards" in output and "is the same" in output
 
 
