@@ -1,7 +1,8 @@
 """Ready `load` functions for Hugging Face models. They need the extra "huggingface".
 
 The teacher's inputs are text, which the model's own tokenizer cuts into tokens, or else token ids.
-Ids are a sequence field, or padded on the right with their attention mask as a second field.
+Ids are a sequence field, or padded on the right, with the model's padding id or with their
+attention mask as a second field.
 The model runs on a GPU if its process has one.
 """
 
@@ -122,18 +123,27 @@ class _Scorer:
     def _padded(self, ids: Any, mask: Any = None) -> dict[str, Any]:
         import torch
 
+        filler = getattr(self._model.config, "pad_token_id", None)
         if isinstance(ids, Ragged):
             # Models cannot run on no position at all, which a call of empty rows would have.
             width = max([1, *ids.lengths.tolist()])
             padded, is_token = map(torch.as_tensor, ids.pad(length=width))
             # Classifiers on top of a language model find the last token by this id.
-            filler = getattr(self._model.config, "pad_token_id", None) or 0
-            ids, mask = padded.long().masked_fill(~is_token, max(filler, 0)), is_token
+            ids, mask = padded.long().masked_fill(~is_token, max(filler or 0, 0)), is_token
         ids = torch.as_tensor(ids)
-        mask = torch.ones_like(ids) if mask is None else torch.as_tensor(mask)
+        # A language model needs no mask for padding on the right, and its id is often a token too.
+        is_guessed = mask is None and filler is not None and not self._load.per_token
+        if mask is None:
+            mask = ids != filler if is_guessed else torch.ones_like(ids)
+        mask = torch.as_tensor(mask)
         if ids.ndim != 2 or ids.is_floating_point() or mask.shape != ids.shape:
             raise SchemaError(
                 "token ids must be whole numbers, a row of them for each row, as their mask is"
+            )
+        if is_guessed and filler and not ids[:, -1:].all():
+            raise SchemaError(
+                f"the token ids seem padded with 0, but the model pads with {filler}; send their "
+                "attention mask as a second input"
             )
         ids, known = ids.long(), self._model.get_input_embeddings().num_embeddings
         if ids.numel() and not 0 <= int(ids.min()) <= int(ids.max()) < known:

@@ -7,6 +7,9 @@ from tests.processes import missing
 
 pytest.register_assert_rewrite("tests.promises")
 
+if os.environ.get("PYTEST_XDIST_WORKER"):  # Threads that spin would only hinder each other.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 SHARED = Path(__file__).parents[2] / "shared"
 
 
@@ -22,6 +25,8 @@ def private_ray(tmp_path_factory):
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         patch.setenv("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
+        # Ray's workers yield to all other processes, so a test beside this one could starve them.
+        patch.setenv("RAY_worker_niceness", "0")
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.delenv("RAY_ADDRESS", raising=False)
         yield

@@ -21,6 +21,8 @@ class Survey:
 
     span: int
     """How many places it likes to choose the rows of a call from."""
+    most_rows: int
+    """How many of its rows may be held for that."""
     known: Any
     """For the step itself."""
 

@@ -8,10 +8,12 @@ from functools import partial
 import numpy as np
 
 from raydata_feed.engine.chunks import ChunkPlan, mixing_warning
+from raydata_feed.engine.consulting import Consulting
 from raydata_feed.engine.cursor import Cursor
 from raydata_feed.engine.flow import Cutter, EpochEnd, Pending
 from raydata_feed.engine.jobs import Job
 from raydata_feed.engine.operations import Grouping, drops_rows
+from raydata_feed.engine.staging import widest_span
 from raydata_feed.engine.streaming import stream_windows, whole_window
 from raydata_feed.engine.tasks import Load
 from raydata_feed.plan.permutation import Reordering
@@ -23,6 +25,7 @@ _LOAD_BYTES = 16 * 2**20
 _LEAST_LOAD_BYTES = 2**20
 _LOADS_OF_A_WINDOW = 4
 _CACHE_BLOCKS = 64
+_LEAST_CACHED_ROWS, _LEAST_CONSULTED_ROWS = 32, 1024
 
 
 def read_epochs(cursor: Cursor) -> Cutter:
@@ -60,7 +63,8 @@ def _indexed_rows(cursor: Cursor, start: Position) -> Cutter:
 def _cached_rows(cursor: Cursor, start: Position) -> Cutter:
     """The cache is filled in the order of the first epoch read, which so need not wait for it.
 
-    That takes steps that treat each row alone and keep it. Others run in storage order.
+    That takes steps that treat each row alone and keep it. Others run in storage order, and those
+    that consult in the order of epoch 0, so that their calls are the same after a resume.
     """
     if start.window:
         return
@@ -68,8 +72,9 @@ def _cached_rows(cursor: Cursor, start: Position) -> Cutter:
     shuffle = program.recipe.shuffle
     row_for_row = not any(isinstance(op, Grouping) or drops_rows(op) for op in program.load)
     order = shuffle.row_order(start.epoch, 0, len(whole)) if shuffle else None
-    if row_for_row and common.cache_order is None:
-        common.cache_order = order
+    consults = any(isinstance(op, Consulting) for op in program.load)
+    if shuffle and row_for_row and common.cache_order is None:
+        common.cache_order = shuffle.row_order(0, 0, len(whole)) if consults else order
     stored = common.cache_order
 
     def load(rows: range) -> Job:
@@ -80,10 +85,12 @@ def _cached_rows(cursor: Cursor, start: Position) -> Cutter:
         count = job.summary.rows
         return Run(whole.window, rows[:count], range(count), (job,), np.array([0, count]))
 
-    ranges = _growing_ranges(len(whole), math.lcm(program.span, program.load_span))
+    least = _LEAST_CONSULTED_ROWS if consults else _LEAST_CACHED_ROWS
+    ranges = _growing_ranges(len(whole), least, math.lcm(program.span, program.load_span))
     if order == stored:
+        first = start.place - start.place % widest_span(cursor)
         for rows in ranges:
-            if rows.stop > start.place:
+            if rows.stop > first:
                 job = load(rows)
                 yield Pending((job,), partial(part, rows, job))
     else:
@@ -94,11 +101,11 @@ def _cached_rows(cursor: Cursor, start: Position) -> Cutter:
         )
 
 
-def _growing_ranges(rows: int, multiple: int) -> list[range]:
+def _growing_ranges(rows: int, least: int, multiple: int) -> list[range]:
     """Short at first, for a quick first batch, but few in all: later epochs gather from each."""
     ranges, start = [], 0
     while start < rows:
-        size = max(32, min(start, rows // _CACHE_BLOCKS))
+        size = max(least, min(start, rows // _CACHE_BLOCKS))
         ranges.append(range(start, min(start + -(-size // multiple) * multiple, rows)))
         start = ranges[-1].stop
     return ranges

@@ -23,7 +23,7 @@ _MOST_CONSULTED_ROWS = 8192
 def cut_stage(cursor: Cursor, stage: int, upstream: Ahead) -> Cutter:
     yield from cursor.probe()
     program, start, batching = cursor.program, cursor.start, cursor.program.recipe.batching
-    consulting, widest = program.stages[stage].consulting, _widest_span(cursor)
+    consulting, widest = program.stages[stage].consulting, widest_span(cursor)
     span = widest if consulting else program.span
     sharer = cursor.share if _can_share(cursor, stage) else None
     is_grouped = any(isinstance(op, Grouping) for op in _operations_from(program, stage))
@@ -85,13 +85,19 @@ def _can_share(cursor: Cursor, stage: int) -> bool:
     )
 
 
-def _widest_span(cursor: Cursor) -> int:
-    """That of the stages that consult. It holds as many of one rank's rows for any world size."""
+def widest_span(cursor: Cursor) -> int:
+    """That of the stages that consult. It grows with the ranks that share its rows."""
     program, surveys = cursor.program, cursor.facts.surveys
     stages = {n: stage.consulting for n, stage in enumerate(program.stages) if stage.consulting}
-    liked = [surveys[op.slot].span for op in stages.values() if op.slot in surveys]
-    span = -(-max(liked, default=1) // program.span) * program.span
-    return span * cursor.share.world_size if stages and _can_share(cursor, min(stages)) else span
+    found = [surveys[op.slot] for op in stages.values() if op.slot in surveys]
+    span = -(-max((survey.span for survey in found), default=1) // program.span) * program.span
+    if not found or not _can_share(cursor, min(stages)):
+        return span
+    if _can_share(cursor, 0):
+        return span * cursor.share.world_size
+    # An earlier stage makes the rows of all ranks, which are held until the span is whole.
+    room = min(survey.most_rows for survey in found) // span
+    return span * max(1, min(cursor.share.world_size, room))
 
 
 def _whole_spans(needed: Array, run: Run, span: int) -> Array:

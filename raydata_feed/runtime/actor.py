@@ -9,6 +9,7 @@ import ray
 from raydata_feed.columns.block import Block
 from raydata_feed.engine.context import Memory
 from raydata_feed.engine.tasks import Summary, Task, Worker
+from raydata_feed.errors import FeedTimeoutError, ResourceError, TeacherError
 from raydata_feed.pickling import CarriedError
 from raydata_feed.shipping import Shipment
 
@@ -49,6 +50,8 @@ class Reader:
         try:
             # Returned, not put: the block must outlive this actor.
             return self._worker.run(task, [self._blocks[number] for number in inputs])
+        except (ResourceError, TeacherError, FeedTimeoutError) as error:
+            return None, CarriedError.of(error, "")  # It only passed through this actor.
         except BaseException as error:
             return None, CarriedError.of(error)
 

@@ -125,9 +125,9 @@ class Link:
                 time.sleep(0.2)
 
     def gone(self, error: BaseException) -> TeacherError:
-        return TeacherError(
-            f"{self.name} was closed, or its job has ended. Ray said: {said(error)}"
-        )
+        text = f"{self.name} was closed, or its job has ended; make its loaders anew"
+        is_closed = "ray.kill" in str(error)
+        return TeacherError(text if is_closed else f"{text}. Ray said: {said(error)}")
 
     def _desk(self) -> Any:
         if not self.is_alive:

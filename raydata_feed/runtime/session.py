@@ -15,7 +15,7 @@ from unittest import mock
 import ray
 
 from raydata_feed.errors import ResourceError
-from raydata_feed.steps.draws import get_states, set_states
+from raydata_feed.steps.draws import states_kept
 
 _ATTACH_SECONDS = 10.0
 
@@ -135,10 +135,10 @@ def _no_api_server(node: object, **options: object) -> None:
 @contextmanager
 def _leaving_the_program_as_it_was() -> Iterator[None]:
     """`ray.init` draws from `random`, and replaces the SIGTERM handler that saves checkpoints."""
-    states, handler = get_states(), signal.getsignal(signal.SIGTERM)
+    handler = signal.getsignal(signal.SIGTERM)
     try:
-        yield
+        with states_kept():
+            yield
     finally:
-        set_states(states)
         if callable(handler) and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)

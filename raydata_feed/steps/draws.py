@@ -54,17 +54,16 @@ def set_states(states: States) -> None:
         loaded[name].set(state)
 
 
+def seed_all(key: int) -> None:
+    for generator in _loaded().values():
+        generator.seed(key)
+
+
 @contextmanager
-def seeding() -> Iterator[Seed]:
-    """For code that must not run twice. The generators are left as they were."""
-
-    def seed(key: int) -> None:
-        for generator in _loaded().values():
-            generator.seed(key)
-
+def states_kept() -> Iterator[None]:
     before = get_states()
     try:
-        yield seed
+        yield
     finally:
         set_states(before)
 

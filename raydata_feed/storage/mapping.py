@@ -22,6 +22,7 @@ class Mapper:
 
     def __init__(self, folder: Folder) -> None:
         self._copies: Folder | None = None
+        self._doubted: set[str] = set()
         if folder.is_remote:
             home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
             place = hashlib.sha256(f"{folder.filesystem.type_name} {folder.path}".encode())
@@ -50,6 +51,14 @@ class Mapper:
             except OSError:
                 return False
         return file.size == size
+
+    def blames_copy(self, name: str) -> bool:
+        """For damage in a mapping. If it may be in this node's copy alone, that is thrown away."""
+        if self._copies is None or name in self._doubted:
+            return False
+        self._doubted.add(name)
+        self._copies.delete(name)
+        return True
 
     def keep_only(self, names: Collection[str]) -> None:
         for name in self._copies.files() if self._copies else ():

@@ -97,12 +97,14 @@ class KnowledgeCache:
             read, is_sound = searched[number].read(entries[at])
             hits.append(order[at[is_sound]])
             values += read if is_sound.all() else [read[row] for row in np.flatnonzero(is_sound)]
-        columns = decode_rows(values, schema)
-        for name in [name for name, segment in self._segments.items() if segment.is_damaged]:
+        damaged = [name for name, segment in self._segments.items() if segment.is_damaged]
+        if [self._segments.pop(name) for name in damaged if self._mapper.blames_copy(name)]:
+            return self.get(keys, schema, warn)
+        for name in damaged:
             self._on_damage(name, warn)
             with suppress(StorageError):  # A cache that cannot be written may still serve.
                 self._merge([name], warn)
-        return np.concatenate(hits), columns
+        return np.concatenate(hits), decode_rows(values, schema)
 
     def put(self, keys: Array, knowledge: Block, warn: Warn) -> None:
         files = self._refresh(knowledge.schema, warn)
@@ -144,8 +146,11 @@ class KnowledgeCache:
                 except PathNotFoundError:
                     is_whole = False
                 except Damage:
-                    self._on_damage(name, warn)
-                    self._delete([name])
+                    if self._mapper.blames_copy(name):
+                        is_whole = False
+                    else:
+                        self._on_damage(name, warn)
+                        self._delete([name])
             if is_whole:
                 break
         self._mapper.keep_only(self._segments)

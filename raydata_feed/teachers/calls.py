@@ -1,6 +1,7 @@
 """Which rows share a call of the model. It follows from the rows and their places alone."""
 
 import math
+from collections.abc import Iterable
 from itertools import pairwise
 
 import numpy as np
@@ -17,10 +18,14 @@ _SPAN_BYTES = 32 * 2**20
 _SPAN_ROWS = 8192
 
 
-def span_for(spec: Spec, row_bytes: float) -> int:
-    """How many rows to sort by length: more waste less on padding, but wait longer."""
-    rows = min(_SPAN_BYTES / max(row_bytes, 1), _SPAN_ROWS)
-    return spec.batch_size * max(1, min(_SORTED_CALLS, math.floor(rows / spec.batch_size)))
+def span_for(specs: Iterable[Spec], rows: Block) -> tuple[int, int]:
+    """How many such rows to sort by length, and how many to hold at most.
+
+    More waste less on padding, but wait longer.
+    """
+    most = _SPAN_BYTES * len(rows) // rows.nbytes
+    size = max(spec.batch_size for spec in specs)
+    return size * max(1, min(_SORTED_CALLS, min(most, _SPAN_ROWS) // size)), most
 
 
 def plan_calls(rows: Block, spans: Array, spec: Spec, name_row: NameRow) -> tuple[Array, Array]:

@@ -158,8 +158,7 @@ class Distill(ConsultStep):
             schemas.append(knowledge.schema)
         added = merged(taught, self.rules, lambda row: context.source.name_row(int(block.ids[row])))
         made = Block(block.columns | added, block.ids)
-        span = max(span_for(spec, made.nbytes / len(made)) for spec in self._specs)
-        return made, Survey(span, schemas)
+        return made, Survey(*span_for(self._specs, made), schemas)
 
     def _calls(
         self, rows: Block, asked: Array, spans: Array, spec: Spec, context: Context

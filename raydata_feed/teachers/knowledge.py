@@ -74,6 +74,25 @@ def _in_forms(made: Mapping[str, Any], forms: dict[str, Form], ids: Array, spec:
     return conformed(knowledge, schema, ids, spec, "outputs= asks for")
 
 
+def refuse_padding(knowledge: Block, rows: Block, spec: Spec) -> None:
+    """For a first call: rows of unequal length must not all get as many items as the longest."""
+    given = [lengths for lengths in _lengths(rows).values() if len(set(lengths.tolist())) > 1]
+    for name, lengths in _lengths(knowledge).items():
+        if any((lengths == each.max()).all() for each in given):
+            raise SchemaError(
+                f"output {name!r} of {spec} has {lengths[0]} items in every row, as the padded "
+                f"input has; {_UNPAD}, and others as one array"
+            )
+
+
+def _lengths(block: Block) -> dict[str, Array]:
+    return {
+        name: np.diff(column.offsets)
+        for name, column in block.columns.items()
+        if isinstance(column, Nested) and column.kind == "sequence"
+    }
+
+
 def conformed(
     columns: Columns, schema: Schema, ids: Array, spec: Spec, whose: str = _EARLIER
 ) -> Columns:

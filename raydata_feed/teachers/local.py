@@ -11,6 +11,7 @@ from typing import Any
 from raydata_feed.engine.consulting import Answer, Question
 from raydata_feed.errors import FeedTimeoutError
 from raydata_feed.runtime.staffing import Staffing
+from raydata_feed.steps.draws import states_kept
 from raydata_feed.teachers.model import Model
 
 _Work = tuple[Callable[[], Any], Future[Any]]
@@ -31,7 +32,7 @@ class Local:
 
     def ask(self, question: Question) -> Answer:
         staffing, model = self._staffing, self._model
-        with self._turn:
+        with self._turn, states_kept():
             self._run(model.load, staffing.load_timeout, staffing.loads_too_late)
             block = self._run(
                 lambda: model.answer(question, self._on_beat), staffing.timeout, staffing.too_late
@@ -46,6 +47,8 @@ class Local:
     __del__ = close
 
     def _on_beat(self) -> None:
+        if self.is_stuck:
+            raise FeedTimeoutError("nobody waits for the other calls")
         self._beat = time.monotonic()
 
     def _run(

@@ -15,13 +15,15 @@ from raydata_feed.engine.consulting import Question
 from raydata_feed.engine.operations import blame
 from raydata_feed.errors import ArgumentTypeError, FeedError
 from raydata_feed.plan.keys import Use, key_of
-from raydata_feed.steps.draws import seeding
-from raydata_feed.teachers.knowledge import conformed, knowledge_of
+from raydata_feed.steps.draws import seed_all
+from raydata_feed.teachers.knowledge import conformed, knowledge_of, refuse_padding
 from raydata_feed.teachers.spec import Spec
 from raydata_feed.usercode import UserCode
 
 
 class Model:
+    """It seeds the global generators, and does not put them back."""
+
     def __init__(self, spec: Spec, code: UserCode) -> None:
         self._spec, self._code = spec, code
         self._score: Callable[[Any], Any] | None = None
@@ -33,9 +35,8 @@ class Model:
         try:
             if self._spec.framework == "torch":
                 importlib.import_module("torch")
-            with seeding() as seed:
-                seed(key_of(Use.BUILD))
-                score = self._code.fn()
+            seed_all(key_of(Use.BUILD))
+            score = self._code.fn()
         except Exception as error:
             self._blame(error, "loading its model")
             raise
@@ -46,26 +47,30 @@ class Model:
             )
         self._score = score
 
-    def answer(self, question: Question, after_call: Callable[[], None] = lambda: None) -> Block:
+    def answer(self, question: Question, after_call: Callable[[], None]) -> Block:
         assert self._score is not None
         spec, schema, blocks = self._spec, question.schema, []
         cut_batch = batch_cutter(question.rows, spec.framework)
-        with seeding() as seed:
-            for start, stop in pairwise(question.calls.tolist()):
-                ids = question.rows.ids[start:stop]
-                batch = cut_batch(Stamp(start, stop, 0, 0, len(ids), 1.0))
-                seed(key_of(question.key, *ids[:1]))
-                try:
-                    with _no_gradients():
-                        made = self._score(batch)
-                except Exception as error:
-                    shown = ", ".join(map(str, ids[:8])) + ", ..." * (len(ids) > 8)
-                    self._blame(error, f"a call with the {len(ids)} row(s) [{shown}]")
-                    raise
-                blocks.append(knowledge_of(made, ids, spec, schema))
-                schema = schema or blocks[0].schema
-                del made
-                after_call()
+        for start, stop in pairwise(question.calls.tolist()):
+            ids = question.rows.ids[start:stop]
+            batch = cut_batch(Stamp(start, stop, 0, 0, len(ids), 1.0))
+            seed_all(key_of(question.key, *ids[:1]))
+            try:
+                with _no_gradients():
+                    made = self._score(batch)
+            except Exception as error:
+                shown = ", ".join(map(str, ids[:8])) + ", ..." * (len(ids) > 8)
+                self._blame(error, f"a call with the {len(ids)} row(s) [{shown}]")
+                if isinstance(error, TypeError | KeyError | AttributeError):
+                    kinds = {name: type(column).__name__ for name, column in batch.items()}
+                    error.add_note(f"With framework={spec.framework!r}, it got a dict: {kinds}.")
+                raise
+            blocks.append(knowledge_of(made, ids, spec, schema))
+            if question.schema is None:
+                refuse_padding(blocks[-1], question.rows.cut(start, stop), spec)
+                schema = blocks[0].schema
+            del made
+            after_call()
         return join(blocks)
 
     def _blame(self, error: Exception, where: str) -> None:

@@ -3,6 +3,7 @@
 import pickle
 import secrets
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -69,7 +70,7 @@ class TeacherService:
             return self._link
 
     def ask(self, question: Question) -> Answer:
-        return self.link().ask(question)
+        raise NotImplementedError
 
     def score(self, rows: Block, ask: Callable[[Question], Answer] | None = None) -> Block:
         """The knowledge of rows that come from no feed."""
@@ -115,10 +116,25 @@ class OwnService(TeacherService):
 
     def ask(self, question: Question) -> Answer:
         with self._lock:
-            if not self._holds and (self._local is None or self._local.is_stuck):
+            if self._holds:
+                return self._ask_replicas(question)
+            if self._local is None or self._local.is_stuck:
                 self._local = Local(self._model(), self._staffing)
-            answerer = self._local if self._local and not self._holds else self.link()
-        return answerer.ask(question)
+            local = self._local
+        return local.ask(question)
+
+    def _ask_replicas(self, question: Question) -> Answer:
+        """They may be a loader's, which may close before the answer is in."""
+
+        def wait() -> list[Block]:
+            try:
+                return answer()
+            finally:
+                release()
+
+        answer, release = self.link().ask(question), self.hold()
+        weakref.finalize(wait, release).atexit = False
+        return wait
 
     @property
     def replicas(self) -> int:
@@ -161,19 +177,33 @@ class ConnectedService(TeacherService):
     def find(cls, name: str, seconds: float) -> "ConnectedService":
         from raydata_feed.runtime.link import Link
 
-        link, spec = Link.find(name, seconds)
-        service = cls(spec, name, seconds)
-        service._link = link
-        return service
+        return cls(Link.find(name, seconds)[1], name, seconds)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ConnectedService, (self.spec, self._name, self._seconds, self.key)
 
+    def lease(self, warm: bool, wait: bool = False) -> tuple["Link", Release]:
+        self._link = None  # The name may be served anew.
+        return super().lease(warm, wait)
+
+    def ask(self, question: Question) -> Answer:
+        def wait() -> list[Block]:
+            try:
+                return answer()
+            except TeacherError:
+                self._link = None
+                raise
+
+        answer = self.link().ask(question)
+        return wait
+
     def _start(self) -> "Link":
-        found = self.find(self._name, self._seconds)
-        if found.spec.identity() != self.spec.identity():
+        from raydata_feed.runtime.link import Link
+
+        link, spec = Link.find(self._name, self._seconds)
+        if spec.identity() != self.spec.identity():
             raise TeacherError(
-                f"{self._name!r} was {self.spec}, but now serves {found.spec}, or other fields; "
+                f"{self._name!r} was {self.spec}, but now serves {spec}, or other fields; "
                 "connect again to use that"
             )
-        return found.link()
+        return link

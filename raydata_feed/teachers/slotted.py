@@ -1,6 +1,6 @@
 """Columns as Propeller's slots, which have no names, no sequences and no text."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,22 @@ from raydata_feed.wire.client import Client
 MOST_ROWS = 2**20
 
 
-def rows_of(slots: list[Array], spec: Spec, texts: Collection[str]) -> Block:
+def answer_slots(
+    score: Callable[[Block], Block], spec: Spec, texts: Collection[str], slots: list[Array]
+) -> list[Array]:
+    rows = _rows_of(slots, spec, texts)
+    try:
+        knowledge = score(rows)
+    except (KeyError, AttributeError) as error:
+        raise SchemaError(
+            f"the model raised {error!r}; from slots it gets {list(rows.columns)} (name them with "
+            "inputs), and sequences as padded arrays"
+        ) from error
+    batch = batch_cutter(knowledge, "numpy")(Stamp(0, len(knowledge), 0, 0, 0, 1.0))
+    return [_slot_of(column, name) for name, column in batch.items()]
+
+
+def _rows_of(slots: list[Array], spec: Spec, texts: Collection[str]) -> Block:
     """Of a request. The fields in `texts` come as rows of UTF-8, filled up with zeros."""
     names = spec.inputs or [f"slot{number}" for number in range(max(len(slots), 1))]
     if len(slots) != len(names):
@@ -36,11 +51,6 @@ def rows_of(slots: list[Array], spec: Spec, texts: Collection[str]) -> Block:
         for name, slot in zip(names, slots, strict=True)
     }
     return Block(columns, np.arange(shapes[0][0]))
-
-
-def slots_of(knowledge: Block) -> list[Array]:
-    batch = batch_cutter(knowledge, "numpy")(Stamp(0, len(knowledge), 0, 0, 0, 1.0))
-    return [_slot_of(column, name) for name, column in batch.items()]
 
 
 def _slot_of(column: Any, name: str) -> Array:
@@ -97,5 +107,10 @@ def _unpadded(slot: Array, name: str, sent: Sequence[Ragged]) -> Ragged:
         raise SchemaError(
             f"output {name!r} is for each token, but its dims {slot.shape} do not begin with the "
             "rows and the padded length of a sequence among the inputs"
+        )
+    if any(not np.array_equal(other.lengths, sent[0].lengths) for other in sent[1:]):
+        raise SchemaError(
+            f"output {name!r} is for each token, but the inputs have sequences of different "
+            "lengths, so whose tokens they are cannot be told; pad all but one to a fixed length"
         )
     return Ragged.from_padded(slot, mask)

@@ -218,7 +218,7 @@ class Teacher:
             host: Anyone who can reach this address can use the model; there is no authentication.
             text: The inputs that are text, each sent as rows of UTF-8 filled up with zeros.
         """
-        from raydata_feed.teachers.slotted import rows_of, slots_of
+        from raydata_feed.teachers.slotted import answer_slots
         from raydata_feed.wire.server import Server
 
         service, texts = self._service, field_names("text", text) if text else ()
@@ -226,10 +226,7 @@ class Teacher:
         port = whole_number("port", port, bits=16)
         most = whole_number("max_request_bytes", max_request_bytes, 1, bits=31)
         link, release = service.lease(warm=False)
-
-        def answer(slots: list[Any]) -> list[Any]:
-            return slots_of(service.score(rows_of(slots, service.spec, texts), link.ask))
-
+        answer = partial(answer_slots, partial(service.score, ask=link.ask), service.spec, texts)
         try:
             server = Server(host, port, answer, most)
             serving = Serving(server.address, service, server.close)
@@ -247,9 +244,10 @@ def _when_loaded(serving: Serving, service: TeacherService) -> Serving:
     return serving
 
 
-def _require_no_arguments(load: Callable[..., Any]) -> None:
+def _require_no_arguments(load: Any) -> None:
     try:
-        inspect.signature(load).bind()
+        is_module = hasattr(load, "forward") and not isinstance(load, type)
+        inspect.signature(load.forward if is_module else load).bind()
     except TypeError:
         raise ArgumentTypeError(
             "load takes no argument, and returns the function that scores a batch; for a function "

@@ -10,7 +10,7 @@ from raydata_feed import recordio
 from raydata_feed.cli.main import main
 from raydata_feed.storage import retries
 from raydata_feed.storage.folder import Folder
-from tests.files import contents, write_tar
+from tests.files import contents, flip, write_tar
 from tests.promises import epochs, numbers, read, write_parquet
 from tests.storage.server import S3
 from tests.teachers.echo import Spy, assert_aligned
@@ -189,3 +189,7 @@ def test_a_knowledge_cache_is_copied_once_to_each_node(server, bucket, tmp_path,
     assert (
         sum(bool(re.match(r"GET .*\.segment", r)) for r, _ in server.requests) == len(copies[0]) + 2
     )
+    for number, copy in enumerate((tmp_path / "second node").rglob("*.segment")):
+        flip(copy, -(number % 2))
+    assert_aligned(epochs(feed.batch(64)), range(400))
+    assert spy.loads.values() == []

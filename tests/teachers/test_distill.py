@@ -3,13 +3,14 @@
 import pickle
 import random
 import threading
+from itertools import islice
 
 import numpy as np
 import pytest
 import torch
 
 import raydata_feed as rf
-from tests.promises import check_promises, epochs, numbers, read, write_parquet
+from tests.promises import check_promises, epochs, numbers, read, record, write_parquet
 from tests.teachers.echo import assert_aligned, sentences, teacher_of
 
 
@@ -80,6 +81,29 @@ def test_calls_follow_neither_timing_nor_a_resume(seed, world_size, monkeypatch)
             following = [b["call"].tolist() for b in second]
             rest = expected[batch.step + 1 :]
             assert following == [[row["call"] for row in rows] for *_, rows in rest]
+
+
+@pytest.mark.parametrize("order", ["distill first", "cache first"])
+def test_calls_beside_cache_are_full_and_the_same_after_a_resume(order):
+    teacher, rows = teacher_of(whole_call, batch_size=100), numbers(1500).shuffle()
+    feed = (
+        rows.distill(teacher).cache() if order == "distill first" else rows.cache().distill(teacher)
+    )
+    expected = epochs(feed.batch(400), 2)
+    assert len({row["call"] for *_, batch in expected[:4] for row in batch}) <= 16
+    with feed.batch(400).loader(0) as first:
+        for done, _ in enumerate(islice(first.cycle(), 7), 1):
+            with feed.batch(400).loader(0) as second:
+                second.load_state_dict(first.state_dict())
+                assert record(next(second.cycle())) == expected[done]
+
+
+def test_many_ranks_do_not_hold_many_large_rows_to_sort_them():
+    made = []
+    rows = numbers(20_000).map(lambda row: made.append(1) or {**row, "x": np.zeros(2**13)})
+    feed = rows.filter(odd).distill(teacher_of(whole_call)).batch(256)
+    next(iter(feed.loader(0, rank=0, world_size=32)))
+    assert len(made) < 2000
 
 
 def test_calls_are_the_same_on_replicas():
@@ -262,6 +286,7 @@ def fails_on_row_77(batch):
         (lambda b: {"n": b["n"]}, rf.SchemaError, "teacher T .* emits 'n', which the feed has"),
         (lambda b: {f"y{b['n'][0]}": b["n"]}, rf.SchemaError, r"teacher T .* returned \['y32'\]"),
         (lambda b: {"y": np.ones((32, b["n"][0] + 1))}, rf.SchemaError, "teacher T .*from_padded"),
+        (torch.nn.Linear(1, 1), TypeError, "framework='numpy', it got a dict: {'n': 'ndarray'}"),
         (None, rf.ArgumentError, "load of teacher T .* returned None"),
     ],
 )
@@ -279,16 +304,21 @@ def test_a_deadline_holds_in_this_process_too(phase):
         return lambda batch: free.wait(60) and {"y": batch["n"]}
 
     teacher = rf.Teacher(load, "n", version=1, **{phase: 0.2})
+    random.seed(1)
     with pytest.raises(TimeoutError, match=f"teacher load .* within {phase}=0.2 s"):
         teacher({"n": [1]})
+    draws = [random.random()]
     free.set()
     assert teacher({"n": [1]})["y"] == [1]
+    twin = random.Random(1)
+    assert [*draws, random.random()] == [twin.random(), twin.random()]
 
 
 @pytest.mark.parametrize(
     ("build", "message"),
     [
         (lambda: rf.Teacher(fails_on_row_77, "n", version=1), "load takes no argument"),
+        (lambda: rf.Teacher(torch.nn.Linear(1, 1), "n", version=1), "load takes no argument"),
         (lambda: rf.Teacher(dict, "n", version=None), "version must be"),
         (lambda: teacher_of(dict, replicas=0), "replicas must be at least 1"),
         (lambda: teacher_of(dict, num_gpus=1.5), "GPU in parts of one or in whole"),

@@ -135,6 +135,9 @@ def test_a_server_as_a_teacher(address):
     assert epochs(feed, num_workers=1) == expected
     with pytest.raises(rf.TeacherError, match=f"{address} replied: ValueError: planted"):
         rf.Teacher.remote(address, "n", "m", version=1)({"n": [666]})
+    pair = rf.Teacher.remote(address, ["a", "b"], {"x": None, "y": rf.sequence("i8")}, version=1)
+    with pytest.raises(rf.SchemaError, match="whose tokens they are cannot be told"):
+        pair({"a": [[1, 1], [2]], "b": [[7], [8, 8]]})
     with pytest.raises(rf.SchemaError, match=r"replied with 1 slot.* names 2"):
         rf.Teacher.remote(address, "n", ["a", "b"], version=1)({"n": [1]})
 

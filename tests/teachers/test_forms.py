@@ -39,6 +39,12 @@ def test_padding_never_passes_for_knowledge():
         read(sentences(5).distill(teacher))
 
 
+def test_nor_does_padding_in_a_list():
+    teacher = teacher_of(lambda b: {"y": list(b["ids"].pad()[0])}, "ids")
+    with pytest.raises(rf.SchemaError, match="34 items in every row, as the padded input has"):
+        read(sentences(5).distill(teacher))
+
+
 def shaped(logits, form, **options):
     teacher = teacher_of(
         lambda b: {"y": logits, "unwanted": None}, outputs={"y": form}, batch_size=999, **options

@@ -51,6 +51,7 @@ def test_a_classifier_takes_text_pairs_and_ids(classifier):
         ({"t": [*TEXTS, "", "so " * 600]}, [[*TEXTS, "", "so " * 600]]),
         ({"a": TEXTS, "b": TEXTS[::-1]}, [TEXTS, TEXTS[::-1]]),
         ({"ids": tokenizer(TEXTS)["input_ids"]}, [TEXTS]),
+        ({"ids": padded["input_ids"]}, [TEXTS]),
         ({"ids": padded["input_ids"], "mask": padded["attention_mask"]}, [TEXTS]),
     ):
         np.testing.assert_allclose(teacher(batch)["logits"], expected(*texts), atol=1e-3)

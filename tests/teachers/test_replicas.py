@@ -138,6 +138,25 @@ def test_students_of_a_served_teacher_get_their_own_answers(spy, tmp_path):
     wait_until(lambda: not any(map(is_running, spy.loads.values())))
     with pytest.raises(rf.TeacherError, match=r"teacher load_echo .* was closed"):
         student({"n": [1]})
+    with teacher.serve("shared"):
+        assert student({"n": [1]})["echo"].tolist() == [[1, -1]]
+
+
+def test_a_direct_call_outlives_the_loader_whose_replicas_it_uses(spy, tmp_path):
+    def waits(batch):
+        if -1 in batch["n"]:
+            (tmp_path / "called").touch()
+            wait_until((tmp_path / "closed").exists)
+
+    teacher = spy.teacher(waits)
+    with numbers(9).distill(teacher).batch(9).loader(1) as loader:
+        list(loader)
+        call = ThreadPoolExecutor(1).submit(teacher, {"n": [-1]})
+        wait_until((tmp_path / "called").exists)
+    (tmp_path / "closed").touch()
+    assert call.result(60)["echo"].tolist() == [[-1, 1]]
+    (replica,) = spy.loads.values()
+    wait_until(lambda: not is_running(replica))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="several nodes on one machine need Linux")
