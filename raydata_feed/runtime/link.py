@@ -10,7 +10,6 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayActorError, RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raydata_feed.columns.block import Block
 from raydata_feed.engine.consulting import Answer, Inquiry, Question
@@ -157,9 +156,9 @@ class _Signpost:
 
 
 def _beside_caller() -> dict[str, Any]:
-    """Options for an actor that should outlive any other node."""
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
-    return {"num_cpus": 0, "scheduling_strategy": here, "enable_task_events": False}
+    """Options for an actor that must outlive any other node. A soft affinity can miss its node."""
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    return {"num_cpus": 0, "label_selector": here, "enable_task_events": False}
 
 
 def _not_served(name: str, session: Session) -> str:
