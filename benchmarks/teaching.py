@@ -174,7 +174,7 @@ def main() -> None:
     for model in ("one-thread", "network"):
         if model in args.parts:
             compare(model, ["1 replica"], 0.9, args.rounds)
-    for rows in (1_000_000, 5_000_000) if "cache" in args.parts else ():
+    for rows in (400_000, 4_000_000) if "cache" in args.parts else ():
         warm_cache(rows, args.rounds)
     for path in args.sst2:
         compare(str(path.resolve()), ["1 replica"], 1.3, args.rounds)
