@@ -120,11 +120,11 @@ VAST = b"\xff" * 7 + b"\x7f"
     [
         fluid.MAGIC + struct.pack("<4I", 1, 0, 0, 2**31),
         chunk(bytes(8), 0, records=2**23),
-        chunk(gzip.compress(bytes(2**25 + 4)), 2, records=2**23 + 1, is_go=True),
+        chunk(gzip.compress(bytes(2**25 + 4), mtime=0), 2, records=2**23 + 1, is_go=True),
         chunk(b"\xff\xff\xff\x7f", 0),
         chunk(b"snappy\0\x01\x00\x05" + bytes(4) + b"\xff\xff\xff\xff\x07", 1),
-        chunk(gzip.compress(bytes(2**25))[:-4] + struct.pack("<I", 4), 2, is_go=True),
-        chunk(gzip.compress(bytes(4))[:-4] + b"\xff" * 4, 2, is_go=True),
+        chunk(gzip.compress(bytes(2**25), mtime=0)[:-4] + struct.pack("<I", 4), 2, is_go=True),
+        chunk(gzip.compress(bytes(4), mtime=0)[:-4] + b"\xff" * 4, 2, is_go=True),
         chunk(b"\xff\x06\0\0sNaPpY\0\x09\0\0" + bytes(4) + b"\xff\xff\xff\xff\x07", 1, is_go=True),
         MXNET_MAGIC + struct.pack("<I", 2**29 - 1),
         *(
