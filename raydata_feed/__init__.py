@@ -7,8 +7,11 @@ import importlib
 from typing import TYPE_CHECKING
 
 from raydata_feed.columns.batch import Batch
+from raydata_feed.columns.graph import Graph
+from raydata_feed.columns.graph_batch import GraphBatch
 from raydata_feed.columns.ragged import Ragged
-from raydata_feed.columns.types import binary, dense, sequence, text
+from raydata_feed.columns.sparse import Sparse
+from raydata_feed.columns.types import binary, dense, graph, sequence, sparse, text
 from raydata_feed.errors import (
     ArgumentError,
     DataError,
@@ -21,13 +24,14 @@ from raydata_feed.errors import (
     StorageError,
     TeacherError,
 )
-from raydata_feed.feed import Feed
+from raydata_feed.feed import Feed, mix
 from raydata_feed.inputs import (
     from_arrays,
     from_generator,
     from_items,
     read_csv,
     read_files,
+    read_graphs,
     read_jsonl,
     read_parquet,
     read_recordio,
@@ -48,12 +52,15 @@ __all__ = [
     "Feed",
     "FeedError",
     "FeedWarning",
+    "Graph",
+    "GraphBatch",
     "Loader",
     "Ragged",
     "ReaderError",
     "ResourceError",
     "SchemaError",
     "Serving",
+    "Sparse",
     "StateError",
     "StorageError",
     "Teacher",
@@ -66,17 +73,21 @@ __all__ = [
     "from_arrays",
     "from_generator",
     "from_items",
+    "graph",
     "huggingface",
     "index_recordio",
     "losses",
+    "mix",
     "read_csv",
     "read_files",
+    "read_graphs",
     "read_jsonl",
     "read_parquet",
     "read_recordio",
     "read_webdataset",
     "recordio",
     "sequence",
+    "sparse",
     "text",
     "verify_recordio",
 ]

@@ -1,5 +1,6 @@
 """Checks of the arguments that users pass, with messages that name them."""
 
+import codecs
 import difflib
 import operator
 from collections.abc import Collection, Iterable
@@ -36,6 +37,14 @@ def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
     if value not in choices:
         raise ArgumentError(f"{name} must be one of {_listed(choices)}, not {value!r}")
     return str(value)
+
+
+def text_encoding(encoding: Any) -> str:
+    try:
+        "text".encode(encoding)  # Unlike a look-up, this refuses codecs such as hex.
+    except (LookupError, TypeError):
+        raise ArgumentError(f"encoding={encoding!r} is not an encoding") from None
+    return codecs.lookup(encoding).name
 
 
 def field_names(name: str, value: Any) -> tuple[str, ...]:

@@ -1,36 +1,36 @@
 """`Feed`: the public description of where rows come from and what is done to them."""
 
-import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from numbers import Real
 from typing import Any, NoReturn
-
-import numpy as np
 
 from raydata_feed.arguments import field_names, one_of, pool_settings, whole_number
 from raydata_feed.columns.batch import Batch
 from raydata_feed.columns.fit import Declared
-from raydata_feed.columns.infer import as_array
 from raydata_feed.columns.types import Schema
+from raydata_feed.engine import row_sets
 from raydata_feed.engine.chunks import check_shuffle, position_of
 from raydata_feed.engine.compiler import compile_recipe
+from raydata_feed.engine.composed import Composed
 from raydata_feed.engine.context import Facts, Memory
 from raydata_feed.engine.hosts import InlineHost
-from raydata_feed.engine.probe import final_schema, find_facts
-from raydata_feed.engine.recipe import Limit, Recipe
+from raydata_feed.engine.mixing import Mixed
+from raydata_feed.engine.packing import Packed
+from raydata_feed.engine.probe import final_schema, find_facts, plain_schema
+from raydata_feed.engine.recipe import Recipe
 from raydata_feed.engine.scheduler import DEFAULT_BUDGET
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, FeedWarning, OutOfRangeError
 from raydata_feed.loading.loader import Loader
 from raydata_feed.loading.reading import Reading
-from raydata_feed.plan.batches import Batching, Share
+from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
-from raydata_feed.plan.selection import NO_STOP
 from raydata_feed.plan.windows import DEFAULT_WINDOW_BYTES, Shuffle
+from raydata_feed.steps.batch import batch_settings
 from raydata_feed.steps.cache import Cache
 from raydata_feed.steps.filter import Filter
 from raydata_feed.steps.map import Map
+from raydata_feed.steps.pack import Packing
 from raydata_feed.steps.protocol import GroupStep, Step
 from raydata_feed.steps.select import Select
 from raydata_feed.storage.listing import PathLike
@@ -53,13 +53,8 @@ class Feed:
         self._facts: Facts | None = None
 
     def __repr__(self) -> str:
-        recipe = self._recipe
-        steps = [str(step) for step in recipe.steps if str(step) != str(recipe.source)]
-        steps += [f"take({limit.rows})" for limit in recipe.limits]
-        steps += [f"shuffle(seed={recipe.shuffle.seed})"] if recipe.shuffle else []
-        steps += [f"batch({recipe.batching.size})"] if recipe.batching else []
         rows = "" if self.num_rows is None else f", {self.num_rows:,} rows"
-        return f"<Feed {'.'.join([str(recipe.source), *steps])}{rows}>"
+        return f"<Feed {self._recipe}{rows}>"
 
     def __iter__(self) -> NoReturn:
         raise ArgumentTypeError(
@@ -85,77 +80,32 @@ class Feed:
         shuffled by chunk, then within windows of chunks. With `full`, `write_recordio` gives a
         uniform order at any size, and a loader refuses data for which it cannot.
         """
-        if self._recipe.shuffle:
-            raise ArgumentError(
-                "the feed is shuffled already; keep one shuffle, wherever it stands"
-            )
         window_bytes = whole_number("window_bytes", window_bytes, 1)
-        return self._with(
-            "shuffle", shuffle=Shuffle(whole_number("seed", seed, bits=64), window_bytes, full)
-        )
+        shuffle = Shuffle(whole_number("seed", seed, bits=64), window_bytes, full)
+        return Feed(row_sets.shuffled(self._open("shuffle"), shuffle))
 
     def subset(self, row_ids: Iterable[int]) -> "Feed":
         """The source rows with these ids, as `batch.row_ids` gives them, in storage order."""
-        selection, id_range = self._recipe.selection, self._recipe.source.id_range
-        ids = _sorted_ids(row_ids)
-        known = (
-            (ids >= 0) & (ids < (NO_STOP if id_range is None else id_range)) & selection.mask(ids)
-        )
-        if not known.all():
-            has = "" if id_range is None else f", whose source has the ids 0 to {id_range - 1}"
-            raise OutOfRangeError(
-                f"subset names row {ids[~known][0]}, which is not in the feed{has}"
-            )
-        stop = int(ids[-1]) + 1 if ids.size else 0
-        return self._with("subset", selection=replace(selection, ids=ids).before(stop))
+        return Feed(row_sets.subset(self._open("subset"), row_ids))
 
     def take(self, n: int) -> "Feed":
         """The first `n` rows in storage order, the same in every epoch."""
-        recipe, n = self._recipe, whole_number("n", n)
-        if recipe.shuffle:
-            raise ArgumentError(
-                "take after shuffle would give other rows in each epoch, and so leak held-out "
-                "rows; write take(n).shuffle(), or use split() for a random part"
-            )
-        if recipe.num_rows is not None and recipe.num_rows == self._selected_ids():
-            return self._with("take", selection=recipe.selection.first(n))
-        deciding = max(
-            (at + 1 for at, step in enumerate(recipe.steps) if step.drops_rows), default=0
-        )
-        if random := next(
-            (step for step in recipe.steps[:deciding] if step.seed is not None), None
-        ):
-            raise ArgumentError(
-                f"take after {random} and a step that drops rows would give other rows in each "
-                "epoch; move take, or the filter, before it"
-            )
-        return self._with("take", limits=(*recipe.limits, Limit(n, deciding, recipe.selection)))
+        return Feed(row_sets.taken(self._open("take"), whole_number("n", n)))
 
     def split(self, fractions: Sequence[float], seed: int = 0) -> list["Feed"]:
         """Random parts of the source's rows that share none and together hold all.
 
         Their sizes are exact where the source knows its rows, and else right on average.
         """
-        parts = list(fractions) if isinstance(fractions, Iterable) else []
-        if not all(isinstance(p, Real) and p >= 0 for p in parts) or not math.isclose(
-            sum(parts), 1, abs_tol=1e-6
-        ):
-            raise ArgumentError(
-                f"fractions must add up to 1, as [0.9, 0.1] do, not be {fractions!r}"
-            )
-        recipe = self._recipe
-        selections = recipe.selection.split(
-            parts, whole_number("seed", seed, bits=64), recipe.source.id_range
-        )
-        unsplit = recipe.unsplit or recipe.selection
-        return [self._with("split", selection=part, unsplit=unsplit) for part in selections]
+        seed = whole_number("seed", seed, bits=64)
+        return list(map(Feed, row_sets.split(self._open("split"), fractions, seed)))
 
     def select(self, names: str | Iterable[str]) -> "Feed":
         """Only these fields, in this order."""
         step, recipe = Select(names=field_names("names", names)), self._recipe
-        if schema := self._plain_schema():
+        if schema := plain_schema(self._recipe):
             step.pick(schema)
-            if all(isinstance(earlier, Select) for earlier in recipe.steps):
+            if not recipe.parts and all(isinstance(earlier, Select) for earlier in recipe.steps):
                 return self._with("select", source=recipe.source.project(step.names), steps=(step,))
         return self._then(step)
 
@@ -191,6 +141,11 @@ class Feed:
 
     def cache(self) -> "Feed":
         """A loader keeps the rows made so far, so that its later epochs skip the steps before."""
+        if isinstance(source := self._recipe.source, Composed):
+            raise ArgumentError(
+                f"cache() after {source.word} would repeat one epoch's rows for ever; put cache() "
+                "before it"
+            )
         if random := next((step for step in self._recipe.steps if step.seed is not None), None):
             raise ArgumentError(
                 f"cache() after {random} would repeat one epoch's draws for ever; put cache() "
@@ -213,14 +168,45 @@ class Feed:
             merge: "mean" or "sum" for each name that several teachers emit.
         """
         step = Distill.of(teachers, cache, merge, filesystem)
-        step.check(self._recipe.steps, self._plain_schema())
+        step.check(self._recipe.steps, plain_schema(self._recipe))
         return self._then(step)
 
-    def batch(self, size: int | None = None, *, drop_last: bool = False) -> "Feed":
-        """Global batches of `size` rows, which the ranks share. This step comes last."""
-        return self._with(
-            "batch", batching=Batching(whole_number("the batch size", size, 1), bool(drop_last))
-        )
+    def pack(self, field: str, length: int, *, long: str = "split", pad: Any = 0) -> "Feed":
+        """Rows of `length` tokens, each of several sequences, with every sequence field alongside.
+
+        It adds `segment_ids` (from 1, and 0 on padding), `positions`, and `loss_mask`, which is
+        True where the next token is of the same segment. Other fields get a value for each segment.
+
+        Args:
+            long: "split", "cut" or "raise", for a sequence that is longer than a row.
+            pad: The padding of `field`, or a dict with that of any fields. Others get 0.
+        """
+        return Feed(Recipe(Packed(self._open("pack"), Packing.of(field, length, long, pad))))
+
+    def batch(
+        self,
+        size: int | None = None,
+        *,
+        budget: int | None = None,
+        weight: str | Function | None = None,
+        bucket: bool = False,
+        drop_last: bool = False,
+        overshoot: bool = False,
+        heavy: str = "raise",
+    ) -> "Feed":
+        """Global batches of `size` rows, or of at most `budget` weight. This step comes last.
+
+        Args:
+            weight: A field (its tokens, nodes, ids or bytes, or its number) or `fn(sample)`. The
+                ranks then share each batch by weight.
+            bucket: Put rows of similar weight together, and count each as the heaviest.
+            overshoot: Add rows until the budget is reached, and not only while they fit.
+            heavy: "raise", "skip" or "alone", for a row that weighs more than the budget.
+        """
+        batching, scale = batch_settings(size, budget, weight, bucket, drop_last, overshoot, heavy)
+        if scale and (schema := plain_schema(self._open("batch"))):
+            scale.require_in(schema)
+        return self._with("batch", batching=batching, scale=scale)
 
     def loader(
         self,
@@ -272,10 +258,11 @@ class Feed:
         check_shuffle(recipe)
         rows, start = recipe.num_rows, Position(epoch)
         assert recipe.batching is not None
-        if rows is not None:
+        if rows is not None and (size := recipe.batching.size):
             if step >= (steps := recipe.batching.steps(rows)):
                 raise OutOfRangeError(f"step {step} is past the end of an epoch of {steps} steps")
-            start = position_of(recipe, epoch, step)
+            if not recipe.batching.bucket:
+                start = position_of(recipe, epoch, step * size, step)
         host = InlineHost(compile_recipe(recipe))
         host.scheduler.common.facts = self._probed()
         try:
@@ -341,17 +328,6 @@ class Feed:
                 warnings.warn(context.warning, FeedWarning, stacklevel=3)
         return self._facts
 
-    def _plain_schema(self) -> Schema | None:
-        """The schema, if no code must run to tell it."""
-        recipe = self._recipe
-        if recipe.source.schema and not any(step.rewrites for step in recipe.steps):
-            return final_schema(compile_recipe(recipe), Facts())
-        return None
-
-    def _selected_ids(self) -> int:
-        """More than `num_rows` where the source leaves ids out, as a filter on partitions does."""
-        return int(self._recipe.selection.count_below(self._recipe.source.id_range))
-
     def _batched(self, use: str) -> Recipe:
         if self._recipe.batching is None:
             raise ArgumentError(f"{use} needs batches; write feed.batch(size).{use}(...)")
@@ -366,29 +342,33 @@ class Feed:
         return self._with(str(step), steps=(*self._recipe.steps, step))
 
     def _with(self, step: str, **changes: Any) -> "Feed":
+        return Feed(replace(self._open(step), **changes))
+
+    def _open(self, step: str) -> Recipe:
+        """The recipe, if that step may still be added to it."""
         if self._recipe.batching:
             raise ArgumentError(
                 f"batch() comes last, so put {step} before it; to work on finished batches, pass "
                 "collate= to the loader"
             )
-        return Feed(replace(self._recipe, **changes))
+        return self._recipe
+
+
+def mix(feeds: Sequence[Feed], weights: Sequence[float], rows: int | None = None) -> Feed:
+    """Rows of feeds with one schema, which take turns evenly in proportion to their weights.
+
+    An epoch has `rows` rows; by default, as many as the feeds have together. A feed that runs out
+    starts again, in a fresh order and with fresh random draws.
+    """
+    if (
+        not isinstance(feeds, list | tuple)
+        or not feeds
+        or not all(isinstance(f, Feed) for f in feeds)
+    ):
+        raise ArgumentTypeError(f"mix needs a list of one or more feeds, not {repr(feeds)[:80]}")
+    parts = [feed._open("mix") for feed in feeds]
+    return Feed(Recipe(Mixed.of(parts, weights, rows)))
 
 
 def _skips(on_error: str) -> bool:
     return one_of("on_error", on_error, ("raise", "skip")) == "skip"
-
-
-def _sorted_ids(row_ids: Any) -> Any:
-    given = as_array(row_ids)
-    if isinstance(given, Iterable) and not isinstance(given, np.ndarray):
-        given = [item if hasattr(item, "__index__") else None for item in given]
-    ids = np.asarray(given)
-    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-        raise ArgumentTypeError(
-            f"row_ids must be a list of whole numbers, not {repr(row_ids)[:60]}; for a mask, pass "
-            "np.flatnonzero(mask)"
-        )
-    ids = np.sort(ids.astype(np.int64))
-    if (repeated := ids[1:][ids[1:] == ids[:-1]]).size:
-        raise ArgumentError(f"row_ids names row {repeated[0]} twice, but a subset is a set of rows")
-    return ids

@@ -224,5 +224,31 @@ def read_webdataset(
     return Feed(Recipe(WebDataset(files, _names("columns", columns), rename, declared)))
 
 
+def read_graphs(
+    paths: Paths,
+    *,
+    self_loops: bool = False,
+    one_hot: str | None = None,
+    renumber: bool = True,
+    encoding: str = "utf-8-sig",
+    schema: Declaration = None,
+    filesystem: Any = None,
+) -> Feed:
+    """The fields `graph` and `label`, from GIN text files or TU data sets. They are read at once.
+
+    Nodes have the features `tag` and `attr`, and edges `edge_label` and `edge_attr`, where the
+    files give them.
+
+    Args:
+        self_loops: Add an edge from each node to itself, where it has none.
+        one_hot: "tags" or "degrees" adds the node feature `x`. Added self-loops do not count.
+        renumber: Number labels, tags and edge labels from 0, in the order of their values.
+    """
+    from raydata_feed.sources.graphs import GraphFiles, Options
+
+    options = Options.of(self_loops, one_hot, renumber, encoding)
+    return Feed(Recipe(GraphFiles(paths, filesystem, options, Declared.of(schema))))
+
+
 def _names(argument: str, names: Names) -> tuple[str, ...] | None:
     return None if names is None else field_names(argument, names)

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from raydata_feed.arguments import one_of, whole_number
-from raydata_feed.columns.infer import as_array
+from raydata_feed.columns.arrays import as_array
 from raydata_feed.columns.types import Array
 from raydata_feed.errors import ArgumentError, ArgumentTypeError
 from raydata_feed.formats import files, fluid, mxnet, tensors

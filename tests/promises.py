@@ -10,9 +10,19 @@ import raydata_feed as rf
 
 
 def plain(column):
-    if isinstance(column, rf.Ragged):
+    if isinstance(column, rf.Ragged | rf.Sparse):
         return column.to_list()
+    if isinstance(column, rf.GraphBatch):
+        return list(map(plain_graph, column))
     return column if isinstance(column, list) else column.tolist()
+
+
+def plain_graph(graph):
+    features = (
+        {name: values.tolist() for name, values in given.items()}
+        for given in (graph.node_feat, graph.edge_feat)
+    )
+    return graph.num_nodes, graph.edges.tolist(), *features
 
 
 def rows_of(batch):
@@ -51,10 +61,11 @@ def write_parquet(path, columns, row_group_size=None):
     return path
 
 
-def check_promises(feed, readers=(2,), rows=None):
+def check_promises(feed, readers=(2,), rows=None, repeats=False):
     """Two epochs are the same for any readers and ranks, and after a resume at every step.
 
-    `rows` is how many rows an epoch must have. Returns the records of the two epochs.
+    `rows` is how many rows an epoch must have, and only with `repeats` may it hold one twice.
+    Returns the records of the two epochs.
     """
     expected, states = [], []
     with feed.loader(0) as loader:
@@ -66,7 +77,7 @@ def check_promises(feed, readers=(2,), rows=None):
                 states.append((len(expected), loader.state_dict()))
     for epoch in range(2):
         ids = [row["id"] for at, *_, batch in expected if at == epoch for row in batch]
-        assert len(set(ids)) == len(ids)
+        assert repeats or len(set(ids)) == len(ids)
         assert rows in (None, len(ids))
     _check_ranks(feed, expected, 3)
     _check_resumes(feed, expected, states, 0)

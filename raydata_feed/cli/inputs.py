@@ -20,6 +20,7 @@ READERS: dict[str, Callable[..., rf.Feed]] = {
     "jsonl": rf.read_jsonl,
     "webdataset": rf.read_webdataset,
     "files": rf.read_files,
+    "graphs": rf.read_graphs,
 }
 _PACKED = r"(\.(gz|bz2|zst|lz4|xz))?"
 _ENDINGS = {
@@ -68,7 +69,7 @@ def add_input_flags(parser: argparse.ArgumentParser) -> None:
     add_record_flags(group)
     repeated: dict[str, Any] = {"action": "append"}
     add("--fill-null", type=spelling.filling, metavar="NAME=VALUE", help="JSON or text", **repeated)
-    add("--encoding", help="of CSV or JSON Lines; by default utf-8")
+    add("--encoding", help="of CSV, JSON Lines or graphs; by default utf-8")
     add("--delimiter", type=spelling.character, help="of CSV: a character, or tab")
     add("--quote", type=lambda t: None if t == "none" else t, help="of CSV: a character, or none")
     add("--decimal", help="of CSV: the decimal mark")

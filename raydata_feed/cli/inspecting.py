@@ -71,14 +71,21 @@ def _first_rows(feed: rf.Feed, count: int) -> list[dict[str, Any]]:
         batch = feed.batch(count).batch_at(0) if count else {}
     except OutOfRangeError:
         return []
-    columns = [c.to_list() if isinstance(c, rf.Ragged) else c for c in batch.values()]
+    columns = [c.to_list() if isinstance(c, rf.Ragged | rf.Sparse) else c for c in batch.values()]
     rows = zip(*columns, strict=True)
     return [dict(zip(batch, map(_plain, row), strict=True)) for row in rows]
 
 
 def _plain(value: Any) -> Any:
     """As JSON can hold it. Long values end in "...", and bytes are shown as Python writes them."""
-    if isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim):
+    if isinstance(value, rf.Graph):
+        return {
+            name: _plain(getattr(value, name))
+            for name in ("num_nodes", "edges", "node_feat", "edge_feat")
+        }
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
         return [*map(_plain, value[:_MOST_ITEMS]), *["..."] * (len(value) > _MOST_ITEMS)]
     if isinstance(value, bytes):
         return f"{len(value):,} bytes: {value[:_MOST_ITEMS]!r}" + "..." * (len(value) > _MOST_ITEMS)

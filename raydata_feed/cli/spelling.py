@@ -9,8 +9,10 @@ from typing import Any
 
 import raydata_feed as rf
 
-TYPES = "int32, text, binary, 'dense(float32, (3, 8))' or 'sequence(int32)'"
-_MAKERS: dict[str, Any] = {n: getattr(rf, n) for n in ("dense", "sequence", "text", "binary")}
+TYPES = "int32, text, binary, 'dense(float32, (3, 8))', 'sequence(int32)' or 'sparse(1000)'"
+_MAKERS: dict[str, Any] = {
+    n: getattr(rf, n) for n in ("dense", "sequence", "sparse", "text", "binary")
+}
 _FLAGS = (
     "columns|names|schema|fill_null|delimiter|quote|skip_rows|header|multiline|decimal|encoding"
     "|records|label|extensions|rename|overwrite"
@@ -58,7 +60,7 @@ def declaration(text: str) -> tuple[str, Any]:
 
 
 def _built(node: ast.expr) -> Any:
-    """Only the four functions that make types are ever called."""
+    """Only the functions that make types are ever called."""
     match node:
         case ast.Call(ast.Name(name) | ast.Attribute(ast.Name("rf"), name), arguments, []):
             return _MAKERS[name](*map(_built, arguments))

@@ -1,6 +1,7 @@
 """Columns to Arrow arrays and back, without a copy where the layouts agree."""
 
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,11 +9,31 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed.columns.build import build, filler
-from raydata_feed.columns.cast import Misfit, Null, checked_text, empty
-from raydata_feed.columns.column import Column, Nested, as_buffer, concat, offsets_of, take
-from raydata_feed.columns.types import Array, Binary, Dense, FieldType, Sequence, Text
+from raydata_feed.columns.cast import checked_text, empty
+from raydata_feed.columns.column import (
+    Column,
+    Compound,
+    Nested,
+    as_buffer,
+    concat,
+    offsets_of,
+    take,
+)
+from raydata_feed.columns.misfit import Misfit, Null
+from raydata_feed.columns.types import (
+    Array,
+    Binary,
+    CompoundType,
+    Dense,
+    FieldType,
+    GraphType,
+    Sequence,
+    SparseType,
+    Text,
+)
 
 _is = pa.types
+_VENDOR = "raydata_feed"
 _UNITS = ("s", "ms", "us", "ns")
 _ARROW_TYPES: dict[np.dtype[Any], Any] = {
     **{
@@ -32,7 +53,16 @@ _DTYPES = {
 
 
 def to_arrow(column: Column) -> Any:
-    """Dense rows become fixed-size lists, and sequences large lists."""
+    """Dense rows become fixed-size lists, and sequences large lists.
+
+    Sparse rows and graphs become structs of their parts, in an opaque type that tells which.
+    """
+    if isinstance(column, Compound):
+        parts = pa.StructArray.from_arrays(
+            list(map(to_arrow, column.parts.values())), list(column.parts)
+        )
+        name = f"sparse {column.kind.dim}" if isinstance(column.kind, SparseType) else "graph"
+        return pa.ExtensionArray.from_storage(pa.opaque(parts.type, name, _VENDOR), parts)
     if isinstance(column, Nested):
         offsets = as_buffer(column.offsets)
         if column.kind == "sequence":
@@ -75,6 +105,8 @@ def field_type(kind: Any) -> FieldType | None:
         dtype = _dtype(kind.value_type)
         in_order = list(kind.permutation or []) == sorted(kind.permutation or [])
         return Dense(dtype, tuple(kind.shape)) if dtype is not None and in_order else None
+    if isinstance(kind, pa.OpaqueType) and kind.vendor_name == _VENDOR:
+        return _compound_type(kind.type_name, kind.storage_type)
     if isinstance(kind, pa.BaseExtensionType):
         return field_type(kind.storage_type)
     if _is.is_dictionary(kind):
@@ -86,8 +118,26 @@ def field_type(kind: Any) -> FieldType | None:
     if _is_list(kind) and (item := field_type(kind.value_type)):
         if _is.is_fixed_size_list(kind) and isinstance(item, Dense):
             return Dense(item.dtype, (kind.list_size, *item.shape))
-        return Sequence(item)
+        return None if isinstance(item, GraphType) else Sequence(item)
     return None
+
+
+def _compound_type(name: str, storage: Any) -> CompoundType | None:
+    parts = {part.name: field_type(part.type) for part in storage} if _is.is_struct(storage) else {}
+    items = {
+        n: k.item for n, k in parts.items() if isinstance(k, Sequence) and isinstance(k.item, Dense)
+    }
+    kind: CompoundType
+    if dim := re.fullmatch(r"sparse ([1-9]\d{0,18})", name):
+        kind = SparseType(int(dim[1]), Dense(items["values"].dtype) if "values" in items else None)
+    else:
+        kind = GraphType.of(
+            *(
+                {n.removeprefix(prefix): k for n, k in items.items() if n.startswith(prefix)}
+                for prefix in ("node_", "edge_")
+            )
+        )
+    return kind if kind.parts == parts else None
 
 
 def _dtype(kind: Any) -> np.dtype[Any] | None:
@@ -122,6 +172,9 @@ def from_arrow(array: Any, fill: Any = None, *, trusted: bool = False) -> Column
         return _fill_nulls(array, target, fill)
     if (dtype := _dtype(kind)) is not None:
         return _flat_from_arrow(array, dtype)
+    if isinstance(target, CompoundType) and _is.is_struct(array.storage.type):
+        parts = {name: from_arrow(array.storage.field(name)) for name in target.parts}
+        return Compound(target, parts)
     if isinstance(kind, pa.BaseExtensionType):
         stored = from_arrow(array.storage, fill)
         if isinstance(target, Dense) and isinstance(stored, np.ndarray):

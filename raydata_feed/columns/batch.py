@@ -22,6 +22,10 @@ class BatchInfo:
     """The valid rows of this step over all ranks."""
     loss_scale: float = 1.0
     """Times this batch's mean loss, it makes DDP's average the mean over the global batch."""
+    global_weight: int
+    """The weight of this step's valid rows over all ranks. Without `weight=`, each weighs 1."""
+    weight_scale: float = 1.0
+    """As `loss_scale`, for a loss that is a mean over this batch's weight, such as its tokens."""
 
     @property
     def num_rows(self) -> int:
@@ -38,7 +42,7 @@ class Batch(BatchInfo, dict[str, Any]):
 
     def __init__(self, columns: Mapping[str, Any] | None = None) -> None:
         super().__init__(columns or {})
-        self.global_rows = len(next(iter(self.values()), ()))
+        self.global_rows = self.global_weight = len(next(iter(self.values()), ()))
         self.row_ids = np.arange(self.global_rows)
 
     def __repr__(self) -> str:
@@ -58,6 +62,6 @@ class Batch(BatchInfo, dict[str, Any]):
 
 
 def _outline(column: Any) -> str:
-    if hasattr(column, "shape"):
+    if hasattr(column, "dtype"):
         return f"{column.dtype} {tuple(column.shape)}"
     return str(getattr(column, "type", type(column).__name__))

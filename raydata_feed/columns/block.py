@@ -21,10 +21,10 @@ from raydata_feed.columns.column import (
     is_stretch,
     take,
     type_of,
-    values_of,
 )
 from raydata_feed.columns.fit import Sample
 from raydata_feed.columns.types import Array, Schema
+from raydata_feed.columns.values import values_of
 from raydata_feed.pickling import dumps_each
 
 _LOOSE = "\0samples"

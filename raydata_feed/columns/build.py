@@ -1,16 +1,30 @@
 """Columns of a given type from a list of Python values, one for each row."""
 
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from raydata_feed.columns.cast import Misfit, Null, cast, cast_numbers, empty
-from raydata_feed.columns.column import Column, Nested, concat, offsets_of
-from raydata_feed.columns.infer import as_array
-from raydata_feed.columns.types import Array, Dense, FieldType, Sequence, Text
+from raydata_feed.columns.arrays import as_array, is_foreign_sparse, is_pyg
+from raydata_feed.columns.cast import cast, cast_numbers, empty
+from raydata_feed.columns.column import Column, Compound, Nested, concat, offsets_of
+from raydata_feed.columns.graph import Graph
+from raydata_feed.columns.infer import is_one_row
+from raydata_feed.columns.misfit import Invalid, Misfit, Null
+from raydata_feed.columns.pyg import sample_of
+from raydata_feed.columns.sparse import SparseRow, from_foreign
+from raydata_feed.columns.types import (
+    Array,
+    Dense,
+    FieldType,
+    GraphType,
+    Sequence,
+    SparseType,
+    Text,
+)
 
-_PLAIN = {bool, int, float, complex, list, tuple, range, np.ndarray}
+_PLAIN = {bool, int, float, complex, list, tuple, range, np.ndarray, SparseRow}
 
 
 def build(values: list[Any], target: FieldType, fill: Any = None) -> Column:
@@ -36,7 +50,7 @@ def build(values: list[Any], target: FieldType, fill: Any = None) -> Column:
 def filler(target: FieldType, fill: Any) -> Any:
     """What stands in for a missing value of type `target`, if `fill` is meant for that level."""
     is_list = isinstance(fill, list | tuple | np.ndarray)
-    if isinstance(target, Sequence):
+    if isinstance(target, Sequence | SparseType):
         return fill if is_list else None
     if isinstance(target, Dense) and target.shape and not is_list:
         return np.full(target.shape, fill)
@@ -60,10 +74,14 @@ def _build(values: list[Any], target: FieldType) -> Column:
     kinds = set(map(type, values))
     if type(None) in kinds:
         raise Null(0, "a null")
+    if isinstance(target, GraphType):
+        return cast(_graphs(values, target), target)
+    if isinstance(target, SparseType):
+        return cast(_sparse(values, target), target)
     if not isinstance(target, Dense | Sequence):
         return _strings(values, kinds, isinstance(target, Text))
     if not all(kind in _PLAIN or issubclass(kind, np.generic) for kind in kinds):
-        values = list(map(as_array, values))
+        values = [_rows_of(v) if is_foreign_sparse(v) else as_array(v) for v in values]
         kinds = set(map(type, values))
     if isinstance(target, Dense):
         return _dense(values, kinds, target)
@@ -108,7 +126,7 @@ def _refuse_rounded(joined: Array, dtype: np.dtype[Any]) -> None:
 
 
 def _sequence(values: list[Any], kinds: set[type], target: Sequence) -> Nested:
-    if not kinds <= {list, tuple, range, np.ndarray}:
+    if not kinds <= {list, tuple, range, np.ndarray, SparseRow}:
         raise _wrong_kind(values[0])
     try:
         offsets = offsets_of(np.fromiter(map(len, values), np.int64, len(values)))
@@ -121,6 +139,83 @@ def _sequence(values: list[Any], kinds: set[type], target: Sequence) -> Nested:
     items = list(chain.from_iterable(values))
     # One sequence alone may be taken apart item by item, as `build` does with rows.
     return Nested("sequence", offsets, (build if len(values) == 1 else _build)(items, target.item))
+
+
+def _sparse(values: list[Any], target: SparseType) -> Compound:
+    rows, types = list(map(_sparse_row, values)), target.parts
+    if target.value is None:
+        return Compound(target, {"indices": _build(rows, types["indices"])})
+    try:
+        ids = [[id for id, _ in row] for row in rows]
+    except (TypeError, ValueError):
+        raise Invalid(
+            0, f"{_wrong_kind(values[0]).found}, where {target!r} takes (id, value) pairs"
+        ) from None
+    numbers = [[value for _, value in row] for row in rows]
+    parts = {"indices": _build(ids, types["indices"]), "values": _build(numbers, types["values"])}
+    return Compound(target, parts)
+
+
+def _sparse_row(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return value
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if is_foreign_sparse(value) and is_one_row(value):
+        return _rows_of(value)[0]
+    return sorted(value) if isinstance(value, set | frozenset) else as_array(value)
+
+
+def _rows_of(matrix: Any) -> Any:
+    if (rows := from_foreign(matrix)) is None:
+        raise _wrong_kind(matrix)
+    return rows.to_list()
+
+
+def _graphs(values: list[Any], target: GraphType) -> Compound:
+    graphs = [sample_of(value)["graph"] if is_pyg(value) else value for value in values]
+    if not all(isinstance(graph, Graph) for graph in graphs):
+        raise _wrong_kind(values[0])
+    nodes, edges = [graph.num_nodes for graph in graphs], [graph.edges for graph in graphs]
+    parts = {"num_nodes": _build(nodes, Dense(np.dtype(np.int64)))}
+    try:
+        parts["edges"] = _rows(edges, Dense(np.dtype(np.int64), (2,)))
+    except Misfit as misfit:
+        raise Invalid(
+            0,
+            f"edges with {misfit.found}, not (source, target) pairs of node ids; an edge_index "
+            "must be transposed",
+        ) from None
+    for what, kinds, features, counts in (
+        ("node", target.node_feat, [graph.node_feat for graph in graphs], nodes),
+        ("edge", target.edge_feat, [graph.edge_feat for graph in graphs], list(map(len, edges))),
+    ):
+        for given, count in zip(features, counts, strict=True):
+            if count and given.keys() != kinds.keys():
+                raise _other_features(what, given, kinds)
+        for name, kind in kinds.items():
+            try:
+                parts[f"{what}_{name}"] = _rows([given.get(name, ()) for given in features], kind)
+            except Misfit as misfit:
+                raise Misfit(0, f"{misfit.found} in the {what} feature {name!r}") from None
+    return Compound(target, parts)
+
+
+def _rows(arrays: list[Any], kind: Dense) -> Nested:
+    """A sequence for each array. One with no row fits whatever its type."""
+    arrays = [a if type(a) is np.ndarray else np.asarray(as_array(a)) for a in arrays]
+    if not all(array.ndim for array in arrays):
+        raise Misfit(0, "a single value")
+    filled = [array for array in arrays if len(array)]
+    items: Any = _build(filled, Sequence(kind))
+    return Nested("sequence", offsets_of(list(map(len, arrays))), items.items)
+
+
+def _other_features(what: str, given: Mapping[str, Any], kinds: Mapping[str, Dense]) -> Misfit:
+    if lacking := [name for name in kinds if name not in given]:
+        return Invalid(0, f"no {what} feature {lacking[0]!r}; all graphs need the same features")
+    extra = next(name for name in given if name not in kinds)
+    return Misfit(0, f"the {what} feature {extra!r}")
 
 
 def _wrong_kind(value: Any) -> Misfit:

@@ -6,31 +6,31 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydata_feed.columns.column import Column, Nested, as_buffer, type_of
-from raydata_feed.columns.types import DENSE_KINDS, Array, Binary, Dense, FieldType, Sequence, Text
-
-
-class Misfit(Exception):
-    """Row `row` of a column does not fit. Whoever knows the field's name turns it into an error."""
-
-    def __init__(self, row: int, found: str) -> None:
-        super().__init__(row, found)
-        self.row, self.found = row, found
-
-    def within(self, offsets: Array) -> "Misfit":
-        """The same fault, counted in the sequences that hold the items."""
-        return type(self)(int(np.searchsorted(offsets, self.row, "right")) - 1, self.found)
-
-
-class Null(Misfit):
-    """The misfit is a missing value."""
+from raydata_feed.columns.column import Column, Compound, Nested, as_buffer, type_of
+from raydata_feed.columns.compound import check
+from raydata_feed.columns.misfit import Misfit
+from raydata_feed.columns.types import (
+    DENSE_KINDS,
+    Array,
+    Binary,
+    CompoundType,
+    Dense,
+    FieldType,
+    Sequence,
+    SparseType,
+    Text,
+    innermost,
+)
 
 
 def cast(column: Column, target: FieldType) -> Column:
-    if type_of(column) == target:
+    """Sparse rows and graphs are checked too, whatever type they claim."""
+    if type_of(column) == target and not isinstance(innermost(target), CompoundType):
         return column
     if not len(column):
         return empty(target)
+    if isinstance(target, CompoundType):
+        return _to_compound(column, target)
     if isinstance(target, Dense):
         return _to_dense(column, target)
     if isinstance(target, Sequence):
@@ -53,6 +53,8 @@ def cast(column: Column, target: FieldType) -> Column:
 def empty(target: FieldType) -> Column:
     if isinstance(target, Dense):
         return np.zeros((0, *target.shape), target.dtype)
+    if isinstance(target, CompoundType):
+        return Compound(target, {name: empty(kind) for name, kind in target.parts.items()})
     offsets = np.zeros(1, np.int64)
     if isinstance(target, Sequence):
         return Nested("sequence", offsets, empty(target.item))
@@ -74,12 +76,33 @@ def checked_text(column: Nested) -> Nested:
     return column
 
 
+def _to_compound(column: Column, target: CompoundType) -> Compound:
+    if isinstance(target, SparseType) and not isinstance(column, Compound):
+        column = _as_sparse(column, target)
+    is_alike = isinstance(column, Compound) and column.parts.keys() == target.parts.keys()
+    if not isinstance(column, Compound) or not is_alike:
+        raise Misfit(0, f"a value of type {type_of(column)!r}")
+    check(Compound(target, column.parts))
+    return Compound(target, {n: cast(column.parts[n], kind) for n, kind in target.parts.items()})
+
+
+def _as_sparse(column: Column, target: SparseType) -> Compound:
+    """Of sequences of ids, or of pairs."""
+    if target.value is None:
+        return Compound(target, {"indices": cast(column, target.parts["indices"])})
+    number = innermost(type_of(column))
+    dtype = number.dtype if isinstance(number, Dense) else target.value.dtype
+    pairs: Any = cast(column, Sequence(Dense(dtype, (2,))))
+    ids, values = (Nested("sequence", pairs.offsets, part.copy()) for part in pairs.items.T)
+    return Compound(target, {"indices": cast(ids, target.parts["indices"]), "values": values})
+
+
 def _to_dense(column: Column, target: Dense) -> Array:
     if isinstance(column, np.ndarray):
         if column.shape[1:] != target.shape:
             raise Misfit(0, f"shape {column.shape[1:]}")
         return cast_numbers(column, target.dtype)
-    if column.kind != "sequence" or not target.shape:
+    if not isinstance(column, Nested) or column.kind != "sequence" or not target.shape:
         raise Misfit(0, f"a value of type {type_of(column)!r}")
     lengths = np.diff(column.offsets)
     if (wrong := np.flatnonzero(lengths != target.shape[0])).size:

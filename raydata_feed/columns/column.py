@@ -4,17 +4,17 @@ A column is never written to: it may be a user's own array, or lie in the object
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from collections.abc import Sequence as SequenceOf
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, pairwise
+from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
-from raydata_feed.columns.types import Array, Binary, Dense, FieldType, Sequence, Text
+from raydata_feed.columns.types import Array, Binary, CompoundType, Dense, FieldType, Sequence, Text
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +39,25 @@ class Nested:
         return self.offsets if width == 1 else self.offsets * width
 
 
-Column = Array | Nested
+@dataclass(frozen=True, eq=False)
+class Compound:
+    """Sparse rows or graphs, as the plain columns that `kind.parts` names."""
+
+    kind: CompoundType
+    parts: "Columns"
+
+    def __len__(self) -> int:
+        return len(next(iter(self.parts.values())))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts.values())
+
+    def each(self, change: Callable[["Column"], "Column"]) -> "Compound":
+        return Compound(self.kind, {name: change(part) for name, part in self.parts.items()})
+
+
+Column = Array | Nested | Compound
 Columns = dict[str, Column]
 
 
@@ -50,6 +68,8 @@ def offsets_of(lengths: Any) -> Array:
 
 
 def type_of(column: Column) -> FieldType:
+    if isinstance(column, Compound):
+        return column.kind
     if not isinstance(column, Nested):
         return Dense(column.dtype, column.shape[1:])
     if column.kind == "sequence":
@@ -59,6 +79,8 @@ def type_of(column: Column) -> FieldType:
 
 def cut(column: Column, start: int, stop: int) -> Column:
     """Rows `start` to `stop`, as a view."""
+    if isinstance(column, Compound):
+        return column.each(lambda part: cut(part, start, stop))
     if not isinstance(column, Nested):
         return column[start:stop]
     offsets = column.offsets[start : stop + 1]
@@ -68,13 +90,15 @@ def cut(column: Column, start: int, stop: int) -> Column:
 
 def take(column: Column, rows: Array) -> Column:
     """A copy of the given rows."""
+    if isinstance(column, Compound):
+        return column.each(lambda part: take(part, rows))
     if not isinstance(column, Nested):
         return column.take(rows, axis=0)
     starts = column.offsets[rows]
     lengths = column.offsets[rows + 1] - starts
     offsets = offsets_of(lengths)
     items = column.items
-    if isinstance(items, Nested) or not items.size or not offsets[-1]:
+    if not isinstance(items, np.ndarray) or not items.size or not offsets[-1]:
         inner = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
         return Nested(column.kind, offsets, take(items, inner))
     # As binary values Arrow copies each row whole, four times as fast as its take on lists.
@@ -97,6 +121,9 @@ def concat(columns: SequenceOf[Any]) -> Column:
     first = columns[0]
     if len(columns) == 1:
         return first  # type: ignore[no-any-return]
+    if isinstance(first, Compound):
+        parts = {name: concat([column.parts[name] for column in columns]) for name in first.parts}
+        return Compound(first.kind, parts)
     if not isinstance(first, Nested):
         return np.concatenate(columns)
     offsets = offsets_of(np.concatenate([np.diff(column.offsets) for column in columns]))
@@ -107,7 +134,7 @@ def interleave(parts: Iterable[Column], places: Array) -> Column:
     """Columns of one type, joined, with row i of the join put at `places[i]`."""
     parts = iter(parts)
     first = next(parts)
-    if isinstance(first, Nested) or not first.size:
+    if not isinstance(first, np.ndarray) or not first.size:
         back = np.empty_like(places)
         back[places] = np.arange(len(places))
         return take(concat([first, *parts]), back)
@@ -124,6 +151,8 @@ def interleave(parts: Iterable[Column], places: Array) -> Column:
 
 def byte_bounds(column: Column, rows: Array) -> Array:
     """The bytes of all rows before each of these. Unlike `nbytes`, it adds up over any cuts."""
+    if isinstance(column, Compound):
+        return sum((byte_bounds(part, rows) for part in column.parts.values()), 0 * rows)
     if isinstance(column, Nested):
         inner: Array = byte_bounds(column.items, column.offsets[rows]) + 8 * rows
         return inner
@@ -134,6 +163,8 @@ def byte_bounds(column: Column, rows: Array) -> Array:
 def checksums(column: Column) -> list[int]:
     from zlib_ng import zlib_ng
 
+    if isinstance(column, Compound):
+        return [checksum for part in column.parts.values() for checksum in checksums(part)]
     if isinstance(column, Nested):
         return checksums(column.offsets) + checksums(column.items)
     return [zlib_ng.crc32(as_buffer(column))]
@@ -141,17 +172,3 @@ def checksums(column: Column) -> list[int]:
 
 def as_buffer(array: Array) -> Any:
     return pa.py_buffer(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
-
-
-def values_of(column: Column) -> Any:
-    """The rows as a user's function sees them: an indexable of values that share nothing."""
-    if not isinstance(column, Nested):
-        return column.copy()
-    bounds = pairwise(column.offsets.tolist())
-    if column.kind == "sequence":
-        items = values_of(column.items)
-        return [items[start:stop] for start, stop in bounds]
-    data = memoryview(column.items)  # type: ignore[arg-type]
-    if column.kind == "text":
-        return [str(data[start:stop], "utf-8") for start, stop in bounds]
-    return [bytes(data[start:stop]) for start, stop in bounds]

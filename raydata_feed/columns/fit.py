@@ -9,21 +9,28 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed.arguments import require_fields
+from raydata_feed.columns.arrays import as_array, is_foreign_sparse
 from raydata_feed.columns.arrow import field_type, from_arrow, leaves
 from raydata_feed.columns.build import build
-from raydata_feed.columns.cast import Misfit, Null, cast
-from raydata_feed.columns.column import Column, Columns, Nested, cut, type_of, values_of
-from raydata_feed.columns.infer import NoType, as_array, guess, infer, widen
+from raydata_feed.columns.cast import cast
+from raydata_feed.columns.column import Column, Columns, Compound, Nested, cut, type_of
+from raydata_feed.columns.compound import graph_column, sparse_column
+from raydata_feed.columns.graph_batch import GraphBatch
+from raydata_feed.columns.infer import NoType, guess, infer, widen
+from raydata_feed.columns.misfit import Invalid, Misfit, Null
 from raydata_feed.columns.ragged import Ragged
+from raydata_feed.columns.sparse import Sparse, from_foreign
 from raydata_feed.columns.types import (
     DENSE_KINDS,
     Dense,
     FieldType,
     Schema,
     Sequence,
+    SparseType,
     Text,
     declared_schema,
 )
+from raydata_feed.columns.values import values_of
 from raydata_feed.errors import ArgumentTypeError, SchemaError
 
 Sample = dict[str, Any]
@@ -114,6 +121,12 @@ def _as_column(name: str, values: Any, holder: str) -> Any:
         for level in reversed(values.offsets):
             column = Nested("sequence", as_array(level).astype(np.int64), column)
         return column
+    if is_foreign_sparse(values) and values.ndim == 2:
+        values = from_foreign(values)
+    if isinstance(values, Sparse):
+        return sparse_column(values, f"field {name!r} of {holder}")
+    if isinstance(values, GraphBatch):
+        return graph_column(values, f"field {name!r} of {holder}")
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
         return values.tolist()
     values = as_array(values)
@@ -139,7 +152,7 @@ def schema_of_columns(columns: Mapping[str, Any], declared: Declared, holder: st
         elif kind is None:
             kind = (
                 type_of(values)
-                if isinstance(values, np.ndarray | Nested)
+                if isinstance(values, np.ndarray | Nested | Compound)
                 else field_type(values.type)
             )
         if kind is None:
@@ -168,11 +181,17 @@ def _fit(name: str, values: Any, kind: FieldType, declared: Declared, row: NameR
             values = _from_file(values, kind, fill)
         return build(values, kind, fill) if isinstance(values, list) else cast(values, kind)
     except Null as null:
-        example = {Text: '""', Sequence: "[]"}.get(type(kind), "0") if fill is None else "..."
+        example = (
+            {Text: '""', Sequence: "[]", SparseType: "[]"}.get(type(kind), "0")
+            if fill is None
+            else "..."
+        )
         raise SchemaError(
             f"field {name!r} has a null in {row(null.row)}; give the source a value to put there, "
             f"such as fill_null={{{_quoted(name)}: {example}}}"
         ) from None
+    except Invalid as fault:
+        raise SchemaError(f"field {name!r} in {row(fault.row)} has {fault.found}") from None
     except Misfit as misfit:
         value = _value_at(values, misfit.row)
         try:
@@ -201,7 +220,7 @@ def _from_file(array: Any, kind: FieldType, fill: Any) -> Any:
 
 
 def _value_at(values: Any, row: int) -> Any:
-    if isinstance(values, np.ndarray | Nested):
+    if isinstance(values, np.ndarray | Nested | Compound):
         return values_of(cut(values, row, row + 1))[0]
     return values[row] if isinstance(values, list) else None
 

@@ -6,7 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from raydata_feed.columns.types import DENSE_KINDS, Binary, Dense, FieldType, Sequence, Text
+from raydata_feed.columns.arrays import as_array, is_foreign_sparse, is_pyg
+from raydata_feed.columns.graph import Graph
+from raydata_feed.columns.pyg import sample_of
+from raydata_feed.columns.sparse import SparseRow, from_foreign
+from raydata_feed.columns.types import (
+    DENSE_KINDS,
+    Binary,
+    Dense,
+    FieldType,
+    GraphType,
+    Sequence,
+    SparseType,
+    Text,
+)
 
 PROBE_ROWS = 32
 """A type is taken from this many rows."""
@@ -25,18 +38,15 @@ class _List:
     item: "Guess"
 
 
-Guess = Dense | Text | Binary | _List | None
+@dataclass(frozen=True)
+class _Graph:
+    """The features of nodes and of edges: None until a graph has had some nodes or edges."""
+
+    node_feat: dict[str, Dense] | None
+    edge_feat: dict[str, Dense] | None
 
 
-def as_array(value: Any) -> Any:
-    """An array for a tensor, an image or whatever offers one; other values as they are."""
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        # NumPy has no bfloat16, and float32 holds each of its values.
-        return (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy()
-    if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
-        return np.asarray(value)
-    return value
+Guess = Dense | Text | Binary | SparseType | _List | _Graph | None
 
 
 def guess(value: Any) -> Guess:
@@ -46,8 +56,20 @@ def guess(value: Any) -> Guess:
         return Text()
     if isinstance(value, bytes | bytearray | memoryview):
         return Binary()
+    if isinstance(value, SparseRow):
+        return value.kind
     if isinstance(value, list | tuple | range):
-        return _List(reduce(merge, map(guess, value), None))
+        if isinstance(item := reduce(merge, map(guess, value), None), _Graph):
+            raise NoType("a list of graphs, which no field type holds")
+        return _List(item)
+    if isinstance(value, Graph) or is_pyg(value):
+        graph = value if isinstance(value, Graph) else sample_of(value)["graph"]
+        return _Graph(
+            _features(graph.node_feat, graph.num_nodes), _features(graph.edge_feat, graph.num_edges)
+        )
+    if is_foreign_sparse(value) and (rows := from_foreign(value)) is not None:
+        kind = SparseType(rows.dim, Dense(rows.values.dtype))
+        return kind if is_one_row(value) else _List(kind)
     array = np.asarray(value) if isinstance(value, int | float | complex) else as_array(value)
     if not isinstance(array, np.ndarray) or (array.dtype.kind in "OV" and not array.ndim):
         raise NoType(f"a value of type {type(value).__name__}, which no field type holds")
@@ -58,11 +80,53 @@ def guess(value: Any) -> Guess:
     return Dense(array.dtype.newbyteorder("="), array.shape)
 
 
+def is_one_row(matrix: Any) -> bool:
+    """SciPy keeps one row as a matrix. Torch has vectors, so its matrices are sequences."""
+    return bool(matrix.ndim == 1 or (hasattr(matrix, "tocoo") and matrix.shape[0] == 1))
+
+
+def _features(features: dict[str, Any], rows: int) -> dict[str, Dense] | None:
+    arrays = {name: np.asarray(as_array(values)) for name, values in features.items()}
+    if not rows:  # np.array([]) says nothing of its items.
+        arrays = {n: a for n, a in arrays.items() if a.ndim != 1 or a.dtype != np.float64}
+    for name, array in arrays.items():
+        if array.dtype.kind not in DENSE_KINDS:
+            raise NoType(f"a graph whose feature {name!r} is not an array of numbers")
+    kinds = {name: Dense(a.dtype.newbyteorder("="), a.shape[1:]) for name, a in arrays.items()}
+    return kinds if rows or kinds else None
+
+
+def _merged_features(
+    one: dict[str, Dense] | None, other: dict[str, Dense] | None
+) -> dict[str, Dense] | None:
+    """All features of either, so that the fault is then found in the graph that lacks one."""
+    if one is None or other is None:
+        return other if one is None else one
+    features = {**other, **one}
+    for name in one.keys() & other.keys():
+        wider = merge(one[name], other[name]) if one[name].shape == other[name].shape else None
+        features[name] = wider if isinstance(wider, Dense) else one[name]
+    return features
+
+
 def merge(one: Guess, other: Guess) -> Guess:
     """The narrowest type that holds both."""
     if one is None or other is None or one == other:
         return one or other
-    if isinstance(one, Dense) and isinstance(other, Dense) and one.shape == other.shape:
+    if isinstance(one, _Graph) and isinstance(other, _Graph):
+        return _Graph(
+            _merged_features(one.node_feat, other.node_feat),
+            _merged_features(one.edge_feat, other.edge_feat),
+        )
+    if isinstance(one, SparseType) and one.value and isinstance(other, SparseType):
+        if one.dim == other.dim and other.value:
+            value: Any = merge(one.value, other.value)
+            return SparseType(one.dim, value)
+    elif isinstance(one, SparseType) and isinstance(other, _List):
+        return one  # A function has rebuilt some rows as plain lists.
+    elif isinstance(other, SparseType) and isinstance(one, _List):
+        return other
+    elif isinstance(one, Dense) and isinstance(other, Dense) and one.shape == other.shape:
         try:
             wider = np.promote_types(one.dtype, other.dtype)
             # NumPy's answer for int64 and uint64 is a float, which would round both.
@@ -82,6 +146,8 @@ def _as_list(kind: Guess) -> _List | None:
 
 
 def is_open(kind: Guess) -> bool:
+    if isinstance(kind, _Graph):
+        return kind.node_feat is None or kind.edge_feat is None
     return is_open(kind.item) if isinstance(kind, _List) else kind is None
 
 
@@ -89,6 +155,8 @@ def settle(kind: Guess) -> FieldType:
     """What no value has shown is int64; a later value that does not fit names the declaration."""
     if isinstance(kind, _List):
         return Sequence(settle(kind.item))
+    if isinstance(kind, _Graph):
+        return GraphType.of(kind.node_feat or {}, kind.edge_feat or {})
     return kind or Dense(np.dtype(np.int64))
 
 
@@ -132,4 +200,6 @@ def widen(kind: FieldType, value: Any) -> FieldType | None:
 
 
 def _as_guess(kind: FieldType) -> Guess:
+    if isinstance(kind, GraphType):
+        return _Graph(kind.node_feat, kind.edge_feat)
     return _List(_as_guess(kind.item)) if isinstance(kind, Sequence) else kind

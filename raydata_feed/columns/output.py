@@ -11,9 +11,13 @@ import numpy as np
 from raydata_feed.columns.arrow import to_arrow
 from raydata_feed.columns.batch import Batch
 from raydata_feed.columns.block import Block
-from raydata_feed.columns.column import Column, Nested, cut, take, values_of
+from raydata_feed.columns.column import Column, Compound, Nested, cut, offsets_of, take
+from raydata_feed.columns.compound import features_of
+from raydata_feed.columns.graph_batch import GraphBatch
 from raydata_feed.columns.ragged import unchecked
-from raydata_feed.columns.types import Array
+from raydata_feed.columns.sparse import unchecked_sparse
+from raydata_feed.columns.types import Array, SparseType
+from raydata_feed.columns.values import values_of
 from raydata_feed.errors import SchemaError
 
 FRAMEWORKS = ("numpy", "torch", "arrow")
@@ -29,6 +33,13 @@ class Stamp(NamedTuple):
     step: int
     global_rows: int
     loss_scale: float
+    global_weight: int
+    weight_scale: float
+
+    @classmethod
+    def alone(cls, start: int, stop: int, epoch: int = 0) -> "Stamp":
+        """Of rows that are no step of a loader."""
+        return cls(start, stop, epoch, 0, stop - start, 1.0, stop - start, 1.0)
 
 
 def batch_cutter(block: Block, framework: str, kind: type = Batch) -> Callable[[Stamp], Any]:
@@ -39,7 +50,16 @@ def batch_cutter(block: Block, framework: str, kind: type = Batch) -> Callable[[
 
     def cut_batch(stamp: Stamp) -> Any:
         batch = new(kind)
-        start, stop, batch.epoch, batch.step, batch.global_rows, batch.loss_scale = stamp
+        (
+            start,
+            stop,
+            batch.epoch,
+            batch.step,
+            batch.global_rows,
+            batch.loss_scale,
+            batch.global_weight,
+            batch.weight_scale,
+        ) = stamp
         for name, cut_column in cuts:
             batch[name] = cut_column(start, stop)
         batch.row_ids = cut_ids(start, stop)
@@ -51,6 +71,10 @@ def batch_cutter(block: Block, framework: str, kind: type = Batch) -> Callable[[
 def _cutter(name: str, column: Column, framework: str) -> _Cut:
     if framework == "arrow":
         return lambda start, stop: to_arrow(take(column, np.arange(start, stop)))
+    if isinstance(column, Compound):
+        if isinstance(column.kind, SparseType):
+            return _sparse_cutter(name, column, column.kind.dim, framework)
+        return _graph_cutter(name, column, framework)
     if isinstance(column, Nested):
         if column.kind == "sequence":
             return _sequence_cutter(name, column, framework)
@@ -82,7 +106,10 @@ def _sequence_cutter(name: str, column: Column, framework: str) -> _Cut:
     if framework == "torch":
         from torch import from_numpy as wrap
 
-        column = column if isinstance(column, Nested) else _for_torch(name, column)
+        if isinstance(column, Compound):
+            column = column.each(lambda part: _items_for_torch(name, part))
+        elif not isinstance(column, Nested):
+            column = _for_torch(name, column)
     cut_values = _cutter(name, column, "numpy")
 
     def cut_sequences(start: int, stop: int) -> Any:
@@ -94,3 +121,56 @@ def _sequence_cutter(name: str, column: Column, framework: str) -> _Cut:
         return unchecked(cut_values(start, stop), offsets, wrap)
 
     return cut_sequences
+
+
+def _items_for_torch(name: str, part: Any) -> Nested:
+    return Nested(part.kind, part.offsets, _for_torch(name, part.items))
+
+
+def _wrapper(framework: str) -> Callable[[Array], Any]:
+    if framework == "numpy":
+        return lambda array: array
+    from torch import from_numpy
+
+    return from_numpy
+
+
+def _sparse_cutter(name: str, column: Compound, dim: int, framework: str) -> _Cut:
+    parts: Any = column.parts
+    wrap, offsets = _wrapper(framework), parts["indices"].offsets
+    cut_ids, *cut_values = (_cutter(name, part.items, framework) for part in parts.values())
+
+    def cut_rows(start: int, stop: int) -> Any:
+        indptr = offsets[start : stop + 1]
+        start, stop = indptr.item(0), indptr.item(-1)
+        values = cut_values[0](start, stop) if cut_values else None
+        return unchecked_sparse(wrap(indptr - start), cut_ids(start, stop), values, dim)
+
+    return cut_rows
+
+
+def _graph_cutter(name: str, column: Compound, framework: str) -> _Cut:
+    parts: Any = column.parts
+    wrap, nodes, edge_offsets = _wrapper(framework), parts["num_nodes"], parts["edges"].offsets
+    node_offsets, ends = offsets_of(nodes), parts["edges"].items.reshape(-1)
+    ends_of_each, numbers = 2 * np.diff(edge_offsets), np.arange(len(nodes))
+    of_nodes, of_edges = (
+        [(key, _cutter(name, part.items, framework)) for key, part in features_of(column, what)]
+        for what in ("node", "edge")
+    )
+
+    def cut_graphs(start: int, stop: int) -> GraphBatch:
+        first_node, last_node = node_offsets.item(start), node_offsets.item(stop)
+        first_edge, last_edge = edge_offsets.item(start), edge_offsets.item(stop)
+        shifts = node_offsets[start : stop + 1] - first_node
+        edges = shifts[:-1].repeat(ends_of_each[start:stop])
+        edges += ends[2 * first_edge : 2 * last_edge]
+        graphs = GraphBatch.__new__(GraphBatch)
+        graphs.edges, graphs.node_offsets = wrap(edges.reshape(-1, 2)), wrap(shifts)
+        graphs.edge_offsets = wrap(edge_offsets[start : stop + 1] - first_edge)
+        graphs.node_graph = wrap(numbers[: stop - start].repeat(nodes[start:stop]))
+        graphs.node_feat = {key: cut_rows(first_node, last_node) for key, cut_rows in of_nodes}
+        graphs.edge_feat = {key: cut_rows(first_edge, last_edge) for key, cut_rows in of_edges}
+        return graphs
+
+    return cut_graphs

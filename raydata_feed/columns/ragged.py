@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from raydata_feed.arguments import one_of, whole_number
-from raydata_feed.columns.cast import Misfit, cast_numbers
-from raydata_feed.columns.infer import as_array
+from raydata_feed.columns.arrays import as_array
+from raydata_feed.columns.cast import cast_numbers
+from raydata_feed.columns.misfit import Misfit
+from raydata_feed.columns.sparse import Sparse, map_sparse
 from raydata_feed.columns.types import Array
 from raydata_feed.errors import ArgumentError, ArgumentTypeError
 
@@ -18,8 +20,9 @@ _TABLED_WIDTH = 1024
 class Ragged:
     """Sequences of varying length, joined.
 
-    `values` holds all items in order: an array, a tensor, or a list of strings. `offsets` has an
-    array for each level, outermost first; each starts at 0 and counts the items of the next.
+    `values` holds all items in order: an array, a tensor, a `Sparse` or a list of strings.
+    `offsets` has an array for each level, outermost first; each starts at 0 and counts the items of
+    the next.
     """
 
     __slots__ = ("_host_offsets", "_offsets", "_values", "_wrap")
@@ -79,7 +82,7 @@ class Ragged:
     def _wrapped(self) -> "Ragged":
         """Arrays become tensors on first use: most loops only pad, which NumPy does faster."""
         if wrap := self._wrap:
-            self._values = self._values if isinstance(self._values, list) else wrap(self._values)
+            self._values = _moved(self._values, wrap)
             self._offsets, self._wrap = list(map(wrap, self._offsets)), None
         return self
 
@@ -112,7 +115,9 @@ class Ragged:
 
     def to_list(self) -> list[Any]:
         """Nested Python lists."""
-        rows: list[Any] = self.values if isinstance(self.values, list) else self.values.tolist()
+        rows: list[Any] = self.values
+        if not isinstance(rows, list):
+            rows = rows.to_list() if isinstance(rows, Sparse) else rows.tolist()
         for level in reversed(self.offsets):
             rows = [rows[start:stop] for start, stop in pairwise(level.tolist())]
         return rows
@@ -133,6 +138,11 @@ class Ragged:
         values, wrap = self._values, self._wrap
         if isinstance(values, list):
             raise ArgumentTypeError("sequences of strings cannot be padded; use to_list()")
+        if isinstance(values, Sparse):
+            raise ArgumentTypeError(
+                "sequences of sparse rows cannot be padded as they are; use "
+                "rf.Ragged(x.values.to_dense(), x.offsets).pad()"
+            )
         if multiple != 1 or side != "right":
             whole_number("multiple", multiple, 1)
             one_of("side", side, ("right", "left"))
@@ -158,12 +168,17 @@ def unchecked(values: Any, offsets: list[Any], wrap: Any = None) -> Ragged:
 
 def map_arrays(ragged: Ragged, move: Any) -> Ragged:
     """`ragged` with `move` applied to each of its tensors."""
-    values = ragged.values if isinstance(ragged.values, list) else move(ragged.values)
-    moved = unchecked(values, list(map(move, ragged.offsets)))
+    moved = unchecked(_moved(ragged.values, move), list(map(move, ragged.offsets)))
     if not getattr(moved.offsets[0], "is_cpu", True):
         # With these `pad` need not wait for the device to learn the lengths.
         moved._host_offsets = ragged._host_offsets or list(map(as_array, ragged.offsets))
     return moved
+
+
+def _moved(values: Any, move: Any) -> Any:
+    if isinstance(values, Sparse):
+        return map_sparse(values, move)
+    return values if isinstance(values, list) else move(values)
 
 
 def _mask(levels: list[Array], multiple: int, length: int | None, left: bool) -> Array:

@@ -7,7 +7,11 @@ from typing import Any
 import numpy as np
 
 from raydata_feed.arguments import require_fields
+from raydata_feed.columns.arrays import is_foreign_sparse, is_pyg
 from raydata_feed.columns.fit import Sample
+from raydata_feed.columns.graph import Graph
+from raydata_feed.columns.pyg import sample_of
+from raydata_feed.columns.sparse import SparseRow
 from raydata_feed.errors import SchemaError
 
 _FIXED = {bool, int, float, str, bytes, type(None)}
@@ -16,6 +20,8 @@ _NUMBERS = (bool, int, float)
 
 def as_sample(item: Any, names: tuple[str, ...] | None, maker: str) -> Sample:
     """A dict that shares no array or list with `item`, which its maker may keep or reuse."""
+    if is_pyg(item) and (names is None or len(names) > 1):
+        item = sample_of(item)
     if type(item) is dict or isinstance(item, Mapping):
         if names is None:
             return {name: detached(value) for name, value in item.items()}
@@ -49,9 +55,11 @@ def detached(value: Any) -> Any:
         return {name: detached(item) for name, item in value.items()}
     if isinstance(value, tuple) and (kind is tuple or hasattr(value, "_make")):
         return getattr(value, "_make", tuple)(map(detached, value))
+    if isinstance(value, Graph | SparseRow):
+        return value.copy()
     if hasattr(kind, "clone"):
         return value.clone()
-    is_buffer = kind is bytearray or hasattr(kind, "__array_interface__")
+    is_buffer = kind is bytearray or hasattr(kind, "__array_interface__") or hasattr(kind, "tocoo")
     return value.copy() if is_buffer and hasattr(kind, "copy") else value
 
 
@@ -66,6 +74,10 @@ def size_of(value: Any) -> int:
         return 8 + (8 * len(value) if is_flat else sum(map(size_of, value)))
     if isinstance(value, dict):
         return sum(map(size_of, value.values()))
+    if isinstance(value, Graph):
+        return 8 + size_of([value.edges, value.node_feat, value.edge_feat])
+    if is_foreign_sparse(value):
+        return 8 + 12 * int(value.nnz if hasattr(value, "nnz") else value._nnz())
     if (nbytes := getattr(value, "nbytes", None)) is not None:
         return int(nbytes)
     try:

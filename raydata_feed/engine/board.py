@@ -1,6 +1,7 @@
 """`Board`: the jobs that wait for a worker, and the results that consumers can share."""
 
 import bisect
+import itertools
 import weakref
 from collections import Counter
 from collections.abc import Hashable, Mapping
@@ -25,6 +26,7 @@ class Board:
         """The rows that `on_error="skip"` dropped, by epoch."""
         self.first_skip = ""
         self.warnings: list[str] = []
+        self.new_consumer = itertools.count().__next__
         self._waiting: list[Job] = []
         self._running: set[Job] = set()
         self._shared: weakref.WeakValueDictionary[Hashable, Job] = weakref.WeakValueDictionary()

@@ -3,6 +3,7 @@
 import numpy as np
 
 from raydata_feed.columns.column import offsets_of
+from raydata_feed.engine.composed import Composed
 from raydata_feed.engine.recipe import Recipe
 from raydata_feed.errors import ArgumentError
 from raydata_feed.plan.permutation import Ints
@@ -31,10 +32,13 @@ class ChunkPlan:
         return cut_windows(self.nbytes, self._shuffle, epoch)
 
 
-def position_of(recipe: Recipe, epoch: int, step: int) -> Position:
-    """Where a step starts, for a feed that knows its number of rows."""
-    assert recipe.batching is not None
-    row = step * recipe.batching.size
+def can_seek(recipe: Recipe) -> bool:
+    """Whether the position of any row can be computed."""
+    return recipe.num_rows is not None and all(map(can_seek, recipe.parts))
+
+
+def position_of(recipe: Recipe, epoch: int, row: int, step: int = 0) -> Position:
+    """Of that row of the epoch, in a feed that knows its number of rows."""
     if not isinstance(recipe.source, Chunked):
         return Position(epoch, step, 0, row)
     plan = ChunkPlan(recipe)
@@ -56,6 +60,13 @@ def needs_spilling(recipe: Recipe) -> bool:
 def check_shuffle(recipe: Recipe) -> str | None:
     """A warning if the windows mix badly, and an error if they cannot give a full shuffle."""
     shuffle, source = recipe.shuffle, recipe.source
+    if isinstance(source, Composed):
+        if spilling := next(filter(needs_spilling, source.parts), None):
+            raise ArgumentError(
+                f"{source.word} cannot follow shuffle(full=True) of {spilling.source}, which may "
+                f"not fit one window; write the shuffled rows first, and {source.word} those"
+            )
+        return "; ".join(filter(None, map(check_shuffle, source.parts))) or None
     if shuffle is None or not isinstance(source, Chunked | Streamed):
         return None
     if needs_spilling(recipe):

@@ -1,15 +1,19 @@
 """From a recipe to a program: which steps run in which task."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from raydata_feed.engine.composed import Composed
 from raydata_feed.engine.consulting import Consulting, ConsultStep
+from raydata_feed.engine.context import Context, Facts, Memory
 from raydata_feed.engine.operations import Grouping, Operation, RowChain, Selecting
 from raydata_feed.engine.recipe import Recipe
+from raydata_feed.sources.arrays import Arrays
 from raydata_feed.sources.protocol import Streamed
 from raydata_feed.steps.cache import Cache
 from raydata_feed.steps.protocol import GroupStep, RowStep, Step
+from raydata_feed.steps.scale import Scale
 from raydata_feed.steps.select import Select
 from raydata_feed.usercode import UserCode
 
@@ -21,11 +25,15 @@ class Stage:
     """Work that comes before the batches are cut, since it decides counts or groups rows."""
 
     operations: tuple[Operation, ...]
+    scale: Scale | None = None
+    """Weighs the rows that come out."""
+    peeks: bool = False
+    """Whether it only weighs rows where they lie in the source's arrays, and makes no block."""
 
     @property
     def consulting(self) -> Consulting | None:
         """Such an operation starts a stage, whose rows can then be gathered again to conclude."""
-        first = self.operations[0]
+        first = next(iter(self.operations), None)
         return first if isinstance(first, Consulting) else None
 
 
@@ -51,6 +59,13 @@ class Program:
     """Whether stages report the size of each row."""
     framework: str = "numpy"
     collate: UserCode | None = None
+    parts: tuple["Program", ...] = ()
+    """Of the feeds behind a composed source."""
+    salt: tuple[int, ...] = ()
+    """Keeps its draws apart from those of the other programs of a composed source."""
+
+    def context(self, memory: Memory, facts: Facts, epoch: int) -> Context:
+        return Context(self.recipe.source, self.seed, memory, facts, epoch, self.salt)
 
     @property
     def operations(self) -> tuple[Operation, ...]:
@@ -62,13 +77,16 @@ class Program:
 
     @property
     def consult_steps(self) -> list[ConsultStep]:
-        return [step for step in self.recipe.steps if isinstance(step, ConsultStep)]
+        """Those of its parts too."""
+        steps = (step for recipe in self.recipe.family() for step in recipe.steps)
+        return [step for step in steps if isinstance(step, ConsultStep)]
 
     @property
     def needs_probe(self) -> bool:
         recipe = self.recipe
         rewritten = any(step.rewrites for step in recipe.steps)
-        return recipe.source.schema is None or rewritten or bool(recipe.limits)
+        is_open = recipe.source.schema is None or rewritten or bool(recipe.limits)
+        return is_open or any(part.needs_probe for part in self.parts)
 
 
 def compile_recipe(
@@ -77,6 +95,7 @@ def compile_recipe(
     collate: UserCode | None = None,
     ends_loose: bool = False,
     all_staged: bool = False,
+    salt: tuple[int, ...] = (),
 ) -> Program:
     """With `ends_loose`, the last samples are not made into columns: only their ids matter.
 
@@ -85,6 +104,10 @@ def compile_recipe(
     marks = [number for number, step in enumerate(recipe.steps) if isinstance(step, Cache)]
     steps = [step for step in recipe.steps if not isinstance(step, Cache)]
     loaded = marks[-1] - len(marks) + 1 if marks else 0
+    source, scale = recipe.source, recipe.scale
+    peeks = isinstance(source, Arrays) and all(isinstance(step, Select) for step in recipe.steps)
+    peeks = peeks and scale is not None and scale.field is not None
+    all_staged = all_staged or (scale is not None and not peeks)
     early = [n + 1 for n, step in enumerate(steps) if all_staged or _is_early(step)]
     staged = max([loaded, *early])
     loose = _loose_points(recipe, steps, ends_loose)
@@ -95,18 +118,32 @@ def compile_recipe(
 
     consulting = [n for n in range(loaded, staged) if isinstance(steps[n], ConsultStep)]
     bounds = pairwise(sorted({loaded, *consulting, staged}))
+    stages = [Stage(operations(range(*stage), span)) for stage in bounds]
+    if scale or (all_staged and recipe.parts):
+        stages[-1:] = [replace((stages or [Stage(())])[-1], scale=scale, peeks=peeks)]
+    parts, seed = [], recipe.shuffle.seed if recipe.shuffle else 0
+    if isinstance(source, Composed):
+        parts = [
+            compile_recipe(
+                replace(part, scale=source.scale), salt=salt + (n,) * source.repeats_rows
+            )
+            for n, part in enumerate(source.parts)
+        ]
+        seed, salt = parts[0].seed, (*salt, -1 - source.depth)
     return Program(
         recipe=recipe,
         loose_source=loose[0],
         cached=bool(marks),
         load=operations(range(loaded), load_span),
-        stages=tuple(Stage(operations(range(*stage), span)) for stage in bounds),
+        stages=tuple(stages),
         assemble=operations(range(staged, len(steps)), span),
         span=span,
         load_span=load_span,
-        seed=recipe.shuffle.seed if recipe.shuffle else 0,
+        seed=seed,
         framework=framework,
         collate=collate,
+        parts=tuple(parts),
+        salt=salt,
     )
 
 

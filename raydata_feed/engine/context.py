@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 from typing import Any
 
-from raydata_feed.columns.types import Schema
+from raydata_feed.columns.types import Array, Schema
 from raydata_feed.plan.keys import Use, key_of
 from raydata_feed.plan.selection import NO_STOP
 from raydata_feed.sources.protocol import Source
@@ -36,6 +36,8 @@ class Facts:
     stop: int = NO_STOP
     """The row id at which the feed's `take` ends."""
     surveys: dict[int, Survey] = field(default_factory=dict)
+    parts: tuple["Facts", ...] = ()
+    """Of the feeds behind a composed source."""
 
 
 @dataclass
@@ -49,6 +51,10 @@ class Memory:
     open_shards: OrderedDict[Any, Any] = field(default_factory=OrderedDict)
     first_item: bytes | None = None
     """A digest of what a stream yielded first, to notice one that does not start afresh."""
+    parts: dict[int, "Memory"] = field(default_factory=dict)
+
+    def part(self, number: int) -> "Memory":
+        return self.parts.setdefault(number, Memory(self.links))
 
 
 @dataclass
@@ -58,6 +64,7 @@ class Context:
     memory: Memory
     facts: Facts
     epoch: int
+    salt: tuple[int, ...] = ()
     skipped: list[str] = field(default_factory=list)
     """A line for each row that `on_error="skip"` dropped."""
     warning: str = ""
@@ -71,7 +78,12 @@ class Context:
         self.warning = self.warning or text
 
     def key(self, place: int, seed: int | None = None, *more: int) -> int:
-        return key_of(Use.CODE, self.seed if seed is None else seed, self.epoch, place, *more)
+        seed = self.seed if seed is None else seed
+        return key_of(Use.CODE, seed, self.epoch, place, *more, *self.salt)
+
+    def drawn_by(self, ids: Array, places: Array) -> Array:
+        """What keys each row's draws."""
+        return places if self.source.repeats_rows else ids
 
     def draws(self, site: Any, eager: bool) -> Draws:
         return self.memory.draws.setdefault(site, Draws(eager))

@@ -1,19 +1,28 @@
 """What the cutters of one consumer share: its position, and the scheduler's common state."""
 
-from collections.abc import Generator, Hashable
+from collections import deque
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from raydata_feed.engine.board import Board
 from raydata_feed.engine.compiler import Program
-from raydata_feed.engine.context import Facts
+from raydata_feed.engine.context import Facts, Survey
 from raydata_feed.engine.flow import Ahead, Pace, wait_for
 from raydata_feed.engine.jobs import Job
 from raydata_feed.engine.tasks import Probe
+from raydata_feed.errors import StateError
 from raydata_feed.plan.batches import Share
-from raydata_feed.plan.permutation import Permutation
-from raydata_feed.plan.position import Position
+from raydata_feed.plan.permutation import Ints, Permutation
+from raydata_feed.plan.position import Bookmark, Position
+from raydata_feed.plan.runs import Run, places_after
+from raydata_feed.plan.windows import Shuffle
 
 _MOST_BLOCK_ROWS = 2**18
+_AFTER_ALL_WINDOWS = 2**63
+
+Marks = Sequence[Sequence[Any]]
+"""Some positions without their epochs and steps: a sequence for each other field."""
 
 
 @dataclass
@@ -22,17 +31,32 @@ class Common:
     board: Board
     budget: int
     """The bytes that each stage may have under way for each consumer."""
+    start_branch: Callable[["Cursor"], None]
+    """Gives a cursor the chain of cutters that ends with its program's last stage."""
+    path: tuple[int, ...] = ()
+    """The numbers of the parts that lead to this program from the scheduler's."""
     stop: int | None = None
     """The end of the feed's `take`, once the probe or saved state has told."""
     facts: Facts | None = None
     cache_order: Permutation | None = None
     """The order in which `cache()` stores the rows of a shuffled indexed source."""
     paces: dict[Hashable, Pace] = field(default_factory=dict)
+    parts: dict[int, "Common"] = field(default_factory=dict)
+
+    def part(self, number: int) -> "Common":
+        assert self.facts is not None
+        program, path = self.program.parts[number], (*self.path, number)
+        facts = self.facts.parts[number] if self.facts.parts else Facts()
+        fresh = Common(program, self.board, self.budget, self.start_branch, path, facts=facts)
+        return self.parts.setdefault(number, fresh)
 
 
 @dataclass(eq=False)
 class Cursor:
-    """One consumer's way through the epochs, from `start` on."""
+    """One consumer's way through the epochs, from `start` on.
+
+    A composed source reads each of its parts through a branch, which is a cursor too.
+    """
 
     common: Common
     number: int
@@ -44,8 +68,14 @@ class Cursor:
     """No work is started on a later one."""
     rereads: bool = True
     """Whether it may read another epoch, so that keeping blocks can pay."""
+    first_pass: int | None = None
+    """For a branch of a mix, whose later epochs repeat the feed within one of the mix."""
+    priority: tuple[int, ...] = ()
+    """A branch's jobs count to the consumer's epoch, and yield to the consumer's own."""
     closed: bool = False
     chain: list[Ahead] = field(default_factory=list)
+    branches: list["Cursor"] = field(default_factory=list)
+    _bookmarks: dict[int, deque[Bookmark | None]] = field(default_factory=dict)
 
     @property
     def program(self) -> Program:
@@ -56,8 +86,25 @@ class Cursor:
         assert self.common.facts is not None
         return self.common.facts
 
+    @property
+    def span(self) -> int:
+        """The places that its stages work on together, where no rank shares them."""
+        liked = max((survey.span for survey in self.surveys()), default=1)
+        return -(-liked // self.program.span) * self.program.span
+
+    def surveys(self) -> list[Survey]:
+        slots = (stage.consulting.slot for stage in self.program.stages if stage.consulting)
+        return [self.facts.surveys[slot] for slot in slots if slot in self.facts.surveys]
+
     def post(self, job: Job, key: Hashable = None, keep: bool = False) -> Job:
+        path = self.common.path
+        job.path, job.priority = path, (*self.priority, *job.priority)
+        job.affinity = None if job.affinity is None else (path, job.affinity)
+        key = None if key is None else (path, key)
         return self.common.board.post(job, self.number, key, keep and self.rereads)
+
+    def find(self, key: Hashable) -> Job | None:
+        return self.common.board.find((self.common.path, key))
 
     def pace(self, key: Hashable, first_rows: int, most_rows: int = _MOST_BLOCK_ROWS) -> Pace:
         pool = self.common.board.readers
@@ -74,3 +121,67 @@ class Cursor:
             yield from wait_for([job])
             common.facts = job.summary.found
         common.stop = self.facts.stop
+
+    def is_repeat(self, epoch: int) -> bool:
+        return self.first_pass is not None and epoch > self.first_pass
+
+    def row_order(self, epoch: int, window: int, rows: int) -> Permutation | None:
+        """A feed that a mix repeats gets a fresh order within its windows, even with no shuffle."""
+        shuffle = self.program.recipe.shuffle or (Shuffle(0) if self.is_repeat(epoch) else None)
+        return shuffle.row_order(epoch, window, rows) if shuffle else None
+
+    def open_branch(
+        self, part: int, epoch: int, start: Position, first_pass: int | None
+    ) -> "Cursor":
+        """For this cursor's `epoch`."""
+        number, priority = (
+            self.common.board.new_consumer(),
+            self.priority or (epoch, _AFTER_ALL_WINDOWS),
+        )
+        branch = Cursor(self.common.part(part), number, start, Share(), 0, start.epoch)
+        branch.rereads = self.rereads or first_pass is not None
+        branch.first_pass, branch.priority = first_pass, priority
+        self.common.start_branch(branch)
+        self.branches.append(branch)
+        return branch
+
+    def close_branches(self) -> None:
+        while self.branches:
+            self.branches.pop().close()
+
+    def close(self) -> None:
+        self.close_branches()
+        self.chain.clear()
+        self.common.board.withdraw(self.number)
+
+    def queues(self) -> Iterator[Ahead]:
+        """Later cutters first: what they take makes room in the earlier ones."""
+        yield from reversed(self.chain)
+        for branch in self.branches:
+            yield from branch.queues()
+
+    def first_bookmark(self, start: Position, parts: int) -> Bookmark | None:
+        if start.bookmark and len(start.bookmark.parts) != parts:
+            raise StateError(f"the state's bookmark is not for the {parts} feed(s) that need one")
+        self._bookmarks[start.epoch] = deque([start.bookmark])
+        return start.bookmark
+
+    def mark(self, epoch: int, bookmark: Bookmark) -> None:
+        self._bookmarks[epoch].append(bookmark)
+
+    def marks_after(self, runs: Sequence[Run], counts: Ints) -> Marks:
+        """Where reading goes on after each of these rising counts of one epoch's rows.
+
+        Calls must follow the rows' order, since earlier bookmarks are let go.
+        """
+        windows, places = (part.tolist() for part in places_after(runs, counts))
+        epoch = runs[0].window.epoch
+        if (trail := self._bookmarks.get(epoch)) is None:
+            return windows, places
+        self._bookmarks = {later: kept for later, kept in self._bookmarks.items() if later >= epoch}
+        bookmarks, span = [], self.span
+        for window, place in zip(windows, places, strict=True):
+            while len(trail) > 1 and trail[1] and trail[1].place <= place - place % span:
+                trail.popleft()
+            bookmarks.append(None if window else trail[0])
+        return windows, places, [0] * len(places), bookmarks

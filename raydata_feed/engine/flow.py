@@ -21,6 +21,7 @@ _GROWTH = 8
 @dataclass(frozen=True)
 class EpochEnd:
     epoch: int
+    steps: int = 0
 
 
 class Failed(Exception):
@@ -54,8 +55,12 @@ def wait_for(jobs: Iterable[Job]) -> Generator[None, None, None]:
 class Ahead:
     """Keeps as many pieces under way as the pools like and `budget` bytes allow, and always one."""
 
-    def __init__(self, cutter: Cutter, pools: Sequence[Pool], budget: int) -> None:
+    def __init__(
+        self, cutter: Cutter, pools: Sequence[Pool], budget: int, on_demand: bool = False
+    ) -> None:
+        """A cutter that starts no work runs `on_demand`, or it would only hold blocks longer."""
         self._cutter, self._pools, self._budget = cutter, pools, budget
+        self.on_demand = on_demand
         self._queue: deque[Pending | EpochEnd | Failed] = deque()
 
     @property

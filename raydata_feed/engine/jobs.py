@@ -26,6 +26,8 @@ class Job:
     """The bytes to count for it until it is done."""
     affinity: Hashable = None
     """Jobs with equal values go to one worker, which keeps something that helps the next."""
+    path: tuple[int, ...] = ()
+    """To the part of the program that the task belongs to."""
     on_done: Callable[[Summary], None] | None = None
     consumers: set[int] = field(default_factory=set)
     number: int = field(default_factory=itertools.count().__next__)
@@ -107,7 +109,9 @@ class InlinePool:
         outcome: Outcome
         assert not isinstance(job.task, Errand)
         try:
-            job.handle, outcome = self._worker.run(job.task, [given.handle for given in job.inputs])
+            job.handle, outcome = self._worker.run(
+                job.task, [given.handle for given in job.inputs], job.path
+            )
         except BaseException as error:
             outcome = error
         self._finished.append((job, outcome))
@@ -122,3 +126,4 @@ class InlinePool:
     def close(self) -> None:
         self._worker.memory.open_shards.clear()
         self._worker.memory.instances.clear()
+        self._worker.memory.parts.clear()

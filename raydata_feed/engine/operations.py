@@ -59,7 +59,7 @@ class RowChain:
         return self.steps[-1][1].declared
 
     def apply(self, block: Block, places: Array, context: Context) -> Rows:
-        samples, kept = self.make(block, context)
+        samples, kept = self.make(block, places, context)
         ids = block.ids[kept]
         if self.typed:
             block = typed_block(samples, ids, self.slot, self.declared, str(self), context)
@@ -69,13 +69,15 @@ class RowChain:
             block = block.take(kept)
         return block, places[kept]
 
-    def make(self, block: Block, context: Context) -> tuple[list[Sample], Array]:
+    def make(self, block: Block, places: Array, context: Context) -> tuple[list[Sample], Array]:
         """The samples that come out, and which of the block's rows they are."""
         calls = [
             (
                 step,
                 step.bind(context.function(step.code, place)),
-                keys_of(context.key(place, step.seed), block.ids).tolist(),
+                keys_of(
+                    context.key(place, step.seed), context.drawn_by(block.ids, places)
+                ).tolist(),
             )
             for place, step in self.steps
         ]
@@ -138,17 +140,15 @@ class Grouping:
         self, block: Block, places: Array, context: Context
     ) -> Iterator[tuple[dict[str, Any], Array]]:
         fn = context.function(self.step.code, self.place)
-        cut_batch = batch_cutter(block, "numpy")
+        cut_batch, drawn_by = batch_cutter(block, "numpy"), context.drawn_by(block.ids, places)
         span_starts = np.flatnonzero(np.diff(places // self.span, prepend=-1)).tolist()
         for span_start, span_stop in pairwise([*span_starts, len(block)]):
             for start in range(span_start, span_stop, self.step.rows):
                 ids = block.ids[start : min(start + self.step.rows, span_stop)]
 
                 def work(seed: Seed, start: int = start, ids: Array = ids) -> Any:
-                    batch = cut_batch(
-                        Stamp(start, start + len(ids), context.epoch, 0, len(ids), 1.0)
-                    )
-                    seed(context.key(self.place, self.step.seed, ids[0]))
+                    batch = cut_batch(Stamp.alone(start, start + len(ids), context.epoch))
+                    seed(context.key(self.place, self.step.seed, drawn_by[start]))
                     return fn(batch)
 
                 try:

@@ -11,10 +11,11 @@ from raydata_feed.columns.fit import Declared, Sample, schema_of_columns, schema
 from raydata_feed.columns.infer import PROBE_LIMIT, PROBE_ROWS, Evidence
 from raydata_feed.columns.types import Array, Schema
 from raydata_feed.engine.compiler import Program, compile_recipe
+from raydata_feed.engine.composed import Composed
 from raydata_feed.engine.consulting import Consulting
 from raydata_feed.engine.context import SOURCE, Context, Facts, Memory
 from raydata_feed.engine.operations import Grouping, Operation, RowChain, Rows, Selecting, apply_all
-from raydata_feed.engine.recipe import Limit
+from raydata_feed.engine.recipe import Limit, Recipe
 from raydata_feed.engine.shards import Chunk, ChunkRule, ShardReader, chunk_block
 from raydata_feed.plan.selection import INDEX_BITS, NO_STOP, Selection
 from raydata_feed.sources.protocol import Chunked, Indexed, Streamed
@@ -24,14 +25,25 @@ _MOST_AT_ONCE = 1024
 
 def find_facts(program: Program, memory: Memory, stop: int | None = None) -> tuple[Facts, Context]:
     """And the context that the steps ran in. `stop` is the end of the `take`, if state has it."""
+    probe = _probe_of(program, memory, stop)
+    return probe.facts, probe.context
+
+
+def _probe_of(program: Program, memory: Memory, stop: int | None = None) -> "_Probe":
     if stop is None:
         stop = NO_STOP
         for limit in program.recipe.limits:
             stop = min(stop, _find_stop(program, limit, memory, stop))
-    recipe = program.recipe
-    rows = recipe.unsplit or recipe.selection.before(stop)
-    probe = _Probe(program, memory, rows)
-    return replace(probe.facts, stop=stop), probe.context
+    probe = _Probe(program, memory, program.recipe.unsplit or program.recipe.selection.before(stop))
+    probe.facts.stop = stop
+    return probe
+
+
+def plain_schema(recipe: Recipe) -> Schema | None:
+    """The schema, if no code must run to tell it."""
+    if recipe.source.schema and not any(step.rewrites for step in recipe.steps):
+        return final_schema(compile_recipe(recipe), Facts())
+    return None
 
 
 def final_schema(program: Program, facts: Facts, stages: int | None = None) -> Schema:
@@ -51,8 +63,8 @@ def _find_stop(whole: Program, limit: Limit, memory: Memory, stop: int) -> int:
     if not limit.rows:
         return 0
     steps = whole.recipe.steps[: limit.steps]
-    recipe = replace(whole.recipe, steps=steps, selection=limit.selection, limits=())
-    program = replace(compile_recipe(recipe, ends_loose=True), seed=whole.seed)
+    recipe = replace(whole.recipe, steps=steps, selection=limit.selection, limits=(), scale=None)
+    program = replace(compile_recipe(recipe, ends_loose=True), seed=whole.seed, salt=whole.salt)
     left = limit.rows
     probe = _Probe(program, memory, limit.selection.before(stop))
     for block, _ in probe.scan(program.operations):
@@ -67,10 +79,15 @@ class _Probe:
         self.facts = Facts()
         self._program, self._source = program, program.recipe.source
         self._selection = selection
-        self.context = Context(self._source, program.seed, memory, self.facts, epoch=0)
+        self.context = program.context(memory, self.facts, epoch=0)
         source = self._source
         if isinstance(source, Streamed) and source.schema is None and not program.loose_source:
             self.facts.schemas[SOURCE] = self._stream_schema(source)
+        self._parts = [_probe_of(part, memory.part(n)) for n, part in enumerate(program.parts)]
+        if isinstance(source, Composed):
+            self.facts.parts = tuple(part.facts for part in self._parts)
+            schemas = list(map(final_schema, program.parts, self.facts.parts))
+            self.facts.schemas[SOURCE] = source.schema_of(schemas)
         operations = program.operations
         for number, operation in enumerate(operations):
             if isinstance(operation, Grouping) or (
@@ -80,6 +97,11 @@ class _Probe:
                 self.facts.schemas[operation.slot] = self._step_schema(operation, rows)
             elif isinstance(operation, Consulting):
                 self._survey(operation, self.scan(operations[:number]))
+        for part in self._parts:
+            self.context.warn(part.context.warning)
+            self.context.counts += part.context.counts
+        if (scale := program.recipe.scale) and program.recipe.batching:
+            scale.require_in(final_schema(program, self.facts))
 
     def scan(self, operations: tuple[Operation, ...]) -> Iterator[Rows]:
         """The selected rows after `operations`, a few at first. Blocks may be empty."""
@@ -103,6 +125,10 @@ class _Probe:
         elif isinstance(source, Chunked):
             wanted = below(source.chunks.stop_ids) > below(source.chunks.first_ids)
             yield from map(source.read, np.flatnonzero(wanted).tolist())
+        elif isinstance(source, Composed):
+            scans = (part.scan(part._program.operations) for part in self._parts)
+            blocks = [(block for block, _ in scan) for scan in scans]
+            yield from source.first_rows(blocks, self.facts.schemas[SOURCE])
         else:
             for chunk in self._chunks():
                 yield chunk_block(chunk, self._program.loose_source, self.context)
@@ -141,7 +167,7 @@ class _Probe:
         if isinstance(operation, Grouping):
             made = (c for part in rows if len(part[0]) for c, _ in operation.make(*part, context))
             return _first_columns(made, operation.declared, str(operation))
-        parts = ((operation.make(block, context)[0], _cost(block.ids)) for block, _ in rows)
+        parts = ((operation.make(*part, context)[0], _cost(part[0].ids)) for part in rows)
         return _first_samples(parts, operation.declared, str(operation))
 
 

@@ -8,9 +8,12 @@ from functools import partial
 import numpy as np
 
 from raydata_feed.engine.chunks import ChunkPlan, mixing_warning
+from raydata_feed.engine.composed import Composed
 from raydata_feed.engine.consulting import Consulting
 from raydata_feed.engine.cursor import Cursor
+from raydata_feed.engine.cutting import inputs_of
 from raydata_feed.engine.flow import Cutter, EpochEnd, Pending
+from raydata_feed.engine.gather import Gather
 from raydata_feed.engine.jobs import Job
 from raydata_feed.engine.operations import Grouping, drops_rows
 from raydata_feed.engine.staging import widest_span
@@ -18,7 +21,7 @@ from raydata_feed.engine.streaming import stream_windows, whole_window
 from raydata_feed.engine.tasks import Load
 from raydata_feed.plan.permutation import Reordering
 from raydata_feed.plan.position import Position
-from raydata_feed.plan.runs import Run, Window
+from raydata_feed.plan.runs import Run, Window, split_runs
 from raydata_feed.sources.protocol import Chunked, Indexed
 
 _LOAD_BYTES = 16 * 2**20
@@ -35,6 +38,8 @@ def read_epochs(cursor: Cursor) -> Cutter:
     windows: Callable[[Cursor, Position], Cutter] = stream_windows
     if isinstance(source, Indexed):
         windows = _cached_rows if cursor.program.cached else _indexed_rows
+    elif isinstance(source, Composed):
+        windows = partial(_composed_rows, source)
     elif isinstance(source, Chunked):
         plan = ChunkPlan(recipe, cursor.facts.stop)
         if recipe.limits:  # Only now is it known which chunks the `take` leaves.
@@ -51,8 +56,34 @@ def _all_rows(cursor: Cursor, epoch: int) -> Run:
     """An indexed source is one window."""
     recipe = cursor.program.recipe
     rows = int(recipe.selection.before(cursor.facts.stop).count_below(recipe.source.num_rows))
-    order = recipe.shuffle.row_order(epoch, 0, rows) if recipe.shuffle else None
+    order = cursor.row_order(epoch, 0, rows)
     return Run(Window(epoch, 0, rows, 1), range(rows), range(rows), order=order)
+
+
+def _composed_rows(source: Composed, cursor: Cursor, start: Position) -> Cutter:
+    """Runs end with whole spans, since no stage could join them."""
+    span, held = widest_span(cursor), []
+    for run in source.runs(cursor, start):
+        if run is None:
+            yield None
+            continue
+        held.append(run)
+        if (rows := sum(map(len, held)) - (int(run.places[-1]) + 1) % span) > 0:
+            whole, held = split_runs(held, rows)
+            yield Pending((), partial(_joined, cursor, whole), alone=True)
+            del whole
+        del run
+    cursor.close_branches()
+    if held:
+        yield Pending((), partial(_joined, cursor, held), alone=True)
+
+
+def _joined(cursor: Cursor, runs: list[Run]) -> Run:
+    if len(runs) == 1:
+        return runs[0]
+    places = range(runs[0].places[0], runs[-1].places[-1] + 1)
+    maker = Gather.of(cursor.facts, runs)
+    return Run(runs[0].window, places, range(len(places)), inputs_of(runs), maker=maker)
 
 
 def _indexed_rows(cursor: Cursor, start: Position) -> Cutter:
@@ -71,7 +102,7 @@ def _cached_rows(cursor: Cursor, start: Position) -> Cutter:
     program, common, whole = cursor.program, cursor.common, _all_rows(cursor, start.epoch)
     shuffle = program.recipe.shuffle
     row_for_row = not any(isinstance(op, Grouping) or drops_rows(op) for op in program.load)
-    order = shuffle.row_order(start.epoch, 0, len(whole)) if shuffle else None
+    order = cursor.row_order(start.epoch, 0, len(whole))
     consults = any(isinstance(op, Consulting) for op in program.load)
     if shuffle and row_for_row and common.cache_order is None:
         common.cache_order = shuffle.row_order(0, 0, len(whole)) if consults else order

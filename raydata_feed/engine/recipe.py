@@ -1,13 +1,16 @@
 """`Recipe`: all that a feed says, as plain immutable data."""
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from raydata_feed.engine.composed import Composed
 from raydata_feed.plan.batches import Batching
 from raydata_feed.plan.selection import Selection
 from raydata_feed.plan.windows import Shuffle
 from raydata_feed.sources.protocol import Chunked, Source
 from raydata_feed.steps.protocol import Step
+from raydata_feed.steps.scale import Scale
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +32,27 @@ class Recipe:
     """The rows before the first `split`. Types come from these, so that all parts agree."""
     shuffle: Shuffle | None = None
     batching: Batching | None = None
+    scale: Scale | None = None
+    """For batches by weight."""
+
+    def __str__(self) -> str:
+        steps = [str(step) for step in self.steps if str(step) != str(self.source)]
+        steps += [f"take({limit.rows})" for limit in self.limits]
+        steps += [f"shuffle(seed={self.shuffle.seed})"] if self.shuffle else []
+        if batching := self.batching:
+            limit = str(batching.size) if batching.size else f"budget={batching.budget}"
+            steps.append(f"batch({limit}, {self.scale})" if self.scale else f"batch({limit})")
+        return ".".join([str(self.source), *steps])
+
+    @property
+    def parts(self) -> tuple["Recipe", ...]:
+        return self.source.parts if isinstance(self.source, Composed) else ()
+
+    def family(self) -> Iterator["Recipe"]:
+        """Itself, and all that it is composed of."""
+        yield self
+        for part in self.parts:
+            yield from part.family()
 
     @property
     def num_rows(self) -> int | None:
@@ -47,17 +71,21 @@ class Recipe:
 
     def fingerprint(self) -> dict[str, str]:
         """What must be equal for saved state to apply. Each part is kept short."""
-        steps = ", ".join(step.settings() for step in self.steps) or "none"
-        shuffle, batching = self.shuffle, self.batching
-        assert batching is not None
+        assert self.batching is not None
+        batch = self.batching.settings() + (f" {self.scale}" if self.scale else "")
+        return {**self.rows_fingerprint(), "batch": shortened(batch, 120)}
+
+    def rows_fingerprint(self) -> dict[str, str]:
+        steps, shuffle = ", ".join(step.settings() for step in self.steps) or "none", self.shuffle
+        if isinstance(self.source, Composed):
+            return self.source.fingerprint(steps)
         return {
             "data": digest(self.source.identity()),
             "subset, take or split": digest(self.row_set()),
-            "steps": _shortened(steps),
-            "shuffle": _shortened(
+            "steps": shortened(steps),
+            "shuffle": shortened(
                 f"seed={shuffle.seed} window_bytes={shuffle.window_bytes}" if shuffle else "none"
             ),
-            "batch": f"size={batching.size} drop_last={batching.drop_last}",
         }
 
 
@@ -65,6 +93,6 @@ def digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
-def _shortened(text: str) -> str:
+def shortened(text: str, most: int = 200) -> str:
     text = text.encode("ascii", "backslashreplace").decode().replace('"', "'")
-    return text if len(text) <= 200 else f"{text[:180]}... {digest(text)}"
+    return text if len(text) <= most else f"{text[: most - 20]}... {digest(text)}"

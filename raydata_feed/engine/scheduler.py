@@ -1,8 +1,8 @@
 """The scheduler: a plain object that submits every task, and holds only handles and summaries."""
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from raydata_feed.engine.board import Board
 from raydata_feed.engine.compiler import Program
@@ -41,29 +41,18 @@ class Scheduler:
     """
 
     def __init__(self, program: Program, pools: Pools, budget: int = DEFAULT_BUDGET) -> None:
-        recipe = program.recipe
-        reads_ahead = not (recipe.shuffle or isinstance(recipe.source, Indexed))
-        # A stream holds chunks both in its open shards and in its queue.
-        queues = 1 + len(program.stages) + reads_ahead * (1 + isinstance(recipe.source, Streamed))
         self.board = Board(*pools)
-        self.common = Common(program, self.board, budget // queues)
+        start_branch = partial(_start, route=Route(last=None))
+        self.common = Common(program, self.board, budget // _queues(program), start_branch)
         self._cursors: list[Cursor] = []
-        self._numbers = itertools.count()
 
     def open(
         self, start: Position, share: Share, first_step: int = 0, route: Route = TO_STEPS
     ) -> Cursor:
         """To end it, set the cursor's `closed`, which is safe from any thread."""
-        cursor = Cursor(self.common, next(self._numbers), start, share, first_step, start.epoch)
-        chain, budget, readers = cursor.chain, self.common.budget, [self.board.readers]
-        cursor.rereads = route.rereads
-        chain.append(Ahead(route.first(cursor), readers, budget))
-        stages = list(enumerate(self.common.program.stages))
-        for number, stage in stages[route.first_stage : route.stop_stage]:
-            pools = list(self.board.pools.values()) if stage.consulting else readers
-            chain.append(Ahead(cut_stage(cursor, number, chain[-1]), pools, budget))
-        if route.last:
-            chain.append(Ahead(route.last(cursor, chain[-1]), readers, budget))
+        number = self.board.new_consumer()
+        cursor = Cursor(self.common, number, start, share, first_step, start.epoch, route.rereads)
+        _start(cursor, route)
         self._cursors.append(cursor)
         return cursor
 
@@ -80,27 +69,45 @@ class Scheduler:
         self.board.collect()
         for cursor in [cursor for cursor in self._cursors if cursor.closed]:
             self._cursors.remove(cursor)
-            cursor.chain.clear()
-            self.board.withdraw(cursor.number)
+            cursor.close()
 
     def dispatch(self) -> None:
         """Cut as far ahead as the budget allows, and give work to the free workers."""
         for cursor in self._cursors:
-            # Later cutters first: what they take makes room in the earlier ones.
-            for ahead in reversed(cursor.chain):
-                ahead.fill()
+            for ahead in cursor.queues():
+                if not ahead.on_demand:
+                    ahead.fill()
         self.board.dispatch()
 
     @property
     def nbytes(self) -> int:
         """Of the blocks that are made, or being made, ahead of the consumers."""
-        return sum(ahead.nbytes for cursor in self._cursors for ahead in cursor.chain)
+        return sum(ahead.nbytes for cursor in self._cursors for ahead in cursor.queues())
 
     def close(self) -> None:
         for cursor in self._cursors:
-            cursor.chain.clear()
-            self.board.withdraw(cursor.number)
+            cursor.close()
         self._cursors.clear()
         self.board.forget_results()
         for pool in self.board.pools.values():
             pool.close()
+
+
+def _queues(program: Program) -> int:
+    """How many share the budget. A stream holds chunks both in its open shards and in its queue."""
+    recipe = program.recipe
+    reads_ahead = not (recipe.shuffle or recipe.parts or isinstance(recipe.source, Indexed))
+    own = 1 + len(program.stages) + reads_ahead * (1 + isinstance(recipe.source, Streamed))
+    return own + sum(_queues(part) - 1 for part in program.parts)
+
+
+def _start(cursor: Cursor, route: Route) -> None:
+    chain, budget, board = cursor.chain, cursor.common.budget, cursor.common.board
+    is_composed = route.first is read_epochs and bool(cursor.program.parts)
+    chain.append(Ahead(route.first(cursor), [board.readers], budget, on_demand=is_composed))
+    stages = list(enumerate(cursor.program.stages))
+    for number, stage in stages[route.first_stage : route.stop_stage]:
+        pools = list(board.pools.values()) if stage.consulting else [board.readers]
+        chain.append(Ahead(cut_stage(cursor, number, chain[-1]), pools, budget))
+    if route.last:
+        chain.append(Ahead(route.last(cursor, chain[-1]), [board.readers], budget))

@@ -1,5 +1,6 @@
 """The cutter of a stage: runs into the tasks that run its steps."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,12 +11,13 @@ from raydata_feed.engine.compiler import Program
 from raydata_feed.engine.cursor import Cursor
 from raydata_feed.engine.cutting import inputs_of, priority_of
 from raydata_feed.engine.flow import Ahead, Cutter, EpochEnd, Pending, wait_for
+from raydata_feed.engine.gather import Gather
 from raydata_feed.engine.jobs import Job
 from raydata_feed.engine.operations import Grouping, Operation, drops_rows
-from raydata_feed.engine.tasks import Gather, Transform
+from raydata_feed.engine.tasks import Transform
 from raydata_feed.plan.runs import Run
 
-_FIRST_ROWS = 16
+_FIRST_ROWS, _FIRST_PEEKED_ROWS = 16, 2**14
 _MOST_CONSULTED_ROWS = 8192
 """Blocks grow while answers are remembered, and the first that must be asked for is then slow."""
 
@@ -28,7 +30,8 @@ def cut_stage(cursor: Cursor, stage: int, upstream: Ahead) -> Cutter:
     sharer = cursor.share if _can_share(cursor, stage) else None
     is_grouped = any(isinstance(op, Grouping) for op in _operations_from(program, stage))
     limit = [_MOST_CONSULTED_ROWS] if consulting else []
-    pace = cursor.pace((stage, sharer), _FIRST_ROWS, *limit)
+    first_rows = _FIRST_PEEKED_ROWS if program.stages[stage].peeks else _FIRST_ROWS
+    pace = cursor.pace((stage, sharer), first_rows, *limit)
     backlog = Backlog(upstream, start, start.step * batching.size if batching else 0, widest)
     unremembered: list[Job] = []
     yield from backlog.begin()
@@ -43,7 +46,7 @@ def cut_stage(cursor: Cursor, stage: int, upstream: Ahead) -> Cutter:
         key = (stage, sharer, span, *priority_of(run, stage))
         count = run.whole_spans(pace.rows, span)
         # Another consumer may have cut here already; its block serves if it ends within reach.
-        if (known := cursor.common.board.find(key)) and isinstance(known.task, Transform):
+        if (known := cursor.find(key)) and isinstance(known.task, Transform):
             theirs = len(known.task.source.runs[0])
             count, key = (theirs, key) if theirs <= len(run) else (count, None)  # type: ignore[assignment]
         run, wanted = run[:count], None
@@ -65,7 +68,7 @@ def cut_stage(cursor: Cursor, stage: int, upstream: Ahead) -> Cutter:
         job = cursor.post(job, key)
         if consulting and consulting.step.remembers:
             unremembered = [*(earlier for earlier in unremembered if not earlier.done), job]
-        yield Pending((job,), partial(_staged, job))
+        yield Pending((job,), partial(_staged, job, run if program.stages[stage].peeks else None))
 
 
 def _operations_from(program: Program, stage: int) -> list[Operation]:
@@ -80,17 +83,16 @@ def _can_share(cursor: Cursor, stage: int) -> bool:
     program = cursor.program
     return (
         cursor.share.world_size > 1
+        and program.recipe.scale is None
         and not any(map(drops_rows, _operations_from(program, stage)))
-        and (program.recipe.num_rows is not None or bool(program.consult_steps))
+        and (program.recipe.num_rows is not None or any(s.consulting for s in program.stages))
     )
 
 
 def widest_span(cursor: Cursor) -> int:
     """That of the stages that consult. It grows with the ranks that share its rows."""
-    program, surveys = cursor.program, cursor.facts.surveys
-    stages = {n: stage.consulting for n, stage in enumerate(program.stages) if stage.consulting}
-    found = [surveys[op.slot] for op in stages.values() if op.slot in surveys]
-    span = -(-max((survey.span for survey in found), default=1) // program.span) * program.span
+    stages = [number for number, stage in enumerate(cursor.program.stages) if stage.consulting]
+    found, span = cursor.surveys(), cursor.span
     if not found or not _can_share(cursor, min(stages)):
         return span
     if _can_share(cursor, 0):
@@ -105,10 +107,12 @@ def _whole_spans(needed: Array, run: Run, span: int) -> Array:
     return np.isin(spans, spans[needed])
 
 
-def _staged(job: Job) -> Run:
+def _staged(job: Job, peeked: Run | None) -> Run:
     task, summary = job.task, job.summary
+    if peeked is not None:
+        return replace(peeked, sizes=summary.sizes)
     assert isinstance(task, Transform)
     run = task.source.runs[0]
     places = run.places if summary.places is None else summary.places
     index = range(len(places)) if task.wanted is None else np.cumsum(task.wanted) - 1
-    return Run(run.window, places, index, (job,), np.array([0, summary.rows]))
+    return Run(run.window, places, index, (job,), np.array([0, summary.rows]), sizes=summary.sizes)

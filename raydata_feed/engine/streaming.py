@@ -36,12 +36,11 @@ def whole_window(
     order: Permutation | Reordering | None = None,
 ) -> Run:
     """The rows of these finished jobs, in the epoch's order."""
-    shuffle = cursor.program.recipe.shuffle
     jobs = tuple(job for job in jobs if job.summary.rows)
     offsets = offsets_of([job.summary.rows for job in jobs])
     rows = range(offsets[-1])
     window = Window(epoch, number, len(rows), following)
-    shuffled = order or (shuffle.row_order(epoch, number, len(rows)) if shuffle else None)
+    shuffled = order or cursor.row_order(epoch, number, len(rows))
     return Run(window, rows, rows, jobs, offsets, shuffled)
 
 

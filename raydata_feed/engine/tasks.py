@@ -2,33 +2,33 @@
 
 import pickle
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field
+from functools import partial, reduce
 from typing import Any, Protocol
 
 import numpy as np
 
-from raydata_feed.columns.block import Block, by_part, gather, join
-from raydata_feed.columns.column import Nested, offsets_of
+from raydata_feed.columns.block import Block, join
 from raydata_feed.columns.output import Stamp, batch_cutter
 from raydata_feed.columns.samples import detached
 from raydata_feed.columns.types import Array
 from raydata_feed.engine.compiler import Program
 from raydata_feed.engine.context import Context, Facts, Memory
-from raydata_feed.engine.operations import apply_all, blame
+from raydata_feed.engine.gather import Gather
+from raydata_feed.engine.operations import RowChain, apply_all, blame
 from raydata_feed.engine.probe import find_facts
-from raydata_feed.engine.recipe import Recipe
 from raydata_feed.engine.shards import ChunkRule, chunk_block, read_chunk
 from raydata_feed.pickling import dumps
 from raydata_feed.plan.batches import Layout, Share
 from raydata_feed.plan.permutation import Permutation
-from raydata_feed.plan.runs import Run
+from raydata_feed.sources.arrays import Arrays
 from raydata_feed.sources.protocol import Chunked, Indexed
 from raydata_feed.steps.draws import Seed
+from raydata_feed.steps.scale import Scale
 
 _COLLATE = -2
 """The place of `collate`, after the last step."""
+_WEIGHT = -3
 
 
 @dataclass
@@ -43,8 +43,10 @@ class Summary:
     errand_seconds: float = 0.0
     places: Array | None = None
     """Those of the rows that came through, if some did not."""
-    weights: Array | None = None
-    """The bytes of each row, if the program asks for them and they may differ."""
+    row_bytes: Array | None = None
+    """If the program asks for them and they may differ."""
+    sizes: Array | None = None
+    """From a stage with a scale: the rows' weights, above their bytes."""
     stream_bytes: int = 0
     ended: bool = False
     """Whether the shard has no more chunks."""
@@ -85,14 +87,20 @@ class Worker:
     is_remote: bool = False
     memory: Memory = field(default_factory=Memory)
 
-    def run(self, task: Task, inputs: list[Block]) -> tuple[Any, Summary]:
+    def run(
+        self, task: Task, inputs: list[Block], path: tuple[int, ...] = ()
+    ) -> tuple[Any, Summary]:
+        """`path` leads to the part of the program that the task belongs to."""
         start = time.perf_counter()
-        result, summary = task.run(self, inputs)
+        result, summary = task.run(reduce(Worker.part, path, self), inputs)
         summary.seconds = time.perf_counter() - start
         return result, summary
 
     def context(self, facts: Facts, epoch: int) -> Context:
-        return Context(self.program.recipe.source, self.program.seed, self.memory, facts, epoch)
+        return self.program.context(self.memory, facts, epoch)
+
+    def part(self, number: int) -> "Worker":
+        return Worker(self.program.parts[number], self.is_remote, self.memory.part(number))
 
 
 def _summary(block: Block, context: Context, **more: Any) -> Summary:
@@ -167,50 +175,6 @@ def _loaded(block: Block, program: Program, context: Context) -> Block:
     return apply_all(program.load, block, np.arange(len(block)), context)[0]
 
 
-@dataclass(frozen=True)
-class Gather:
-    """The runs that a task takes its rows from. Their blocks are the task's inputs, in order."""
-
-    facts: Facts
-    runs: tuple[Run, ...]
-
-    @classmethod
-    def of(cls, facts: Facts, runs: list[Run]) -> "Gather":
-        return cls(facts, tuple(replace(run, blocks=(None,) * len(run.blocks)) for run in runs))
-
-    @property
-    def epoch(self) -> int:
-        return self.runs[0].window.epoch
-
-    def rows(self, rows: Array, program: Program, inputs: list[Block]) -> Block:
-        takers = list(self._takers(program, inputs))
-        if len(takers) == 1:
-            return takers[0](rows)
-        places, parts = by_part(offsets_of(list(map(len, self.runs))), rows)
-        joined = join([takers[number](part) for number, part in parts])
-        # Only a padding row, which repeats an earlier one, is ever out of order.
-        return joined if (np.diff(places) > 0).all() else joined.take(np.argsort(places))
-
-    def pieces(self, at_once: int, program: Program, inputs: list[Block]) -> Iterator[Block]:
-        """All rows in order, at most `at_once` at a time."""
-        for run, take in zip(self.runs, self._takers(program, inputs), strict=True):
-            for start in range(0, len(run), at_once):
-                yield take(np.arange(start, min(start + at_once, len(run))))
-
-    def _takers(self, program: Program, inputs: list[Block]) -> Iterator[Callable[[Array], Block]]:
-        first = 0
-        for run in self.runs:
-            yield partial(_from_run, run, inputs[first : first + len(run.blocks)], program.recipe)
-            first += len(run.blocks)
-
-
-def _from_run(run: Run, blocks: list[Block], recipe: Recipe, rows: Array) -> Block:
-    if run.offsets is not None:
-        return gather(blocks, run.offsets, run.sources_of(rows))
-    assert isinstance(recipe.source, Indexed)
-    return recipe.source.take(recipe.selection.at(run.sources_of(rows)))
-
-
 @dataclass(frozen=True, eq=False)
 class Transform:
     """Runs a stage on whole spans of one run: on all its rows, or on those in `wanted`."""
@@ -231,8 +195,13 @@ class Transform:
         program, run = worker.program, self.source.runs[0]
         context = worker.context(self.source.facts, self.source.epoch)
         rows = np.arange(len(run)) if self.wanted is None else np.flatnonzero(self.wanted)
-        given = self.source.rows(rows, program, inputs)
-        stage, block, places = program.stages[self.stage], given, run.places_of(rows)
+        stage = program.stages[self.stage]
+        if stage.scale and stage.peeks:
+            return None, _peek(
+                stage.scale, program.recipe.selection.at(run.sources_of(rows)), context
+            )
+        given = self.source.take(rows, worker, inputs)
+        block, places = given, run.places_of(rows)
         operations, context.span = stage.operations, self.span
         if (consulting := stage.consulting) and worker.is_remote and len(given):
             inquiry, *replies = inputs[len(run.blocks) :] or [
@@ -250,10 +219,33 @@ class Transform:
         block, places = apply_all(operations, block, places, context)
         kept = places if len(places) < len(rows) else None
         summary = _summary(block, context, places=kept, input_bytes=given.nbytes)
-        if program.weighs and any(isinstance(c, Nested) for c in block.columns.values()):
-            weights = np.diff(block.byte_bounds())
-            summary.weights = weights.astype(np.min_scalar_type(weights.max(initial=0)))
+        if program.weighs and not all(isinstance(c, np.ndarray) for c in block.columns.values()):
+            nbytes = np.diff(block.byte_bounds())
+            summary.row_bytes = nbytes.astype(np.min_scalar_type(nbytes.max(initial=0)))
+        if stage.scale and len(block):
+            summary.sizes = _weigh(stage.scale, block, places, context)
         return block, summary
+
+
+def _peek(scale: Scale, ids: Array, context: Context) -> Summary:
+    source = context.source
+    assert isinstance(source, Arrays)
+    sizes = scale.sizes(source.columns, ids, lambda row: source.name_row(int(ids[row])))
+    return Summary(len(ids), sizes.nbytes, sizes=sizes)
+
+
+def _weigh(scale: Scale, block: Block, places: Array, context: Context) -> Array:
+    weights = None
+    if scale.code:
+        samples = RowChain(((_WEIGHT, scale),), False, False, _WEIGHT).make(block, places, context)[
+            0
+        ]
+        weights = np.array([sample["weight"] for sample in samples])
+
+    def name_row(row: int) -> str:
+        return context.source.name_row(int(block.ids[row]))
+
+    return scale.sizes(block.columns, np.arange(len(block)), name_row, weights)
 
 
 @dataclass(frozen=True)
@@ -276,6 +268,8 @@ class Assemble:
     first_step: int
     layout: Layout
     share: Share
+    rows: Array | None = None
+    """The consumer's rows in the source, unless the batches follow the source's order."""
 
     def __str__(self) -> str:
         last = self.first_step + len(self.layout.global_rows) - 1
@@ -284,9 +278,10 @@ class Assemble:
     def run(self, worker: Worker, inputs: list[Block]) -> tuple[Any, Summary]:
         program, layout = worker.program, self.layout
         context = worker.context(self.source.facts, self.source.epoch)
-        rows = layout.rows()
-        given = self.source.rows(rows, program, inputs)
-        block = apply_all(program.assemble, given, rows, context)[0]
+        rows = layout.rows() if self.rows is None else self.rows
+        block = given = self.source.take(rows, worker, inputs)
+        if program.assemble:
+            block = apply_all(program.assemble, given, self.source.places_of(rows), context)[0]
         row_ids = block.ids.copy()
         row_ids[layout.offsets[:-1][layout.valid_rows == 0]] = -1
         marked = Block(block.columns, row_ids)
@@ -300,11 +295,21 @@ class Assemble:
 
     def stamps(self) -> list[Stamp]:
         layout = self.layout
-        totals = layout.global_rows[layout.steps]
-        scales = layout.valid_rows * (self.share.world_size * self.share.devices) / totals
-        offsets, epochs = layout.offsets, np.full_like(totals, self.source.epoch)
-        parts = offsets[:-1], offsets[1:], epochs, self.first_step + layout.steps, totals, scales
-        return list(map(Stamp, *(part.tolist() for part in parts)))
+        shares, steps = self.share.world_size * self.share.devices, layout.steps
+        rows, weights, offsets = (
+            layout.global_rows[steps],
+            layout.global_weights[steps],
+            layout.offsets,
+        )
+        where = (
+            offsets[:-1],
+            offsets[1:],
+            np.full_like(rows, self.source.epoch),
+            self.first_step + steps,
+        )
+        by_rows = rows, layout.valid_rows * shares / rows
+        by_weight = weights, layout.weights * shares / np.maximum(weights, 1)
+        return list(map(Stamp, *(part.tolist() for part in (*where, *by_rows, *by_weight))))
 
     def _collate(self, block: Block, ids: Array, worker: Worker, context: Context) -> list[Any]:
         program = worker.program

@@ -1,9 +1,13 @@
 """Columns as the tensors of a record: how our own shards hold rows."""
 
+from typing import Any
+
 import numpy as np
 
-from raydata_feed.columns.cast import Misfit, checked_text
+from raydata_feed.columns.cast import checked_text
 from raydata_feed.columns.column import Column, Columns, Nested
+from raydata_feed.columns.flat import flat_types, flatten, unflatten
+from raydata_feed.columns.misfit import Misfit
 from raydata_feed.columns.types import Dense, FieldType, Schema, Sequence, Text
 from raydata_feed.formats.damage import Bytes, Damage
 from raydata_feed.formats.tensors import CODES, Tensor, parse_record, record_parts
@@ -13,17 +17,24 @@ _X87_BYTES = 10 if np.finfo(np.longdouble).nmant == 63 else None
 
 
 def encode_columns(columns: Columns) -> list[Bytes]:
-    """The parts of a record with a tensor for each column."""
-    return record_parts([_tensor_of(column) for column in columns.values()])
+    """The parts of a record with a tensor for each column, or for each part of one."""
+    return record_parts([_tensor_of(part) for c in columns.values() for part in flatten(c)])
 
 
 def decode_columns(record: memoryview, stored: Schema, wanted: Schema) -> Columns:
     """Views of the record. They may be unaligned, which the copy into a block or batch mends."""
     tensors = parse_record(record)
-    if len(tensors) != len(stored):
-        raise Damage(f"a record has {len(tensors)} tensors for {len(stored)} fields")
-    by_name = dict(zip(stored, tensors, strict=True))
-    return {name: _column_of(name, by_name[name], stored[name]) for name in wanted}
+    kinds = {name: flat_types(kind) for name, kind in stored.items()}
+    if len(tensors) != (count := sum(map(len, kinds.values()))):
+        raise Damage(f"a record has {len(tensors)} tensors, but its fields need {count}")
+    rest, columns = iter(tensors), {}
+    by_name = {name: [(next(rest), kind) for kind in parts] for name, parts in kinds.items()}
+    for name in wanted:
+        try:
+            columns[name] = unflatten(stored[name], (_column_of(name, *p) for p in by_name[name]))
+        except Misfit as misfit:
+            raise Damage(f"field {name!r} has {misfit.found}") from None
+    return columns
 
 
 def _stored_as(dtype: np.dtype) -> tuple[np.dtype, tuple[int, ...]]:
@@ -37,7 +48,7 @@ def _stored_as(dtype: np.dtype) -> tuple[np.dtype, tuple[int, ...]]:
     return np.dtype(np.uint8), (dtype.itemsize,)
 
 
-def _tensor_of(column: Column) -> Tensor:
+def _tensor_of(column: Any) -> Tensor:
     lod = []
     while isinstance(column, Nested):
         lod.append(column.offsets)

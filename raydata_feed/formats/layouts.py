@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from raydata_feed.columns import types
-from raydata_feed.columns.column import Column, Columns, Nested, offsets_of
-from raydata_feed.columns.types import Binary, Dense, FieldType, Schema, Text
+from raydata_feed.columns.column import Column, Columns, Compound, Nested, offsets_of
+from raydata_feed.columns.types import Binary, Dense, FieldType, GraphType, Schema, SparseType, Text
 from raydata_feed.formats.columns import decode_columns
 from raydata_feed.formats.damage import Damage
 from raydata_feed.formats.mxnet import parse_image
@@ -104,6 +104,8 @@ def _image_columns(records: list[memoryview]) -> list[Column]:
 
 def _reshaped(column: Column, kind: FieldType) -> Column:
     """Paddle keeps a label as (rows, 1) and a string as uint8. A cast does the rest."""
+    if isinstance(column, Compound):
+        return column
     if not isinstance(column, Nested):
         if isinstance(kind, Dense) and math.prod(column.shape[1:]) == math.prod(kind.shape):
             return column.reshape(len(column), *kind.shape)
@@ -113,8 +115,10 @@ def _reshaped(column: Column, kind: FieldType) -> Column:
         return column
     if isinstance(kind, types.Sequence):
         return Nested("sequence", column.offsets, _reshaped(items, kind.item))
-    if isinstance(items, Nested):
+    if not isinstance(items, np.ndarray) or isinstance(kind, GraphType):
         return column
+    if isinstance(kind, SparseType):
+        return column if kind.value else _reshaped(column, kind.parts["indices"])
     width = math.prod(items.shape[1:])
     if isinstance(kind, Text | Binary):
         is_bytes = items.dtype == np.uint8 and width == 1

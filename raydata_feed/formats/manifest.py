@@ -10,7 +10,17 @@ from typing import Any
 import numpy as np
 
 from raydata_feed.columns import types
-from raydata_feed.columns.types import Array, Binary, Dense, FieldType, Schema, Sequence, Text
+from raydata_feed.columns.types import (
+    Array,
+    Binary,
+    Dense,
+    FieldType,
+    GraphType,
+    Schema,
+    Sequence,
+    SparseType,
+    Text,
+)
 from raydata_feed.errors import DataError, SchemaError
 from raydata_feed.formats.damage import LARGEST_CHUNK
 from raydata_feed.formats.files import DIALECTS, PADDLE
@@ -228,6 +238,14 @@ def type_to_json(kind: FieldType) -> dict[str, Any]:
         return {"type": "dense", "dtype": kind.dtype.name, "shape": list(kind.shape)}
     if isinstance(kind, Sequence):
         return {"type": "sequence", "item": type_to_json(kind.item)}
+    if isinstance(kind, SparseType):
+        return {"type": "sparse", "dim": kind.dim, "value": kind.value and type_to_json(kind.value)}
+    if isinstance(kind, GraphType):
+        return {
+            "type": "graph",
+            "node_feat": {name: type_to_json(item) for name, item in kind.of_nodes},
+            "edge_feat": {name: type_to_json(item) for name, item in kind.of_edges},
+        }
     return {"type": {Text: "text", Binary: "binary"}[type(kind)]}
 
 
@@ -238,7 +256,16 @@ def type_from_json(entry: Any, levels: int) -> FieldType:
         ) + 1 < MOST_DIMS and re.fullmatch(r"[a-z]{3,}\d*(\[\w+\])?", dtype):
             return types.dense(dtype, shape)
         case {"type": "sequence", "item": item} if levels:
-            return Sequence(type_from_json(item, levels - 1))
+            return types.sequence(type_from_json(item, levels - 1))
+        case {"type": "sparse", "dim": int(dim), "value": None} if levels:
+            return types.sparse(dim)
+        case {"type": "sparse", "dim": int(dim), "value": {"type": "dense", "shape": []}} if levels:
+            value: Any = type_from_json(entry["value"], 0)
+            return types.sparse(dim, value.dtype)
+        case {"type": "graph", "node_feat": dict(nodes), "edge_feat": dict(edges)}:
+            return types.graph(
+                *({n: type_from_json(k, 0) for n, k in each.items()} for each in (nodes, edges))
+            )
         case {"type": "text"}:
             return types.text()
         case {"type": "binary"}:

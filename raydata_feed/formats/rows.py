@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from raydata_feed.columns import types
 from raydata_feed.columns.column import Column, Columns, Nested, as_buffer, offsets_of
+from raydata_feed.columns.flat import flat_types, flatten, unflatten
 from raydata_feed.columns.types import Array, Dense, FieldType, Schema, Text
 from raydata_feed.formats.damage import Damage
 
@@ -22,7 +23,9 @@ _LENGTH, _BYTE = types.dense("int64"), types.dense("uint8")
 def encode_rows(columns: Columns) -> list[bytes]:
     import pyarrow.compute as pc
 
-    parts = [part for column in columns.values() for part in _parts(column)]
+    parts = [
+        part for column in columns.values() for plain in flatten(column) for part in _parts(plain)
+    ]
     if len(parts) > 1:
         parts = [pc.binary_join_element_wise(*parts, pa.scalar(b"", pa.large_binary()))]
     return as_list(parts[0])
@@ -40,7 +43,7 @@ def stretches(data: Array, starts: Array, stops: Array) -> Any:
     return _binary(data, edges).take(np.arange(1, len(edges) - 1, 2))
 
 
-def _parts(column: Column) -> Iterator[Any]:
+def _parts(column: Any) -> Iterator[Any]:
     bounds = np.arange(len(column) + 1)
     while isinstance(column, Nested):
         yield _binary(np.diff(column.offsets), bounds)
@@ -55,8 +58,11 @@ def _binary(items: Array, bounds: Array) -> Any:
 
 
 def decode_rows(rows: Sequence[bytes], schema: Schema) -> Columns:
-    reader = _Reader(rows)
-    return {name: reader.column(kind, np.arange(len(rows) + 1)) for name, kind in schema.items()}
+    reader, bounds = _Reader(rows), np.arange(len(rows) + 1)
+    return {
+        name: unflatten(kind, (reader.column(plain, bounds) for plain in flat_types(kind)))
+        for name, kind in schema.items()
+    }
 
 
 class _Reader:

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from raydata_feed.columns.batch import BatchInfo
+from raydata_feed.columns.graph_batch import GraphBatch, map_graphs
 from raydata_feed.columns.ragged import Ragged, map_arrays
+from raydata_feed.columns.sparse import Sparse, map_sparse
 from raydata_feed.errors import ArgumentError, ResourceError
 from raydata_feed.loading.steps import Step
 
@@ -118,6 +120,10 @@ def map_tensors(value: Any, move: Move) -> Any:
         return move(value)
     if isinstance(value, Ragged):
         return map_arrays(value, move)
+    if isinstance(value, Sparse):
+        return map_sparse(value, move)
+    if isinstance(value, GraphBatch):
+        return map_graphs(value, move)
     if isinstance(value, list | tuple):
         items = [
             item if isinstance(item, str | bytes) else map_tensors(item, move) for item in value
@@ -148,7 +154,7 @@ def _map_attributes(value: Any, move: Move) -> Any:
     if dataclasses.is_dataclass(value):
         names = [field.name for field in dataclasses.fields(value)]
     else:
-        holders = (torch.Tensor, Ragged, list, tuple, dict)
+        holders = (torch.Tensor, Ragged, Sparse, GraphBatch, list, tuple, dict)
         names = [
             n for n, item in getattr(value, "__dict__", {}).items() if isinstance(item, holders)
         ]

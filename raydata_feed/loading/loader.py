@@ -10,6 +10,7 @@ from raydata_feed.arguments import amount, one_of, pool_settings, whole_number
 from raydata_feed.columns.output import FRAMEWORKS
 from raydata_feed.engine.chunks import check_shuffle
 from raydata_feed.engine.compiler import compile_recipe
+from raydata_feed.engine.counting import StepCounter
 from raydata_feed.engine.recipe import Recipe
 from raydata_feed.errors import (
     ArgumentError,
@@ -17,7 +18,6 @@ from raydata_feed.errors import (
     PicklingError,
     ReaderError,
     ResourceError,
-    UnknownLengthError,
 )
 from raydata_feed.loading.ranks import find_rank
 from raydata_feed.loading.reading import Reading
@@ -78,7 +78,7 @@ class Loader:
         share = Share(self.rank, self.world_size, len(device) if by_device else 1, micro_batch_size)
         self._reading = Reading(start, share, framework, by_device, timeout or None)
         self._close = weakref.finalize(self, self._reading.close)
-        self._recipe, self._fingerprint = recipe, recipe.fingerprint()
+        self._counter, self._fingerprint = StepCounter(recipe), recipe.fingerprint()
         self._position = Position()
         self._is_begun = False
         """Whether a `for` has started at, or come through, this position's epoch."""
@@ -109,13 +109,8 @@ class Loader:
         return self._position.step
 
     def __len__(self) -> int:
-        rows, batching = self._recipe.num_rows, self._recipe.batching
-        if rows is None or batching is None:
-            raise UnknownLengthError(
-                "only reading can tell how many steps this feed has, since its source does not "
-                "know its number of rows or a step drops some"
-            )
-        return batching.steps(rows)
+        """The steps of `epoch`. With a budget or `pack`, epochs may differ."""
+        return self._counter.steps(self.epoch)
 
     def __reduce__(self) -> NoReturn:
         raise PicklingError("a loader cannot be pickled; pass on its feed and its state_dict()")

@@ -6,12 +6,15 @@ from typing import Any
 from raydata_feed.errors import StateError
 from raydata_feed.plan.position import PLAN_VERSION, Position
 
-_HINTS = {"data": " (a digest of the files' names and sizes, or of the rows' count and types)"}
+_HINTS = {
+    "data": " (a digest of the files' names and sizes, or of the rows' count and types)",
+    "feed ": " (digests of its data, its set of rows, its steps, its shuffle and its packing)",
+}
 
 
 def save_state(position: Position, fingerprint: dict[str, str], stop: int | None) -> dict[str, Any]:
     """`stop` is where the feed's `take` ends, which spares a resumed run the search for it."""
-    state = {"version": PLAN_VERSION, **position._asdict(), "feed": dict(fingerprint)}
+    state = {"version": PLAN_VERSION, **position.to_json(), "feed": dict(fingerprint)}
     # As text, since it may be too large for readers of JSON that keep numbers as doubles.
     return state if stop is None else {**state, "take": str(stop)}
 
@@ -24,22 +27,23 @@ def load_state(state: Any, fingerprint: dict[str, str]) -> tuple[Position, int |
             f"the state has version {state.get('version')!r}, but this release reads version "
             f"{PLAN_VERSION}; upgrade raydata_feed"
         )
+    theirs = state["feed"]
     differences = [
-        f"{name}{_HINTS.get(name, '')} is {ours} here but was {state['feed'].get(name)}"
-        for name, ours in fingerprint.items()
-        if state["feed"].get(name) != ours
+        f"{name}{_HINTS.get(str(name).rstrip('0123456789'), '')} is "
+        f"{fingerprint.get(name, 'absent')} here but was {theirs.get(name, 'absent')}"
+        for name in {**fingerprint, **theirs}
+        if theirs.get(name) != fingerprint.get(name)
     ]
     if differences:
         raise StateError(
             f"the state is of another feed: {'; '.join(differences)}. To go on with this feed from "
             "the start of an epoch, call set_epoch instead"
         )
-    for name in Position._fields:
-        if type(state.get(name)) is not int or not 0 <= state[name] < 2**63:
-            raise StateError(f"the state's {name} must be a whole number, not {state.get(name)!r}")
+    try:
+        position = Position.from_json(state)
+    except (ValueError, RecursionError) as error:
+        raise StateError(f"the state's {error}") from None
     stop = state.get("take")
     if stop is not None and not (isinstance(stop, str) and stop.isdecimal() and int(stop) < 2**63):
         raise StateError(f"the state's take must be a row id, not {stop!r}")
-    return Position(*(state[name] for name in Position._fields)), None if stop is None else int(
-        stop
-    )
+    return position, None if stop is None else int(stop)

@@ -11,8 +11,20 @@ from raydata_feed.plan.permutation import Ints
 
 @dataclass(frozen=True)
 class Batching:
+    """One of `size` and `budget` is 0."""
+
     size: int
     drop_last: bool = False
+    budget: int = 0
+    bucket: bool = False
+    overshoot: bool = False
+    heavy: str = "raise"
+
+    def settings(self) -> str:
+        limit = f"size={self.size}"
+        if self.budget:
+            limit = f"budget={self.budget} overshoot={self.overshoot} heavy={self.heavy}"
+        return f"{limit} drop_last={self.drop_last}" + " bucket=True" * self.bucket
 
     def steps(self, rows: int) -> int:
         return rows // self.size if self.drop_last else -(-rows // self.size)
@@ -34,6 +46,10 @@ class Layout:
     """For each batch, its first row among all rows of the steps."""
     valid_rows: Ints
     """For each batch. One with none gets a padding row: the first row of its step."""
+    global_weights: Ints
+    """For each step. Without weights, each row weighs 1."""
+    weights: Ints
+    """For each batch."""
 
     @property
     def offsets(self) -> Ints:
@@ -55,10 +71,11 @@ class Share:
     devices: int = 1
     micro_batch_size: int | None = None
 
-    def lay_out(self, sizes: Ints) -> Layout:
+    def lay_out(self, sizes: Ints, weights: Ints | None = None) -> Layout:
+        """With the rows' `weights`, ranks and devices get about equal weight, not equal rows."""
+        totals = None if weights is None else np.append(0, weights.cumsum())
         firsts = np.cumsum(sizes) - sizes
-        starts, counts = _part(sizes, self.world_size, self.rank)
-        largest = -(-sizes // self.world_size)
+        starts, counts, largest = _part(firsts, sizes, totals, self.world_size, self.rank)
         at_once = largest
         if self.micro_batch_size:
             at_once = np.full_like(sizes, self.micro_batch_size * self.devices)
@@ -66,11 +83,19 @@ class Share:
         steps = np.repeat(np.arange(len(sizes)), batches)
         within = np.arange(len(steps)) - (np.cumsum(batches) - batches)[steps]
         micro, device = np.divmod(within, self.devices)
-        skipped = micro * at_once[steps]
-        left = np.clip(counts[steps] - skipped, 0, at_once[steps])
-        inner, valid = _part(left, self.devices, device)
-        starts = firsts[steps] + np.where(valid > 0, starts[steps] + skipped + inner, 0)
-        return Layout(sizes, steps, starts, valid)
+        skipped = np.minimum(micro * at_once[steps], counts[steps])
+        left = np.minimum(counts[steps] - skipped, at_once[steps])
+        # By weight, a device could get more rows than a micro-batch may have.
+        by = None if self.micro_batch_size else totals
+        starts, valid, _ = _part(starts[steps] + skipped, left, by, self.devices, device)
+        starts = np.where(valid > 0, starts, firsts[steps])
+        if totals is None:
+            return Layout(sizes, steps, starts, valid, sizes, valid)
+        whole, own = (
+            totals[firsts + sizes] - totals[firsts],
+            totals[starts + valid] - totals[starts],
+        )
+        return Layout(sizes, steps, starts, valid, whole, own)
 
     def needs(self, batching: Batching, total: int, start: int, stop: int) -> npt.NDArray[np.bool_]:
         """Which of the rows `start` to `stop`, in an epoch of `total`, this consumer gets."""
@@ -81,7 +106,32 @@ class Share:
         return needed[start - first : stop - first]
 
 
-def _part(rows: Ints, parts: int, number: Any) -> tuple[Ints, Ints]:
-    """Where part `number` starts, and its size. The first parts take one more row each."""
-    each, extra = np.divmod(rows, parts)
-    return number * each + np.minimum(number, extra), each + (number < extra)
+def _part(
+    firsts: Ints, rows: Ints, totals: Ints | None, parts: int, number: Any
+) -> tuple[Ints, Ints, Ints]:
+    """Of stretches of rows: where part `number` of each starts, its size, and the largest size."""
+    if totals is None or parts == 1:
+        each, extra = np.divmod(rows, parts)  # The first parts take one more row each.
+        starts = firsts + number * each + np.minimum(number, extra)
+        return starts, each + (number < extra), each + (extra > 0)
+    cuts, stretch = _cuts_by_weight(firsts, rows, totals, parts), np.arange(len(rows))
+    sizes = np.diff(cuts)
+    return firsts + cuts[stretch, number], sizes[stretch, number], sizes.max(axis=1, initial=0)
+
+
+def _cuts_by_weight(firsts: Ints, rows: Ints, totals: Ints, parts: int) -> Ints:
+    """For each stretch, the offsets of its parts: each as near as can be to an equal share.
+
+    No part is empty while another has two rows.
+    """
+    numbers, firsts, rows = np.arange(parts + 1), firsts[:, None], rows[:, None]
+    start, weight = totals[firsts], totals[firsts + rows] - totals[firsts]
+    # In units of 1/parts, so that no rounding depends on where the block starts.
+    scaled, targets = totals * parts, start * parts + weight * numbers
+    above = scaled.searchsorted(targets)
+    cuts = above - (targets - scaled[np.maximum(above - 1, 0)] < scaled[above] - targets) - firsts
+    cuts = np.where(weight > 0, cuts, rows * numbers // parts)
+    spare = np.maximum.accumulate(np.clip(cuts - numbers, 0, np.maximum(rows - parts, 0)), axis=1)
+    cuts = np.minimum(spare + numbers, rows)
+    cuts[:, :1], cuts[:, -1:] = 0, rows
+    return cuts

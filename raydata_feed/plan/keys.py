@@ -22,6 +22,7 @@ class Use(enum.IntEnum):
     CODE = 4
     BUILD = 5
     BUCKETS = 6
+    BATCHES = 7
 
 
 def key_of(*parts: int) -> int:

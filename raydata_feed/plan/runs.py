@@ -1,6 +1,7 @@
 """`Run`: consecutive rows of an epoch, and the recipe for getting them."""
 
 import bisect
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
@@ -24,7 +25,8 @@ class Window:
 class Run:
     """Row i has place `places[i]` in its window, and is row `order[index[i]]` of `blocks` joined.
 
-    With no blocks, the rows are those of a source with random access.
+    With a `maker`, they are the rows that its `take` makes from the blocks. With neither, they are
+    those of a source with random access.
     """
 
     window: Window
@@ -33,12 +35,16 @@ class Run:
     blocks: tuple[Any, ...] = ()
     offsets: Ints | None = None
     order: Permutation | Reordering | None = None
+    maker: Any = None
+    sizes: Ints | None = None
+    """Once they are weighed: the rows' weights, above their bytes."""
 
     def __len__(self) -> int:
         return len(self.places)
 
     def __getitem__(self, rows: slice) -> "Run":
-        return replace(self, places=self.places[rows], index=self.index[rows])
+        sizes = None if self.sizes is None else self.sizes[:, rows]
+        return replace(self, places=self.places[rows], index=self.index[rows], sizes=sizes)
 
     def count_before(self, place: int) -> int:
         return bisect.bisect_left(self.places, place)
@@ -83,6 +89,25 @@ def join_runs(first: Run, second: Run) -> Run:
     return Run(first.window, places, index - sizes[~is_used].sum(), blocks, offsets)
 
 
+def coalesced(runs: Sequence[Run]) -> list[Run]:
+    """With neighbours that were cut from one run of a source with random access joined again."""
+    joined = list(runs[:1])
+    for run in runs[1:]:
+        last, before, after = joined[-1], joined[-1].places, run.places
+        is_plain = run.offsets is None and run.maker is None and run.window == last.window
+        if (
+            is_plain
+            and isinstance(before, range)
+            and isinstance(after, range)
+            and before.stop == after.start
+        ):
+            rows = range(before.start, after.stop)
+            joined[-1] = replace(last, places=rows, index=rows, sizes=None)
+        else:
+            joined.append(run)
+    return joined
+
+
 def split_runs(runs: list[Run], rows: int) -> tuple[list[Run], list[Run]]:
     """The runs that hold the first `rows` rows, and those that hold the rest."""
     head: list[Run] = []
@@ -94,7 +119,7 @@ def split_runs(runs: list[Run], rows: int) -> tuple[list[Run], list[Run]]:
     return head, []
 
 
-def places_after(runs: list[Run], counts: Ints) -> tuple[Ints, Ints]:
+def places_after(runs: Sequence[Run], counts: Ints) -> tuple[Ints, Ints]:
     """The window and place at which reading goes on after each of these rising counts of rows."""
     windows, places, start = np.empty_like(counts), np.empty_like(counts), 0
     for run in runs:

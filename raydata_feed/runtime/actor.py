@@ -37,7 +37,7 @@ class Reader:
 
     @ray.method(num_returns=2)
     def run(
-        self, task: Task, inputs: list[int], kept: list[int], *new: Block
+        self, task: Task, path: tuple[int, ...], inputs: list[int], kept: list[int], *new: Block
     ) -> tuple[Any, Summary | CarriedError]:
         """`inputs` numbers the task's blocks. This actor has those in `kept`; the rest are `new`.
 
@@ -49,7 +49,7 @@ class Reader:
         self._blocks = blocks | dict(zip(missing, new, strict=True))
         try:
             # Returned, not put: the block must outlive this actor.
-            return self._worker.run(task, [self._blocks[number] for number in inputs])
+            return self._worker.run(task, [self._blocks[number] for number in inputs], path)
         except (ResourceError, TeacherError, FeedTimeoutError) as error:
             return None, CarriedError.of(error, "")  # It only passed through this actor.
         except BaseException as error:

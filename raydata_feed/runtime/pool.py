@@ -78,6 +78,7 @@ class ActorPool:
         slot.blocks.update(new)
         job.handle, summary = slot.actor.run.remote(
             job.task,
+            job.path,
             [given.number for given in job.inputs],
             [given.number for given in kept],
             *(given.handle for given in new),

@@ -1,9 +1,12 @@
 """`from_arrays`, and the bare row numbers that `from_items` starts from."""
 
+from itertools import chain
 from typing import Any, Self
 
+import numpy as np
+
 from raydata_feed.columns.block import Block
-from raydata_feed.columns.column import Nested, checksums, cut, is_stretch, take
+from raydata_feed.columns.column import Compound, Nested, checksums, cut, is_stretch, take
 from raydata_feed.columns.fit import Declared, as_columns, fit_columns, schema_of_columns
 from raydata_feed.columns.types import Array, Schema
 from raydata_feed.sources.protocol import Indexed
@@ -16,10 +19,12 @@ class Arrays(Indexed):
         given = as_columns(table, str(self))
         declared.require_in(given, str(self))
         self.schema = schema_of_columns(given, declared, str(self))
-        self._columns = fit_columns(given, self.schema, declared, self.name_row)
-        self.num_rows = self.id_range = len(next(iter(self._columns.values())))
-        for column in self._columns.values():
-            if isinstance(column, Nested) and not isinstance(column.items, Nested):
+        self.columns = fit_columns(given, self.schema, declared, self.name_row)
+        self.num_rows = self.id_range = len(next(iter(self.columns.values())))
+        for column in chain(
+            *(c.parts.values() if isinstance(c, Compound) else [c] for c in self.columns.values())
+        ):
+            if isinstance(column, Nested) and isinstance(column.items, np.ndarray):
                 _ = column.byte_offsets  # Made here it is shared; made in a reader it is private.
         self._identity = self.num_rows, [(n, repr(kind)) for n, kind in self.schema.items()]
 
@@ -28,24 +33,24 @@ class Arrays(Indexed):
 
     @property
     def nbytes(self) -> int:
-        return sum(column.nbytes for column in self._columns.values())
+        return sum(column.nbytes for column in self.columns.values())
 
     def identity(self) -> object:
         return self._identity
 
     def content(self) -> object:
-        return self._identity, list(map(checksums, self._columns.values()))
+        return self._identity, list(map(checksums, self.columns.values()))
 
     def project(self, names: tuple[str, ...]) -> Self:
         narrow = super().project(names)
-        narrow._columns = {name: self._columns[name] for name in names}
+        narrow.columns = {name: self.columns[name] for name in names}
         return narrow
 
     def take(self, ids: Array) -> Block:
         if is_stretch(ids):
             first, stop = int(ids[0]), int(ids[-1]) + 1
-            return Block({n: cut(column, first, stop) for n, column in self._columns.items()}, ids)
-        return Block({name: take(column, ids) for name, column in self._columns.items()}, ids)
+            return Block({n: cut(column, first, stop) for n, column in self.columns.items()}, ids)
+        return Block({name: take(column, ids) for name, column in self.columns.items()}, ids)
 
 
 class RowNumbers(Indexed):

@@ -8,9 +8,10 @@ import numpy as np
 
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.build import build
-from raydata_feed.columns.column import Columns, Nested, cut, offsets_of, take, values_of
+from raydata_feed.columns.column import Columns, Nested, cut, offsets_of, take
 from raydata_feed.columns.fit import Declared, fit_columns, schema_of_columns, wanted_fields
 from raydata_feed.columns.types import Array, Binary, Schema, Text
+from raydata_feed.columns.values import values_of
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, DataError, PathNotFoundError
 from raydata_feed.sources.protocol import Indexed
 from raydata_feed.storage.file import File, each_of, is_remote

@@ -12,7 +12,7 @@ from raydata_feed.columns.arrow import leaves, to_arrow
 from raydata_feed.columns.cast import empty
 from raydata_feed.columns.fit import Declared, declaration, schema_of_columns, wanted_fields
 from raydata_feed.columns.infer import infer, widen
-from raydata_feed.columns.types import Binary, Dense, FieldType, Schema, Sequence
+from raydata_feed.columns.types import Binary, Dense, FieldType, Schema, Sequence, SparseType, dense
 from raydata_feed.errors import SchemaError
 from raydata_feed.sources.text import BadLine
 from raydata_feed.storage.file import File
@@ -172,6 +172,8 @@ def _fits(value: Any, kind: Any) -> bool:
 
 def _parsed_as(declared: FieldType, seen: Any) -> Any:
     """The JSON type that holds the declared one, so that the cast can name what does not fit."""
+    if isinstance(declared, SparseType):
+        declared = Sequence(dense("float64", 2)) if declared.value else declared.parts["indices"]
     if isinstance(declared, Dense) and declared.shape:
         declared = Sequence(Dense(declared.dtype, declared.shape[1:]))
     if isinstance(declared, Sequence):

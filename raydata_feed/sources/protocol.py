@@ -20,6 +20,8 @@ class Source:
     id_range: int | None = None
     """Row ids run from 0 to this. None where an id encodes a chunk or shard and an index."""
     files: Sequence[File] = ()
+    repeats_rows = False
+    """Whether an epoch may hold a row twice. Draws are then keyed by places, not by ids."""
 
     def identity(self) -> object:
         """Plain data that tells this source's rows from others, wherever they are stored."""

@@ -13,11 +13,12 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
+from raydata_feed.arguments import text_encoding
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.column import Columns
 from raydata_feed.columns.fit import Declared, fit_columns
 from raydata_feed.columns.types import Dense, Schema, Sequence
-from raydata_feed.errors import ArgumentError, DataError
+from raydata_feed.errors import DataError
 from raydata_feed.plan.selection import INDEX_BITS
 from raydata_feed.sources.protocol import Chunked, Chunks, Source, Streamed
 from raydata_feed.storage.file import File
@@ -60,16 +61,12 @@ class Format(Protocol):
 
 
 def text_source(files: list[File], form: Format, declared: Declared, encoding: str) -> Source:
-    try:
-        "text".encode(encoding)  # Unlike a look-up, this refuses codecs such as hex.
-        encoding = codecs.lookup(encoding).name.replace("utf-8-sig", "utf-8")
-    except LookupError:
-        raise ArgumentError(f"encoding={encoding!r} is not an encoding") from None
-    plain = encoding == "utf-8" and not any(map(_compression, files))
+    encoding = text_encoding(encoding).replace("utf-8-sig", "utf-8")
+    plain = encoding == "utf-8" and not any(map(compression_of, files))
     return (_Ranges if plain else _Streams)(files, form, declared, encoding)
 
 
-def _compression(file: File) -> str | None:
+def compression_of(file: File) -> str | None:
     return next(
         (codec for end, codec in COMPRESSIONS.items() if file.path.lower().endswith(end)), None
     )
@@ -119,7 +116,7 @@ class _Text(Source):
     def _pieces(self, file: File) -> Iterator[tuple[bytes, bytes]]:
         """The file's header with each of its pieces, as UTF-8. There is at least one."""
         with file.open() as handle:
-            stream = pa.input_stream(handle, compression=_compression(file))
+            stream = pa.input_stream(handle, compression=compression_of(file))
             stream = pa.transcoding_input_stream(stream, self._encoding, "utf-8")
             try:
                 data = stream.read(CHUNK_BYTES)

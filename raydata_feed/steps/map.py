@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.random.bit_generator import ISpawnableSeedSequence
 
+from raydata_feed.columns.arrays import is_pyg
 from raydata_feed.columns.fit import Sample
+from raydata_feed.columns.pyg import sample_of
 from raydata_feed.errors import SchemaError
 from raydata_feed.plan.keys import key_of
 from raydata_feed.steps.protocol import RowCall, RowStep
@@ -23,6 +25,8 @@ class Map(RowStep):
         return call
 
     def _as_dict(self, made: Any) -> Sample:
+        if is_pyg(made):
+            return sample_of(made)
         if not isinstance(made, Mapping):
             raise SchemaError(
                 f"{self} returned {repr(made)[:60]}; it must return the whole new sample as a dict"

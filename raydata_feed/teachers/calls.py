@@ -7,9 +7,10 @@ from itertools import pairwise
 import numpy as np
 
 from raydata_feed.columns.block import Block
-from raydata_feed.columns.column import Nested
+from raydata_feed.columns.column import Compound, Nested
 from raydata_feed.columns.fit import NameRow
 from raydata_feed.columns.types import Array
+from raydata_feed.columns.weights import weights_of
 from raydata_feed.errors import SchemaError
 from raydata_feed.teachers.spec import Spec
 
@@ -51,9 +52,14 @@ def plan_calls(rows: Block, spans: Array, spec: Spec, name_row: NameRow) -> tupl
 
 
 def _tokens(rows: Block) -> tuple[Array, bool]:
-    """Of each row, and whether they are exact: only the model knows those of a text."""
+    """Of each row, and whether they are exact: only the model knows those of a text.
+
+    A graph's tokens are its nodes.
+    """
     nested = [column for column in rows.columns.values() if isinstance(column, Nested)]
-    if lengths := [np.diff(column.offsets) for column in nested if column.kind == "sequence"]:
+    lengths = [np.diff(column.offsets) for column in nested if column.kind == "sequence"]
+    lengths += [weights_of(c) for c in rows.columns.values() if isinstance(c, Compound)]
+    if lengths:
         return np.max(lengths, axis=0), True
     if lengths := [np.diff(column.offsets) for column in nested if column.kind == "text"]:
         return np.sum(lengths, axis=0), False

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from raydata_feed.arguments import require_fields
+from raydata_feed.columns.arrays import as_array
 from raydata_feed.columns.block import Block
-from raydata_feed.columns.cast import Misfit, cast
+from raydata_feed.columns.cast import cast
 from raydata_feed.columns.column import Column, Columns, Nested, offsets_of, type_of
 from raydata_feed.columns.fit import Declared, as_columns, fit_columns, schema_of_columns
-from raydata_feed.columns.infer import as_array
+from raydata_feed.columns.misfit import Misfit
 from raydata_feed.columns.ragged import Ragged, unchecked
 from raydata_feed.columns.types import Array, Dense, FieldType, Schema, Sequence
 from raydata_feed.errors import SchemaError

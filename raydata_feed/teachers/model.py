@@ -53,7 +53,7 @@ class Model:
         cut_batch = batch_cutter(question.rows, spec.framework)
         for start, stop in pairwise(question.calls.tolist()):
             ids = question.rows.ids[start:stop]
-            batch = cut_batch(Stamp(start, stop, 0, 0, len(ids), 1.0))
+            batch = cut_batch(Stamp.alone(start, stop))
             seed_all(key_of(question.key, *ids[:1]))
             try:
                 with _no_gradients():

@@ -8,10 +8,13 @@ import numpy as np
 from raydata_feed.columns import types
 from raydata_feed.columns.batch import Batch
 from raydata_feed.columns.block import Block
-from raydata_feed.columns.cast import Misfit, checked_text
+from raydata_feed.columns.cast import checked_text
 from raydata_feed.columns.column import Column, Nested, offsets_of
+from raydata_feed.columns.graph_batch import GraphBatch
+from raydata_feed.columns.misfit import Misfit
 from raydata_feed.columns.output import Stamp, batch_cutter
 from raydata_feed.columns.ragged import Ragged
+from raydata_feed.columns.sparse import Sparse
 from raydata_feed.columns.types import Array
 from raydata_feed.errors import SchemaError
 from raydata_feed.teachers.spec import Form, Spec
@@ -32,7 +35,7 @@ def answer_slots(
             f"the model raised {error!r}; from slots it gets {list(rows.columns)} (name them with "
             "inputs), and sequences as padded arrays"
         ) from error
-    batch = batch_cutter(knowledge, "numpy")(Stamp(0, len(knowledge), 0, 0, 0, 1.0))
+    batch = batch_cutter(knowledge, "numpy")(Stamp.alone(0, len(knowledge)))
     return [_slot_of(column, name) for name, column in batch.items()]
 
 
@@ -54,6 +57,11 @@ def _rows_of(slots: list[Array], spec: Spec, texts: Collection[str]) -> Block:
 
 
 def _slot_of(column: Any, name: str) -> Array:
+    if isinstance(column.values if isinstance(column, Ragged) else column, Sparse | GraphBatch):
+        raise SchemaError(
+            f"field {name!r} is sparse or a graph, which a slot cannot hold; share the teacher "
+            "with serve, or turn the field into arrays in a map"
+        )
     if isinstance(column, Ragged):
         return column.pad()[0]  # type: ignore[no-any-return]
     if not isinstance(column, list):

@@ -9,10 +9,10 @@ from typing import Any, Self
 import numpy as np
 
 from raydata_feed.arguments import amount, field_names, require_fields, whole_number
+from raydata_feed.columns.arrays import as_array
 from raydata_feed.columns.batch import Batch
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.fit import Declared, as_columns, fit_columns, schema_of_columns
-from raydata_feed.columns.infer import as_array
 from raydata_feed.columns.output import Stamp, batch_cutter
 from raydata_feed.errors import ArgumentError, ArgumentTypeError
 from raydata_feed.runtime.staffing import Staffing
@@ -170,7 +170,7 @@ class Teacher:
         rows = len(next(iter(columns.values())))
         ids = as_array(ids) if ids is not None and len(ids) == rows else np.arange(rows)
         knowledge = self._service.score(Block(columns, ids))
-        return batch_cutter(knowledge, spec.framework)(Stamp(0, rows, 0, 0, rows, 1.0))  # type: ignore[no-any-return]
+        return batch_cutter(knowledge, spec.framework)(Stamp.alone(0, rows))  # type: ignore[no-any-return]
 
     @property
     def version(self) -> str | int:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from raydata_feed.arguments import whole_number
-from raydata_feed.columns.infer import as_array
+from raydata_feed.columns.arrays import as_array
 from raydata_feed.columns.types import Array
 from raydata_feed.errors import ArgumentError, SchemaError
 

@@ -10,10 +10,10 @@ from raydata_feed.columns.types import Array
 from raydata_feed.engine.cursor import Cursor
 from raydata_feed.engine.cutting import inputs_of, priority_of
 from raydata_feed.engine.flow import Ahead, Cutter, EpochEnd, Pending
+from raydata_feed.engine.gather import Gather
 from raydata_feed.engine.jobs import Job
-from raydata_feed.engine.tasks import Gather
 from raydata_feed.plan.position import Position
-from raydata_feed.plan.runs import Run, passed, places_after
+from raydata_feed.plan.runs import Run, passed
 from raydata_feed.sources.protocol import Indexed
 from raydata_feed.writing.receipts import Receipt, Series
 from raydata_feed.writing.tasks import Filler, Write
@@ -46,8 +46,8 @@ class FileCutter:
                 continue
             runs, nbytes = held
             rows = sum(map(len, runs))
-            window, place = (int(at[0]) for at in places_after(runs, np.array([rows])))
-            end, kept = Position(0, start.step + 1, window, place), self.finished.get(start.step)
+            mark = (column[0] for column in cursor.marks_after(runs, np.array([rows])))
+            end, kept = Position(0, start.step + 1, *mark), self.finished.get(start.step)
             if kept and (kept.start, kept.end, kept.shard.rows) == (start, end, rows):
                 yield Pending((), partial(self.finished.get, start.step))
             else:
@@ -105,8 +105,8 @@ def _weights(run: Run, cursor: Cursor) -> int | Array:
     source loads do not.
     """
     summaries = [job.summary for job in run.blocks]
-    if summaries and summaries[0].weights is not None:
-        return summaries[0].weights[run.index[0] : run.index[-1] + 1]  # type: ignore[no-any-return]
+    if summaries and summaries[0].row_bytes is not None:
+        return summaries[0].row_bytes[run.index[0] : run.index[-1] + 1]  # type: ignore[no-any-return]
     if summaries:
         return max(sum(s.nbytes for s in summaries) // sum(s.rows for s in summaries), 1)
     source = cursor.program.recipe.source

@@ -3,6 +3,7 @@
 import raydata_feed
 from raydata_feed.columns.block import pickled
 from raydata_feed.columns.column import checksums
+from raydata_feed.engine.composed import Composed
 from raydata_feed.engine.recipe import Recipe, digest
 from raydata_feed.errors import PicklingError
 from raydata_feed.plan.position import PLAN_VERSION
@@ -14,6 +15,11 @@ from raydata_feed.storage.listing import times_of_change
 def identity_of(recipe: Recipe, version: str | int | None, settings: object) -> str | None:
     """None where it cannot be told. Nothing here can see into a function, so `version` must."""
     source = recipe.source
+    if isinstance(source, Composed):
+        parts = [identity_of(part, version, settings) for part in source.parts]
+        if None in parts or (version is None and any(step.code for step in recipe.steps)):
+            return None
+        return digest((parts, source.settings(), [step.settings() for step in recipe.steps]))
     lists = [step.data.items for step in recipe.steps if isinstance(step, Fetch)]
     lists += [source.shards] if isinstance(source, Generated) else []
     if version is None and (lists or any(step.code for step in recipe.steps)):

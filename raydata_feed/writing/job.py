@@ -96,7 +96,8 @@ def _compile(recipe: Recipe) -> tuple[Program, int | None]:
 
     All steps run as stages, so that slow code keeps every worker busy however few the shards.
     """
-    if recipe.source.schema and all(isinstance(step, Select) for step in recipe.steps):
+    is_plain = recipe.source.schema and not recipe.parts
+    if is_plain and all(isinstance(step, Select) for step in recipe.steps):
         recipe = replace(recipe, steps=())  # The source reads only the selected fields already.
     program = replace(compile_recipe(recipe, all_staged=True), weighs=True)
     if not needs_spilling(recipe):

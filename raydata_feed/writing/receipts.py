@@ -23,7 +23,7 @@ class Receipt:
     """What else must be equal for the file to be kept, of all that only running the job tells."""
 
     def encode(self) -> bytes:
-        where = {"start": self.start._asdict(), "end": self.end._asdict()}
+        where = {"start": self.start.to_json(), "end": self.end.to_json()}
         return sealed({"shard": self.shard.to_json(), **where, "basis": self.basis})
 
 
@@ -70,7 +70,7 @@ def _read(file: File) -> Receipt | None:
     try:
         document = json.loads(file.read())
         check_seal(document)
-        start, end = Position(**document["start"]), Position(**document["end"])
+        start, end = Position.from_json(document["start"]), Position.from_json(document["end"])
         return Receipt(Shard.from_json(document["shard"]), start, end, document["basis"])
-    except (DataError, ValueError, KeyError, TypeError):
+    except (DataError, ValueError, KeyError, TypeError, AttributeError):
         return None

@@ -6,7 +6,8 @@ from typing import Any
 
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.column import offsets_of
-from raydata_feed.engine.tasks import Gather, Summary, Worker
+from raydata_feed.engine.gather import Gather
+from raydata_feed.engine.tasks import Summary, Worker
 from raydata_feed.errors import DataError, PathNotFoundError
 from raydata_feed.formats.manifest import Shard
 from raydata_feed.plan.position import Position
@@ -43,7 +44,7 @@ class Write:
         series, name = self.series, self.series.name(self.start.step)
 
         def fill(stream: Any) -> Receipt:
-            blocks = self.source.pieces(self.at_once, worker.program, inputs)
+            blocks = self.source.pieces(self.at_once, worker, inputs)
             shard = Shard.of(name, self.fill(stream, blocks, series.compressor, worker))
             receipt = Receipt(shard, self.start, self.end, self.basis)
             # Before the file appears, so that every finished file has one.

@@ -8,7 +8,7 @@ import torch
 import raydata_feed as rf
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.build import build
-from raydata_feed.columns.column import values_of
+from raydata_feed.columns.values import values_of
 from tests.promises import epochs, plain, read
 
 DTYPES = sorted({np.dtype(code).name for code in np.typecodes["AllInteger"] + "?efdgFDG"})

@@ -1,0 +1,30 @@
+"""Arrays from tensors, images and whatever else offers one."""
+
+from typing import Any
+
+import numpy as np
+
+
+def as_array(value: Any) -> Any:
+    """An array for a tensor, an image or whatever offers one; other values as they are."""
+    if hasattr(value, "detach"):
+        if is_foreign_sparse(value) or is_pyg(value):
+            return value
+        value = value.detach().cpu()
+        # NumPy has no bfloat16, and float32 holds each of its values.
+        return (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy()
+    if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
+        return np.asarray(value)
+    return value
+
+
+def is_foreign_sparse(value: Any) -> bool:
+    """Whether it is a sparse array of SciPy or torch."""
+    kind = type(value)
+    if hasattr(kind, "is_sparse_csr"):
+        return bool(value.is_sparse or value.is_sparse_csr)
+    return hasattr(kind, "tocoo")
+
+
+def is_pyg(value: Any) -> bool:
+    return hasattr(type(value), "edge_stores")

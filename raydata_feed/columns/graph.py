@@ -1,0 +1,73 @@
+"""`Graph`, the value of a graph field in one sample."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from raydata_feed.columns.arrays import as_array
+from raydata_feed.errors import ArgumentTypeError
+
+
+class Graph:
+    """Nodes numbered from 0, and directed edges as (source, target) pairs.
+
+    Each feature is an array with a row for each node or edge. The counts are checked when the graph
+    enters a feed, which can then name its row.
+    """
+
+    __slots__ = ("edge_feat", "edges", "node_feat", "num_nodes")
+
+    def __init__(
+        self,
+        num_nodes: int,
+        edges: Any = None,
+        node_feat: Mapping[str, Any] | None = None,
+        edge_feat: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not hasattr(num_nodes, "__index__"):
+            raise ArgumentTypeError(f"num_nodes must be a whole number, not {repr(num_nodes)[:60]}")
+        self.num_nodes = operator.index(num_nodes)
+        pairs = _array("edges", () if edges is None else edges)
+        self.edges: Any = pairs if pairs.size else np.zeros((0, 2), np.int64)
+        self.node_feat = _features("node_feat", node_feat)
+        self.edge_feat = _features("edge_feat", edge_feat)
+
+    def __repr__(self) -> str:
+        return (
+            f"Graph({self.num_nodes} nodes, {self.num_edges} edges, "
+            f"node_feat={list(self.node_feat)}, edge_feat={list(self.edge_feat)})"
+        )
+
+    @property
+    def num_edges(self) -> int:
+        return len(self.edges)
+
+    def copy(self) -> "Graph":
+        """A graph that shares no array with this one."""
+        graph = Graph(self.num_nodes, self.edges, self.node_feat, self.edge_feat)
+        graph.edges = graph.edges.copy()
+        for features in (graph.node_feat, graph.edge_feat):
+            features.update({name: values.copy() for name, values in features.items()})
+        return graph
+
+
+def _features(argument: str, features: Any) -> dict[str, Any]:
+    if features is None:
+        return {}
+    if not isinstance(features, Mapping) or not all(isinstance(name, str) for name in features):
+        raise ArgumentTypeError(
+            f'{argument} must be a dict of name to array, such as {{"x": array}}, not '
+            f"{repr(features)[:60]}"
+        )
+    return {name: _array(f"{argument}[{name!r}]", values) for name, values in features.items()}
+
+
+def _array(argument: str, values: Any) -> Any:
+    if type(values) is np.ndarray:
+        return values
+    try:
+        return np.asarray(as_array(values))
+    except ValueError:
+        raise ArgumentTypeError(f"the rows of {argument} differ in length") from None

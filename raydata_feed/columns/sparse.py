@@ -1,0 +1,165 @@
+"""`Sparse`, the column that users get for a sparse field, and its value in one sample."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from raydata_feed.arguments import whole_number
+from raydata_feed.columns.arrays import as_array
+from raydata_feed.columns.types import SparseType
+from raydata_feed.errors import ArgumentError, ArgumentTypeError, ResourceError
+
+
+class SparseRow(list[Any]):
+    """Ids, or (id, value) pairs. It knows its type, so that a map need not declare it again."""
+
+    def __init__(self, items: Iterable[Any], kind: SparseType) -> None:
+        super().__init__(items)
+        self.kind = kind
+
+    def copy(self) -> "SparseRow":
+        return SparseRow(self, self.kind)
+
+
+class Sparse:
+    """Rows of `dim` columns in CSR form: row i has the ids `indices[indptr[i]:indptr[i + 1]]`.
+
+    `values` is None for ids alone, which then count as 1. Ids stay in the order that they were
+    given, and the values of an id that a row repeats add up.
+    """
+
+    __slots__ = ("dim", "indices", "indptr", "values")
+
+    def __init__(self, indptr: Any, indices: Any, values: Any = None, *, dim: int) -> None:
+        self.dim = whole_number("dim", dim, 1)
+        self.indptr: Any = _array(indptr)
+        self.indices: Any = _array(indices) if len(indices) else np.zeros(0, np.int64)
+        self.values: Any = None if values is None else _array(values)
+        host = as_array(self.indptr)
+        is_counts = host.ndim == 1 and host.size and host.dtype.kind in "iu"
+        if not is_counts or host[0] or host[-1] != len(indices) or (host[1:] < host[:-1]).any():
+            raise ArgumentError(
+                f"indptr must be whole numbers that rise from 0 to the {len(indices)} indices, "
+                f"not {host}"
+            )
+        if values is not None and len(values) != len(indices):
+            raise ArgumentError(f"there are {len(values)} values for {len(indices)} indices")
+
+    def __len__(self) -> int:
+        return len(self.indptr) - 1
+
+    def __getitem__(self, rows: int | slice) -> Any:
+        """One row as a list, or a `Sparse` of neighbouring rows."""
+        if hasattr(rows, "__index__"):
+            row = range(len(self))[rows]
+            return self[row : row + 1].to_list()[0]
+        if not isinstance(rows, slice) or rows.step not in (None, 1):
+            raise ArgumentTypeError(f"a Sparse takes one row number or a plain slice, not {rows!r}")
+        start, stop, _ = rows.indices(len(self))
+        indptr = self.indptr[start : max(start, stop) + 1]
+        part = slice(int(indptr[0]), int(indptr[-1]))
+        values = None if self.values is None else self.values[part]
+        return unchecked_sparse(indptr - part.start, self.indices[part], values, self.dim)
+
+    def __repr__(self) -> str:
+        return (
+            f"Sparse(indptr={self.indptr!r}, indices={self.indices!r}, values={self.values!r}, "
+            f"dim={self.dim})"
+        )
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), self.dim
+
+    def to_list(self) -> list[Any]:
+        """For each row its ids, or its (id, value) pairs."""
+        items = self.indices.tolist()
+        if self.values is not None:
+            items = list(zip(items, self.values.tolist(), strict=True))
+        return [items[start:stop] for start, stop in pairwise(self.indptr.tolist())]
+
+    def to(self, device: Any, non_blocking: bool = False) -> "Sparse":
+        """The same rows as torch tensors on `device`."""
+        import torch
+
+        return map_sparse(self, lambda a: torch.as_tensor(a).to(device, non_blocking=non_blocking))
+
+    def to_dense(self) -> Any:
+        """An array or tensor of shape (rows, dim); float32 for ids alone."""
+        values, counts = self._values(), self.indptr[1:] - self.indptr[:-1]
+        if isinstance(values, np.ndarray):
+            dense = np.zeros(self.shape, values.dtype)
+            np.add.at(dense, (np.repeat(np.arange(len(self)), counts), self.indices), values)
+            return dense
+        places = self._torch_rows(), self.indices
+        return values.new_zeros(self.shape).index_put_(places, values, accumulate=True)
+
+    def to_scipy(self) -> Any:
+        """A `scipy.sparse.csr_array` with arrays of its own."""
+        try:
+            from scipy.sparse import csr_array
+        except ImportError:
+            raise ResourceError("to_scipy needs SciPy; pip install scipy") from None
+        values, indices, indptr = map(as_array, (self._values(), self.indices, self.indptr))
+        values = values.astype(np.float32) if values.dtype == np.float16 else values  # It has none.
+        return csr_array((values, indices, indptr), self.shape, copy=True)
+
+    def to_torch(self) -> Any:
+        """A tensor with the layout `torch.sparse_csr`, whose ids are sorted and distinct."""
+        import torch
+
+        rows = map_sparse(self, torch.as_tensor)
+        places = torch.stack([rows._torch_rows(), rows.indices])
+        matrix = torch.sparse_coo_tensor(places, rows._values(), self.shape, check_invariants=False)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+            return matrix.coalesce().to_sparse_csr()
+
+    def _values(self) -> Any:
+        if self.values is not None:
+            return self.values
+        if isinstance(self.indices, np.ndarray):
+            return np.ones(len(self.indices), np.float32)
+        return self.indices.new_ones(len(self.indices)).float()
+
+    def _torch_rows(self) -> Any:
+        import torch
+
+        # With the size given, it need not wait for the device.
+        return torch.repeat_interleave(self.indptr.diff(), output_size=len(self.indices))
+
+
+def unchecked_sparse(indptr: Any, indices: Any, values: Any, dim: int) -> Sparse:
+    rows = Sparse.__new__(Sparse)
+    rows.indptr, rows.indices, rows.values, rows.dim = indptr, indices, values, dim
+    return rows
+
+
+def map_sparse(rows: Sparse, move: Callable[[Any], Any]) -> Sparse:
+    values = None if rows.values is None else move(rows.values)
+    return unchecked_sparse(move(rows.indptr), move(rows.indices), values, rows.dim)
+
+
+def from_foreign(matrix: Any) -> Sparse | None:
+    """Of a sparse array of SciPy or torch. One with a single axis is one row."""
+    if hasattr(matrix, "tocoo"):
+        entries = matrix.tocoo()
+        axes = entries.coords if hasattr(entries, "coords") else (entries.row, entries.col)
+        values = entries.data
+    else:
+        entries = matrix.detach().to_sparse_coo().coalesce()
+        axes, values = as_array(entries.indices()), as_array(entries.values())
+    if matrix.ndim not in (1, 2) or values.ndim != 1:
+        return None
+    *rows, dim = matrix.shape
+    row = axes[0] if rows else np.zeros(len(values), np.int64)
+    order = np.argsort(row, kind="stable")
+    indptr = np.searchsorted(row[order], np.arange((rows[0] if rows else 1) + 1))
+    return unchecked_sparse(indptr, axes[-1][order], values[order], dim)
+
+
+def _array(values: Any) -> Any:
+    return values if hasattr(values, "dtype") else np.asarray(values)

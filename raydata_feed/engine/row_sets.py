@@ -1,0 +1,98 @@
+"""`shuffle`, `subset`, `take` and `split`, which act on source rows wherever they are written."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from raydata_feed.columns.arrays import as_array
+from raydata_feed.engine.composed import Composed
+from raydata_feed.engine.recipe import Limit, Recipe
+from raydata_feed.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
+from raydata_feed.plan.selection import NO_STOP
+from raydata_feed.plan.windows import Shuffle
+
+
+def shuffled(recipe: Recipe, shuffle: Shuffle) -> Recipe:
+    """Of a mix, each feed that has no shuffle of its own."""
+    if _is_shuffled(recipe):
+        raise ArgumentError("the feed is shuffled already; keep one shuffle, wherever it stands")
+    if not isinstance(source := recipe.source, Composed):
+        return replace(recipe, shuffle=shuffle)
+    parts = [part if _is_shuffled(part) else shuffled(part, shuffle) for part in source.parts]
+    return replace(recipe, source=source.with_parts(parts))
+
+
+def _is_shuffled(recipe: Recipe) -> bool:
+    return all(map(_is_shuffled, recipe.parts)) if recipe.parts else recipe.shuffle is not None
+
+
+def subset(recipe: Recipe, row_ids: Any) -> Recipe:
+    if isinstance(source := recipe.source, Composed):
+        if source.repeats_rows:
+            raise ArgumentError("subset after mix has no one source; put it on a feed of the mix")
+        return replace(recipe, source=source.with_parts([subset(source.parts[0], row_ids)]))
+    selection, id_range, ids = recipe.selection, source.id_range, _sorted_ids(row_ids)
+    known = (ids >= 0) & (ids < (NO_STOP if id_range is None else id_range)) & selection.mask(ids)
+    if not known.all():
+        has = "" if id_range is None else f", whose source has the ids 0 to {id_range - 1}"
+        raise OutOfRangeError(f"subset names row {ids[~known][0]}, which is not in the feed{has}")
+    stop = int(ids[-1]) + 1 if ids.size else 0
+    return replace(recipe, selection=replace(selection, ids=ids).before(stop))
+
+
+def taken(recipe: Recipe, n: int) -> Recipe:
+    if isinstance(source := recipe.source, Composed):
+        raise ArgumentError(
+            f"take after {source.word} is not a fixed set of source rows; put take before "
+            + source.word
+            + ", or shorten the epoch with rows=" * source.repeats_rows
+        )
+    if recipe.shuffle:
+        raise ArgumentError(
+            "take after shuffle would give other rows in each epoch, and so leak held-out "
+            "rows; write take(n).shuffle(), or use split() for a random part"
+        )
+    # More ids are selected than there are rows where a filter on partitions leaves some out.
+    rows = recipe.num_rows
+    if rows is not None and rows == recipe.selection.count_below(source.id_range):
+        return replace(recipe, selection=recipe.selection.first(n))
+    deciding = max((at + 1 for at, step in enumerate(recipe.steps) if step.drops_rows), default=0)
+    if random := next((step for step in recipe.steps[:deciding] if step.seed is not None), None):
+        raise ArgumentError(
+            f"take after {random} and a step that drops rows would give other rows in each "
+            "epoch; move take, or the filter, before it"
+        )
+    return replace(recipe, limits=(*recipe.limits, Limit(n, deciding, recipe.selection)))
+
+
+def split(recipe: Recipe, fractions: Any, seed: int) -> list[Recipe]:
+    shares = list(fractions) if isinstance(fractions, Iterable) else []
+    are_numbers = all(isinstance(share, Real) and float(share) >= 0 for share in shares)
+    if not are_numbers or not math.isclose(sum(shares), 1, abs_tol=1e-6):
+        raise ArgumentError(f"fractions must add up to 1, as [0.9, 0.1] do, not be {fractions!r}")
+    if isinstance(source := recipe.source, Composed):
+        each = zip(shares, *(split(part, shares, seed) for part in source.parts), strict=True)
+        return [replace(recipe, source=source.with_parts(parts, share)) for share, *parts in each]
+    unsplit = recipe.unsplit or recipe.selection
+    selections = recipe.selection.split(shares, seed, source.id_range)
+    return [replace(recipe, selection=selection, unsplit=unsplit) for selection in selections]
+
+
+def _sorted_ids(row_ids: Any) -> Any:
+    given = as_array(row_ids)
+    if isinstance(given, Iterable) and not isinstance(given, np.ndarray):
+        given = [item if hasattr(item, "__index__") else None for item in given]
+    ids = np.asarray(given)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise ArgumentTypeError(
+            f"row_ids must be a list of whole numbers, not {repr(row_ids)[:60]}; for a mask, pass "
+            "np.flatnonzero(mask)"
+        )
+    ids = np.sort(ids.astype(np.int64))
+    if (repeated := ids[1:][ids[1:] == ids[:-1]]).size:
+        raise ArgumentError(f"row_ids names row {repeated[0]} twice, but a subset is a set of rows")
+    return ids

@@ -1,0 +1,88 @@
+"""A text file of numbers, parted by spaces or commas, with the line that each stands on."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raydata_feed.columns.arrow import from_arrow
+from raydata_feed.columns.types import Array
+from raydata_feed.errors import DataError
+
+_EXACT = 2**53
+
+
+@dataclass(frozen=True, eq=False)
+class NumberLines:
+    """Row i is the i-th line that is not blank, and holds `values[offsets[i]:offsets[i + 1]]`."""
+
+    path: str
+    values: Array
+    offsets: Array
+    lines: Array
+
+    @classmethod
+    def parse(cls, text: str, path: str) -> "NumberLines":
+        lines = pa.array(text.replace(",", " ").splitlines(), pa.large_string())
+        lines = pc.utf8_trim_whitespace(lines)
+        filled = np.flatnonzero(np.asarray(pc.binary_length(lines)))
+        words = pc.utf8_split_whitespace(lines.take(filled))
+        offsets = np.append(0, np.asarray(pc.list_value_length(words)).cumsum(dtype=np.int64))
+        words = words.flatten()
+        try:
+            return cls(path, np.asarray(from_arrow(words.cast(pa.float64()))), offsets, filled + 1)
+        except pa.ArrowInvalid:
+            at = _first_fault(words)
+            line = filled[offsets.searchsorted(at, "right") - 1] + 1
+            shown = repr(words[at].as_py()[:40])
+            raise DataError(f"line {line} of {path} has {shown}, which is not a number") from None
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    @property
+    def counts(self) -> Array:
+        return np.diff(self.offsets)
+
+    def fault(self, row: int, problem: str) -> DataError:
+        return DataError(f"line {self.lines[row]} of {self.path} {problem}")
+
+    def whole(self, places: Array, what: str) -> Array:
+        """The values at those places, as int64."""
+        values = self.values[places]
+        if (
+            wrong := np.flatnonzero(~(np.abs(values) < _EXACT) | (values != np.floor(values)))
+        ).size:
+            row = int(self.offsets.searchsorted(places.flat[wrong[0]], "right")) - 1
+            raise self.fault(row, f"has {values.flat[wrong[0]]:g} for {what}, not a whole number")
+        return values.astype(np.int64)
+
+    def table(self, width: int | None = None) -> Array:
+        """The places of all values, where each row has `width` or as many as most rows have."""
+        counts = self.counts
+        width = width or usual(counts)
+        if (wrong := np.flatnonzero(counts != width)).size:
+            row = int(wrong[0])
+            cut = "; the file may be cut" * (row == len(self) - 1)
+            raise self.fault(row, f"has {counts[row]} number(s), not {width}{cut}")
+        return np.arange(len(self.values)).reshape(len(self), width)
+
+
+def usual(counts: Array) -> int:
+    """The most common, or the first of those."""
+    values, firsts, times = np.unique(counts, return_index=True, return_counts=True)
+    return int(values[np.lexsort((firsts, -times))[0]]) if len(values) else 1
+
+
+def _first_fault(words: Any) -> int:
+    start, stop = 0, len(words)
+    while stop - start > 1:
+        middle = (start + stop) // 2
+        try:
+            words[start:middle].cast(pa.float64())
+            start = middle
+        except pa.ArrowInvalid:
+            stop = middle
+    return start

@@ -1,0 +1,193 @@
+"""`read_graphs`. Neither format can be read in parts, so the graphs are held as arrays."""
+
+import posixpath
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raydata_feed.arguments import one_of, text_encoding
+from raydata_feed.columns.column import offsets_of
+from raydata_feed.columns.fit import Declared
+from raydata_feed.columns.graph_batch import GraphBatch
+from raydata_feed.columns.types import Array
+from raydata_feed.errors import ArgumentError, DataError, FeedWarning, SchemaError
+from raydata_feed.formats.graph_text import TU_PARTS, GraphSet, parse_gin, parse_tu
+from raydata_feed.formats.number_lines import NumberLines
+from raydata_feed.sources.arrays import Arrays
+from raydata_feed.sources.text import compression_of
+from raydata_feed.storage.file import File
+from raydata_feed.storage.listing import NOT_A_TABLE, Paths, list_files
+
+LARGEST_TEXT = 2**31
+_MOST_ONE_HOT_VALUES = 2**30
+_TU_FILE = re.compile(rf"(.*)_({'|'.join(TU_PARTS)})\.txt(\.\w+)?")
+_NOT_GRAPHS = re.compile(rf"{NOT_A_TABLE.pattern}|10fold_idx|processed")
+"""The last two are the GIN paper's folds, and what PyG keeps beside the files."""
+_LABELS = ("label", "tag", "edge_label")
+_ENOUGH_UNDIRECTED = 8
+
+
+@dataclass(frozen=True)
+class Options:
+    self_loops: bool
+    one_hot: str | None
+    renumber: bool
+    encoding: str
+
+    @classmethod
+    def of(cls, self_loops: Any, one_hot: Any, renumber: Any, encoding: Any) -> "Options":
+        one_hot = None if one_hot is None else one_of("one_hot", one_hot, ("tags", "degrees"))
+        return cls(bool(self_loops), one_hot, bool(renumber), text_encoding(encoding))
+
+
+class GraphFiles(Arrays):
+    def __init__(self, paths: Paths, filesystem: Any, options: Options, declared: Declared) -> None:
+        self.files = list_files(paths, filesystem, _NOT_GRAPHS)
+        sets = list(_read_sets(self.files, options.encoding))
+        self._shown = sets[0][0] + f" and {len(sets) - 1} more" * (len(sets) > 1)
+        graphs = _prepared(_joined(sets), options, self._shown)
+        offsets = offsets_of(graphs.nodes), offsets_of(graphs.edge_counts)
+        column = GraphBatch(_shifted(graphs), *offsets, graphs.node_feat, graphs.edge_feat)
+        super().__init__({"graph": column, **graphs.fields}, declared)
+        # Of the values and not of the files, which may have been saved with other line ends.
+        self._identity: Any = super().content()
+
+    def __str__(self) -> str:
+        return f"read_graphs({self._shown})"
+
+
+def _read_sets(files: list[File], encoding: str) -> Iterator[tuple[str, GraphSet]]:
+    """Other files beside those of a TU data set are its notes."""
+    matches = {file.path: _TU_FILE.fullmatch(file.path) for file in files}
+    tu_folders = {posixpath.dirname(path) for path, match in matches.items() if match}
+    done = set()
+    for file in files:
+        if (match := matches[file.path]) and (path := match[1]) not in done:
+            done.add(path)
+            own = {m[2]: f for f in files if (m := matches[f.path]) and m[1] == path}
+            graphs = parse_tu({part: _numbers(f, encoding) for part, f in own.items()}, path)
+            _warn_if_cut(graphs, own["A"].path)
+            yield path, graphs
+        elif posixpath.dirname(file.path) not in tu_folders:
+            _warn_if_cut(graphs := parse_gin(_numbers(file, encoding)), file.path)
+            yield file.path, graphs
+
+
+def _numbers(file: File, encoding: str) -> NumberLines:
+    pieces, size = [], 0
+    with file.open() as handle:
+        stream = pa.input_stream(handle, compression=compression_of(file))
+        while max(size, file.size) <= LARGEST_TEXT and (piece := stream.read(2**24)):
+            pieces.append(piece)
+            size += len(piece)
+    if max(size, file.size) > LARGEST_TEXT:
+        raise DataError(
+            f"{file.path} has over {LARGEST_TEXT >> 30} GiB of text, the most that read_graphs "
+            "holds; split it, or yield its graphs from a generator"
+        )
+    try:
+        return NumberLines.parse(b"".join(pieces).decode(encoding), file.path)
+    except UnicodeError as error:
+        raise DataError(
+            f"{file.path} is not text in {encoding} ({error}); pass encoding="
+        ) from None
+
+
+def _shifted(graphs: GraphSet) -> Array:
+    shifts = offsets_of(graphs.nodes)[:-1].repeat(graphs.edge_counts)
+    return np.asarray(graphs.edges + shifts[:, None])
+
+
+def _warn_if_cut(graphs: GraphSet, path: str) -> None:
+    """No count shows a cut in a list of edges, but undirected graphs list each from both ends."""
+    filled = np.flatnonzero(graphs.edge_counts)
+    if len(filled) <= _ENOUGH_UNDIRECTED:
+        return
+    edges, last = _shifted(graphs), int(graphs.edge_counts[filled[-1]])
+    if not _is_undirected(edges[-last:]) and _is_undirected(edges[:-last]):
+        warnings.warn(
+            f"{path} may be cut: all graphs list each edge from both ends, except graph "
+            f"{filled[-1]}, the last that has edges",
+            FeedWarning,
+            stacklevel=5,
+        )
+
+
+def _is_undirected(edges: Array) -> bool:
+    sources, targets = edges.T
+    return np.array_equal(np.sort(sources << 32 | targets), np.sort(targets << 32 | sources))
+
+
+def _joined(sets: list[tuple[str, GraphSet]]) -> GraphSet:
+    def shapes(graphs: GraphSet) -> list[dict[str, Any]]:
+        kinds = graphs.fields, graphs.node_feat, graphs.edge_feat
+        return [{name: (a.dtype.name, *a.shape[1:]) for name, a in kind.items()} for kind in kinds]
+
+    (first_path, first), each = sets[0], [graphs for _, graphs in sets]
+    for path, other in sets:
+        if shapes(other) != shapes(first):
+            raise SchemaError(
+                f"the fields, node features and edge features are {shapes(first)} in {first_path} "
+                f"but {shapes(other)} in {path}; read the two apart"
+            )
+    return GraphSet(
+        np.concatenate([graphs.nodes for graphs in each]),
+        np.concatenate([graphs.edge_counts for graphs in each]),
+        np.concatenate([graphs.edges for graphs in each]),
+        {n: np.concatenate([graphs.fields[n] for graphs in each]) for n in first.fields},
+        {n: np.concatenate([graphs.node_feat[n] for graphs in each]) for n in first.node_feat},
+        {n: np.concatenate([graphs.edge_feat[n] for graphs in each]) for n in first.edge_feat},
+    )
+
+
+def _prepared(graphs: GraphSet, options: Options, shown: str) -> GraphSet:
+    for features in (graphs.fields, graphs.node_feat, graphs.edge_feat) if options.renumber else ():
+        for name, values in features.items():
+            if name in _LABELS and values.ndim == 1 and values.dtype.kind == "i":
+                features[name] = np.unique(values, return_inverse=True)[1]
+    if options.one_hot:
+        graphs.node_feat["x"] = _one_hot(graphs, options.one_hot, shown)
+    return _with_loops(graphs) if options.self_loops else graphs
+
+
+def _one_hot(graphs: GraphSet, of: str, shown: str) -> Array:
+    if of == "degrees":
+        hot = np.bincount(_shifted(graphs)[:, 1], minlength=graphs.nodes.sum())
+    elif (tags := graphs.node_feat.get("tag")) is not None and tags.ndim == 1:
+        hot = np.unique(tags, return_inverse=True)[1]
+    else:
+        raise ArgumentError(f'{shown} has no single tag for each node; pass one_hot="degrees"')
+    width = int(hot.max(initial=0)) + 1
+    if len(hot) * width > _MOST_ONE_HOT_VALUES:
+        raise ArgumentError(
+            f'one_hot="{of}" would make {width:,} columns for {len(hot):,} nodes, which is over '
+            "4 GiB; leave it out, and embed the tags or each batch's in_degree() in the model"
+        )
+    table = np.zeros((len(hot), width), np.float32)
+    table[np.arange(len(hot)), hot] = 1
+    return table
+
+
+def _with_loops(graphs: GraphSet) -> GraphSet:
+    """They follow each graph's own edges, with a label of their own and attributes of 0."""
+    sources, targets = _shifted(graphs).T
+    looped = np.setdiff1d(np.arange(graphs.nodes.sum()), sources[sources == targets])
+    node_offsets = offsets_of(graphs.nodes)
+    owners = node_offsets.searchsorted(looped, "right") - 1
+    at = offsets_of(graphs.edge_counts)[owners + 1]
+    return replace(
+        graphs,
+        edge_counts=graphs.edge_counts + np.bincount(owners, minlength=len(graphs.nodes)),
+        edges=np.insert(graphs.edges, at, (looped - node_offsets[owners])[:, None], axis=0),
+        edge_feat={
+            name: np.insert(
+                values, at, values.max(initial=-1) + 1 if name in _LABELS else 0, axis=0
+            )
+            for name, values in graphs.edge_feat.items()
+        },
+    )

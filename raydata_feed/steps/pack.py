@@ -1,0 +1,182 @@
+"""`pack`: the columns of packed rows, from their sequences and the pieces that a plan names."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from raydata_feed.arguments import field_names, one_of, require_fields, whole_number
+from raydata_feed.columns.block import Block
+from raydata_feed.columns.build import build
+from raydata_feed.columns.column import (
+    Column,
+    Columns,
+    Nested,
+    concat,
+    offsets_of,
+    take,
+    type_of,
+)
+from raydata_feed.columns.fit import declaration
+from raydata_feed.columns.misfit import Misfit
+from raydata_feed.columns.types import (
+    Array,
+    Binary,
+    Dense,
+    FieldType,
+    GraphType,
+    Schema,
+    Sequence,
+    Text,
+    dense,
+)
+from raydata_feed.errors import ArgumentError, SchemaError
+from raydata_feed.plan.packing import Pieces
+from raydata_feed.steps.scale import Scale
+
+_ADDED = {"segment_ids": "int32", "positions": "int32", "loss_mask": "bool"}
+
+
+@dataclass(frozen=True, eq=False)
+class Packing:
+    field: str
+    length: int
+    long: str
+    pads: dict[str, Any]
+
+    @classmethod
+    def of(cls, field: Any, length: Any, long: Any, pad: Any) -> "Packing":
+        (field,) = field_names("field", [field])
+        return cls(
+            field,
+            whole_number("length", length, 1, bits=31),
+            one_of("long", long, ("split", "cut", "raise")),
+            dict(pad) if isinstance(pad, Mapping) else {field: pad},
+        )
+
+    def __str__(self) -> str:
+        return f"pack({self.field}, {self.length})"
+
+    def settings(self) -> str:
+        pads = sorted((name, np.asarray(value).tolist()) for name, value in self.pads.items())
+        return f"{self} long={self.long} pad={pads}"
+
+    @property
+    def scale(self) -> Scale:
+        advice = f'which is more tokens than a row of {self} has; pass long="split" or long="cut"'
+        most = self.length if self.long == "raise" else None
+        return Scale(field=self.field, most=most, advice=advice)
+
+    def schema_after(self, schema: Schema) -> Schema:
+        require_fields([self.field, *self.pads], schema, "pack", "the feed")
+        kind = schema[self.field]
+        if not isinstance(kind, Sequence) or isinstance(kind.item, Sequence):
+            fix = "turn it into a list of tokens in a map"
+            if isinstance(kind, Dense) and kind.shape:
+                wanted = Sequence(Dense(kind.dtype, kind.shape[1:]))
+                fix = f"declare it with {declaration(self.field, wanted)}"
+            raise SchemaError(
+                f"{self} needs a sequence of tokens, but the field is {kind!r}; {fix}"
+            )
+        for name, kind in schema.items():
+            if name in _ADDED or isinstance(kind, GraphType):
+                why = "a field of that name" if name in _ADDED else "which is a graph"
+                raise SchemaError(
+                    f"{self} {'adds' if name in _ADDED else 'cannot join'} {name!r}, {why}; rename "
+                    "or drop the feed's in a map, or leave it out with select"
+                )
+            if name in self.pads:
+                self._pad_of(name, kind)
+        added = {name: dense(dtype, self.length) for name, dtype in _ADDED.items()}
+        return {**{name: self._type_after(kind) for name, kind in schema.items()}, **added}
+
+    def _type_after(self, kind: FieldType) -> FieldType:
+        if not isinstance(kind, Sequence):
+            return Sequence(kind)
+        item = kind.item
+        return Dense(item.dtype, (self.length, *item.shape)) if isinstance(item, Dense) else kind
+
+    def _pad_of(self, name: str, kind: FieldType) -> Column:
+        """One item."""
+        if not isinstance(kind, Sequence):
+            raise ArgumentError(f"pad= names {name!r}, which has no value for each token")
+        item, value = kind.item, self.pads.get(name, 0)
+        if isinstance(item, Dense):
+            value = np.full(item.shape, value)
+        elif type(value) is int and not value:
+            value = {Text: "", Binary: b""}.get(type(item), [])
+        try:
+            return build([value], item)
+        except Misfit:
+            raise ArgumentError(
+                f"the padding {self.pads[name]!r} does not fit field {name!r}, which is {kind!r}"
+            ) from None
+
+    def columns_of(self, block: Block, pieces: Pieces, name_row: Callable[[int], str]) -> Columns:
+        """`pieces` number the block's rows as their sequences."""
+        main: Any = block.columns[self.field]
+        is_whole = np.array_equal(pieces.sequences, np.arange(len(block))) and np.array_equal(
+            pieces.lengths, np.diff(main.offsets)
+        )
+        added = self._marks(pieces)
+        is_token = added["segment_ids"].reshape(-1) > 0
+        columns: Columns = {}
+        for name, column in block.columns.items():
+            if not isinstance(column, Nested) or column.kind != "sequence":
+                columns[name] = Nested("sequence", pieces.offsets, take(column, pieces.sequences))
+                continue
+            self._require_aligned(name, column, main, lambda row: name_row(int(block.ids[row])))
+            tokens = column.items
+            if not is_whole:
+                tokens = _stretches(
+                    tokens, column.offsets[pieces.sequences] + pieces.starts, pieces.lengths
+                )
+            columns[name] = self._padded(tokens, self._pad_of(name, type_of(column)), is_token)
+        return columns | added
+
+    def _marks(self, pieces: Pieces) -> dict[str, Array]:
+        # Each row gets one more piece, its padding.
+        ends, counts = pieces.offsets[1:], np.diff(pieces.offsets)
+        gaps = self.length - np.diff(offsets_of(pieces.lengths)[pieces.offsets])
+        lengths = np.insert(pieces.lengths, ends, gaps)
+        numbers = np.arange(1, len(pieces.lengths) + 1) - pieces.offsets[:-1].repeat(counts)
+        numbers = np.insert(numbers, ends, 0).astype(np.int32)
+        segment_ids = numbers.repeat(lengths)
+        counting = np.zeros(2 * self.length, np.int32)
+        counting[: self.length] = np.arange(self.length)
+        positions: Any = _stretches(counting, (numbers == 0) * self.length, lengths)
+        loss_mask = segment_ids > 0
+        loss_mask[lengths.cumsum() - 1] = False
+        marks = segment_ids, positions, loss_mask
+        return {n: mark.reshape(-1, self.length) for n, mark in zip(_ADDED, marks, strict=True)}
+
+    def _padded(self, tokens: Column, pad: Column, is_token: Array) -> Column:
+        rows = len(is_token) // self.length
+        if not isinstance(tokens, np.ndarray):
+            items = take(concat([pad, tokens]), is_token.cumsum() * is_token)
+            return Nested("sequence", np.arange(rows + 1) * self.length, items)
+        padded = np.empty((len(is_token), *tokens.shape[1:]), tokens.dtype)
+        padded[is_token], padded[~is_token] = tokens, pad
+        return padded.reshape(rows, self.length, *tokens.shape[1:])
+
+    def _require_aligned(
+        self, name: str, column: Nested, main: Nested, name_row: Callable[[int], str]
+    ) -> None:
+        if column is not main and (wrong := np.flatnonzero(column.offsets != main.offsets)).size:
+            row = int(wrong[0]) - 1
+            have, want = (int(np.diff(each.offsets[row : row + 2])[0]) for each in (column, main))
+            raise SchemaError(
+                f"{self} packs every sequence field token by token, but in {name_row(row)} "
+                f"{name!r} has {have} items and {self.field!r} has {want}; give them one length, "
+                f"or leave {name!r} out with select"
+            )
+
+
+def _stretches(items: Column, starts: Array, lengths: Array) -> Column:
+    """A copy of those parts of the items, joined."""
+    edges = np.zeros(2 * len(starts) + 2, np.int64)
+    edges[1:-1:2], edges[2::2], edges[-1] = starts, starts + lengths, len(items)
+    # `take` reads only the offsets of the rows that it takes, so those between may run backwards.
+    taken: Any = take(Nested("sequence", edges, items), np.arange(1, len(edges) - 1, 2))
+    return taken.items  # type: ignore[no-any-return]

@@ -1,0 +1,180 @@
+import numpy as np
+import pytest
+
+import raydata_feed as rf
+from tests.promises import check_promises, epochs, read
+from tests.samples import lengths_of, random_graphs, sources_of_tokens, tokens
+
+
+def segments_of(row, field="ids"):
+    ids = np.array(row["segment_ids"])
+    return [[row[field][t] for t in np.flatnonzero(ids == n + 1)] for n in range(ids.max())]
+
+
+def rows_in(records, epoch=0):
+    return [row for at, *_, rows in records if at == epoch for row in rows]
+
+
+def echo():
+    return lambda batch: {"echo": rf.Ragged(-batch["ids"].values, batch["ids"].offsets)}
+
+
+def echo_packed():
+    return lambda batch: {"again": -batch["ids"]}
+
+
+def add_noise(row, rng):
+    return {**row, "noise": rng.random()}
+
+
+def test_a_packed_row_as_the_manual_shows_it():
+    rows = {"ids": [[1, 2], [3, 4, 5], [], [6, 7, 8, 9]], "label": ["a", "b", "c", "d"]}
+    batch = rf.from_arrays(rows).pack("ids", 6, pad=-1).batch(9).batch_at(0)
+    assert batch["ids"].tolist() == [[3, 4, 5, -1, -1, -1], [1, 2, 6, 7, 8, 9]]
+    assert batch["segment_ids"].tolist() == [[1, 1, 1, 0, 0, 0], [1, 1, 2, 2, 2, 2]]
+    assert batch["positions"].tolist() == [[0, 1, 2, 0, 0, 0], [0, 1, 0, 1, 2, 3]]
+    assert batch["loss_mask"].tolist() == [[1, 1, 0, 0, 0, 0], [1, 0, 1, 1, 1, 0]]
+    assert batch["label"].to_list() == [["b"], ["a", "d"]]
+    assert batch.row_ids.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("source", ["arrays", "shuffled arrays", "shards", "generator"])
+def test_packing_keeps_the_promises_and_every_token(source, tmp_path):
+    feed = sources_of_tokens(tmp_path)[source]
+    records = check_promises(feed.pack("ids", 8).batch(5), (2,) * (source == "shards"))
+    sequences = [ids for ids in read(feed)["ids"] if ids]
+    expected = sorted(ids[at : at + 8] for ids in sequences for at in range(0, len(ids), 8))
+    for epoch in range(2):
+        rows = rows_in(records, epoch)
+        assert sorted(ids for row in rows for ids in segments_of(row)) == expected
+        assert all(row["n"] == [ids[0] // 1000 - 1 for ids in segments_of(row)] for row in rows)
+
+
+def test_a_teachers_output_stays_with_its_token_before_and_after_packing(tmp_path):
+    feed = sources_of_tokens(tmp_path)["shards"]
+    with (
+        rf.Teacher(echo, ["ids"], version="1", batch_size=4) as before,
+        rf.Teacher(echo_packed, ["ids"], version="1", batch_size=1) as after,
+    ):
+        records = check_promises(feed.distill(before).pack("ids", 10).distill(after).batch(8))
+    for row in rows_in(records) + rows_in(records, 1):
+        assert row["echo"] == row["again"] == [-token for token in row["ids"]]
+
+
+@pytest.mark.parametrize(
+    "options", [{"size": 4}, {"budget": 30, "weight": "loss_mask", "bucket": True}], ids=str
+)
+def test_steps_after_packing_keep_the_promises(options, tmp_path):
+    feed = sources_of_tokens(tmp_path)["shards"].pack("ids", 9).random_map(add_noise)
+    feed = feed.map_batches(lambda b: {**b, "group": np.full(b.num_rows, b["noise"].sum())}, 7)
+    records = check_promises(feed.filter(lambda row: row["noise"] > 0.2).batch(**options), ())
+    noise = [row["noise"] for epoch in range(2) for row in rows_in(records, epoch)]
+    assert len(set(noise)) == len(noise) > 60
+
+
+def test_a_long_sequence_is_split_cut_or_refused():
+    feed = tokens([2, 9])
+    assert read(feed.pack("ids", 4))["ids"] == [
+        [1000, 1001, 2008, 0],
+        [2000, 2001, 2002, 2003],
+        [2004, 2005, 2006, 2007],
+    ]
+    assert read(feed.pack("ids", 4, long="cut"))["ids"] == [
+        [1000, 1001, 0, 0],
+        [2000, 2001, 2002, 2003],
+    ]
+    with pytest.raises(rf.SchemaError, match=r'row 1 weighs 9, .*pack\(ids, 4\).*long="split"'):
+        read(feed.pack("ids", 4, long="raise"))
+
+
+def test_every_kind_of_field_is_packed_alongside():
+    columns = {
+        "ids": [[1], [2, 3, 4, 5]],
+        "labels": [[6], [7, 8, 9, 10]],
+        "vectors": [np.ones((1, 2)), np.full((4, 2), 2.0)],
+        "words": [["a"], ["b", "c", "d", "e"]],
+        "pieces": [[[1, 2]], [[], [3], [4], [5]]],
+        "tags": [[[1]], [[2], [], [3, 4], [5]]],
+        "topics": [[1, 2], [3]],
+    }
+    schema = {"tags": rf.sequence(rf.sparse(9)), "topics": rf.sparse(9)}
+    feed = rf.from_arrays(columns, schema=schema).pack("ids", 3, pad={"labels": -100})
+    assert feed.schema["vectors"] == rf.dense("float64", (3, 2))
+    assert {name: rows for name, rows in read(feed).items() if name in columns} == {
+        "ids": [[1, 5, 0], [2, 3, 4]],
+        "labels": [[6, 10, -100], [7, 8, 9]],
+        "vectors": [[[1, 1], [2, 2], [0, 0]], [[2, 2]] * 3],
+        "words": [["a", "e", ""], ["b", "c", "d"]],
+        "pieces": [[[1, 2], [5], []], [[], [3], [4]]],
+        "tags": [[[1], [5], []], [[2], [], [3, 4]]],
+        "topics": [[[1, 2], [3]], [[3]]],
+    }
+
+
+@pytest.mark.parametrize(
+    ("columns", "options", "message"),
+    [
+        ({"other": [[1], [2]]}, {}, r"in row 1 'other' has 1 items and 'ids' has 2.*select"),
+        ({"ids": np.zeros((2, 3), int)}, {}, r'schema=\{"ids": rf.sequence\("int64"\)\}'),
+        ({"ids": ["a", "b"]}, {}, "needs a sequence of tokens"),
+        ({"positions": [1, 2]}, {}, "adds 'positions'"),
+        ({"graph": random_graphs(2)}, {}, "cannot join 'graph'"),
+        ({}, {"pad": 0.5}, "0.5 does not fit field 'ids'"),
+        ({}, {"pad": {"idz": 1}}, "did you mean 'ids'"),
+        ({}, {"long": "drop"}, "long must be one of"),
+    ],
+)
+def test_what_cannot_be_packed_is_named(columns, options, message):
+    with pytest.raises(rf.FeedError, match=message):
+        read(rf.from_arrays({"ids": [[1], [2, 3]], **columns}).pack("ids", 4, **options))
+
+
+def test_sets_of_rows_act_on_the_sequences():
+    feed = tokens(lengths_of(40))
+    assert read(feed.pack("ids", 8).shuffle(3)) == read(feed.shuffle(3).pack("ids", 8))
+    assert read(feed.pack("ids", 8).subset([1, 5])) == read(feed.subset([1, 5]).pack("ids", 8))
+    assert read(feed.pack("ids", 8).split([0.5, 0.5])[1]) == read(
+        feed.split([0.5, 0.5])[1].pack("ids", 8)
+    )
+    with pytest.raises(rf.ArgumentError, match="put take before pack"):
+        feed.pack("ids", 8).take(3)
+    with pytest.raises(rf.ArgumentError, match=r"cache\(\) after pack"):
+        feed.pack("ids", 8).cache()
+
+
+def test_feeds_with_no_token_give_no_batch():
+    assert epochs(tokens([0, 0]).pack("ids", 4).batch(2), 2) == []
+    assert epochs(tokens([3]).filter(lambda row: False).map(dict).pack("ids", 4).batch(2)) == []
+
+
+@pytest.mark.parametrize("length", [512, 2048])
+def test_packing_wastes_under_one_percent_and_does_not_sort_the_rows(length):
+    lengths = np.clip(np.random.default_rng(0).lognormal(4.4, 0.65, 30_000), 1, 512).astype(int)
+    loader = tokens(lengths).shuffle().pack("ids", length).batch(64).loader(0)
+    steps, segments = len(loader), [batch["segment_ids"] for batch in loader]
+    assert steps == len(segments)
+    assert 0.99 < lengths.sum() / np.concatenate(segments).size < 1
+    counts = [ids.max(axis=1).mean() for ids in segments[:-1]]
+    assert max(counts) < 1.7 * min(counts)
+
+
+def test_a_resume_repeats_only_the_work_of_one_span():
+    calls = []
+    feed = tokens(lengths_of(30_000)).shuffle().map(lambda row: calls.append(1) or row)
+    feed = feed.pack("ids", 12).batch(64)
+    loader = feed.loader(0)
+    steps = [(loader.state_dict(), batch["ids"].tolist()) for batch in loader]
+    loader = feed.loader(0)
+    calls.clear()
+    loader.load_state_dict(steps[-20][0])
+    assert [batch["ids"].tolist() for batch in loader] == [ids for _, ids in steps[-19:]]
+    assert len(calls) < 19 * 64 * 2 + 2500
+
+
+def test_packed_rows_are_written_and_their_state_names_a_change(tmp_path):
+    feed = sources_of_tokens(tmp_path)["shards"]
+    feed.pack("ids", 8).write_recordio(tmp_path / "packed", num_workers=0, rows_per_shard=9)
+    assert read(rf.read_recordio(tmp_path / "packed")) == read(feed.pack("ids", 8))
+    state = feed.pack("ids", 8).batch(2).loader(0).state_dict()
+    with pytest.raises(rf.StateError, match=r"pack is pack\(ids, 9\) .* but was pack\(ids, 8\)"):
+        feed.pack("ids", 9).batch(2).loader(0).load_state_dict(state)
