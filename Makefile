@@ -17,6 +17,7 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/throughput.py --memory
+	$(BIN)/python benchmarks/padding.py
 	$(BIN)/python benchmarks/writing.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/teaching.py

@@ -30,24 +30,33 @@ def start_ray() -> None:
     connect()
 
 
-def _feed_epochs(workload: str, feed: rf.Feed, readers: int = READERS, **shuffle: int) -> Epoch:
+def _feed_epochs(
+    workload: str, feed: rf.Feed, readers: int = READERS, as_pyg: bool = False, **shuffle: int
+) -> Epoch:
     if workload == "images":
         feed = feed.map(lambda row: {"x": decode(row["x"]), "y": row["y"]})
     loader = feed.shuffle(**shuffle).batch(BATCH[workload]).loader(readers, framework="torch")
     if workload == "tokens":
         return lambda: ((batch["x"].pad()[0], batch["y"]) for batch in loader)
+    if workload == "graphs":
+        joined = (lambda x: x.to_pyg().edge_index) if as_pyg else (lambda x: x.edges)
+        return lambda: ((joined(batch["x"]), batch["y"]) for batch in loader)
     return lambda: ((batch["x"], batch["y"]) for batch in loader)
 
 
-def feed_from_memory(workload: str, folder: Path, readers: int = READERS) -> Callable[[], Epoch]:
+def feed_from_memory(
+    workload: str, folder: Path, readers: int = READERS, as_pyg: bool = False
+) -> Callable[[], Epoch]:
     if workload == "tokens":
         ids, offsets, y = workloads.tokens()
         x = rf.Ragged(ids, offsets)
+    elif workload == "graphs":
+        x, y = workloads.graphs()
     else:
         x, y = workloads.dense() if workload == "dense" else workloads.images(folder)
     if readers:
         start_ray()
-    return lambda: _feed_epochs(workload, rf.from_arrays({"x": x, "y": y}), readers)
+    return lambda: _feed_epochs(workload, rf.from_arrays({"x": x, "y": y}), readers, as_pyg)
 
 
 def feed_from_parquet(workload: str, folder: Path, **shuffle: int) -> Callable[[], Epoch]:
@@ -107,6 +116,20 @@ def dataloader(
         collate_fn=partial(_collate, workload) if numpy_collate else None,
     )
     return lambda: lambda: loader
+
+
+def pyg_loader(workload: str, folder: Path, workers: int) -> Callable[[], Epoch]:
+    """From a list of `Data`, which is faster than the slicing of an `InMemoryDataset`."""
+    from torch_geometric.data import Data
+    from torch_geometric.loader import DataLoader
+
+    items = [
+        Data(torch.tensor(g.node_feat["x"]), torch.tensor(g.edges.T.copy()), y=torch.tensor([y]))
+        for g, y in zip(*workloads.graphs(), strict=True)
+    ]
+    options = {"shuffle": True, "num_workers": workers, "persistent_workers": workers > 0}
+    loader = DataLoader(items, BATCH[workload], **options)
+    return lambda: lambda: ((batch.edge_index, batch.y) for batch in loader)
 
 
 def grain_dataset(workload: str, folder: Path) -> Callable[[], Epoch]:
@@ -172,19 +195,28 @@ def numpy_by_hand(workload: str, folder: Path) -> Callable[[], Epoch]:
     return lambda: epoch
 
 
-EVERY = ("dense", "tokens", "images")
+EVERY = ("dense", "tokens", "graphs", "images")
+TABLES, NO_IMAGES, NO_GRAPHS = EVERY[:2], EVERY[:3], ("dense", "tokens", "images")
 CONTENDERS = {
     "raydata_feed, memory": (feed_from_memory, EVERY),
-    "raydata_feed, shards": (partial(feed_from_shards, window_bytes=SMALL_WINDOW), EVERY[:2]),
-    "raydata_feed, shards in one window": (feed_from_shards, EVERY[:2]),
-    "raydata_feed, Parquet": (partial(feed_from_parquet, window_bytes=SMALL_WINDOW), EVERY[:2]),
-    "raydata_feed, Parquet in one window": (feed_from_parquet, EVERY[:2]),
-    "raydata_feed, memory, no reader": (partial(feed_from_memory, readers=0), EVERY[:2]),
-    "DataLoader, 0 workers": (partial(dataloader, workers=0, numpy_collate=False), EVERY[:1]),
-    "DataLoader, 0 workers, NumPy collate": (partial(dataloader, workers=0), EVERY),
-    "DataLoader, 2 workers, NumPy collate": (partial(dataloader, workers=2), EVERY),
-    "DataLoader, 2 workers": (partial(dataloader, workers=2, numpy_collate=False), EVERY[2:]),
-    "Grain": (grain_dataset, EVERY),
-    "Ray Data": (ray_data, EVERY),
-    "NumPy by hand": (numpy_by_hand, EVERY[:2]),
+    "raydata_feed, shards": (partial(feed_from_shards, window_bytes=SMALL_WINDOW), TABLES),
+    "raydata_feed, shards in one window": (feed_from_shards, NO_IMAGES),
+    "raydata_feed, shards in 3 windows": (
+        partial(feed_from_shards, window_bytes=SMALL_WINDOW // 2),
+        ("graphs",),
+    ),
+    "raydata_feed, Parquet": (partial(feed_from_parquet, window_bytes=SMALL_WINDOW), TABLES),
+    "raydata_feed, Parquet in one window": (feed_from_parquet, TABLES),
+    "raydata_feed, memory, no reader": (partial(feed_from_memory, readers=0), NO_IMAGES),
+    "raydata_feed, memory, to_pyg()": (partial(feed_from_memory, as_pyg=True), ("graphs",)),
+    "DataLoader, 0 workers": (partial(dataloader, workers=0, numpy_collate=False), ("dense",)),
+    "DataLoader, 0 workers, NumPy collate": (partial(dataloader, workers=0), NO_GRAPHS),
+    "DataLoader, 2 workers, NumPy collate": (partial(dataloader, workers=2), NO_GRAPHS),
+    "DataLoader, 2 workers": (partial(dataloader, workers=2, numpy_collate=False), ("images",)),
+    "PyG, 0 workers": (partial(pyg_loader, workers=0), ("graphs",)),
+    "PyG, 1 worker": (partial(pyg_loader, workers=1), ("graphs",)),
+    "PyG, 2 workers": (partial(pyg_loader, workers=2), ("graphs",)),
+    "Grain": (grain_dataset, NO_GRAPHS),
+    "Ray Data": (ray_data, NO_GRAPHS),
+    "NumPy by hand": (numpy_by_hand, TABLES),
 }

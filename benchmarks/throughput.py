@@ -1,6 +1,6 @@
 """Rows per second beside the peers, and the ratios that the project aims for.
 
-    python benchmarks/throughput.py [--workloads dense tokens images] [--rounds 3] [--only TEXT]
+    python benchmarks/throughput.py [--workloads dense graphs ...] [--rounds 3] [--only TEXT]
 
 Contenders take turns, each in a fresh process. After a first batch, whole shuffled epochs are
 timed for at least three seconds. The table has the median of the rounds.
@@ -26,6 +26,9 @@ TARGETS = [
     ("dense", "raydata_feed, Parquet", PEERS, 5),
     ("tokens", "raydata_feed, memory", PEERS, 1.3),
     ("tokens", "raydata_feed, Parquet", ("Ray Data",), 7),
+    ("graphs", "raydata_feed, memory", ("PyG",), 8),
+    ("graphs", "raydata_feed, shards in 3 windows", ("PyG",), 5),
+    ("graphs", "raydata_feed, shards in one window", ("PyG",), 5),
     ("images", "raydata_feed, memory", ("DataLoader, 2 workers",), 1.0),
 ]
 

@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 
 import raydata_feed as rf
 
-BATCH = {"dense": 256, "tokens": 64, "images": 64}
-ROWS = {"dense": 1_000_000, "tokens": 400_000, "images": 4096}
+BATCH = {"dense": 256, "tokens": 64, "graphs": 128, "images": 64}
+ROWS = {"dense": 1_000_000, "tokens": 400_000, "graphs": 44_520, "images": 4096}
 ROW_GROUP = 8192
 
 
@@ -28,13 +28,31 @@ def tokens(rows: int = ROWS["tokens"]) -> tuple[np.ndarray, np.ndarray, np.ndarr
     return ids, offsets, rng.integers(0, 2, len(lengths))
 
 
+def graphs(rows: int = ROWS["graphs"]) -> tuple[rf.GraphBatch, np.ndarray]:
+    """Of the sizes of PROTEINS: 4 to 620 nodes, 39 on average, with 3.7 edges and 3 floats each."""
+    rng = np.random.default_rng(0)
+    nodes = np.clip(rng.lognormal(3.27, 0.91, rows), 4, 620).astype(np.int64)
+    edges = (nodes * 3.73).round().astype(np.int64)
+    node_offsets, edge_offsets = np.append(0, nodes.cumsum()), np.append(0, edges.cumsum())
+    ends = rng.integers(
+        *(np.repeat(bound, edges)[:, None] for bound in (node_offsets[:-1], node_offsets[1:])),
+        (edges.sum(), 2),
+    )
+    features = {"x": rng.random((nodes.sum(), 3), np.float32)}
+    return rf.GraphBatch(ends, node_offsets, edge_offsets, features), rng.integers(0, 2, rows)
+
+
 def dense_table(rows: int = ROWS["dense"]) -> pa.Table:
     x, y = dense(rows)
     return pa.table({"x": pa.FixedSizeListArray.from_arrays(x.reshape(-1), 64), "y": y})
 
 
 def write_files(workload: str, folder: Path) -> None:
-    """`folder/WORKLOAD` gets four Parquet files, and `folder/WORKLOAD shards` the same rows."""
+    """`folder/WORKLOAD shards` gets the rows, and `folder/WORKLOAD`, but for graphs, Parquet."""
+    if workload == "graphs":
+        feed = rf.from_arrays(dict(zip("xy", graphs(), strict=True)))
+        feed.write_recordio(folder / "graphs shards", num_workers=0)
+        return
     if workload == "dense":
         table = dense_table()
     elif workload == "tokens":

@@ -43,3 +43,11 @@ def sst2():
     if not folder.exists():
         missing("SST-2 is not in ../shared/data/text")
     return folder / "sst2_train_20k.tsv", folder / "sst2_dev.tsv"
+
+
+@pytest.fixture
+def graph_data():
+    folder = SHARED / "data" / "graphs"
+    if not folder.exists():
+        missing("MUTAG and PROTEINS are not in ../shared/data/graphs")
+    return folder

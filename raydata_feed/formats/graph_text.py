@@ -63,7 +63,7 @@ def parse_gin(text: NumberLines) -> GraphSet:
     node_feat = {"tag": tags}
     if width:
         places = (starts + 2 + degrees)[:, None] + np.arange(width)
-        node_feat["attr"] = text.values[places].astype(np.float32)
+        node_feat["attr"] = text.floats(places)
     edges = np.stack([sources, targets], axis=1)
     return GraphSet(nodes, edge_counts, edges, {"label": labels}, node_feat, {})
 
@@ -170,7 +170,7 @@ def _features(
         if what == "labels":
             features[name] = _narrowed(text.whole(places, "a label")[order])
         else:
-            features[name] = text.values[places[order]].astype(np.float32)
+            features[name] = text.floats(places)[order]
     return features
 
 

@@ -8,6 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata_feed.columns.arrow import from_arrow
+from raydata_feed.columns.cast import cast_numbers
+from raydata_feed.columns.misfit import Misfit
 from raydata_feed.columns.types import Array
 from raydata_feed.errors import DataError
 
@@ -58,6 +60,14 @@ class NumberLines:
             row = int(self.offsets.searchsorted(places.flat[wrong[0]], "right")) - 1
             raise self.fault(row, f"has {values.flat[wrong[0]]:g} for {what}, not a whole number")
         return values.astype(np.int64)
+
+    def floats(self, places: Array) -> Array:
+        """The values at those places, as float32."""
+        try:
+            return cast_numbers(self.values[places], np.dtype(np.float32))
+        except Misfit as misfit:
+            row = int(self.offsets.searchsorted(places[misfit.row, 0], "right")) - 1
+            raise self.fault(row, f"has {misfit.found}, which is too large for float32") from None
 
     def table(self, width: int | None = None) -> Array:
         """The places of all values, where each row has `width` or as many as most rows have."""

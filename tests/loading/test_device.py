@@ -9,6 +9,7 @@ import torch
 
 import raydata_feed as rf
 from tests.promises import ids_of, numbers, record
+from tests.samples import random_graphs
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 CUDA = pytest.param("cuda", marks=needs_gpu)
@@ -41,6 +42,28 @@ def test_every_tensor_reaches_the_device(device):
     ]
     assert {tensor.device.type for tensor in tensors} == {device}
     assert batch["text"][:2] == ["a", "b"]
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta", CUDA])
+def test_graphs_and_sparse_rows_reach_the_device(device):
+    columns = {
+        "g": random_graphs(3, seed=1),
+        "s": [[(1, 2)], [], [(0, 3)]],
+        "ss": [[[1]], [], [[0]]],
+    }
+    feed = rf.from_arrays(
+        columns, schema={"s": rf.sparse(2, "f4"), "ss": rf.sequence(rf.sparse(2))}
+    )
+    (batch,) = feed.batch(3).loader(0, framework="torch", device=device)
+    graphs = batch["g"].sorted_by_target()
+    tensors = [graphs.edges, graphs.node_offsets, graphs.edge_offsets, graphs.node_graph]
+    tensors += [graphs.node_feat["x"], graphs.edge_feat["edge_attr"], graphs.in_degree()]
+    for rows in (batch["s"], batch["ss"].values):
+        tensors += [rows.indptr, rows.indices, rows.to_dense()]
+    assert {tensor.device.type for tensor in tensors} == {device}
+    if device != "meta":
+        assert record(batch) == record(feed.batch(3).batch_at(0))
+        assert batch["s"].to_torch().to_dense().tolist() == [[0, 2], [0, 0], [3, 0]]
 
 
 @pytest.mark.parametrize("device", ["meta", CUDA])
