@@ -70,7 +70,8 @@ def report(source: str, runs: dict[str, list[dict]]) -> None:
         )
         spread = f"{min(rates) / 1e6:.1f}, {max(rates) / 1e6:.1f}"
         print(
-            f"| {way} | {waste:.2%} | {rate / 1e6:.1f} | {spread} | {rate / plain:.2f} | {verdict} |",
+            f"| {way} | {waste:.2%} | {rate / 1e6:.1f} | {spread} | {rate / plain:.2f} "
+            f"| {verdict} |",
             flush=True,
         )
 

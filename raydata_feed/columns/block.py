@@ -11,15 +11,14 @@ import pyarrow as pa
 
 from raydata_feed.columns.arrow import from_arrow, to_arrow
 from raydata_feed.columns.column import (
-    Column,
     Columns,
     Nested,
     byte_bounds,
     concat,
     cut,
-    interleave,
     is_stretch,
     take,
+    take_from_each,
     type_of,
 )
 from raydata_feed.columns.fit import Sample
@@ -120,11 +119,12 @@ def gather(blocks: Sequence[Block], offsets: Array, rows: Array) -> Block:
         return blocks[0].take(rows)
     places, parts = by_part(offsets, rows)
 
-    def from_each(columns: list[Column]) -> Any:
-        return interleave((take(columns[part], taken) for part, taken in parts), places)
-
-    columns = {name: from_each([b.columns[name] for b in blocks]) for name in blocks[0].columns}
-    return Block(columns, from_each([block.ids for block in blocks]))
+    used, taken = [blocks[part] for part, _ in parts], [own for _, own in parts]
+    columns = {
+        name: take_from_each([block.columns[name] for block in used], taken, places)
+        for name in used[0].columns
+    }
+    return Block(columns, np.asarray(take_from_each([block.ids for block in used], taken, places)))
 
 
 def by_part(offsets: Array, rows: Array) -> tuple[Array, list[tuple[int, Array]]]:

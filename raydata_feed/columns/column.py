@@ -149,6 +149,45 @@ def interleave(parts: Iterable[Column], places: Array) -> Column:
     return joined
 
 
+def take_from_each(columns: SequenceOf[Any], rows: SequenceOf[Array], places: Array) -> Column:
+    """Some rows of each column, with row i of their join put at `places[i]`."""
+    first = columns[0]
+    if isinstance(first, Compound):
+        each = {name: [column.parts[name] for column in columns] for name in first.parts}
+        return Compound(first.kind, {n: take_from_each(of, rows, places) for n, of in each.items()})
+    if not isinstance(first, Nested) or not isinstance(first.items, np.ndarray):
+        return interleave(map(take, columns, rows), places)
+    bounds = np.empty((2, len(places)), np.int64)
+    bounds[:, places] = np.hstack(
+        [c.offsets[[r, r + 1]] for c, r in zip(columns, rows, strict=True)]
+    )
+    owners = np.empty_like(places)
+    owners[places] = np.arange(len(rows)).repeat(list(map(len, rows)))
+    items = stretches_of([column.items for column in columns], owners, *bounds)
+    return Nested(first.kind, offsets_of(bounds[1] - bounds[0]), items)
+
+
+def stretches_of(arrays: SequenceOf[Array], owners: Any, starts: Array, stops: Array) -> Array:
+    """One copy of `arrays[owners[i]][starts[i]:stops[i]]` for each i, joined.
+
+    Arrow copies from one buffer only, so it gets one that reaches from the first array to the last.
+    It reads only the values that it takes: the offsets between them may even run backwards.
+    """
+    arrays = list(map(np.ascontiguousarray, arrays))
+    dtype, shape, count = arrays[0].dtype, arrays[0].shape[1:], int((stops - starts).sum())
+    if not count or not (width := dtype.itemsize * math.prod(shape)):
+        return np.zeros((count, *shape), dtype)
+    addresses = np.array([array.ctypes.data for array in arrays], np.int64)
+    base = int(addresses.min())
+    size = max(int(at) + array.nbytes for at, array in zip(addresses, arrays, strict=True)) - base
+    edges, shifts = np.zeros(2 * len(starts) + 2, np.int64), (addresses - base)[owners]
+    edges[1:-1:2], edges[2::2], edges[-1] = shifts + starts * width, shifts + stops * width, size
+    buffers = [None, as_buffer(edges), pa.foreign_buffer(base, size, arrays)]
+    values = pa.Array.from_buffers(pa.large_binary(), len(edges) - 1, buffers)
+    taken = values.take(np.arange(1, len(edges) - 1, 2)).buffers()[2]
+    return np.frombuffer(taken, dtype).reshape(count, *shape)
+
+
 def byte_bounds(column: Column, rows: Array) -> Array:
     """The bytes of all rows before each of these. Unlike `nbytes`, it adds up over any cuts."""
     if isinstance(column, Compound):

@@ -15,6 +15,7 @@ from raydata_feed.columns.column import Column, Compound, Nested, cut, offsets_o
 from raydata_feed.columns.compound import features_of
 from raydata_feed.columns.graph_batch import GraphBatch
 from raydata_feed.columns.ragged import unchecked
+from raydata_feed.columns.segments import SEGMENTS, mark_cutter, with_marks
 from raydata_feed.columns.sparse import unchecked_sparse
 from raydata_feed.columns.types import Array, SparseType
 from raydata_feed.columns.values import values_of
@@ -44,7 +45,11 @@ class Stamp(NamedTuple):
 
 def batch_cutter(block: Block, framework: str, kind: type = Batch) -> Callable[[Stamp], Any]:
     """A function that makes a `Batch`, or a `BatchInfo`, which shares no memory with the block."""
-    cuts = [(name, _cutter(name, column, framework)) for name, column in block.columns.items()]
+    columns = dict((with_marks(block) if framework == "arrow" else block).columns)
+    segments = columns.pop(SEGMENTS, None)
+    cut_marks = None if segments is None else mark_cutter(segments)
+    cuts = [(name, _cutter(name, column, framework)) for name, column in columns.items()]
+    wrap = _wrapper(framework)
     cut_ids = _cutter("row_ids", block.ids, "torch" if framework == "torch" else "numpy")
     new: Any = kind.__new__
 
@@ -62,6 +67,10 @@ def batch_cutter(block: Block, framework: str, kind: type = Batch) -> Callable[[
         ) = stamp
         for name, cut_column in cuts:
             batch[name] = cut_column(start, stop)
+        if cut_marks:
+            batch["segment_ids"], batch["positions"], batch["loss_mask"] = map(
+                wrap, cut_marks(start, stop)
+            )
         batch.row_ids = cut_ids(start, stop)
         return batch
 
@@ -128,7 +137,7 @@ def _items_for_torch(name: str, part: Any) -> Nested:
 
 
 def _wrapper(framework: str) -> Callable[[Array], Any]:
-    if framework == "numpy":
+    if framework != "torch":
         return lambda array: array
     from torch import from_numpy
 

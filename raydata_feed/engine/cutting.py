@@ -1,7 +1,7 @@
 """The last cutter of a loader: runs into a consumer's steps."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import count, repeat
 from typing import Any
@@ -82,64 +82,81 @@ def _by_count(cursor: Cursor, upstream: Ahead, batching: Batching) -> Cutter:
             held, step, count = [], 0, 0
 
 
+@dataclass
+class _Planned:
+    """Batches that are cut and not yet made. `order` and `weights` have their rows in turn."""
+
+    runs: list[Run] = field(default_factory=list)
+    order: list[Ints] = field(default_factory=list)
+    weights: list[Ints] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    marks: list[tuple[Any, ...]] = field(default_factory=list)
+
+    def add(self, held: Holding, cut: Cut, is_span: bool) -> None:
+        """Moves the cut's rows out of `held`."""
+        self.order.append(cut.order + sum(map(len, self.runs)))
+        self.weights.append(held.weights(cut.rows)[cut.order])
+        self.sizes += cut.sizes.tolist()
+        _, _, window, place, _, bookmark = held.position
+        if not is_span:
+            self.marks += zip(*held.marks_after(cut.order[cut.sizes.cumsum() - 1] + 1), strict=True)
+        self.runs += held.take(cut.rows)
+        if is_span and len(cut.sizes):
+            self.marks += [(window, place, done, bookmark) for done in range(1, len(cut.sizes))]
+            self.marks.append(held.position[2:])
+
+
 def _by_weight(cursor: Cursor, upstream: Ahead, batching: Batching) -> Cutter:
-    held, epoch = Holding(cursor, upstream), cursor.start.epoch
-    step, emitted = cursor.start.step, cursor.start.emitted
+    held, epoch, pace = Holding(cursor, upstream), cursor.start.epoch, cursor.pace(cursor.share, 1)
+    step, first_made = (
+        cursor.start.step - cursor.start.emitted,
+        max(cursor.start.step, cursor.first_step),
+    )
     while True:
-        is_end = held.end is not None
-        if batching.bucket:
-            rows = bucket_span_rows(batching, held.totals, held.span_bytes)
-            key = key_of(Use.BATCHES, cursor.program.seed, epoch, step - emitted)
-            weights = held.weights(rows or is_end * held.rows)
-            cut = cut_buckets(batching, weights, rows is None, key)
-        else:
-            cut = cut_in_order(batching, weights := held.weights(), is_end)
-        if cut.rows:
+        # Spans that are there already go together, since each block costs milliseconds.
+        planned = _Planned()
+        while sum(planned.sizes) < pace.rows:
+            key = key_of(Use.BATCHES, cursor.program.seed, epoch, step + len(planned.sizes))
+            if not (cut := _next_cut(held, batching, key)).rows:
+                break
             cursor.common.board.skipped[epoch] += cut.skipped
-            runs, marks = _take(held, cut, batching.bucket)
-            first_step, step = step - emitted, step - emitted + len(cut.sizes)
-            skipped = max(emitted, cursor.first_step - first_step)
-            yield from _assemblies(cursor, runs, cut, weights, marks, first_step, skipped)
-            emitted = 0
-            del runs
-        elif is_end:
+            planned.add(held, cut, batching.bucket)
+        if planned.runs:
+            yield from _assemblies(cursor, pace, planned, step, max(first_made - step, 0))
+            step += len(planned.sizes)
+        elif held.end:
             yield EpochEnd(held.next_epoch().epoch, step)
-            epoch, step, emitted = epoch + 1, 0, 0
+            epoch, step, first_made = epoch + 1, 0, cursor.first_step
             held.position = Position(epoch)
         else:
             yield from held.more()
 
 
-def _take(held: Holding, cut: Cut, is_span: bool) -> tuple[list[Run], Marks]:
-    """The cut's runs, and where reading goes on after each of its batches."""
-    if not is_span:
-        marks = held.marks_after(cut.order[cut.sizes.cumsum() - 1] + 1)
-        return held.take(cut.rows), marks
-    start, runs = held.position, held.take(cut.rows)
-    within = (start._replace(emitted=emitted) for emitted in range(1, len(cut.sizes)))
-    _, _, *columns = zip(*within, held.position, strict=True)
-    return runs, columns
+def _next_cut(held: Holding, batching: Batching, key: int) -> Cut:
+    is_end = held.end is not None
+    if not batching.bucket:
+        return cut_in_order(batching, held.weights(), is_end)
+    rows = bucket_span_rows(batching, held.totals, held.span_bytes)
+    return cut_buckets(batching, held.weights(rows or is_end * held.rows), rows is None, key)
 
 
 def _assemblies(
-    cursor: Cursor,
-    runs: list[Run],
-    cut: Cut,
-    weights: Ints,
-    marks: Marks,
-    first_step: int,
-    skipped: int,
+    cursor: Cursor, pace: Pace, planned: _Planned, first_step: int, start: int
 ) -> Iterator[Pending]:
-    """Of the cut's batches, without the first `skipped`."""
-    pace, offsets, start = cursor.pace(cursor.share, 1), offsets_of(cut.sizes), skipped
-    while start < len(cut.sizes):
+    """Of the batches from number `start` on."""
+    order, weights = np.concatenate(planned.order), np.concatenate(planned.weights)
+    sizes = np.array(planned.sizes, np.int64)
+    offsets = offsets_of(sizes)
+    while start < len(sizes):
         stop = max(int(offsets.searchsorted(offsets[start] + pace.rows, "right")) - 1, start + 1)
-        rows = cut.order[offsets[start] : offsets[stop]]
-        first, last = int(rows.min()), int(rows.max())
-        needed = split_runs(split_runs(runs, last + 1)[0], first)[1]
-        layout = cursor.share.lay_out(cut.sizes[start:stop], weights[rows])
-        after = [column[start:stop] for column in marks]
-        yield _assembly(cursor, pace, needed, first_step + start, layout, after, rows - first)
+        if offsets[-1] - offsets[stop] < pace.rows // 2:  # No block for a small rest.
+            stop = len(sizes)
+        rows = slice(offsets[start], offsets[stop])
+        first, last = int(order[rows].min()), int(order[rows].max())
+        runs = split_runs(split_runs(planned.runs, last + 1)[0], first)[1]
+        layout = cursor.share.lay_out(sizes[start:stop], weights[rows])
+        marks = list(zip(*planned.marks[start:stop], strict=True))
+        yield _assembly(cursor, pace, runs, first_step + start, layout, marks, order[rows] - first)
         start = stop
 
 

@@ -45,10 +45,21 @@ class Gather:
         return np.concatenate([run.places_of(np.arange(len(run))) for run in self.runs])[rows]
 
     def take(self, rows: Array, worker: "Worker", inputs: Sequence[Block]) -> Block:
-        return self._joined(list(self._takers(worker, inputs)), rows)
+        sizes = [np.diff(run.offsets) for run in self.runs if run.offsets is not None]
+        if len(sizes) < max(len(self.runs), 2) or not len(rows):
+            return self._joined(list(self._takers(worker, inputs)), rows)
+        # From all blocks at once, which copies each row once in whatever order they are wanted.
+        places, parts = by_part(offsets_of(list(map(len, self.runs))), rows)
+        firsts, sources = offsets_of([own.sum() for own in sizes]), np.empty_like(rows)
+        sources[places] = np.concatenate(
+            [firsts[n] + self.runs[n].sources_of(own) for n, own in parts]
+        )
+        return gather(inputs, offsets_of(np.concatenate(sizes)), sources)
 
     def finish(self, rows: Array, worker: "Worker", inputs: Sequence[Block]) -> Block:
         """Those rows after all steps of the worker's program. The runs may be of several epochs."""
+        if not worker.program.assemble:
+            return self.take(rows, worker, inputs)
 
         def finished(run: Run, take: Taker, rows: Array) -> Block:
             context = worker.context(self.facts, run.window.epoch)

@@ -11,8 +11,8 @@ import numpy as np
 
 from raydata_feed.arguments import whole_number
 from raydata_feed.columns.arrays import as_array
-from raydata_feed.columns.block import Block
-from raydata_feed.columns.column import interleave, offsets_of
+from raydata_feed.columns.block import Block, gather
+from raydata_feed.columns.column import offsets_of
 from raydata_feed.columns.types import Array, Schema
 from raydata_feed.engine.chunks import can_seek, position_of
 from raydata_feed.engine.composed import Composed
@@ -277,6 +277,7 @@ class _Blend:
                 places.append(own)
         if not blocks:
             return Block({}, rows)
-        order = np.concatenate(places)
-        columns = {n: interleave((b.columns[n] for b in blocks), order) for n in self.names}
-        return Block(columns, np.asarray(interleave((block.ids for block in blocks), order)))
+        blended = gather(
+            blocks, offsets_of(list(map(len, blocks))), np.concatenate(places).argsort()
+        )
+        return Block({name: blended.columns[name] for name in self.names}, blended.ids)

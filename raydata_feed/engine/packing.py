@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from raydata_feed.columns.block import Block
+from raydata_feed.columns.segments import with_marks
 from raydata_feed.columns.types import Array, Schema
 from raydata_feed.columns.weights import weights_of
 from raydata_feed.engine.composed import Composed
@@ -52,8 +53,9 @@ class Packed(Composed):
         packing, made = self._packing, 0
         for block in parts[0]:
             if len(block) and len(pieces := self._pack(weights_of(block.columns[packing.field]))):
+                pieces = pieces.of_rows(np.arange(len(pieces)))
                 columns = packing.columns_of(block, pieces, self.parts[0].source.name_row)
-                yield Block(columns, made + np.arange(len(pieces)))
+                yield with_marks(Block(columns, made + np.arange(len(pieces))))
                 made += len(pieces)
 
     def runs(self, cursor: Cursor, start: Position) -> Iterator[Run | None]:
@@ -90,6 +92,7 @@ class _Span:
     def take(self, rows: Array, worker: Worker, inputs: Sequence[Block]) -> Block:
         if not len(rows):
             return Block({}, rows)
+        recipe = worker.program.recipe
         pieces, worker = self.pieces.of_rows(rows), worker.part(0)
         wanted, numbers = pieces.sequences, np.arange(len(pieces.sequences))
         if pieces.starts.any():  # A long sequence is gathered once, not for each of its pieces.
@@ -97,4 +100,6 @@ class _Span:
         block = self.sequences.finish(wanted, worker, inputs)
         name_row = worker.program.recipe.source.name_row
         columns = self.packing.columns_of(block, replace(pieces, sequences=numbers), name_row)
-        return Block(columns, self.first_id + rows)
+        packed = Block(columns, self.first_id + rows)
+        is_final = recipe.batching and not (recipe.steps or recipe.scale)
+        return packed if is_final else with_marks(packed)

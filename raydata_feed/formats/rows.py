@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed.columns import types
-from raydata_feed.columns.column import Column, Columns, Nested, as_buffer, offsets_of
+from raydata_feed.columns.column import Column, Columns, Nested, as_buffer, offsets_of, stretches_of
 from raydata_feed.columns.flat import flat_types, flatten, unflatten
 from raydata_feed.columns.types import Array, Dense, FieldType, Schema, Text
 from raydata_feed.formats.damage import Damage
@@ -37,10 +37,8 @@ def as_list(binary: Any) -> list[bytes]:
 
 def stretches(data: Array, starts: Array, stops: Array) -> Any:
     """A copy of those parts of the bytes, as an Arrow array. They must lie inside them."""
-    edges = np.zeros(2 * len(starts) + 2, np.int64)
-    edges[1:-1:2], edges[2::2], edges[-1] = starts, stops, len(data)
-    # Arrow reads only the offsets of what it takes, so the gaps between may run backwards.
-    return _binary(data, edges).take(np.arange(1, len(edges) - 1, 2))
+    starts, stops = starts.astype(np.int64), stops.astype(np.int64)
+    return _binary(stretches_of([data], 0, starts, stops), offsets_of(stops - starts))
 
 
 def _parts(column: Any) -> Iterator[Any]:
@@ -88,5 +86,5 @@ class _Reader:
             raise Damage("a stored row is not of the types that are stored beside it")
         data: Any = self._data
         if (self._at - starts).sum() < len(data):
-            data = np.frombuffer(stretches(data, starts, self._at).buffers()[2], np.uint8)
+            data = stretches_of([data], 0, starts, self._at)
         return data.view(kind.dtype).reshape(int(bounds[-1]), *kind.shape)  # type: ignore[no-any-return]

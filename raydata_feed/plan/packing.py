@@ -8,7 +8,8 @@ import numpy as np
 from raydata_feed.plan.permutation import Ints
 from raydata_feed.plan.weights import heaviest_first, span_rows, stretches
 
-_SPAN_ROWS, _FEWEST_SPAN_ROWS = 1024, 16
+_SPAN_TOKENS = 2**21
+_SPAN_ROWS, _FEWEST_ROWS = (256, 4096), 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,13 +26,19 @@ class Pieces:
         return len(self.offsets) - 1
 
     def of_rows(self, rows: Ints) -> "Pieces":
+        """As int64. `pack` gives the narrowest types, since its result travels with each task."""
         counts = self.offsets[rows + 1] - self.offsets[rows]
         picked, offsets = stretches(self.offsets[rows], counts), np.append(0, counts.cumsum())
-        return Pieces(self.sequences[picked], self.starts[picked], self.lengths[picked], offsets)
+        sequences, starts, lengths = (
+            p[picked].astype(np.int64) for p in (self.sequences, self.starts, self.lengths)
+        )
+        return Pieces(sequences, starts, lengths, offsets)
 
 
 def pack_span_rows(length: int, totals: Ints, most_bytes: int) -> int | None:
-    return span_rows(totals, _SPAN_ROWS * length, _FEWEST_SPAN_ROWS * length, most_bytes)
+    """A span ends with a row that is half empty on average, and planning it costs milliseconds."""
+    rows = int(np.clip(_SPAN_TOKENS // length, *_SPAN_ROWS))
+    return span_rows(totals, rows * length, _FEWEST_ROWS * length, most_bytes)
 
 
 def pack(tokens: Ints, length: int, splits: bool) -> Pieces:
@@ -39,18 +46,27 @@ def pack(tokens: Ints, length: int, splits: bool) -> Pieces:
 
     Rows stand in the order of their longest pieces, which says nothing of their lengths.
     """
-    counts = -(-tokens // length) if splits else np.minimum(tokens, 1)
-    sequences = np.arange(len(tokens)).repeat(counts)
-    starts = stretches(np.zeros_like(counts), counts) * length
-    lengths = np.minimum(tokens[sequences] - starts, length)
+    sequences = np.flatnonzero(tokens)
+    starts, lengths = np.zeros_like(sequences), np.minimum(tokens[sequences], length)
+    if splits and tokens.max(initial=0) > length:
+        counts = -(-tokens // length)
+        sequences = np.arange(len(tokens)).repeat(counts)
+        starts = stretches(np.zeros_like(counts), counts) * length
+        lengths = np.minimum(tokens[sequences] - starts, length)
     falling = heaviest_first(lengths)
     bins = _first_fit(lengths[falling], length)
-    leaders = falling[np.unique(bins, return_index=True)[1]]
-    rows = np.empty_like(bins)
-    rows[falling] = leaders.argsort().argsort()[bins]
+    # Bins are opened in the order of their numbers, each by its longest piece.
+    leaders = falling[np.flatnonzero(np.diff(np.maximum.accumulate(bins), prepend=-1))]
+    numbers, rows = np.empty_like(leaders), np.empty_like(bins)
+    numbers[leaders.argsort()] = np.arange(len(leaders))
+    rows[falling] = numbers[bins]
     order = heaviest_first(len(leaders) - rows)
-    offsets = np.append(0, np.bincount(rows).cumsum())
-    return Pieces(sequences[order], starts[order], lengths[order], offsets)
+    sequences, starts, lengths = (_narrowed(part)[order] for part in (sequences, starts, lengths))
+    return Pieces(sequences, starts, lengths, np.append(0, np.bincount(rows).cumsum()))
+
+
+def _narrowed(numbers: Ints) -> Ints:
+    return numbers.astype(np.min_scalar_type(-1 - numbers.max(initial=0)))
 
 
 def _first_fit(falling: Ints, length: int) -> Ints:
@@ -58,7 +74,8 @@ def _first_fit(falling: Ints, length: int) -> Ints:
 
     It works on the count of each length, and fills as many equal bins at once as the counts allow.
     """
-    sizes, counts = (part.tolist() for part in np.unique(falling, return_counts=True))
+    changes = np.flatnonzero(np.diff(falling, prepend=0, append=0))
+    sizes, counts = falling[changes[:-1]][::-1].tolist(), np.diff(changes)[::-1].tolist()
     takes: list[int] = []
     bins = 0
     while sizes:

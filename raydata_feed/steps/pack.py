@@ -15,11 +15,13 @@ from raydata_feed.columns.column import (
     Nested,
     concat,
     offsets_of,
+    stretches_of,
     take,
     type_of,
 )
 from raydata_feed.columns.fit import declaration
 from raydata_feed.columns.misfit import Misfit
+from raydata_feed.columns.segments import MARKS, SEGMENTS
 from raydata_feed.columns.types import (
     Array,
     Binary,
@@ -33,9 +35,8 @@ from raydata_feed.columns.types import (
 )
 from raydata_feed.errors import ArgumentError, SchemaError
 from raydata_feed.plan.packing import Pieces
+from raydata_feed.plan.weights import stretches
 from raydata_feed.steps.scale import Scale
-
-_ADDED = {"segment_ids": "int32", "positions": "int32", "loss_mask": "bool"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,15 +81,15 @@ class Packing:
                 f"{self} needs a sequence of tokens, but the field is {kind!r}; {fix}"
             )
         for name, kind in schema.items():
-            if name in _ADDED or isinstance(kind, GraphType):
-                why = "a field of that name" if name in _ADDED else "which is a graph"
+            if name in MARKS or isinstance(kind, GraphType):
+                why = "a field of that name" if name in MARKS else "which is a graph"
                 raise SchemaError(
-                    f"{self} {'adds' if name in _ADDED else 'cannot join'} {name!r}, {why}; rename "
+                    f"{self} {'adds' if name in MARKS else 'cannot join'} {name!r}, {why}; rename "
                     "or drop the feed's in a map, or leave it out with select"
                 )
             if name in self.pads:
                 self._pad_of(name, kind)
-        added = {name: dense(dtype, self.length) for name, dtype in _ADDED.items()}
+        added = {name: dense(dtype, self.length) for name, dtype in MARKS.items()}
         return {**{name: self._type_after(kind) for name, kind in schema.items()}, **added}
 
     def _type_after(self, kind: FieldType) -> FieldType:
@@ -114,13 +115,15 @@ class Packing:
             ) from None
 
     def columns_of(self, block: Block, pieces: Pieces, name_row: Callable[[int], str]) -> Columns:
-        """`pieces` number the block's rows as their sequences."""
+        """With `SEGMENTS` for the added fields. `pieces` number the block's rows as sequences."""
         main: Any = block.columns[self.field]
         is_whole = np.array_equal(pieces.sequences, np.arange(len(block))) and np.array_equal(
             pieces.lengths, np.diff(main.offsets)
         )
-        added = self._marks(pieces)
-        is_token = added["segment_ids"].reshape(-1) > 0
+        gaps = self.length - np.diff(offsets_of(pieces.lengths)[pieces.offsets])
+        padding = stretches(np.arange(1, len(pieces) + 1) * self.length - gaps, gaps)
+        is_token = np.ones(len(pieces) * self.length, bool)
+        is_token[padding] = False
         columns: Columns = {}
         for name, column in block.columns.items():
             if not isinstance(column, Nested) or column.kind != "sequence":
@@ -132,32 +135,21 @@ class Packing:
                 tokens = _stretches(
                     tokens, column.offsets[pieces.sequences] + pieces.starts, pieces.lengths
                 )
-            columns[name] = self._padded(tokens, self._pad_of(name, type_of(column)), is_token)
-        return columns | added
+            columns[name] = self._padded(
+                tokens, self._pad_of(name, type_of(column)), is_token, padding
+            )
+        lengths = np.insert(pieces.lengths, pieces.offsets[1:], gaps).astype(np.int64)
+        return columns | {
+            SEGMENTS: Nested("sequence", pieces.offsets + np.arange(len(pieces) + 1), lengths)
+        }
 
-    def _marks(self, pieces: Pieces) -> dict[str, Array]:
-        # Each row gets one more piece, its padding.
-        ends, counts = pieces.offsets[1:], np.diff(pieces.offsets)
-        gaps = self.length - np.diff(offsets_of(pieces.lengths)[pieces.offsets])
-        lengths = np.insert(pieces.lengths, ends, gaps)
-        numbers = np.arange(1, len(pieces.lengths) + 1) - pieces.offsets[:-1].repeat(counts)
-        numbers = np.insert(numbers, ends, 0).astype(np.int32)
-        segment_ids = numbers.repeat(lengths)
-        counting = np.zeros(2 * self.length, np.int32)
-        counting[: self.length] = np.arange(self.length)
-        positions: Any = _stretches(counting, (numbers == 0) * self.length, lengths)
-        loss_mask = segment_ids > 0
-        loss_mask[lengths.cumsum() - 1] = False
-        marks = segment_ids, positions, loss_mask
-        return {n: mark.reshape(-1, self.length) for n, mark in zip(_ADDED, marks, strict=True)}
-
-    def _padded(self, tokens: Column, pad: Column, is_token: Array) -> Column:
+    def _padded(self, tokens: Column, pad: Column, is_token: Array, padding: Array) -> Column:
         rows = len(is_token) // self.length
         if not isinstance(tokens, np.ndarray):
             items = take(concat([pad, tokens]), is_token.cumsum() * is_token)
             return Nested("sequence", np.arange(rows + 1) * self.length, items)
         padded = np.empty((len(is_token), *tokens.shape[1:]), tokens.dtype)
-        padded[is_token], padded[~is_token] = tokens, pad
+        padded[is_token], padded[padding] = tokens, pad
         return padded.reshape(rows, self.length, *tokens.shape[1:])
 
     def _require_aligned(
@@ -175,8 +167,6 @@ class Packing:
 
 def _stretches(items: Column, starts: Array, lengths: Array) -> Column:
     """A copy of those parts of the items, joined."""
-    edges = np.zeros(2 * len(starts) + 2, np.int64)
-    edges[1:-1:2], edges[2::2], edges[-1] = starts, starts + lengths, len(items)
-    # `take` reads only the offsets of the rows that it takes, so those between may run backwards.
-    taken: Any = take(Nested("sequence", edges, items), np.arange(1, len(edges) - 1, 2))
-    return taken.items  # type: ignore[no-any-return]
+    if isinstance(items, np.ndarray):
+        return stretches_of([items], 0, starts, starts + lengths)
+    return take(items, stretches(starts, lengths))

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from raydata_feed.columns.arrow import to_arrow
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.cast import empty
+from raydata_feed.columns.segments import with_marks
 from raydata_feed.engine.chunks import check_shuffle
 from raydata_feed.engine.compiler import compile_recipe
 from raydata_feed.engine.probe import final_schema
@@ -57,7 +58,8 @@ def write_parquet(
         fields = final_schema(program, passes.facts())
         schema = pa.schema({name: to_arrow(empty(kind)).type for name, kind in fields.items()})
         blocks: Iterator[Block] = (
-            host.fetch(delivery.handle, None) for delivery in passes.results(Route(), Position())
+            with_marks(host.fetch(delivery.handle, None))
+            for delivery in passes.results(Route(), Position())
         )
         with (
             folder.create(name) as stream,

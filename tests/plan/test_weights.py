@@ -108,6 +108,7 @@ def test_packing_is_first_fit_and_places_each_token_once(seed, splits):
     for rng, tokens, _ in cases(seed):
         length = int(rng.integers(1, 30))
         pieces = pack(tokens, length, splits)
+        pieces = pieces.of_rows(np.arange(len(pieces)))
         triples = zip(pieces.sequences, pieces.starts, pieces.lengths, strict=True)
         placed = sorted((row, start + t) for row, start, count in triples for t in range(count))
         kept = tokens if splits else np.minimum(tokens, length)

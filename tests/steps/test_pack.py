@@ -168,13 +168,18 @@ def test_a_resume_repeats_only_the_work_of_one_span():
     calls.clear()
     loader.load_state_dict(steps[-20][0])
     assert [batch["ids"].tolist() for batch in loader] == [ids for _, ids in steps[-19:]]
-    assert len(calls) < 19 * 64 * 2 + 2500
+    assert len(calls) < 19 * 64 * 2 + 8500  # A span is 4,096 rows, of two sequences each.
 
 
 def test_packed_rows_are_written_and_their_state_names_a_change(tmp_path):
     feed = sources_of_tokens(tmp_path)["shards"]
     feed.pack("ids", 8).write_recordio(tmp_path / "packed", num_workers=0, rows_per_shard=9)
     assert read(rf.read_recordio(tmp_path / "packed")) == read(feed.pack("ids", 8))
+    feed.pack("ids", 8).write_parquet(tmp_path / "packed.parquet", num_workers=0)
+    assert read(rf.read_parquet(tmp_path / "packed.parquet")) == read(feed.pack("ids", 8))
+    for options in ({"framework": "torch"}, {"framework": "arrow"}, {"collate": dict}):
+        (batch,) = feed.pack("ids", 8).batch(999).loader(0, **options)
+        assert read(rf.from_arrays(batch)) == read(feed.pack("ids", 8).map_batches(dict))
     state = feed.pack("ids", 8).batch(2).loader(0).state_dict()
     with pytest.raises(rf.StateError, match=r"pack is pack\(ids, 9\) .* but was pack\(ids, 8\)"):
         feed.pack("ids", 9).batch(2).loader(0).load_state_dict(state)
