@@ -36,8 +36,18 @@ def test_the_demo_learns_the_digits():
     assert "to 4 shards" in output and "is the same" in output
 
 
+def test_gin_learns_mutag_from_our_batches(graph_data):
+    """Always naming the larger class gives 66%."""
+    example = ROOT / "examples" / "mutag_gin.py", graph_data / "gin" / "MUTAG" / "MUTAG.txt"
+    output = run_python(*example, "--epochs", "10", "--loaders", "feed").stdout
+    assert float(re.findall(r"best epoch \(\d+\) ([\d.]+)%", output)[0]) >= 80
+
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/feeds.md", "docs/loading.md", "docs/shards.md", "docs/teachers.md"]
+    "page", [str(page.relative_to(ROOT)) for page in PAGES if "```python" in page.read_text()]
 )
 def test_the_manuals_code_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

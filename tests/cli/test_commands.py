@@ -58,6 +58,20 @@ def test_any_input_goes_to_shards_and_back_to_parquet(run):
     assert read(rf.read_parquet("folder")) == {"n": [1, 2, 1, 2]}
 
 
+def test_graphs_and_sparse_fields_are_converted_and_inspected(run):
+    Path("g.txt").write_text("2\n2 0\n3 1 1\n4 1 0\n0 1\n")
+    run("convert g.txt graphs --from graphs --self-loops --one-hot tags")
+    assert read(rf.read_recordio("graphs")) == read(
+        rf.read_graphs("g.txt", self_loops=True, one_hot="tags")
+    )
+    assert "2 nodes, 4 edges" in run("inspect graphs")
+    Path("s.jsonl").write_text('{"s": [4, 1]}\n{"s": []}\n')
+    run("convert s.jsonl sparse --schema 's=sparse(5)'")
+    found = json.loads(run("inspect sparse --json"))
+    assert (found["schema"], found["first_rows"][0]) == ({"s": "sparse(5)"}, {"s": [4, 1]})
+    assert "the id 4" in run("convert s.jsonl small --schema 's=sparse(4)'", 1)
+
+
 def test_convert_shuffles_and_replaces(run):
     Path("b.csv").write_text("n\n" + "".join(f"{n}\n" for n in range(50)))
     run("convert a.csv out")

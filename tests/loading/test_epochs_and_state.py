@@ -156,12 +156,30 @@ def stored_feeds(folder):
     }
 
 
+def sentences(shard):
+    return ({"ids": [shard * 1000 + n] * (n * n % 7)} for n in range(900))
+
+
+def stored_batches(folder):
+    stream = rf.from_generator(sentences, range(12))
+    arrays = rf.from_arrays({"ids": [[n] * (n * n % 11) for n in range(12_000)]})
+    mixed = rf.mix([arrays.take(70).random_map(noise).select("ids"), stream], [1, 3], 5000)
+    return {name: feed.batch(5) for name, feed in stored_feeds(folder).items()} | {
+        "budget": arrays.shuffle(6).batch(budget=20, weight="ids"),
+        "buckets": stream.shuffle(7).batch(budget=20, weight="ids", bucket=True),
+        "buckets of a size": arrays.batch(5, weight="ids", bucket=True),
+        "packed": arrays.shuffle(8).pack("ids", 8).batch(2),
+        "mixed": mixed.batch(5),
+        "mixed and packed": mixed.shuffle(9).pack("ids", 2).batch(2),
+    }
+
+
 def test_state_of_version_1_resumes_to_the_same_batches(tmp_path):
     stored = json.loads((Path(__file__).parent / "state_v1.json").read_text())
-    feeds = stored_feeds(tmp_path)
+    feeds = stored_batches(tmp_path)
     assert stored.keys() == feeds.keys()
     for name, feed in feeds.items():
-        loader = feed.batch(5).loader(0)
+        loader = feed.loader(0)
         loader.load_state_dict(stored[name]["state"])
         assert record(next(iter(loader)))[3] == stored[name]["next"], name
 

@@ -13,18 +13,22 @@ import pytest
 import raydata_feed as rf
 from tests.processes import Tally, is_running, wait_until
 from tests.promises import epochs, numbers, record, write_parquet
+from tests.samples import lengths_of, token_shard, tokens
 
 
 def with_pids(feed, pids):
     return feed.map_batches(lambda batch: pids.add(os.getpid()) or batch, rows=10)
 
 
-@pytest.mark.parametrize("source", ["parquet", "generator"])
+@pytest.mark.parametrize("source", ["parquet", "generator", "mixed and packed"])
 def test_killed_readers_lose_and_repeat_no_row(source, tmp_path):
     pids = Tally(tmp_path / "pids")
     feed = rf.read_parquet(write_parquet(tmp_path / "a", {"n": np.arange(40_000)}, 200))
     if source == "generator":
         feed = rf.from_generator(lambda _: ({"n": np.random.rand()} for _ in range(500)), range(9))
+    elif source != "parquet":
+        feeds = [tokens(lengths_of(50)), rf.from_generator(token_shard, range(9))]
+        feed = rf.mix(feeds, [1, 1], 9000).pack("ids", 8)
     feed = with_pids(feed.shuffle(window_bytes=120_000), pids).batch(100)
     expected, got = epochs(feed), []
     pids.clear()

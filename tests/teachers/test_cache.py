@@ -24,6 +24,7 @@ from tests.files import flip
 from tests.processes import write_script
 from tests.promises import epochs, numbers, read
 from tests.teachers.echo import assert_aligned, teacher_of
+from tests.writing.test_shards import sparse_and_graphs
 
 FORMAT_V1 = Path(__file__).parent / "format_v1"
 
@@ -255,12 +256,19 @@ def sample_feed(load, cache):
     return rows.distill(rf.Teacher(load, ["text", "ids"], version="v 1", outputs=outputs), cache)
 
 
+def compound_feed(load, cache):
+    teacher = rf.Teacher(load, None, version="compound")
+    return sparse_and_graphs().distill({"again": teacher}, cache)
+
+
 def test_the_stored_sample_of_version_1(cache):
     shutil.copytree(FORMAT_V1, cache)
+    rows = read(compound_feed(never_loads, cache))
+    assert all(rows[f"again_{name}"] == rows[name] for name in sparse_and_graphs().schema)
     assert read(sample_feed(never_loads, cache)) == json.loads(
         (cache / "expected.json").read_text()
     )
-    (types,) = cache.glob("*/knowledge.json")
+    (types,) = cache.glob("v-1-*/knowledge.json")
     document = json.loads(types.read_text())
     del document["checksum"]
     types.write_bytes(sealed(document | {"version": 2}))

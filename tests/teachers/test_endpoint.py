@@ -19,11 +19,13 @@ import raydata_feed as rf
 from raydata_feed.cli.main import main
 from raydata_feed.formats.slots import decode_slots, encode_slots
 from raydata_feed.formats.slots_pb2 import Slot, Slots
+from raydata_feed.teachers.slotted import _slot_of
 from raydata_feed.wire.server import Server
 from tests.files import GOLDEN
 from tests.processes import is_running, wait_until, write_script
 from tests.promises import epochs
 from tests.teachers.echo import sentences, teacher_of
+from tests.writing.test_shards import sparse_and_graphs
 
 MESSAGES = sorted((GOLDEN / "propeller").glob("*.bin"))
 
@@ -208,3 +210,9 @@ def test_teach_with_no_such_model(model, cause, capsys, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     assert main(["teach", model, "--port", "0"]) == 2
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["ids", "nested", "graph"])
+def test_what_no_slot_can_hold_is_refused_before_it_is_sent(name):
+    with pytest.raises(rf.SchemaError, match=f"'{name}' is sparse or a graph"):
+        _slot_of(sparse_and_graphs().batch(3).batch_at(0)[name], name)

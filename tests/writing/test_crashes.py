@@ -26,6 +26,7 @@ from raydata_feed.writing import tasks
 from tests.files import contents, flip, names_in, write_fluid
 from tests.processes import Tally, is_running, missing, run_python, wait_until, write_script
 from tests.promises import numbers, read, write_parquet
+from tests.samples import lengths_of, tokens
 
 CHANGING = {name: getattr(Folder, name) for name in ("put", "write", "delete")}
 
@@ -203,11 +204,13 @@ def sources(folder):
         "windows": parquet.shuffle(window_bytes=9000).filter(lambda row: row["n"] % 9),
         "stream": stream.random_map(lambda row, rng: {"x": [1] * rng.integers(3)}),
         "full": parquet.shuffle(window_bytes=30_000, full=True),
+        "packed": tokens(lengths_of(600)).shuffle().pack("ids", 16),
+        "mixed": rf.mix([numbers(70), stream], [1, 2], 9000),
     }
 
 
 @pytest.mark.usefixtures("small_shards")
-@pytest.mark.parametrize("name", ["arrays", "windows", "stream", "full"])
+@pytest.mark.parametrize("name", ["arrays", "windows", "stream", "full", "packed", "mixed"])
 def test_a_job_resumed_after_any_file_writes_the_same_bytes(name, tmp_path):
     feed = sources(tmp_path)[name]
     whole = feed.write_recordio(tmp_path / "whole", num_workers=0, version=1)

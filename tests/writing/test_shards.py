@@ -46,6 +46,22 @@ def every_type(dtypes=DTYPES):
     return rf.from_arrays(columns, schema={"points": rf.sequence(rf.dense("u4", 2))})
 
 
+def sparse_and_graphs():
+    """Committed too."""
+    features = {"x": np.float16([[1, 2], [3, 4]]), "a": np.uint16([5, 6])}
+    pair = rf.Graph(2, [(0, 1), (1, 1)], features, {"w": np.array([0.5, 1.5])})
+    nothing = rf.Graph(0, None, {n: v[:0] for n, v in features.items()}, {"w": np.zeros(0)})
+    columns = {
+        "ids": [[7, 2, 7], [], [0]],
+        "pairs": [[], [(2**39, 0.5)], [(1, -1.0), (0, 2.0)]],
+        "nested": [[[[(1, 2)], []]], [], [[], [[(3, 4)]]]],
+        "graph": [pair, nothing, pair],
+    }
+    nested = rf.sequence(rf.sequence(rf.sparse(5, "int8")))
+    schema = {"ids": rf.sparse(8), "pairs": rf.sparse(2**40, "float32"), "nested": nested}
+    return rf.from_arrays(columns, schema=schema)
+
+
 def bits(feed):
     batch = feed.batch(100).batch_at(0)
     return feed.schema, {
@@ -81,6 +97,7 @@ def test_long_doubles_lose_only_their_padding(tmp_path):
 
 def test_a_data_set_of_format_version_1_opens():
     assert bits(rf.read_recordio(FORMAT_V1 / "written")) == bits(every_type())
+    assert bits(rf.read_recordio(FORMAT_V1 / "compound")) == bits(sparse_and_graphs())
     assert read(rf.read_recordio(FORMAT_V1 / "indexed")) == {"label": [3, 4], "data": [b"a", b"bc"]}
     assert not rf.verify_recordio(FORMAT_V1).problems
 
