@@ -85,7 +85,10 @@ class Feed:
         return Feed(row_sets.shuffled(self._open("shuffle"), shuffle))
 
     def subset(self, row_ids: Iterable[int]) -> "Feed":
-        """The source rows with these ids, as `batch.row_ids` gives them, in storage order."""
+        """The source rows with these ids, as `batch.row_ids` gives them, in storage order.
+
+        After `pack` they are the ids of the sequences, not of the packed rows.
+        """
         return Feed(row_sets.subset(self._open("subset"), row_ids))
 
     def take(self, n: int) -> "Feed":

@@ -86,6 +86,9 @@ def add_input_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--extensions", type=spelling.names, metavar="A,B", help="of files: only those ending so")
     add("--rename", type=spelling.pair, metavar="EXT=NAME", help="of tar archives", **repeated)
+    add("--one-hot", choices=("tags", "degrees"), help="of graphs: add the node feature x")
+    add("--self-loops", action="store_true", help="of graphs: add them")
+    add("--no-renumber", dest="renumber", action="store_false", help="of graphs: keep the labels")
 
 
 def _label(text: str) -> Any:

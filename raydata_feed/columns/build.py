@@ -144,7 +144,13 @@ def _sequence(values: list[Any], kinds: set[type], target: Sequence) -> Nested:
 def _sparse(values: list[Any], target: SparseType) -> Compound:
     rows, types = list(map(_sparse_row, values)), target.parts
     if target.value is None:
-        return Compound(target, {"indices": _build(rows, types["indices"])})
+        try:
+            return Compound(target, {"indices": _build(_without_bools(rows), types["indices"])})
+        except Misfit as misfit:
+            if misfit.found != "shape (2,)":
+                raise
+            advice = f'(id, value) pairs, which need rf.sparse({target.dim}, "float32") or the like'
+            raise Invalid(0, advice) from None
     try:
         ids = [[id for id, _ in row] for row in rows]
     except (TypeError, ValueError):
@@ -154,6 +160,16 @@ def _sparse(values: list[Any], target: SparseType) -> Compound:
     numbers = [[value for _, value in row] for row in rows]
     parts = {"indices": _build(ids, types["indices"]), "values": _build(numbers, types["values"])}
     return Compound(target, parts)
+
+
+def _without_bools(rows: list[Any]) -> list[Any]:
+    if any(isinstance(id, bool | np.bool_) for row in rows if _is_list(row) for id in row[:1]):
+        raise Invalid(0, "bools, which are no ids; for a mask, pass np.flatnonzero(mask)")
+    return rows
+
+
+def _is_list(row: Any) -> bool:
+    return isinstance(row, list | tuple) or getattr(row, "ndim", 0) == 1
 
 
 def _sparse_row(value: Any) -> Any:
@@ -181,11 +197,10 @@ def _graphs(values: list[Any], target: GraphType) -> Compound:
     try:
         parts["edges"] = _rows(edges, Dense(np.dtype(np.int64), (2,)))
     except Misfit as misfit:
-        raise Invalid(
-            0,
-            f"edges with {misfit.found}, not (source, target) pairs of node ids; an edge_index "
-            "must be transposed",
-        ) from None
+        found = misfit.found
+        if (shape := edges[0].shape)[1:] != (2,):
+            found = f"shape {shape}, as of an edge_index that must be transposed"
+        raise Invalid(0, f"edges with {found}; they are (source, target) pairs of ids") from None
     for what, kinds, features, counts in (
         ("node", target.node_feat, [graph.node_feat for graph in graphs], nodes),
         ("edge", target.edge_feat, [graph.edge_feat for graph in graphs], list(map(len, edges))),

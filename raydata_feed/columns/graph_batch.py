@@ -122,6 +122,9 @@ class GraphBatch:
         fields = {
             n: torch.as_tensor(a) if hasattr(a, "dtype") else a for n, a in attributes.items()
         }
+        for name, values in fields.items():
+            if getattr(values, "ndim", 0) and len(values) != len(self):
+                raise SchemaError(f"{name}= has {len(values)} rows, for {len(self)} graphs")
         batch = Batch(_base_cls=Data, edge_index=graphs.edges.T.contiguous(), **features, **fields)
         batch.batch, batch.ptr = graphs.node_graph, graphs.node_offsets
         # PyG takes a batch apart again by these, as in `to_data_list`.

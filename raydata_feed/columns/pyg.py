@@ -1,5 +1,6 @@
 """PyG's `Data` objects as graphs and samples. Nothing here imports PyG."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from raydata_feed.columns.arrays import as_array
@@ -9,10 +10,11 @@ from raydata_feed.errors import SchemaError
 _OF_NODES = ("x", "pos", "z", "normal")
 
 
-def sample_of(data: Any) -> dict[str, Any]:
+def sample_of(data: Any, is_of_nodes: Callable[[str], bool] | None = None) -> dict[str, Any]:
     """The field `graph`, and a field for each attribute that is not of its nodes or edges.
 
     Names decide before sizes do, since a graph may have one node, or as many edges as nodes.
+    `is_of_nodes` is asked about the other attributes that have a row for each node.
     """
     if hasattr(type(data), "node_types"):
         raise SchemaError("a HeteroData has no field type; convert it with to_homogeneous()")
@@ -28,11 +30,12 @@ def sample_of(data: Any) -> dict[str, Any]:
                 f"the Data has {name!r}, whose node ids a batch would not shift; only edge_index "
                 "may hold such ids, so delete it, or make a second rf.Graph of it"
             )
+        is_named = name in _OF_NODES or name.startswith("node_")
         if rows is None:
             fields[name] = value
         elif name.startswith("edge_"):
             edge_feat[name] = value
-        elif name in _OF_NODES or name.startswith("node_") or rows == nodes != 1:
+        elif is_named or (rows == nodes and (is_of_nodes(name) if is_of_nodes else nodes != 1)):
             node_feat[name] = value
         else:
             fields[name] = value[0] if rows == 1 else value
@@ -40,3 +43,9 @@ def sample_of(data: Any) -> dict[str, Any]:
     if "graph" in fields:
         raise SchemaError("the Data has an attribute graph, which is the name of our field for it")
     return {"graph": Graph(nodes, edges, node_feat, edge_feat), **fields}
+
+
+def names_of_nodes(items: Iterable[Any]) -> set[str]:
+    """The attributes that have a row for each node in all of these that have several nodes."""
+    found = [set(sample_of(d)["graph"].node_feat) for d in items if (d.num_nodes or 0) > 1]
+    return set.intersection(*found) if found else set()

@@ -91,6 +91,8 @@ class Sparse:
         """An array or tensor of shape (rows, dim); float32 for ids alone."""
         values, counts = self._values(), self.indptr[1:] - self.indptr[:-1]
         if isinstance(values, np.ndarray):
+            if (lowest := self.indices.min(initial=0)) < 0:  # NumPy would count it from the end.
+                raise ArgumentError(f"a Sparse cannot have the id {lowest}")
             dense = np.zeros(self.shape, values.dtype)
             np.add.at(dense, (np.repeat(np.arange(len(self)), counts), self.indices), values)
             return dense

@@ -94,7 +94,8 @@ def _weighed(recipe: Recipe, scale: Scale, fields: Schema) -> Recipe:
 def _unknown() -> UnknownLengthError:
     return UnknownLengthError(
         "only reading can tell how many steps this feed has, since its source does not know its "
-        "number of rows, a step drops some, or a function decides what they weigh"
+        "number of rows, a step drops some, or the rows' weights come after a function, a teacher "
+        "or pack"
     )
 
 

@@ -1,6 +1,7 @@
 """`mix` as a source. Each feed has its own cutters; its last steps run where rows are needed."""
 
 import math
+import warnings
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -25,7 +26,7 @@ from raydata_feed.engine.probe import plain_schema
 from raydata_feed.engine.recipe import Recipe, digest, shortened
 from raydata_feed.engine.staging import widest_span
 from raydata_feed.engine.tasks import Worker
-from raydata_feed.errors import ArgumentError, SchemaError
+from raydata_feed.errors import ArgumentError, FeedWarning, SchemaError
 from raydata_feed.plan.mixing import first_row, shares_of, turns_between
 from raydata_feed.plan.position import Bookmark, Position
 from raydata_feed.plan.runs import Run, Window
@@ -73,7 +74,15 @@ class Mixed(Composed):
                     f"many rows {unknown} has"
                 )
             rows = sum(filter(None, counts))
-        return cls(parts, list(map(float, given)), whole_number("rows", rows, bits=48))
+        mix = cls(parts, list(map(float, given)), whole_number("rows", rows, bits=48))
+        if unread := [n for n, share in enumerate(mix._shares) if rows and given[n] and not share]:
+            warnings.warn(
+                f"{mix._named(unread[0])} is never read, since its share of {rows:,} rows rounds "
+                "to 0; raise rows=",
+                FeedWarning,
+                stacklevel=3,
+            )
+        return mix
 
     def _share_out(self, rows: int) -> None:
         self.num_rows, self._shares = rows, shares_of(self._weights, rows)
@@ -120,7 +129,7 @@ class Mixed(Composed):
     def no_rows(self, part: int) -> ArgumentError:
         return ArgumentError(
             f"{self._named(part)} has no row, but the mix needs {self._shares[part]:,} from it; "
-            "leave it out, or give it the weight 0"
+            "leave it out, give it the weight 0, or split a feed that is so small before the mix"
         )
 
     def schema_of(self, schemas: Sequence[Schema]) -> Schema:

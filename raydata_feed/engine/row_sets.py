@@ -12,7 +12,8 @@ from raydata_feed.columns.arrays import as_array
 from raydata_feed.engine.composed import Composed
 from raydata_feed.engine.recipe import Limit, Recipe
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
-from raydata_feed.plan.selection import NO_STOP
+from raydata_feed.plan.keys import key_of
+from raydata_feed.plan.selection import NO_STOP, Selection, split_alike
 from raydata_feed.plan.windows import Shuffle
 
 
@@ -22,7 +23,12 @@ def shuffled(recipe: Recipe, shuffle: Shuffle) -> Recipe:
         raise ArgumentError("the feed is shuffled already; keep one shuffle, wherever it stands")
     if not isinstance(source := recipe.source, Composed):
         return replace(recipe, shuffle=shuffle)
-    parts = [part if _is_shuffled(part) else shuffled(part, shuffle) for part in source.parts]
+    # With one seed, feeds of one length would go in lockstep.
+    seeds = [shuffle.seed, *(key_of(shuffle.seed, n) for n in range(1, len(source.parts)))]
+    parts = [
+        part if _is_shuffled(part) else shuffled(part, replace(shuffle, seed=seed))
+        for part, seed in zip(source.parts, seeds, strict=True)
+    ]
     return replace(recipe, source=source.with_parts(parts))
 
 
@@ -74,12 +80,22 @@ def split(recipe: Recipe, fractions: Any, seed: int) -> list[Recipe]:
     are_numbers = all(isinstance(share, Real) and float(share) >= 0 for share in shares)
     if not are_numbers or not math.isclose(sum(shares), 1, abs_tol=1e-6):
         raise ArgumentError(f"fractions must add up to 1, as [0.9, 0.1] do, not be {fractions!r}")
-    if isinstance(source := recipe.source, Composed):
-        each = zip(shares, *(split(part, shares, seed) for part in source.parts), strict=True)
-        return [replace(recipe, source=source.with_parts(parts, share)) for share, *parts in each]
-    unsplit = recipe.unsplit or recipe.selection
-    selections = recipe.selection.split(shares, seed, source.id_range)
-    return [replace(recipe, selection=selection, unsplit=unsplit) for selection in selections]
+    # Feeds of a mix whose ids have one range may be of one source, as when a class is oversampled.
+    plain = [member for member in recipe.family() if not member.parts]
+    selections: dict[Recipe, list[Selection]] = {}
+    for id_range in {member.source.id_range for member in plain}:
+        alike = [member for member in plain if member.source.id_range == id_range]
+        parts = split_alike([member.selection for member in alike], shares, seed, id_range)
+        selections |= zip(alike, parts, strict=True)
+
+    def part_of(whole: Recipe, number: int) -> Recipe:
+        if isinstance(source := whole.source, Composed):
+            parts = [part_of(part, number) for part in source.parts]
+            return replace(whole, source=source.with_parts(parts, shares[number]))
+        unsplit = whole.unsplit or whole.selection
+        return replace(whole, selection=selections[whole][number], unsplit=unsplit)
+
+    return [part_of(recipe, number) for number in range(len(shares))]
 
 
 def _sorted_ids(row_ids: Any) -> Any:

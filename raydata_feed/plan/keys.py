@@ -33,6 +33,8 @@ def key_of(*parts: int) -> int:
         key = (key ^ key >> 30) * _FIRST & _MASK
         key = (key ^ key >> 27) * _SECOND & _MASK
         key ^= key >> 31
+        if part > _MASK:  # As the passes of a mix within a mix are.
+            key = key_of(key, part >> 64)
     return key
 
 

@@ -1,6 +1,7 @@
 """The fixed set of source rows that `subset`, `take` and `split` leave."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -50,21 +51,42 @@ class Selection:
     def first(self, count: int) -> "Selection":
         return self.before(count) if self.ids is None else replace(self, ids=self.ids[:count])
 
-    def split(self, fractions: list[float], seed: int, id_range: int | None) -> list["Selection"]:
-        """Parts of exact sizes if the ids are 0 to `id_range`; else by each row's own hash."""
-        edges = np.concatenate([[0.0], np.cumsum(fractions)[:-1], [1.0]])
-        # A second split with the same seed must not find all its rows in one band.
-        key = key_of(Use.SPLIT, seed, len(self.bands))
-        if id_range is None:
-            bands = pairwise(edges.tolist())
-            return [replace(self, bands=(*self.bands, (key, *band))) for band in bands]
-        count = int(self.count_below(id_range))
-        order = Permutation(count, key)
-        return [
-            replace(self, ids=self.at(np.sort(order[np.arange(start, stop)])))
-            for start, stop in pairwise(np.floor(edges * count + 0.5).astype(np.int64))
-        ]
-
     def identity(self) -> object:
         ids = None if self.ids is None else hashlib.sha256(self.ids.astype("<i8").data).hexdigest()
         return ids, self.stop, self.bands
+
+
+def split_alike(
+    selections: Sequence[Selection], fractions: list[float], seed: int, id_range: int | None
+) -> list[list[Selection]]:
+    """The parts of each selection. A row that several of them hold is in the same part of all.
+
+    Parts have exact sizes if the ids are 0 to `id_range`; else each row's own hash decides.
+    """
+    edges = np.concatenate([[0.0], np.cumsum(fractions)[:-1], [1.0]])
+    # A second split with the same seed must not find all its rows in one band.
+    key = key_of(Use.SPLIT, seed, max(len(selection.bands) for selection in selections))
+    if id_range is None:
+        bands = [(key, *band) for band in pairwise(edges.tolist())]
+        return [[replace(own, bands=(*own.bands, band)) for band in bands] for own in selections]
+    parts = np.zeros(id_range, np.min_scalar_type(len(fractions)))
+    for ids in _held_alike(selections, id_range):
+        sizes = np.diff(np.floor(edges * len(ids) + 0.5).astype(np.int64))
+        parts[ids[Permutation(len(ids), key).whole()]] = np.arange(len(sizes)).repeat(sizes)
+    held = ((own, own.at(np.arange(own.count_below(id_range)))) for own in selections)
+    return [
+        [replace(own, ids=ids[parts[ids] == part]) for part in range(len(fractions))]
+        for own, ids in held
+    ]
+
+
+def _held_alike(selections: Sequence[Selection], id_range: int) -> list[Ints]:
+    """The selected ids, in groups that the same selections hold."""
+    groups: list[Ints] = []
+    for number, selection in enumerate(selections):
+        groups = [ids[selection.mask(ids) == side] for ids in groups for side in (True, False)]
+        new = selection.at(np.arange(selection.count_below(id_range)))
+        for earlier in selections[:number]:
+            new = new[~earlier.mask(new)]
+        groups = [ids for ids in (*groups, new) if len(ids)]
+    return groups

@@ -89,27 +89,27 @@ def cut_buckets(batching: Batching, weights: Ints, is_last: bool, key: int) -> C
     """Of one span. `is_last` says that the epoch ended before the span was full."""
     kept = _kept(batching, weights)
     skipped, drops = len(weights) - len(kept), is_last and batching.drop_last
-    if drops and not batching.budget:  # Before sorting, or the lightest would always be the ones.
+    # The short batch has the lightest rows, and those must not be dropped in every epoch.
+    if drops and batching.size:
         kept = kept[: len(kept) // batching.size * batching.size]
     order = kept[heaviest_first(weights[kept])]
-    sizes = (
-        batching.sizes(len(kept))
-        if batching.size
-        else _padded_sizes(batching, weights[order], drops)
-    )
+    room = batching.sizes(len(kept)) if batching.size else _padded_sizes(batching, weights[order])
+    sizes = np.diff(np.minimum(room.cumsum(), len(kept)), prepend=0)
     turns = Permutation(len(sizes), key).whole()
+    if drops and len(turns) and sizes[turns[-1]] < room[turns[-1]]:
+        turns = turns[:-1]
     starts = (sizes.cumsum() - sizes)[turns]
     return Cut(len(weights), order[stretches(starts, sizes[turns])], sizes[turns], skipped)
 
 
-def _padded_sizes(batching: Batching, falling: Ints, drops: bool) -> Ints:
+def _padded_sizes(batching: Batching, falling: Ints) -> Ints:
+    """How many rows each batch has room for."""
     budget, sizes, start = batching.budget, [], 0
     while start < len(falling):
         size = max(budget, _WEIGHTLESS_ROWS)
         if heaviest := falling.item(start):
             size = max(-(-budget // heaviest) if batching.overshoot else budget // heaviest, 1)
-        if start + size <= len(falling) or not drops:
-            sizes.append(min(size, len(falling) - start))
+        sizes.append(size)
         start += size
     return np.array(sizes, np.int64)
 

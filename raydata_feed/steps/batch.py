@@ -13,6 +13,8 @@ def batch_settings(
     size: Any, budget: Any, weight: Any, bucket: bool, drop_last: bool, overshoot: bool, heavy: str
 ) -> tuple[Batching, Scale | None]:
     heavy = one_of("heavy", heavy, ("raise", "skip", "alone"))
+    if budget is None and size is None:
+        raise ArgumentTypeError("batch needs a size, as batch(32), or budget= and weight=")
     if budget is None:
         if overshoot or heavy != "raise":
             raise ArgumentError("overshoot= and heavy= are for batches with budget=")

@@ -2,15 +2,21 @@
 
 import pickle
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from raydata_feed.columns.arrays import is_pyg
 from raydata_feed.columns.block import pickled
 from raydata_feed.columns.column import Nested
+from raydata_feed.columns.pyg import names_of_nodes, sample_of
 from raydata_feed.columns.samples import as_sample
 from raydata_feed.pickling import dumps_apart
+from raydata_feed.steps.draws import states_kept
 from raydata_feed.steps.protocol import RowCall, RowStep
+
+_SURVEYED = 32
 
 
 class Items:
@@ -18,6 +24,20 @@ class Items:
 
     def __init__(self, items: Any) -> None:
         self.items = items
+
+    def __getitem__(self, row: int) -> Any:
+        item = self.items[row]
+        return sample_of(item, self._is_of_nodes) if is_pyg(item) else item
+
+    def _is_of_nodes(self, name: str) -> bool:
+        return name in self._names_of_nodes
+
+    @cached_property
+    def _names_of_nodes(self) -> set[str]:
+        """One graph cannot tell: it may have one node, or as many as its label has numbers."""
+        with states_kept():
+            first = (self.items[row] for row in range(min(len(self.items), _SURVEYED)))
+            return names_of_nodes(filter(is_pyg, first))
 
     def __reduce__(self) -> tuple[Any, ...]:
         what = f"the {type(self.items).__name__} given to from_items"
@@ -35,6 +55,9 @@ class _PickledList:
     """Unpickled whole, a list would be private to each reader."""
 
     rows: Nested
+
+    def __len__(self) -> int:
+        return len(self.rows)
 
     def __getitem__(self, index: int) -> Any:
         offsets, data = self.rows.offsets, self.rows.items
@@ -56,5 +79,6 @@ class Fetch(RowStep):
         return super().settings() + (f" names={self.names}" if self.names else "")
 
     def bind(self, fn: Any) -> RowCall:
-        items, names = self.data.items, self.names
+        names = self.names
+        items = self.data.items if names and len(names) == 1 else self.data
         return lambda sample, row_id, key: as_sample(items[row_id], names, "from_items")

@@ -64,7 +64,7 @@ def test_graphs_and_sparse_fields_are_converted_and_inspected(run):
     assert read(rf.read_recordio("graphs")) == read(
         rf.read_graphs("g.txt", self_loops=True, one_hot="tags")
     )
-    assert "2 nodes, 4 edges" in run("inspect graphs")
+    assert '{"num_nodes": 2, "edges": [[0, 1], ' in run("inspect graphs")
     Path("s.jsonl").write_text('{"s": [4, 1]}\n{"s": []}\n')
     run("convert s.jsonl sparse --schema 's=sparse(5)'")
     found = json.loads(run("inspect sparse --json"))

@@ -227,3 +227,13 @@ def test_a_graph_batch_is_a_column_and_is_checked():
         rf.GraphBatch([], [0, 2, 1], [0, 0, 0])
     with pytest.raises(rf.ArgumentError, match="cannot hold graphs"):
         rf.sequence(rf.graph())
+
+
+def test_an_attribute_is_of_nodes_or_of_graphs_in_a_whole_data_set():
+    sizes = [1, 3, 5, *[4] * 40, 3, 1]
+    items = [Data(x=torch.ones(n, 2), y=torch.arange(n), target=torch.ones(3)) for n in sizes]
+    batch = rf.from_items(items).batch(50).batch_at(0)
+    assert batch["graph"].node_feat["y"].tolist() == Batch.from_data_list(items).y.tolist()
+    assert batch["target"].shape == (45, 3)
+    with pytest.raises(rf.SchemaError, match="w= has 7 rows, for 45 graphs"):
+        batch["graph"].to_pyg(w=np.zeros(7))

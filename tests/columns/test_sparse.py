@@ -138,7 +138,9 @@ def test_scipys_and_torchs_sparse_arrays_are_columns_and_values():
         (rf.sparse(5), [1], [0, 5], "the id 5, but with dim=5 ids run from 0 to 4"),
         (rf.sparse(5), [1], [-1], "the id -1"),
         (rf.sparse(5), [1], [0.5], "the value 0.5"),
-        (rf.sparse(5), [1], [(1, 2.0)], "its type is rf.sparse"),
+        (rf.sparse(5), [1], [(1, 2.0)], r'need rf.sparse\(5, "float32"'),
+        (rf.sparse(5), [1], [True, False], "bools"),
+        (rf.sparse(5), [1], np.ones(2, bool), "bools"),
         (rf.sparse(5), [1], 3, "the int value 3"),
         (rf.sparse(5, "float32"), [(1, 2)], [(7, 1.0)], "the id 7"),
         (rf.sparse(5, "float32"), [(1, 2)], [1, 2], r"takes \(id, value\) pairs"),
@@ -162,3 +164,8 @@ def test_whole_columns_are_checked_too():
         rf.from_arrays({"x": pa.array([[1], [7]])}, schema={"x": rf.sparse(5)})
     with pytest.raises(rf.ArgumentError, match="indptr must"):
         rf.Sparse([0, 3], [1], dim=5)
+
+
+def test_a_negative_id_does_not_count_from_the_end():
+    with pytest.raises(rf.ArgumentError, match="the id -1"):
+        rf.Sparse([0, 1], [-1], dim=3).to_dense()

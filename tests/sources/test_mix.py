@@ -183,3 +183,32 @@ def test_the_parts_of_a_split_share_no_row_and_a_mix_can_be_written(tmp_path):
     assert not set(read(train)["n"]) & set(read(test)["n"])
     train.select("n").write_recordio(tmp_path, num_workers=0, rows_per_shard=30)
     assert read(rf.read_recordio(tmp_path)) == read(train)
+
+
+def test_a_mix_within_a_mix_has_a_fresh_order_and_fresh_draws_in_each_epoch():
+    inner = rf.mix([numbers(50).filter(bool).shuffle().random_map(noisy)], [1], rows=50)
+    records = epochs(rf.mix([inner.filter(bool)], [1], rows=6).batch(6), 3)
+    for name in ("n", "noise"):
+        assert len({tuple(column(records, name, epoch)) for epoch in range(3)}) == 3
+
+
+@pytest.mark.parametrize("is_counted", [True, False])
+def test_a_row_that_two_feeds_share_lands_in_one_part_of_a_split(is_counted):
+    whole = (
+        numbers(100) if is_counted else rf.from_generator(lambda: ({"n": n} for n in range(100)))
+    )
+    feeds = [whole, whole.subset(range(0, 100, 3)), whole.take(30), whole.split([0.5, 0.5])[0]]
+    train, test = rf.mix(feeds, [1] * 4, rows=2000).split([0.8, 0.2])
+    parts = [set(read(part)["n"]) for part in (*train.split([0.5, 0.5]), test)]
+    assert sorted(n for part in parts for n in part) == list(range(100))
+    assert min(map(len, parts)) > 10
+
+
+def test_feeds_of_one_length_are_not_shuffled_in_lockstep():
+    rows = read(rf.mix([numbers(50), numbers(50)], [1, 1]).shuffle())["n"]
+    assert sorted(rows[::2]) == sorted(rows[1::2]) and rows[::2] != rows[1::2]
+
+
+def test_a_share_that_rounds_to_nothing_is_a_warning():
+    with pytest.warns(rf.FeedWarning, match=r"feed 1, .* is never read"):
+        rf.mix([numbers(500), numbers(5)], [0.996, 0.004], rows=100)

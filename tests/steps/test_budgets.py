@@ -190,3 +190,11 @@ def test_state_of_another_budget_is_refused():
     state = feed.batch(budget=5, weight="ids").loader(0).state_dict()
     with pytest.raises(rf.StateError, match=r"batch is budget=5 .* bucket=True .* but was"):
         feed.batch(budget=5, weight="ids", bucket=True).loader(0).load_state_dict(state)
+
+
+@pytest.mark.parametrize("limit", [{"budget": 15}, {"size": 3}])
+def test_buckets_do_not_always_drop_the_lightest_rows(limit):
+    feed = tokens([5] * 6 + [1] * 2).shuffle()
+    records = epochs(feed.batch(**limit, weight="ids", bucket=True, drop_last=True), 20)
+    ids = [row["id"] for *_, rows in records for row in rows]
+    assert set(ids) == set(range(8)) and len(ids) < 20 * 8
