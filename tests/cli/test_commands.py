@@ -69,7 +69,7 @@ def test_graphs_and_sparse_fields_are_converted_and_inspected(run):
     run("convert s.jsonl sparse --schema 's=sparse(5)'")
     found = json.loads(run("inspect sparse --json"))
     assert (found["schema"], found["first_rows"][0]) == ({"s": "sparse(5)"}, {"s": [4, 1]})
-    assert "the id 4" in run("convert s.jsonl small --schema 's=sparse(4)'", 1)
+    assert "the id 4" in run("convert s.jsonl small --schema 's=sparse(4)'", 2)
 
 
 def test_convert_shuffles_and_replaces(run):
