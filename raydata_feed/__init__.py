@@ -38,6 +38,7 @@ from raydata_feed.inputs import (
     read_webdataset,
 )
 from raydata_feed.loading.loader import Loader
+from raydata_feed.service import Service, connect
 from raydata_feed.teachers.teacher import Serving, Teacher
 from raydata_feed.teachers.topk import TopK
 from raydata_feed.upkeep import Verified, index_recordio, verify_recordio
@@ -59,6 +60,7 @@ __all__ = [
     "ReaderError",
     "ResourceError",
     "SchemaError",
+    "Service",
     "Serving",
     "Sparse",
     "StateError",
@@ -69,6 +71,7 @@ __all__ = [
     "Verified",
     "Written",
     "binary",
+    "connect",
     "dense",
     "from_arrays",
     "from_generator",

@@ -27,12 +27,6 @@ def amount(name: str, value: float | None) -> float | None:
     return value
 
 
-def pool_settings(num_workers: Any, cpus_name: str, cpus: Any) -> tuple[int | None, float | None]:
-    """How many actors, and the CPUs that each holds."""
-    count = None if num_workers is None else whole_number("num_workers", num_workers)
-    return count, amount(cpus_name, cpus)
-
-
 def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
     if value not in choices:
         raise ArgumentError(f"{name} must be one of {_listed(choices)}, not {value!r}")

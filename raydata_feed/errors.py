@@ -44,6 +44,15 @@ class StorageError(FeedError, OSError):
 class PathNotFoundError(StorageError, FileNotFoundError):
     """A path does not exist, or names no data file."""
 
+    path = ""
+
+    @classmethod
+    def of(cls, path: str) -> "PathNotFoundError":
+        """For one that was there before."""
+        error = cls(f"{path} is gone, or this node cannot see it")
+        error.path = path
+        return error
+
 
 class PathExistsError(StorageError, FileExistsError):
     """Writing would replace something, and that was not asked for or is not allowed."""

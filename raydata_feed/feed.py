@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from raydata_feed.arguments import field_names, one_of, pool_settings, whole_number
+from raydata_feed.arguments import field_names, one_of, whole_number
 from raydata_feed.columns.batch import Batch
 from raydata_feed.columns.fit import Declared
 from raydata_feed.columns.types import Schema
@@ -19,13 +19,17 @@ from raydata_feed.engine.mixing import Mixed
 from raydata_feed.engine.packing import Packed
 from raydata_feed.engine.probe import final_schema, find_facts, plain_schema
 from raydata_feed.engine.recipe import Recipe
-from raydata_feed.engine.scheduler import DEFAULT_BUDGET
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, FeedWarning, OutOfRangeError
 from raydata_feed.loading.loader import Loader
+from raydata_feed.loading.options import Options
+from raydata_feed.loading.ranks import find_rank
 from raydata_feed.loading.reading import Reading
+from raydata_feed.loading.supply import private_supply, shared_supply
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
 from raydata_feed.plan.windows import DEFAULT_WINDOW_BYTES, Shuffle
+from raydata_feed.runtime.staffing import Crew
+from raydata_feed.service import Service
 from raydata_feed.steps.batch import batch_settings
 from raydata_feed.steps.cache import Cache
 from raydata_feed.steps.filter import Filter
@@ -222,8 +226,11 @@ class Feed:
         group: Any = None,
         collate: Function | None = None,
         micro_batch_size: int | None = None,
-        prefetch_bytes: int = DEFAULT_BUDGET,
+        shared: bool = False,
+        prefetch_bytes: int | None = None,
         reader_cpus: float | None = None,
+        reader_resources: Mapping[str, float] | None = None,
+        reader_labels: Mapping[str, str] | None = None,
         timeout: float | None = None,
     ) -> Loader:
         """This rank's batches.
@@ -235,24 +242,42 @@ class Feed:
             rank, world_size, group: By default those of an initialised `torch.distributed`.
             collate: Runs in the readers on this rank's batch, and may return anything.
             micro_batch_size: Makes each step a list of batches, equally long on all ranks.
-            prefetch_bytes: The budget for blocks made ahead, beside the shuffle's two windows.
+            shared: One pool of readers and one teacher for all ranks of a torch job, which must
+                make their shared loaders in the same order.
+            prefetch_bytes: The budget for blocks made ahead, beside the shuffle's two windows. By
+                default 256 MiB, and at least 32 MiB for each rank that shares it.
             reader_cpus: The CPUs that a reader holds: by default 1, or 0 on an embedded cluster.
+            reader_resources, reader_labels: What else a reader holds, and Ray's label selector for
+                the nodes that it may run on.
             timeout: Seconds to wait for the readers' next block before raising.
         """
-        return Loader(
-            self._batched("loader"),
-            num_workers=num_workers,
-            framework=framework,
-            device=device,
-            rank=rank,
-            world_size=world_size,
-            group=group,
-            collate=collate,
-            micro_batch_size=micro_batch_size,
-            prefetch_bytes=prefetch_bytes,
-            reader_cpus=reader_cpus,
-            timeout=timeout,
-        )
+        recipe = self._batched("loader")
+        crew = Crew.of("reader", num_workers, reader_cpus, reader_resources, reader_labels)
+        rank, world_size = find_rank(rank, world_size, group)
+        options = Options.of(framework, device, collate, micro_batch_size, timeout, crew.size != 0)
+        if shared and world_size > 1:
+            return Loader(
+                shared_supply(recipe, crew, prefetch_bytes, world_size), rank, world_size, options
+            )
+        return Loader(private_supply(recipe, crew, prefetch_bytes), rank, world_size, options)
+
+    def serve(
+        self,
+        name: str,
+        world_size: int,
+        num_workers: int | None = None,
+        *,
+        prefetch_bytes: int | None = None,
+        reader_cpus: float | None = None,
+        reader_resources: Mapping[str, float] | None = None,
+        reader_labels: Mapping[str, str] | None = None,
+    ) -> Service:
+        """One pool of readers, to which each rank on this Ray cluster can `rf.connect` by `name`.
+
+        The other arguments are as for `loader`.
+        """
+        crew = Crew.of("reader", num_workers, reader_cpus, reader_resources, reader_labels)
+        return Service(self._batched("serve"), name, world_size, crew, prefetch_bytes)
 
     def batch_at(self, step: int, epoch: int = 0) -> Batch:
         """That global batch, made in this process. If counts are unknown, the epoch is replayed."""
@@ -286,6 +311,8 @@ class Feed:
         version: str | int | None = None,
         filesystem: Any = None,
         worker_cpus: float | None = None,
+        worker_resources: Mapping[str, float] | None = None,
+        worker_labels: Mapping[str, str] | None = None,
         progress: bool | None = None,
     ) -> Written:
         """Shards with the rows of epoch 0 in order, and a manifest that makes them appear at once.
@@ -297,13 +324,13 @@ class Feed:
             overwrite: Replace the folder's data set, which stays readable until then.
             version: Names the state of the feed's functions and of all that they read. A job that
                 has functions keeps the shards of an interrupted one only if this is equal.
-            worker_cpus: As a loader's `reader_cpus`.
+            worker_cpus, worker_resources, worker_labels: As for a loader's readers.
             progress: Whether to show a bar; by default, if standard error is a terminal.
         """
         from raydata_feed.writing.job import Settings, write_data_set
 
         settings = Settings.of(rows_per_shard, compressor, version)
-        workers = pool_settings(num_workers, "worker_cpus", worker_cpus)
+        workers = Crew.of("worker", num_workers, worker_cpus, worker_resources, worker_labels)
         recipe = self._unbatched("write_recordio")
         return write_data_set(recipe, folder, filesystem, overwrite, settings, workers, progress)
 
@@ -315,12 +342,14 @@ class Feed:
         overwrite: bool = False,
         filesystem: Any = None,
         worker_cpus: float | None = None,
+        worker_resources: Mapping[str, float] | None = None,
+        worker_labels: Mapping[str, str] | None = None,
         progress: bool | None = None,
     ) -> Written:
         """One Parquet file with the rows of epoch 0, written by this process. It appears whole."""
         from raydata_feed.writing.parquet import write_parquet
 
-        workers = pool_settings(num_workers, "worker_cpus", worker_cpus)
+        workers = Crew.of("worker", num_workers, worker_cpus, worker_resources, worker_labels)
         recipe = self._unbatched("write_parquet")
         return write_parquet(recipe, path, filesystem, overwrite, workers, progress)
 

@@ -11,6 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import xxhash
+
 from raydata_feed.pickling import dumps_apart
 
 
@@ -28,9 +30,18 @@ class Shipment:
         import_path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
         return cls(*dumps_apart(value, what), os.getcwd(), import_path, _modules_beside_script())
 
-    def unpack(self) -> Any:
-        """Make this process import as the sender does, and load the value."""
-        if os.path.isdir(self.folder):
+    def digest(self) -> str:
+        state = xxhash.xxh3_128(self.data)
+        for part in (*self.buffers, *(text for _, text in self.modules.values())):
+            state.update(part)
+        return state.hexdigest()
+
+    def unpack(self, moves: bool = True) -> Any:
+        """Make this process import as the sender does, and load the value.
+
+        With `moves`, it also works in the sender's folder.
+        """
+        if moves and os.path.isdir(self.folder):
             os.chdir(self.folder)
         # Ahead of this process's own only where the sender has them ahead of the standard library.
         library = os.path.dirname(os.__file__)

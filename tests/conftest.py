@@ -28,7 +28,7 @@ def private_ray(tmp_path_factory):
         # Ray's workers yield to all other processes, so a test beside this one could starve them.
         patch.setenv("RAY_worker_niceness", "0")
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        patch.delenv("RAY_ADDRESS", raising=False)
+        patch.setenv("RAY_ADDRESS", "local")
         yield
 
 

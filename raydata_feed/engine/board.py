@@ -4,10 +4,11 @@ import bisect
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from raydata_feed.engine.jobs import READERS, Died, Job, Outcome, Pool, Readers
+from raydata_feed.engine.lingering import Lingering
 from raydata_feed.engine.tasks import Summary
 from raydata_feed.errors import ReaderError
 
@@ -17,8 +18,16 @@ MOST_DEATHS = 4
 class Board:
     """Cutters post a job only once its inputs exist, so no worker ever waits for another."""
 
-    def __init__(self, readers: Readers, services: Mapping[str, Pool]) -> None:
-        self.readers = readers
+    def __init__(
+        self, readers: Readers, services: Mapping[str, Pool], ranks: int, budget: int
+    ) -> None:
+        """With several `ranks`, `budget` bytes of results wait for those that lag."""
+        self.readers, self.ranks = readers, ranks
+        self.cursors = 0
+        """How many are open, not counting their branches."""
+        self.stirred: set[int] = set()
+        """The cursors that may be able to go on."""
+        self.lingering = Lingering(budget)
         self.pools = {**services, READERS: readers}
         self.counts: Counter[str] = Counter()
         self.deaths = 0
@@ -26,12 +35,18 @@ class Board:
         """The rows that `on_error="skip"` dropped, by epoch."""
         self.first_skip = ""
         self.warnings: list[str] = []
-        self.new_consumer = itertools.count().__next__
+        self._numbers = itertools.count()
+        self._roots: dict[int, int] = {}
         self._waiting: list[Job] = []
         self._running: set[Job] = set()
         self._shared: weakref.WeakValueDictionary[Hashable, Job] = weakref.WeakValueDictionary()
         self._kept: dict[Hashable, Job] = {}
         self._homes: dict[Hashable, int] = {}
+
+    def new_consumer(self, parent: int | None = None) -> int:
+        number = next(self._numbers)
+        self._roots[number] = number if parent is None else self._roots[parent]
+        return number
 
     def find(self, key: Hashable) -> Job | None:
         """The job posted under `key`, while anyone still holds it."""
@@ -44,27 +59,35 @@ class Board:
             bisect.insort(self._waiting, job, key=_priority)
             if key is not None:
                 self._shared[key] = job
+                if self.ranks > 1 and not keep:
+                    self.lingering.add(job)
         job = found or job
         job.consumers.add(consumer)
+        if len(job.consumers) >= max(self.ranks, self.cursors):
+            self.lingering.remove(job)
         if keep:
             self._kept[key] = job
         return job
 
     def withdraw(self, consumer: int) -> None:
+        self._roots.pop(consumer, None)
         for job in (*self._waiting, *self._running):
             job.consumers.discard(consumer)
         self._drop_unwanted()
 
     def _drop_unwanted(self) -> None:
         dropped = {job for job in self._waiting if not job.consumers}
-        self._waiting = [job for job in self._waiting if job.consumers]
-        self._kept = {key: job for key, job in self._kept.items() if job not in dropped}
-        for key in [key for key, job in self._shared.items() if job in dropped]:
-            del self._shared[key]
+        if dropped:
+            self._waiting = [job for job in self._waiting if job.consumers]
+            self.forget(dropped.__contains__)
 
-    def forget_results(self) -> None:
-        self._shared.clear()
-        self._kept.clear()
+    def forget(self, is_gone: Callable[[Job], bool]) -> None:
+        """Have those jobs run again for whoever asks for them next."""
+        self._kept = {key: job for key, job in self._kept.items() if not is_gone(job)}
+        for key in [key for key, job in self._shared.items() if is_gone(job)]:
+            del self._shared[key]
+        for job in filter(is_gone, self.lingering):
+            self.lingering.remove(job)
 
     def dispatch(self) -> None:
         """Give each free worker the earliest job that it may run."""
@@ -74,7 +97,9 @@ class Board:
             job = self._waiting[number]
             pool = self.pools[job.pool]
             free = idle[pool]
-            worker = self._homes.get(job.affinity, free[0] if free else None)
+            worker = self._homes.get(job.affinity)
+            if worker is None or not self.readers.has(worker):
+                worker = free[0] if free else None
             if worker is None or worker not in free or not all(e.done for e in job.errands):
                 number += 1
                 continue
@@ -97,6 +122,7 @@ class Board:
             for job, outcome in pool.finished():
                 self._running.discard(job)
                 self._settle(job, outcome)
+        self.warn(self.readers.warning)
         for job in [job for job in self._waiting if job.errands]:
             if error := next((errand.error for errand in job.errands if errand.error), None):
                 self._waiting.remove(job)
@@ -106,7 +132,6 @@ class Board:
         if isinstance(outcome, Died):
             self.deaths += 1
             job.deaths += 1
-            self._homes.pop(job.affinity, None)
             if job.deaths < MOST_DEATHS:
                 bisect.insort(self._waiting, job, key=_priority)
                 return
@@ -118,10 +143,12 @@ class Board:
             self._send_errands(job, outcome)
             return
         errands, job.done, job.inputs, job.errands = job.errands, True, (), ()
+        self.stirred.update(self._roots[n] for n in job.consumers if n in self._roots)
         if not isinstance(outcome, Summary):
             job.error = outcome
             return
         job.summary = outcome
+        self.lingering.weigh(job)
         outcome.errand_seconds = sum(errand.summary.seconds for errand in errands)
         self.counts.update(outcome.counts)
         self.skipped[job.priority[0]] += outcome.skipped

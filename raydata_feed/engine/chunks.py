@@ -1,5 +1,9 @@
 """The windows of a chunked source, from its metadata alone."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
 import numpy as np
 
 from raydata_feed.columns.column import offsets_of
@@ -11,6 +15,13 @@ from raydata_feed.plan.position import Position
 from raydata_feed.plan.selection import NO_STOP
 from raydata_feed.plan.windows import FEWEST_CHUNKS, Windows, cut_windows
 from raydata_feed.sources.protocol import Chunked, Streamed
+
+T = TypeVar("T")
+
+CACHE_BLOCKS = 64
+_LOAD_BYTES, _LEAST_LOAD_BYTES = 16 * 2**20, 2**20
+_LOADS_OF_A_WINDOW = 4
+_RECALLED = 4
 
 
 class ChunkPlan:
@@ -24,12 +35,47 @@ class ChunkPlan:
         self.numbers: Ints = np.flatnonzero(rows)
         self.rows: Ints = rows[self.numbers]
         self.nbytes: Ints = chunks.nbytes[self.numbers]
+        self._windows: dict[int, Windows] = {}
+        self._loads: dict[tuple[int, int], list[tuple[tuple[int, ...], int]]] = {}
         if source.id_range is not None:
             kept = self.rows / (chunks.stop_ids - chunks.first_ids)[self.numbers]
             self.nbytes = (self.nbytes * kept).astype(np.int64)
 
     def windows(self, epoch: int) -> Windows:
-        return cut_windows(self.nbytes, self._shuffle, epoch)
+        return _recalled(
+            self._windows, epoch, partial(cut_windows, self.nbytes, self._shuffle, epoch)
+        )
+
+    def loads(self, epoch: int, window: int, cached: bool) -> list[tuple[tuple[int, ...], int]]:
+        """The source's chunks that each task of the window decodes, and their bytes."""
+        cut = partial(self._cut_loads, self.windows(epoch), window, cached)
+        return _recalled(self._loads, (epoch, window), cut)
+
+    def _cut_loads(
+        self, windows: Windows, window: int, cached: bool
+    ) -> list[tuple[tuple[int, ...], int]]:
+        chunks, shuffled = windows[window], self._shuffle is not None
+        nbytes = self.nbytes[chunks]
+        # Small chunks are loaded together, since each block costs every task that gathers from it.
+        # Unshuffled windows are small, and several of them are loaded side by side.
+        loads_wanted = _LOADS_OF_A_WINDOW if shuffled else 1
+        load_bytes = min(max(int(nbytes.sum()) // loads_wanted, _LEAST_LOAD_BYTES), _LOAD_BYTES)
+        if cached:
+            load_bytes = 0 if shuffled and len(windows) > 1 else int(nbytes.sum()) // CACHE_BLOCKS
+        loads = (np.cumsum(nbytes) - nbytes) // load_bytes if load_bytes else chunks
+        return [
+            (tuple(self.numbers[part].tolist()), int(self.nbytes[part].sum()))
+            for part in np.split(chunks, np.flatnonzero(np.diff(loads)) + 1)
+        ]
+
+
+def _recalled(latest: dict[Any, T], key: Any, make: Callable[[], T]) -> T:
+    """Each rank of a service asks for the same, at about the same time."""
+    if key not in latest:
+        latest[key] = make()
+        if len(latest) > _RECALLED:
+            del latest[next(iter(latest))]
+    return latest[key]
 
 
 def can_seek(recipe: Recipe) -> bool:

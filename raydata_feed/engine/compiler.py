@@ -15,7 +15,6 @@ from raydata_feed.steps.cache import Cache
 from raydata_feed.steps.protocol import GroupStep, RowStep, Step
 from raydata_feed.steps.scale import Scale
 from raydata_feed.steps.select import Select
-from raydata_feed.usercode import UserCode
 
 _LONGEST_SPAN = 4096
 
@@ -57,8 +56,6 @@ class Program:
     """Keys the draws of code that has no seed of its own."""
     weighs: bool = False
     """Whether stages report the size of each row."""
-    framework: str = "numpy"
-    collate: UserCode | None = None
     parts: tuple["Program", ...] = ()
     """Of the feeds behind a composed source."""
     salt: tuple[int, ...] = ()
@@ -91,8 +88,6 @@ class Program:
 
 def compile_recipe(
     recipe: Recipe,
-    framework: str = "numpy",
-    collate: UserCode | None = None,
     ends_loose: bool = False,
     all_staged: bool = False,
     salt: tuple[int, ...] = (),
@@ -140,8 +135,6 @@ def compile_recipe(
         span=span,
         load_span=load_span,
         seed=seed,
-        framework=framework,
-        collate=collate,
         parts=tuple(parts),
         salt=salt,
     )

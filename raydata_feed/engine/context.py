@@ -47,6 +47,7 @@ class Memory:
     links: dict[str, Any] = field(default_factory=dict)
     """To the services of the program's steps, by key. Only a reader actor has them."""
     instances: dict[Any, Any] = field(default_factory=dict)
+    collates: dict[str, UserCode] = field(default_factory=dict)
     draws: dict[Any, Draws] = field(default_factory=dict)
     open_shards: OrderedDict[Any, Any] = field(default_factory=OrderedDict)
     first_item: bytes | None = None
@@ -88,8 +89,11 @@ class Context:
     def draws(self, site: Any, eager: bool) -> Draws:
         return self.memory.draws.setdefault(site, Draws(eager))
 
-    def function(self, code: UserCode | None, place: int) -> Any:
-        """The user's function, or this reader's one instance of the user's class."""
+    def function(self, code: UserCode | None, place: int, which: str = "") -> Any:
+        """The user's function, or this reader's one instance of the user's class.
+
+        `which` tells apart the functions that ranks have for one place.
+        """
         if code is None or not code.is_class:
             return code and code.fn
 
@@ -97,10 +101,10 @@ class Context:
             seed(key_of(Use.BUILD, self.seed, place))
             return code.fn()
 
-        if place not in self.memory.instances:
+        if (place, which) not in self.memory.instances:
             try:
-                self.memory.instances[place] = Draws(eager=True).run(build)
+                self.memory.instances[place, which] = Draws(eager=True).run(build)
             except Exception as error:
                 error.add_note(f"Raised while building the class of {code}.")
                 raise
-        return self.memory.instances[place]
+        return self.memory.instances[place, which]

@@ -1,11 +1,14 @@
 """What the cutters of one consumer share: its position, and the scheduler's common state."""
 
+import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from raydata_feed.engine.board import Board
+from raydata_feed.engine.chunks import ChunkPlan
+from raydata_feed.engine.collating import Collation
 from raydata_feed.engine.compiler import Program
 from raydata_feed.engine.context import Facts, Survey
 from raydata_feed.engine.flow import Ahead, Pace, wait_for
@@ -19,6 +22,7 @@ from raydata_feed.plan.runs import Run, places_after
 from raydata_feed.plan.windows import Shuffle
 
 _MOST_BLOCK_ROWS = 2**18
+_LEAST_DEPTH = 3
 _AFTER_ALL_WINDOWS = 2**63
 
 Marks = Sequence[Sequence[Any]]
@@ -40,8 +44,21 @@ class Common:
     facts: Facts | None = None
     cache_order: Permutation | None = None
     """The order in which `cache()` stores the rows of a shuffled indexed source."""
+    plan: ChunkPlan | None = None
     paces: dict[Hashable, Pace] = field(default_factory=dict)
+    cuts: weakref.WeakValueDictionary[Any, Job] = field(default_factory=weakref.WeakValueDictionary)
+    """The stages' blocks that the ranks of a service may share, by their keys."""
     parts: dict[int, "Common"] = field(default_factory=dict)
+
+    @property
+    def rank_budget(self) -> int:
+        """For a rank's own blocks."""
+        return self.budget // self.board.ranks
+
+    def rank_depth(self, ranks: int) -> int:
+        return max(
+            -(-self.board.readers.depth // ranks), min(_LEAST_DEPTH, self.board.readers.depth)
+        )
 
     def part(self, number: int) -> "Common":
         assert self.facts is not None
@@ -68,11 +85,14 @@ class Cursor:
     """No work is started on a later one."""
     rereads: bool = True
     """Whether it may read another epoch, so that keeping blocks can pay."""
+    collation: Collation | None = None
     first_pass: int | None = None
     """For a branch of a mix, whose later epochs repeat the feed within one of the mix."""
     priority: tuple[int, ...] = ()
     """A branch's jobs count to the consumer's epoch, and yield to the consumer's own."""
     closed: bool = False
+    installed: tuple[Job, ...] = ()
+    """The job whose result is the collation, if there is one."""
     chain: list[Ahead] = field(default_factory=list)
     branches: list["Cursor"] = field(default_factory=list)
     _bookmarks: dict[int, deque[Bookmark | None]] = field(default_factory=dict)
@@ -107,10 +127,15 @@ class Cursor:
         return self.common.board.find((self.common.path, key))
 
     def pace(self, key: Hashable, first_rows: int, most_rows: int = _MOST_BLOCK_ROWS) -> Pace:
-        pool = self.common.board.readers
-        block_bytes = max(min(pool.block_bytes, self.common.budget // pool.depth), 1)
-        pace = Pace(first_rows, most_rows * self.share.world_size, block_bytes)
-        return self.common.paces.setdefault(key, pace)
+        """With a `Share` for a key, it is that of a rank's own blocks."""
+        common, board = self.common, self.common.board
+        room = common.budget // board.readers.depth
+        if is_own := isinstance(key, Share):
+            room = common.rank_budget // common.rank_depth(board.ranks)
+        if is_own or board.ranks == 1:  # Only the rank's part of those rows is made.
+            most_rows *= self.share.world_size
+        block_bytes = max(min(board.readers.block_bytes, room), 1)
+        return common.paces.setdefault(key, Pace(first_rows, most_rows, block_bytes, board.ranks))
 
     def probe(self) -> Generator[None, None, None]:
         common = self.common
@@ -135,7 +160,7 @@ class Cursor:
     ) -> "Cursor":
         """For this cursor's `epoch`."""
         number, priority = (
-            self.common.board.new_consumer(),
+            self.common.board.new_consumer(self.number),
             self.priority or (epoch, _AFTER_ALL_WINDOWS),
         )
         branch = Cursor(self.common.part(part), number, start, Share(), 0, start.epoch)

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from raydata_feed.columns.column import offsets_of
-from raydata_feed.columns.output import Stamp
+from raydata_feed.engine.collating import Batches
 from raydata_feed.engine.cursor import Cursor, Marks
-from raydata_feed.engine.flow import Ahead, Cutter, EpochEnd, Pace, Pending
+from raydata_feed.engine.flow import Ahead, Cutter, EpochEnd, Pace, Pending, wait_for
 from raydata_feed.engine.gather import Gather
 from raydata_feed.engine.holding import Holding
 from raydata_feed.engine.jobs import Job
-from raydata_feed.engine.tasks import Assemble
+from raydata_feed.engine.tasks import Assemble, Install
 from raydata_feed.plan.batches import Batching, Layout
 from raydata_feed.plan.keys import Use, key_of
 from raydata_feed.plan.permutation import Ints
@@ -29,15 +29,12 @@ class Delivery:
     """A finished block of a consumer's batches. The consumer fetches it by its handle."""
 
     handle: Any
-    task: Assemble
+    batches: Batches
     marks: Marks
-
-    def stamps(self) -> list[Stamp]:
-        return self.task.stamps()
 
     def positions(self) -> list[Position]:
         """The position after each of its steps."""
-        epochs, steps = repeat(self.task.source.epoch), count(self.task.first_step + 1)
+        epochs, steps = repeat(self.batches.epoch), count(self.batches.first_step + 1)
         return list(map(Position, epochs, steps, *self.marks))
 
 
@@ -53,7 +50,12 @@ def cut_steps(cursor: Cursor, upstream: Ahead) -> Cutter:
     """Its epoch ends tell the number of steps."""
     recipe = cursor.program.recipe
     assert recipe.batching is not None
-    return (_by_weight if recipe.scale else _by_count)(cursor, upstream, recipe.batching)
+    if collation := cursor.collation:
+        cursor.installed = (
+            cursor.post(Job(Install(collation), (-1,)), ("collate", collation.key)),
+        )
+        yield from wait_for(cursor.installed)
+    yield from (_by_weight if recipe.scale else _by_count)(cursor, upstream, recipe.batching)
 
 
 def _by_count(cursor: Cursor, upstream: Ahead, batching: Batching) -> Cutter:
@@ -112,6 +114,7 @@ def _by_weight(cursor: Cursor, upstream: Ahead, batching: Batching) -> Cutter:
         cursor.start.step - cursor.start.emitted,
         max(cursor.start.step, cursor.first_step),
     )
+    board = cursor.common.board
     while True:
         # Spans that are there already go together, since each block costs milliseconds.
         planned = _Planned()
@@ -119,7 +122,8 @@ def _by_weight(cursor: Cursor, upstream: Ahead, batching: Batching) -> Cutter:
             key = key_of(Use.BATCHES, cursor.program.seed, epoch, step + len(planned.sizes))
             if not (cut := _next_cut(held, batching, key)).rows:
                 break
-            cursor.common.board.skipped[epoch] += cut.skipped
+            if cursor.share.rank % board.ranks == 0:  # Each rank of a service cuts the same rows.
+                board.skipped[epoch] += cut.skipped
             planned.add(held, cut, batching.bucket)
         if planned.runs:
             yield from _assemblies(cursor, pace, planned, step, max(first_made - step, 0))
@@ -175,11 +179,11 @@ def _assembly(
     priority = priority_of(runs[0], len(cursor.program.stages))
     if order is not None:  # The blocks of a span may all start with the same row.
         priority = (runs[0].window.epoch, -1, step)
-    job = Job(task, priority, inputs_of(runs), estimate=pace.estimate(rows))
+    job = Job(task, priority, inputs_of(runs) + cursor.installed, estimate=pace.estimate(rows))
     job.on_done = partial(pace.record, rows)
     return Pending((cursor.post(job),), partial(_delivery, job, marks))
 
 
 def _delivery(job: Job, marks: Marks) -> Delivery:
     assert isinstance(job.task, Assemble)
-    return Delivery(job.handle, job.task, marks)
+    return Delivery(job.handle, job.task.batches, marks)

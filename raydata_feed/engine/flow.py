@@ -5,11 +5,11 @@ None when it needs a summary that has not come. An `Ahead` runs one cutter ahead
 """
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from raydata_feed.engine.jobs import Job, Pool
+from raydata_feed.engine.jobs import Job
 from raydata_feed.engine.tasks import Summary
 
 _BLOCK_SECONDS = 0.1
@@ -53,19 +53,22 @@ def wait_for(jobs: Iterable[Job]) -> Generator[None, None, None]:
 
 
 class Ahead:
-    """Keeps as many pieces under way as the pools like and `budget` bytes allow, and always one."""
+    """Keeps as many pieces under way as `depth()` and `budget` bytes allow, and always one."""
 
     def __init__(
-        self, cutter: Cutter, pools: Sequence[Pool], budget: int, on_demand: bool = False
+        self, cutter: Cutter, depth: Callable[[], int], budget: int, on_demand: bool = False
     ) -> None:
         """A cutter that starts no work runs `on_demand`, or it would only hold blocks longer."""
-        self._cutter, self._pools, self._budget = cutter, pools, budget
+        self._cutter, self._depth, self._budget = cutter, depth, budget
         self.on_demand = on_demand
         self._queue: deque[Pending | EpochEnd | Failed] = deque()
 
     @property
     def nbytes(self) -> int:
-        return sum(job.nbytes for piece in self._pending() for job in piece.jobs)
+        return sum(job.nbytes for job in self.jobs())
+
+    def jobs(self) -> Iterator[Job]:
+        return (job for piece in self._pending() for job in piece.jobs)
 
     def _pending(self) -> list[Pending]:
         return [piece for piece in self._queue if isinstance(piece, Pending)]
@@ -75,8 +78,7 @@ class Ahead:
         if not pending:
             return True
         next_bytes = sum(job.nbytes for job in pending[-1].jobs)
-        depth = max(pool.depth for pool in self._pools)
-        is_full = len(pending) >= depth or self.nbytes + next_bytes > self._budget
+        is_full = len(pending) >= self._depth() or self.nbytes + next_bytes > self._budget
         return not is_full and not pending[-1].alone
 
     def fill(self) -> None:
@@ -113,7 +115,9 @@ class Pace:
     This follows timing, so it may decide where blocks end but never what rows become.
     """
 
-    def __init__(self, rows: int, most_rows: int, block_bytes: int) -> None:
+    def __init__(self, rows: int, most_rows: int, block_bytes: int, ranks: int = 1) -> None:
+        """With more `ranks` to serve blocks take longer, or the tasks would multiply."""
+        self._seconds = min(_BLOCK_SECONDS * ranks, _ERRAND_SECONDS)
         self.rows, self._most_rows, self._block_bytes = rows, most_rows, block_bytes
         self._row_bytes: float | None = None
 
@@ -123,7 +127,7 @@ class Pace:
     def record(self, rows: int, summary: Summary) -> None:
         self._row_bytes = summary.nbytes / rows
         by_size = rows * self._block_bytes / max(summary.nbytes, summary.input_bytes, 1)
-        blocks = summary.seconds / _BLOCK_SECONDS + summary.errand_seconds / _ERRAND_SECONDS
+        blocks = summary.seconds / self._seconds + summary.errand_seconds / _ERRAND_SECONDS
         by_time = rows / max(blocks, 1e-5)
         most = min(max(rows * _GROWTH, self.rows), self._most_rows)
         self.rows = max(1, int(min(most, by_size, by_time)))

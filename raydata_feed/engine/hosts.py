@@ -7,9 +7,11 @@ import threading
 import time
 import warnings
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
+from raydata_feed.engine.collating import Collation
 from raydata_feed.engine.compiler import Program
 from raydata_feed.engine.cursor import Cursor
 from raydata_feed.engine.cutting import Delivery
@@ -54,8 +56,43 @@ class Notices:
             _log.warning("%s. Such rows are skipped, and %s.", report.first_skip, self._counted)
 
 
-class Host:
-    """All that a consumer may ask of a scheduler. Only plain values and handles pass."""
+class Supplier(Protocol):
+    """All that a loader asks of a scheduler, which may be in another process."""
+
+    def open(
+        self,
+        start: Position,
+        share: Share,
+        first_step: int,
+        stop: int | None,
+        *,
+        collation: Collation | None,
+    ) -> int:
+        """A consumer's number. `stop` is the end of the feed's `take`, if saved state has it."""
+
+    def next(self, consumer: int, last_epoch: int, timeout: float | None) -> Delivery | EpochEnd:
+        """Wait for the consumer's next block. Work may run ahead as far as `last_epoch`."""
+
+    def fetch(self, handle: Any, timeout: float | None) -> Any: ...
+
+    def leave(self, consumer: int) -> None:
+        """It takes no lock, since a finaliser may call it from any thread."""
+
+    def forget_results(self, losses: int) -> None:
+        """After a block was lost, for that many times in a row."""
+
+    def resize(self, readers: int) -> None: ...
+
+    def report(self) -> Report: ...
+
+    def figures(self) -> dict[str, int]:
+        """Those that hold now, and cost more to find than a report."""
+
+    def close(self) -> None: ...
+
+
+class Host(Supplier):
+    """A scheduler of this process."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
@@ -69,17 +106,17 @@ class Host:
         first_step: int,
         stop: int | None,
         route: Route = TO_STEPS,
+        *,
+        collation: Collation | None = None,
     ) -> int:
-        """A consumer's number. `stop` is the end of the feed's `take`, if saved state has it."""
         with self._lock:
             common = self.scheduler.common
             common.stop = stop if common.stop is None else common.stop
-            cursor = self.scheduler.open(start, share, first_step, route)
+            cursor = self.scheduler.open(start, share, first_step, route, collation)
             self._cursors[cursor.number] = cursor
             return cursor.number
 
     def next(self, consumer: int, last_epoch: int, timeout: float | None) -> Delivery | EpochEnd:
-        """Wait for the consumer's next block. Work may run ahead as far as `last_epoch`."""
         with self._lock:
             cursor = self._cursors[consumer]
             cursor.last_epoch = last_epoch
@@ -89,14 +126,19 @@ class Host:
         return self.scheduler.board.readers.fetch(handle, timeout)
 
     def leave(self, consumer: int) -> None:
-        """It takes no lock, since a finaliser may call it from any thread."""
         if (cursor := self._cursors.pop(consumer, None)) is not None:
             cursor.closed = True
 
-    def forget_results(self) -> None:
-        """After a node has died, since nothing tells which other blocks went with it."""
+    def forget_results(self, losses: int) -> None:
+        """Those of dead nodes; and all, if that has not helped."""
+        dead = self.scheduler.board.readers.dead_nodes()
         with self._lock:
-            self.scheduler.board.forget_results()
+            self.scheduler.board.forget(
+                lambda job: losses > 1 or any(each.node in dead for each in (job, *job.inputs))
+            )
+
+    def resize(self, readers: int) -> None:
+        self.scheduler.board.readers.resize(readers)
 
     def report(self) -> Report:
         with self._lock:
@@ -107,9 +149,14 @@ class Host:
                 stop, warnings, board.first_skip, skipped, board.deaths, dict(board.counts)
             )
 
-    def bytes_ahead(self) -> int:
+    def figures(self) -> dict[str, int]:
         with self._lock:
-            return self.scheduler.nbytes
+            readers = self.scheduler.board.readers.size
+            return {"bytes_ahead": self.scheduler.nbytes, "readers": readers}
+
+    def activity(self) -> str:
+        with self._lock:
+            return self.scheduler.board.activity()
 
     def close(self) -> None:
         self.scheduler.close()
@@ -123,6 +170,9 @@ class InlineHost(Host):
 
     def __init__(self, program: Program, budget: int = DEFAULT_BUDGET) -> None:
         super().__init__(Scheduler(program, (InlinePool(program), {}), budget))
+
+    def figures(self) -> dict[str, int]:
+        return {**super().figures(), "readers": 0}
 
     def _wait(self, cursor: Cursor, timeout: float | None) -> Delivery | EpochEnd:
         while True:
@@ -140,10 +190,11 @@ class ThreadHost(Host):
         program: Program,
         make_pools: Callable[[Callable[[], None]], Pools],
         budget: int = DEFAULT_BUDGET,
+        ranks: int = 1,
     ) -> None:
         """`make_pools` gets a function for the pools to call, from any thread, with news."""
         self._alarms: queue.SimpleQueue[None] = queue.SimpleQueue()
-        super().__init__(Scheduler(program, make_pools(self._wake), budget))
+        super().__init__(Scheduler(program, make_pools(self._wake), budget, ranks))
         self._closing = False
         self._failure: BaseException | None = None
         self._thread = threading.Thread(
@@ -161,10 +212,7 @@ class ThreadHost(Host):
                 self._wake()
                 return item
             if deadline is not None and time.monotonic() > deadline:
-                raise FeedTimeoutError(
-                    f"no batch came within timeout={timeout} seconds; the readers are "
-                    + (self.scheduler.board.activity() or "starting")
-                )
+                raise too_late(timeout, self.activity())
             self._lock.wait(_TICK_SECONDS)
         raise self._failure
 
@@ -185,15 +233,18 @@ class ThreadHost(Host):
             while not self._closing:
                 with self._lock:
                     self.scheduler.collect()
+                    self._answer()
                     self.scheduler.dispatch()
-                    self._lock.notify_all()
                 self._sleep()
         except BaseException as error:
             failure = error
         with self._lock:
             self._failure = failure
-            self._lock.notify_all()
+            self._answer()
             self.scheduler.close()
+
+    def _answer(self) -> None:
+        self._lock.notify_all()
 
     def _sleep(self) -> None:
         try:
@@ -202,3 +253,56 @@ class ThreadHost(Host):
                 self._alarms.get_nowait()
         except queue.Empty:
             pass
+
+
+class SharedHost(ThreadHost):
+    """For the ranks of a service, which are too many to wait on a thread each."""
+
+    def __init__(self, *settings: Any) -> None:
+        self._questions: queue.SimpleQueue[tuple[int, int, Future[Any]]] = queue.SimpleQueue()
+        self._asking: dict[int, Future[Any]] = {}
+        super().__init__(*settings)
+
+    def ask(self, consumer: int, last_epoch: int) -> Future[Any]:
+        """`next`, whose result or error is the future's result; None if the consumer has left."""
+        answer: Future[Any] = Future()
+        self._questions.put((consumer, last_epoch, answer))
+        self._wake()
+        if self._failure is not None:
+            with self._lock:
+                self._answer()
+        return answer
+
+    def leave(self, consumer: int) -> None:
+        super().leave(consumer)
+        self.ask(consumer, 0)
+
+    def figures(self) -> dict[str, int]:
+        return {**super().figures(), "loaders": len(self._cursors)}
+
+    def _answer(self) -> None:
+        stirred = self.scheduler.board.stirred
+        while not self._questions.empty():
+            consumer, last_epoch, answer = self._questions.get()
+            if earlier := self._asking.pop(consumer, None):
+                earlier.set_result(None)
+            if cursor := self._cursors.get(consumer):
+                self._asking[consumer], cursor.last_epoch = answer, last_epoch
+                stirred.add(consumer)
+            else:
+                answer.set_result(None)
+        for consumer in list(self._asking) if self._failure else stirred & self._asking.keys():
+            try:
+                cursor = self._cursors.get(consumer)
+                item = self._failure or (cursor and self.scheduler.poll(cursor))
+            except BaseException as error:
+                item = error
+            if item is not None:
+                self._asking.pop(consumer).set_result(item)
+
+
+def too_late(timeout: float | None, activity: str) -> FeedTimeoutError:
+    doing = activity or "starting"
+    return FeedTimeoutError(
+        f"no batch came within timeout={timeout} seconds; the readers are {doing}"
+    )

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from raydata_feed.engine.compiler import Program
 from raydata_feed.engine.tasks import Errand, Summary, Task, Worker
-from raydata_feed.errors import ReaderError
+from raydata_feed.errors import ArgumentError, ReaderError
 
 READERS = "readers"
 """The name of their pool. A service's pool is named by its key."""
@@ -34,6 +34,8 @@ class Job:
     errands: tuple["Job", ...] = ()
     """Those of its inputs that were not done when it was put on the board again."""
     deaths: int = 0
+    node: str = ""
+    """Where its result lies, once a reader actor has taken it on."""
     handle: Any = None
     done: bool = False
     summary: Summary = field(default_factory=Summary)
@@ -55,8 +57,12 @@ class BlockLostError(ReaderError):
     """A finished block went down with its node. Reading again from the position makes it anew."""
 
 
+class LapsedError(BlockLostError):
+    """A service has heard nothing from a consumer for long, and has let its blocks go."""
+
+
 MOST_LOSSES = 3
-"""How often in a row a consumer reads again after that, before it gives up."""
+"""How often in a row a consumer reads again after those, before it gives up."""
 
 Outcome = Summary | BaseException | Died
 
@@ -64,8 +70,9 @@ Outcome = Summary | BaseException | Died
 class Pool(Protocol):
     """Whatever runs jobs."""
 
-    depth: int
-    """How many blocks of a stage to keep under way for each consumer."""
+    @property
+    def depth(self) -> int:
+        """How many blocks of a stage to keep under way for each consumer."""
 
     def idle(self) -> list[int]: ...
 
@@ -84,6 +91,14 @@ class Readers(Pool, Protocol):
     size: int
     block_bytes: int
     """The size of block that costs least for each row."""
+    warning: str
+
+    def has(self, worker: int) -> bool:
+        """A worker's number is not used again once it has died or left."""
+
+    def resize(self, size: int) -> None: ...
+
+    def dead_nodes(self) -> set[str]: ...
 
     def fetch(self, handle: Any, timeout: float | None) -> Any: ...
 
@@ -97,6 +112,7 @@ class InlinePool:
 
     size = depth = 1
     block_bytes = 4 * 2**20
+    warning = ""
 
     def __init__(self, program: Program) -> None:
         self._worker = Worker(program)
@@ -104,6 +120,15 @@ class InlinePool:
 
     def idle(self) -> list[int]:
         return [] if self._finished else [0]
+
+    def has(self, worker: int) -> bool:
+        return True
+
+    def resize(self, size: int) -> None:
+        raise ArgumentError("a loader with num_workers=0 has no pool to resize")
+
+    def dead_nodes(self) -> set[str]:
+        return set()
 
     def submit(self, worker: int, job: Job) -> None:
         outcome: Outcome

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from raydata_feed.engine.chunks import ChunkPlan, mixing_warning
+from raydata_feed.engine.chunks import CACHE_BLOCKS, ChunkPlan, mixing_warning
 from raydata_feed.engine.composed import Composed
 from raydata_feed.engine.consulting import Consulting
 from raydata_feed.engine.cursor import Cursor
@@ -24,10 +24,6 @@ from raydata_feed.plan.position import Position
 from raydata_feed.plan.runs import Run, Window, split_runs
 from raydata_feed.sources.protocol import Chunked, Indexed
 
-_LOAD_BYTES = 16 * 2**20
-_LEAST_LOAD_BYTES = 2**20
-_LOADS_OF_A_WINDOW = 4
-_CACHE_BLOCKS = 64
 _LEAST_CACHED_ROWS, _LEAST_CONSULTED_ROWS = 32, 1024
 
 
@@ -41,7 +37,7 @@ def read_epochs(cursor: Cursor) -> Cutter:
     elif isinstance(source, Composed):
         windows = partial(_composed_rows, source)
     elif isinstance(source, Chunked):
-        plan = ChunkPlan(recipe, cursor.facts.stop)
+        plan = cursor.common.plan = cursor.common.plan or ChunkPlan(recipe, cursor.facts.stop)
         if recipe.limits:  # Only now is it known which chunks the `take` leaves.
             cursor.common.board.warn(mixing_warning(recipe, plan))
         windows = partial(_chunk_windows, plan)
@@ -136,7 +132,7 @@ def _growing_ranges(rows: int, least: int, multiple: int) -> list[range]:
     """Short at first, for a quick first batch, but few in all: later epochs gather from each."""
     ranges, start = [], 0
     while start < rows:
-        size = max(least, min(start, rows // _CACHE_BLOCKS))
+        size = max(least, min(start, rows // CACHE_BLOCKS))
         ranges.append(range(start, min(start + -(-size // multiple) * multiple, rows)))
         start = ranges[-1].stop
     return ranges
@@ -148,20 +144,11 @@ def _chunk_windows(plan: ChunkPlan, cursor: Cursor, start: Position) -> Cutter:
     # The only window of small data stays decoded: it is the one that the next epoch needs.
     keep = program.cached or len(windows) == 1
     for number in range(start.window, len(windows)):
-        chunks = windows[number]
-        nbytes = plan.nbytes[chunks]
-        # Small chunks are loaded together, since each block costs every task that gathers from it.
-        # Unshuffled windows are small, and several of them are loaded side by side.
-        loads_wanted = _LOADS_OF_A_WINDOW if shuffled else 1
-        load_bytes = min(max(int(nbytes.sum()) // loads_wanted, _LEAST_LOAD_BYTES), _LOAD_BYTES)
-        if program.cached:
-            load_bytes = 0 if shuffled and len(windows) > 1 else int(nbytes.sum()) // _CACHE_BLOCKS
-        loads = (np.cumsum(nbytes) - nbytes) // load_bytes if load_bytes else chunks
         posted = []
-        for part in np.split(chunks, np.flatnonzero(np.diff(loads)) + 1):
-            task = Load(cursor.facts, tuple(plan.numbers[part].tolist()))
-            job = Job(task, (start.epoch, number, -1), estimate=int(plan.nbytes[part].sum()))
-            posted.append(cursor.post(job, key=("chunks", task.chunks), keep=keep))
+        for chunks, nbytes in plan.loads(start.epoch, number, program.cached):
+            key, priority = ("chunks", chunks), (start.epoch, number, -1)
+            job = Job(Load(cursor.facts, chunks), priority, estimate=nbytes)
+            posted.append(cursor.post(job, key, keep))
         jobs = tuple(posted)
         yield Pending(
             jobs, partial(whole_window, cursor, start.epoch, number, number + 1, jobs), shuffled

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from raydata_feed.engine.jobs import Job
 from raydata_feed.engine.operations import Grouping, Operation, drops_rows
 from raydata_feed.engine.tasks import Transform
 from raydata_feed.plan.runs import Run
+from raydata_feed.plan.selection import NO_STOP
 
 _FIRST_ROWS, _FIRST_PEEKED_ROWS = 16, 2**14
 _MOST_CONSULTED_ROWS = 8192
@@ -34,6 +36,7 @@ def cut_stage(cursor: Cursor, stage: int, upstream: Ahead) -> Cutter:
     pace = cursor.pace((stage, sharer), first_rows, *limit)
     backlog = Backlog(upstream, start, start.step * batching.size if batching else 0, widest)
     unremembered: list[Job] = []
+    is_served = cursor.common.board.ranks > 1
     yield from backlog.begin()
     while True:
         # Other stages get whole spans from the cutter before them.
@@ -49,6 +52,8 @@ def cut_stage(cursor: Cursor, stage: int, upstream: Ahead) -> Cutter:
         if (known := cursor.find(key)) and isinstance(known.task, Transform):
             theirs = len(known.task.source.runs[0])
             count, key = (theirs, key) if theirs <= len(run) else (count, None)  # type: ignore[assignment]
+        elif is_served:
+            count = min(count, _rows_to_next_cut(cursor, key, run))
         run, wanted = run[:count], None
         if sharer and batching:
             first, stop = backlog.row, backlog.row + count
@@ -66,9 +71,20 @@ def cut_stage(cursor: Cursor, stage: int, upstream: Ahead) -> Cutter:
             on_done=partial(pace.record, count) if wanted is None or wanted.any() else None,
         )
         job = cursor.post(job, key)
+        if is_served and key:
+            cursor.common.cuts[key] = job
         if consulting and consulting.step.remembers:
             unremembered = [*(earlier for earlier in unremembered if not earlier.done), job]
         yield Pending((job,), partial(_staged, job, run if program.stages[stage].peeks else None))
+
+
+def _rows_to_next_cut(cursor: Cursor, key: tuple[Any, ...], run: Run) -> int:
+    """A late rank ends its block where one of the others' starts, and shares from there."""
+    window, place = key[:-2], key[-2]
+    later = (
+        theirs[-2] for theirs in cursor.common.cuts if theirs[-2] > place and theirs[:-2] == window
+    )
+    return run.count_before(min(later, default=NO_STOP))
 
 
 def _operations_from(program: Program, stage: int) -> list[Operation]:
@@ -76,13 +92,13 @@ def _operations_from(program: Program, stage: int) -> list[Operation]:
 
 
 def _can_share(cursor: Cursor, stage: int) -> bool:
-    """Whether to leave out the rows that only other ranks need.
+    """Whether to leave out the rows that only other ranks need, which have other readers.
 
     With no count of the epoch's rows that takes looking a batch ahead, which only a service repays.
     """
     program = cursor.program
     return (
-        cursor.share.world_size > 1
+        cursor.share.world_size > cursor.common.board.ranks
         and program.recipe.scale is None
         and not any(map(drops_rows, _operations_from(program, stage)))
         and (program.recipe.num_rows is not None or any(s.consulting for s in program.stages))

@@ -1,33 +1,27 @@
 """Tasks: pure functions from blocks to a block and a summary, so always safe to run again."""
 
-import pickle
 import time
 from dataclasses import dataclass, field
-from functools import partial, reduce
+from functools import reduce
 from typing import Any, Protocol
 
 import numpy as np
 
 from raydata_feed.columns.block import Block, join
-from raydata_feed.columns.output import Stamp, batch_cutter
-from raydata_feed.columns.samples import detached
 from raydata_feed.columns.types import Array
+from raydata_feed.engine.collating import Batches, Collation
 from raydata_feed.engine.compiler import Program
 from raydata_feed.engine.context import Context, Facts, Memory
 from raydata_feed.engine.gather import Gather
-from raydata_feed.engine.operations import RowChain, apply_all, blame
+from raydata_feed.engine.operations import RowChain, apply_all
 from raydata_feed.engine.probe import find_facts
 from raydata_feed.engine.shards import ChunkRule, chunk_block, read_chunk
-from raydata_feed.pickling import dumps
 from raydata_feed.plan.batches import Layout, Share
 from raydata_feed.plan.permutation import Permutation
 from raydata_feed.sources.arrays import Arrays
 from raydata_feed.sources.protocol import Chunked, Indexed
-from raydata_feed.steps.draws import Seed
 from raydata_feed.steps.scale import Scale
 
-_COLLATE = -2
-"""The place of `collate`, after the last step."""
 _WEIGHT = -3
 
 
@@ -249,15 +243,16 @@ def _weigh(scale: Scale, block: Block, places: Array, context: Context) -> Array
 
 
 @dataclass(frozen=True)
-class Collated:
-    """What `collate` made of each batch of a block. Each value is pickled if it has to travel."""
+class Install:
+    """Its result is an input of each `Assemble`, so a reader gets the function only once."""
 
-    ids: Array
-    values: list[Any]
-    is_pickled: bool
+    collation: Collation
 
-    def value(self, number: int) -> Any:
-        return pickle.loads(self.values[number]) if self.is_pickled else self.values[number]
+    def __str__(self) -> str:
+        return "loading the collate function"
+
+    def run(self, worker: Worker, inputs: list[Block]) -> tuple[Any, Summary]:
+        return self.collation, Summary()
 
 
 @dataclass(frozen=True)
@@ -271,64 +266,29 @@ class Assemble:
     rows: Array | None = None
     """The consumer's rows in the source, unless the batches follow the source's order."""
 
+    @property
+    def batches(self) -> Batches:
+        return Batches(self.source.epoch, self.first_step, self.layout, self.share)
+
     def __str__(self) -> str:
         last = self.first_step + len(self.layout.global_rows) - 1
         return f"making steps {self.first_step} to {last} of epoch {self.source.epoch}"
 
-    def run(self, worker: Worker, inputs: list[Block]) -> tuple[Any, Summary]:
-        program, layout = worker.program, self.layout
+    def run(self, worker: Worker, inputs: list[Any]) -> tuple[Any, Summary]:
+        """After the source's blocks, the inputs may have a `Collation`."""
+        program, layout, count = worker.program, self.layout, self.source.num_inputs
         context = worker.context(self.source.facts, self.source.epoch)
         rows = layout.rows() if self.rows is None else self.rows
-        block = given = self.source.take(rows, worker, inputs)
+        block = given = self.source.take(rows, worker, inputs[:count])
         if program.assemble:
             block = apply_all(program.assemble, given, self.source.places_of(rows), context)[0]
         row_ids = block.ids.copy()
         row_ids[layout.offsets[:-1][layout.valid_rows == 0]] = -1
         marked = Block(block.columns, row_ids)
         summary = _summary(block, context, input_bytes=given.nbytes)
-        if program.collate is None:
+        if len(inputs) == count:
             return marked, summary
-        values = self._collate(marked, block.ids, worker, context)
-        if worker.is_remote:
-            summary.nbytes = sum(map(len, values))
-        return Collated(row_ids, values, worker.is_remote), summary
-
-    def stamps(self) -> list[Stamp]:
-        layout = self.layout
-        shares, steps = self.share.world_size * self.share.devices, layout.steps
-        rows, weights, offsets = (
-            layout.global_rows[steps],
-            layout.global_weights[steps],
-            layout.offsets,
-        )
-        where = (
-            offsets[:-1],
-            offsets[1:],
-            np.full_like(rows, self.source.epoch),
-            self.first_step + steps,
-        )
-        by_rows = rows, layout.valid_rows * shares / rows
-        by_weight = weights, layout.weights * shares / np.maximum(weights, 1)
-        return list(map(Stamp, *(part.tolist() for part in (*where, *by_rows, *by_weight))))
-
-    def _collate(self, block: Block, ids: Array, worker: Worker, context: Context) -> list[Any]:
-        program = worker.program
-        # Each result is copied at once, since the function may fill the same buffer again.
-        pickled = partial(dumps, what=f"the result of {program.collate}")
-        keep = pickled if worker.is_remote else detached
-        fn, stamps = context.function(program.collate, _COLLATE), self.stamps()
-        cut_batch = batch_cutter(block, program.framework)
-
-        def work(seed: Seed) -> list[Any]:
-            values = []
-            for stamp in stamps:
-                seed(context.key(_COLLATE, None, stamp.step, ids[stamp.start]))
-                batch = cut_batch(stamp)
-                try:
-                    values.append(keep(fn(batch)))
-                except Exception as error:
-                    blame(error, program.collate, f"step {stamp.step} of epoch {stamp.epoch}")
-                    raise
-            return values
-
-        return context.draws(_COLLATE, eager=True).run(work)
+        collated = inputs[count].apply(marked, block.ids, self.batches.stamps(), context)
+        if collated.is_pickled:
+            summary.nbytes = sum(map(len, collated.values))
+        return collated, summary

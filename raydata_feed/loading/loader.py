@@ -1,36 +1,27 @@
 """`Loader`: the rules of epochs, positions and saved state."""
 
-import importlib.util
-import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
-from raydata_feed.arguments import amount, one_of, pool_settings, whole_number
-from raydata_feed.columns.output import FRAMEWORKS
-from raydata_feed.engine.chunks import check_shuffle
-from raydata_feed.engine.compiler import compile_recipe
-from raydata_feed.engine.counting import StepCounter
-from raydata_feed.engine.recipe import Recipe
+from raydata_feed.arguments import whole_number
 from raydata_feed.errors import (
     ArgumentError,
-    FeedWarning,
     PicklingError,
     ReaderError,
-    ResourceError,
 )
-from raydata_feed.loading.ranks import find_rank
+from raydata_feed.loading.options import Options
 from raydata_feed.loading.reading import Reading
 from raydata_feed.loading.state import load_state, save_state
 from raydata_feed.loading.steps import Step
+from raydata_feed.loading.supply import Supply
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
-from raydata_feed.runtime.starting import host_starter
-from raydata_feed.usercode import UserCode
 
 
 class Loader:
-    """One rank's batches of a feed, epoch after epoch. `Feed.loader` makes one.
+    """One rank's batches of a feed, epoch after epoch. `Feed.loader` and `connect` make one.
 
     Readers start with the first batch, and stop when the loader is closed, leaves its `with`
     block or is no longer referenced.
@@ -41,44 +32,21 @@ class Loader:
     last: Any
     """The attributes (`row_ids`, `loss_scale`, ...) of the latest step's batch or batches."""
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        *,
-        num_workers: int | None,
-        framework: str,
-        device: Any,
-        rank: int | None,
-        world_size: int | None,
-        group: Any,
-        collate: Callable[..., Any] | None,
-        micro_batch_size: int | None,
-        prefetch_bytes: int,
-        reader_cpus: float | None,
-        timeout: float | None,
-    ) -> None:
-        if one_of("framework", framework, FRAMEWORKS) == "torch" and not importlib.util.find_spec(
-            "torch"
-        ):
-            raise ResourceError('framework="torch" needs torch; install it with pip install torch')
-        num_workers, reader_cpus = pool_settings(num_workers, "reader_cpus", reader_cpus)
-        if micro_batch_size is not None:
-            micro_batch_size = whole_number("micro_batch_size", micro_batch_size, 1)
-        timeout = amount("timeout", timeout)
-        self.rank, self.world_size = find_rank(rank, world_size, group)
-        by_device = isinstance(device, list | tuple)
-        self._to_device = _device_copier(device, framework, by_device, micro_batch_size is not None)
-        if warning := check_shuffle(recipe):
-            warnings.warn(warning, FeedWarning, stacklevel=3)
-        code = None if collate is None else UserCode(collate, "collate")
-        budget = whole_number("prefetch_bytes", prefetch_bytes, 1)
-        start = host_starter(
-            compile_recipe(recipe, framework, code), num_workers, reader_cpus, budget
+    def __init__(self, supply: Supply, rank: int, world_size: int, options: Options) -> None:
+        self.rank, self.world_size, self._to_device = rank, world_size, options.to_device
+        share = Share(rank, world_size, options.devices or 1, options.micro_batch_size)
+        self._reading = Reading(
+            supply.start,
+            share,
+            options.framework,
+            bool(options.devices),
+            options.timeout,
+            options.collation,
         )
-        share = Share(self.rank, self.world_size, len(device) if by_device else 1, micro_batch_size)
-        self._reading = Reading(start, share, framework, by_device, timeout or None)
         self._close = weakref.finalize(self, self._reading.close)
-        self._counter, self._fingerprint = StepCounter(recipe), recipe.fingerprint()
+        if supply.is_started:
+            self._reading.host()
+        self._steps_of, self._fingerprint = supply.steps, supply.fingerprint
         self._position = Position()
         self._is_begun = False
         """Whether a `for` has started at, or come through, this position's epoch."""
@@ -110,7 +78,7 @@ class Loader:
 
     def __len__(self) -> int:
         """The steps of `epoch`. With a budget or `pack`, epochs may differ."""
-        return self._counter.steps(self.epoch)
+        return self._steps_of(self.epoch)
 
     def __reduce__(self) -> NoReturn:
         raise PicklingError("a loader cannot be pickled; pass on its feed and its state_dict()")
@@ -135,6 +103,11 @@ class Loader:
             self._iterator += self._is_begun and not self._is_cycling
             self._position, self._is_begun, self._is_restored = Position(epoch), False, False
 
+    @property
+    def sampler(self) -> "_Sampler":
+        """Where Lightning, and loops that were written for a DataLoader, call `set_epoch`."""
+        return _Sampler(self)
+
     def state_dict(self) -> dict[str, Any]:
         """The position after the latest step, as plain JSON data that is equal on all ranks."""
         return save_state(self._position, self._fingerprint, self._reading.stop)
@@ -146,8 +119,13 @@ class Loader:
         if self._reading.stop is None:
             self._reading.stop = stop
 
+    def resize(self, num_workers: int) -> None:
+        """Add or remove readers, also in mid-epoch. No batch changes."""
+        self._require_open()
+        self._reading.host().resize(whole_number("num_workers", num_workers, 1))
+
     def stats(self) -> dict[str, Any]:
-        """Totals (`steps`, `wait_seconds`, `skipped_rows`, `reader_deaths`) and `bytes_ahead`."""
+        """Totals (`steps`, `wait_seconds`, `skipped_rows`, ...), `bytes_ahead` and `readers`."""
         return {"steps": self._steps, **self._reading.figures()}
 
     def _iterate(self, iterator: int, endless: bool) -> Iterator[Any]:
@@ -169,9 +147,12 @@ class Loader:
                 if not endless:
                     return
 
-    def _begin(self, endless: bool) -> Iterator[Step]:
+    def _require_open(self) -> None:
         if not self._close.alive:
-            raise ReaderError("the loader is closed; make a new one with feed.loader()")
+            raise ReaderError("the loader is closed; make a new one")
+
+    def _begin(self, endless: bool) -> Iterator[Step]:
+        self._require_open()
         self._is_begun, self._is_restored, self._is_cycling = True, False, endless
         self._epochs_begun += 1
         # A loader that is read once, as for a test set, must not start on a second epoch.
@@ -180,18 +161,11 @@ class Loader:
         )
 
 
-def _device_copier(
-    device: Any, framework: str, by_device: bool, by_micro_batch: bool
-) -> Callable[[Iterator[Step]], Iterator[Step]]:
-    if device is None:
-        return iter
-    if framework != "torch":
-        raise ArgumentError(
-            f'device={device!r} needs framework="torch", which has the CUDA support'
-        )
-    if by_device and not device:
-        raise ArgumentError("device=[] names no device")
-    from raydata_feed.loading.device import DeviceCopier, find_device
+@dataclass(frozen=True)
+class _Sampler:
+    loader: Loader
 
-    devices = list(map(find_device, device if by_device else [device]))
-    return DeviceCopier(devices, by_device, by_micro_batch).ahead_of
+    def set_epoch(self, epoch: int) -> None:
+        """An epoch under way goes on, since Lightning may have fetched its first batch by now."""
+        if epoch != self.loader.epoch:
+            self.loader.set_epoch(epoch)

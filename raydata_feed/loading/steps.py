@@ -8,8 +8,8 @@ from typing import Any
 from raydata_feed.columns.batch import BatchInfo
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.output import batch_cutter
+from raydata_feed.engine.collating import Collated
 from raydata_feed.engine.cutting import Delivery
-from raydata_feed.engine.tasks import Collated
 from raydata_feed.plan.position import Position
 
 Step = tuple[Any, Any, Position]
@@ -20,7 +20,8 @@ def steps_of(
     delivery: Delivery, result: Block | Collated, framework: str, by_device: bool
 ) -> Iterator[Step]:
     """With micro-batches a step is a list, and with `by_device` each batch is a list in turn."""
-    share, stamps, positions = delivery.task.share, delivery.stamps(), delivery.positions()
+    share, stamps = delivery.batches.share, delivery.batches.stamps()
+    positions = delivery.positions()
     batches: Iterator[tuple[Any, Any]]
     if isinstance(result, Collated):
         infos = map(batch_cutter(Block({}, result.ids), framework, BatchInfo), stamps)

@@ -32,8 +32,10 @@ class Reader:
             return CarriedError.of(error)
         return None
 
-    def ping(self) -> None:
-        """Answers if the actor is alive."""
+    def ping(self) -> tuple[str, str]:
+        """Its node's id and address."""
+        address = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+        return ray.get_runtime_context().get_node_id(), address
 
     @ray.method(num_returns=2)
     def run(

@@ -20,7 +20,7 @@ from raydata_feed.engine.jobs import BlockLostError
 from raydata_feed.engine.tasks import Summary
 from raydata_feed.errors import FeedTimeoutError, ResourceError, TeacherError
 from raydata_feed.pickling import CarriedError
-from raydata_feed.runtime import resources
+from raydata_feed.runtime import placing
 from raydata_feed.runtime.orders import Order, Orders, Piece
 from raydata_feed.runtime.replica import Replica
 from raydata_feed.runtime.session import said
@@ -115,9 +115,9 @@ class Desk:
         async with self._hiring:
             while (missing := self._wanted - len(self._posts)) > 0:
                 advice = "Ask for fewer, or add them to the cluster"
-                needs = missing, f"replica(s) of {self._name}", self._staffing.resources, advice
+                needs = missing, f"replica(s) of {self._name}", self._staffing.needs, advice
                 try:
-                    await asyncio.to_thread(resources.require, *needs)
+                    await asyncio.to_thread(placing.require, *needs)
                 except ResourceError as error:
                     return CarriedError.of(error, "")
                 for post in [_Post() for _ in range(missing)]:
@@ -154,28 +154,22 @@ class Desk:
                 self._orders.end(error)
 
     def _start(self, post: _Post) -> Any:
-        others = dict(self._staffing.resources)
-        cpus, gpus = others.pop("CPU"), others.pop("GPU")
         # Ray would give a replica that holds no CPU one thread.
         cores = min(os.cpu_count() or 1, int(ray.cluster_resources().get("CPU", 1)))
-        threads = math.ceil(cpus) or max(cores // self._wanted, 1)
+        threads = math.ceil(self._staffing.needs.held.get("CPU", 0)) or max(
+            cores // self._wanted, 1
+        )
         return _ReplicaActor.options(
-            num_cpus=cpus,
-            num_gpus=gpus,
-            resources=others,
+            **placing.options(self._staffing.needs),
             runtime_env={"env_vars": {_THREADS: str(threads)}},
-            enable_task_events=False,
         ).remote(ray.get_runtime_context().current_actor, post.number, self._beat_seconds)
 
     async def _load(self, actor: Any) -> CarriedError | None:
         seconds = self._staffing.load_timeout or LOAD_TIMEOUT
-        placing = resources.PLACEMENT_SECONDS
-        if not await _ends(ping := _future(actor.ping.remote()), placing):
-            needs = ", ".join(f"{n:g} {name}" for name, n in self._staffing.resources.items() if n)
-            raise ResourceError(
-                f"a replica of {self._name} did not start in {placing:g} s"
-                + (f"; it needs {needs} on one node" if needs else "")
-            )
+        ping, patience = _future(actor.ping.remote()), placing.Patience(self._staffing.needs)
+        while not await _ends(ping, 1):
+            if await asyncio.to_thread(patience.is_spent) and not ping.done():
+                raise ResourceError(patience.complaint(1, f"replica(s) of {self._name}"))
         ping.result()
         loading = _future(actor.load.remote(self._shipment))
         if not await _ends(loading, seconds):

@@ -18,7 +18,8 @@ from raydata_feed.engine.tasks import Errand, Summary
 from raydata_feed.errors import ArgumentError, TeacherError
 from raydata_feed.pickling import CarriedError
 from raydata_feed.runtime.desk import Desk
-from raydata_feed.runtime.session import Session, connect, said
+from raydata_feed.runtime.placing import beside_caller
+from raydata_feed.runtime.session import Session, connect, not_served, said
 from raydata_feed.runtime.staffing import Staffing
 from raydata_feed.shipping import Shipment
 
@@ -41,7 +42,7 @@ class Link:
     @classmethod
     def start(cls, staffing: Staffing, shipment: Shipment) -> "Link":
         session = connect()
-        options = _DeskActor.options(max_concurrency=_MOST_WAITING, **_beside_caller())
+        options = _DeskActor.options(max_concurrency=_MOST_WAITING, **beside_caller())
         return cls(options.remote(staffing, [ray.put(shipment)]), staffing.name, session)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -98,7 +99,7 @@ class Link:
 
     def publish(self, name: str, card: Any) -> Callable[[], None]:
         """Until the result is called, `find(name)` gives this link and the card to any job."""
-        options = _Signpost.options(name=name, namespace=_NAMESPACE, **_beside_caller())  # type: ignore[attr-defined]
+        options = _Signpost.options(name=name, namespace=_NAMESPACE, **beside_caller())  # type: ignore[attr-defined]
         try:
             signpost = options.remote(self, card)
         except ValueError:
@@ -120,7 +121,7 @@ class Link:
                 return cls(link.desk, link.name, session), card
             except (ValueError, RayActorError):
                 if time.monotonic() > deadline:
-                    raise TeacherError(_not_served(name, session)) from None
+                    raise TeacherError(not_served("teacher", name, _NAMESPACE, session)) from None
                 time.sleep(0.2)
 
     def gone(self, error: BaseException) -> TeacherError:
@@ -153,22 +154,6 @@ class _Signpost:
 
     def read(self) -> tuple[Link, Any]:
         return self.link, self.card
-
-
-def _beside_caller() -> dict[str, Any]:
-    """Options for an actor that must outlive any other node. A soft affinity can miss its node."""
-    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    return {"num_cpus": 0, "label_selector": here, "enable_task_events": False}
-
-
-def _not_served(name: str, session: Session) -> str:
-    actors: Any = ray.util.list_named_actors(all_namespaces=True)
-    served = sorted(actor["name"] for actor in actors if actor["namespace"] == _NAMESPACE)
-    text = f"no teacher is served as {name!r} on this Ray cluster"
-    if served:
-        return f"{text}, which has {', '.join(map(repr, served))}"
-    private = ", a private one; attach both jobs to one cluster, with RAY_ADDRESS or ray.init"
-    return text + private * session.is_embedded
 
 
 @dataclass(eq=False)

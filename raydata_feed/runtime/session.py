@@ -8,16 +8,20 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Any
 from unittest import mock
 
 import ray
 
 from raydata_feed.errors import ResourceError
+from raydata_feed.runtime import keeper
 from raydata_feed.steps.draws import states_kept
 
 _ATTACH_SECONDS = 10.0
+_EMBEDDED = "RAYDATA_FEED_EMBEDDED"
+"""Set for the actors of an embedded cluster."""
 
 _starting = threading.Lock()
 _embedded: set[str] = set()
@@ -29,7 +33,7 @@ class Session:
 
     @property
     def is_embedded(self) -> bool:
-        return self.identity in _embedded
+        return self.identity in _embedded or _EMBEDDED in os.environ
 
     @property
     def is_alive(self) -> bool:
@@ -47,11 +51,12 @@ def connect() -> Session:
     with _starting:
         if not ray.is_initialized():
             with _leaving_the_program_as_it_was():
-                if os.environ.get("RAY_ADDRESS", "local") in ("", "local"):
+                address = os.environ.get("RAY_ADDRESS") or _started_here()
+                if address in ("", "local"):
                     _start_embedded()
                     _embedded.add(_identity())
                 else:
-                    _attach(os.environ["RAY_ADDRESS"])
+                    _attach(address)
         return Session(_identity())
 
 
@@ -60,20 +65,43 @@ def said(error: BaseException) -> str:
     return " ".join(str(error).split())[:600]
 
 
+def not_served(what: str, name: str, namespace: str, session: Session) -> str:
+    actors: Any = ray.util.list_named_actors(all_namespaces=True)
+    served = sorted(actor["name"] for actor in actors if actor["namespace"] == namespace)
+    text = f"no {what} is served as {name!r} on this Ray cluster"
+    if served:
+        return f"{text}, which has {', '.join(map(repr, served))}"
+    private = ", a private one; attach both jobs to one cluster, with RAY_ADDRESS or ray.init"
+    return text + private * session.is_embedded
+
+
+def _started_here() -> str:
+    """The cluster of a `ray start` here, which `ray submit` does not name to its script."""
+    from ray._private.utils import read_ray_address
+
+    address = read_ray_address() or ""
+    try:
+        _wait_for_listener(address, 0)
+    except OSError:  # The file outlives a cluster that was killed.
+        return ""
+    return address
+
+
 def _attach(address: str) -> None:
     try:
-        _wait_for_listener(address)
-        ray.init(logging_level=logging.ERROR)
+        _wait_for_listener(address, _ATTACH_SECONDS)
+        ray.init(address, logging_level=logging.ERROR)
     except Exception as error:
         raise ResourceError(
-            f"cannot attach to the Ray cluster at RAY_ADDRESS={address}: {error}"
+            f"cannot attach to the Ray cluster at RAY_ADDRESS={address}: {error}. "
+            "RAY_ADDRESS=local gives this program one of its own"
         ) from error
 
 
-def _wait_for_listener(address: str) -> None:
+def _wait_for_listener(address: str, seconds: float) -> None:
     """Ray itself retries a dead address for many minutes."""
     host, _, port = address.rpartition(":")
-    deadline = time.monotonic() + _ATTACH_SECONDS
+    deadline = time.monotonic() + seconds
     while port.isdecimal() and "://" not in host:
         try:
             socket.create_connection((host.strip("[]"), int(port)), _ATTACH_SECONDS).close()
@@ -85,15 +113,18 @@ def _wait_for_listener(address: str) -> None:
 
 
 def _start_embedded() -> None:
+    if keeper.is_one_of_several():
+        init_on_loopback(keeper.shared_address())
+        return
     if threading.current_thread() is threading.main_thread():
-        _init_on_loopback()
+        init_on_loopback()
         return
     # On Linux the cluster's processes die with the thread that started them.
     started: Future[None] = Future()
 
     def start_and_stay() -> None:
         try:
-            _init_on_loopback()
+            init_on_loopback()
         except BaseException as error:
             started.set_exception(error)
         else:
@@ -104,10 +135,12 @@ def _start_embedded() -> None:
     started.result()
 
 
-def _init_on_loopback() -> None:
-    from ray._private import node, ray_constants
+def init_on_loopback(address: str = "local", **options: Any) -> str:
+    """The address of the cluster."""
+    from ray._private import ray_constants
 
     settings = {
+        _EMBEDDED: "1",
         "RAY_USAGE_STATS_ENABLED": "0",
         # Despite its name, 0 means loopback on Linux too.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -122,10 +155,18 @@ def _init_on_loopback() -> None:
         stack.enter_context(
             mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
         )
-        # With no dashboard, all that its process does is ask cloud metadata addresses where it
-        # runs, for a usage report that is off. Ray has no setting for that.
-        stack.enter_context(mock.patch.object(node.Node, "start_api_server", _no_api_server))
-        ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR)
+        stack.enter_context(no_usage_report())
+        ray.init(address, include_dashboard=False, logging_level=logging.ERROR, **options)
+    return str(ray.get_runtime_context().gcs_address)
+
+
+def no_usage_report() -> AbstractContextManager[Any]:
+    """For starting a head with no dashboard.
+
+    All that the dashboard's process then does is ask cloud metadata addresses where it runs, for a
+    usage report that is off. Ray has no setting for that.
+    """
+    return mock.patch("ray._private.node.Node.start_api_server", _no_api_server)
 
 
 def _no_api_server(node: object, **options: object) -> None:

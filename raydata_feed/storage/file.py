@@ -89,7 +89,7 @@ class File:
         try:
             yield
         except FileNotFoundError as error:
-            raise PathNotFoundError(f"{self.path} is gone, or this node cannot see it") from error
+            raise PathNotFoundError.of(self.path) from error
         except (OSError, pa.ArrowException) as error:
             raise StorageError(f"{self.path} cannot be read: {error}") from error
 

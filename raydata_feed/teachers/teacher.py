@@ -15,7 +15,7 @@ from raydata_feed.columns.block import Block
 from raydata_feed.columns.fit import Declared, as_columns, fit_columns, schema_of_columns
 from raydata_feed.columns.output import Stamp, batch_cutter
 from raydata_feed.errors import ArgumentError, ArgumentTypeError
-from raydata_feed.runtime.staffing import Staffing
+from raydata_feed.runtime.staffing import Needs, Staffing
 from raydata_feed.teachers.service import ConnectedService, OwnService, Release, TeacherService
 from raydata_feed.teachers.spec import Spec
 from raydata_feed.usercode import UserCode
@@ -69,6 +69,7 @@ class Teacher:
             field type or a `TopK`.
         replicas, num_gpus, num_cpus, resources: How many actors, and what each holds. With no CPU
             of their own, they share the cores as threads.
+        labels: Ray's label selector for the nodes that they may run on.
         batch_size, budget: The most rows of a call, and the most tokens, padding included.
         framework: Whether the batch has "numpy" arrays or "torch" tensors, on the CPU.
         timeout, load_timeout: Seconds for one call, and for `load`. By default replicas get 600
@@ -92,6 +93,7 @@ class Teacher:
         framework: str = "numpy",
         num_cpus: float = 0,
         resources: Mapping[str, float] | None = None,
+        labels: Mapping[str, str] | None = None,
         timeout: float | None = None,
         load_timeout: float | None = None,
         name: str | None = None,
@@ -102,7 +104,7 @@ class Teacher:
         staffing = Staffing(
             str(spec),
             whole_number("replicas", replicas, 1),
-            _resources(num_cpus, num_gpus, resources),
+            Needs.of("", resources, labels, CPU=("num_cpus", num_cpus), GPU=("num_gpus", num_gpus)),
             _seconds("timeout", timeout),
             _seconds("load_timeout", load_timeout),
         )
@@ -141,7 +143,7 @@ class Teacher:
             raise ArgumentTypeError("a remote teacher needs outputs and a timeout, not None")
         code = UserCode(partial(RemoteModel, address, spec.outputs, seconds), "Teacher")
         count = whole_number("replicas", replicas, 1)
-        staffing = Staffing(str(spec), count, _resources(0, 0, None), float("inf"), None)
+        staffing = Staffing(str(spec), count, Needs(), float("inf"), None)
         teacher = cls.__new__(cls)
         teacher._service = OwnService(spec, staffing, code)
         return teacher
@@ -267,18 +269,3 @@ def _seconds(name: str, value: Any) -> float | None:
     if value is not None and not (isinstance(value, Real) and float(value) > 0):
         raise ArgumentError(f"{name} must be a number of seconds above 0, not {value!r}")
     return None if value is None else float(value)
-
-
-def _resources(cpus: Any, gpus: Any, others: Any) -> dict[str, float]:
-    if not isinstance(others, Mapping | None) or {"CPU", "GPU"} & set(others or ()):
-        raise ArgumentTypeError(
-            f"resources must be a dict of custom resources, without CPU and GPU, not {others!r}"
-        )
-    held = {"CPU": amount("num_cpus", cpus), "GPU": amount("num_gpus", gpus)}
-    held |= {name: amount(f"resources[{name!r}]", count) for name, count in (others or {}).items()}
-    for name, count in held.items():
-        if count and count > 1 and count % 1:
-            raise ArgumentError(
-                f"Ray gives {name} in parts of one or in whole numbers, not {count}"
-            )
-    return {name: float(count or 0) for name, count in held.items()}

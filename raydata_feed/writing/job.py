@@ -18,6 +18,7 @@ from raydata_feed.errors import ArgumentTypeError, FeedWarning
 from raydata_feed.formats.fluid import COMPRESSORS
 from raydata_feed.formats.layouts import COLUMNS, RecordLayout
 from raydata_feed.formats.manifest import Manifest, require_storable
+from raydata_feed.runtime.staffing import Crew
 from raydata_feed.runtime.starting import host_starter
 from raydata_feed.steps.select import Select
 from raydata_feed.storage.folder import Folder
@@ -56,13 +57,13 @@ def write_data_set(
     filesystem: Any,
     overwrite: bool,
     settings: Settings,
-    workers: tuple[int | None, float | None],
+    workers: Crew,
     progress: bool | None,
 ) -> Written:
     if not needs_spilling(recipe) and (warning := check_shuffle(recipe)):
         warnings.warn(f"{warning}; or pass full=True", FeedWarning, stacklevel=3)
     program, early_stages = _compile(recipe)
-    start_host = host_starter(program, *workers, DEFAULT_BUDGET)
+    start_host = host_starter(program, workers, DEFAULT_BUDGET)
     destination = Destination(Folder.of(folder, filesystem), overwrite)
     host = start_host()  # First, so that the workers start while the data is hashed.
     try:

@@ -2,7 +2,6 @@
 
 import re
 import warnings
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,17 +9,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raydata_feed.columns.arrow import to_arrow
-from raydata_feed.columns.block import Block
 from raydata_feed.columns.cast import empty
 from raydata_feed.columns.segments import with_marks
 from raydata_feed.engine.chunks import check_shuffle
 from raydata_feed.engine.compiler import compile_recipe
 from raydata_feed.engine.probe import final_schema
 from raydata_feed.engine.recipe import Recipe
-from raydata_feed.engine.scheduler import DEFAULT_BUDGET, Route
+from raydata_feed.engine.scheduler import DEFAULT_BUDGET
 from raydata_feed.errors import FeedWarning, PathExistsError, SchemaError
 from raydata_feed.plan.batches import Batching
-from raydata_feed.plan.position import Position
+from raydata_feed.runtime.staffing import Crew
 from raydata_feed.runtime.starting import host_starter
 from raydata_feed.storage.folder import Folder
 from raydata_feed.storage.listing import PathLike, like_given, naming_failures
@@ -39,7 +37,7 @@ def write_parquet(
     path: PathLike,
     filesystem: Any,
     overwrite: bool,
-    workers: tuple[int | None, float | None],
+    workers: Crew,
     progress: bool | None,
 ) -> Written:
     if warning := check_shuffle(recipe):
@@ -51,16 +49,13 @@ def write_parquet(
     if not exists and Folder(folder.filesystem, folder / name).files():
         raise PathExistsError(f"{folder / name} is a folder; name a file, such as one in it")
     program = compile_recipe(replace(recipe, batching=Batching(_STEP_ROWS)))
-    start_host = host_starter(program, *workers, DEFAULT_BUDGET)
+    start_host = host_starter(program, workers, DEFAULT_BUDGET)
     host, rows = start_host(), 0
     try:
         passes = Passes(host)
         fields = final_schema(program, passes.facts())
         schema = pa.schema({name: to_arrow(empty(kind)).type for name, kind in fields.items()})
-        blocks: Iterator[Block] = (
-            with_marks(host.fetch(delivery.handle, None))
-            for delivery in passes.results(Route(), Position())
-        )
+        blocks = map(with_marks, passes.blocks())
         with (
             folder.create(name) as stream,
             _writer(stream, schema) as writer,

@@ -74,8 +74,23 @@ class Passes:
                 except BlockLostError:
                     if (losses := losses + 1) > MOST_LOSSES:
                         raise
-                    self._host.forget_results()
+                    self._host.forget_results(losses)
                     bar.update(sum(receipt.shard.rows for receipt in receipts) - bar.n)
+
+    def blocks(self) -> Iterator[Any]:
+        """Those of a batched feed's first epoch, fetched."""
+        start, losses = Position(), 0
+        while True:
+            try:
+                for delivery in self.results(Route(), start):
+                    block = self._host.fetch(delivery.handle, None)
+                    start, losses = delivery.positions()[-1], 0
+                    yield block
+                return
+            except BlockLostError:
+                if (losses := losses + 1) > MOST_LOSSES:
+                    raise
+                self._host.forget_results(losses)
 
     def results(self, route: Route, start: Position) -> Iterator[Any]:
         consumer = self._host.open(start, Share(), 0, None, replace(route, rereads=False))

@@ -1,10 +1,11 @@
 """Receipts: what a job records of each file that it finishes, so that a later run can keep it."""
 
 import json
+import socket
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from raydata_feed.errors import DataError
+from raydata_feed.errors import DataError, StorageError
 from raydata_feed.formats.manifest import Shard, check_seal, sealed, shard_name, unfinished_name
 from raydata_feed.plan.position import Position
 from raydata_feed.storage.file import File, each_of
@@ -46,6 +47,15 @@ class Series:
 
     def working(self, ending: str) -> str:
         return f"{unfinished_name(self.attempt)}.{self.kind}-{ending}"
+
+    def require_seen(self) -> None:
+        """On a writer's node. A folder on a disk of its own lacks the attempt's mark."""
+        if not self.folder.is_remote and not self.folder.find(unfinished_name(self.attempt)):
+            raise StorageError(
+                f"{self.folder.path} on the writer's node {socket.gethostname()} is not the folder "
+                "that this job began, so no shard is written there. Use storage that all nodes "
+                "share, such as NFS or S3, or keep the writers on one node with worker_labels="
+            )
 
     def record(self, receipt: Receipt) -> None:
         if self.has_receipts:

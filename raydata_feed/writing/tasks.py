@@ -42,6 +42,7 @@ class Write:
 
     def run(self, worker: Worker, inputs: list[Block]) -> tuple[Any, Summary]:
         series, name = self.series, self.series.name(self.start.step)
+        series.require_seen()
 
         def fill(stream: Any) -> Receipt:
             blocks = self.source.pieces(self.at_once, worker, inputs)

@@ -1,0 +1,67 @@
+"""`Options`: the form in which one rank wants its batches."""
+
+import importlib.util
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from raydata_feed.arguments import amount, one_of, whole_number
+from raydata_feed.columns.output import FRAMEWORKS
+from raydata_feed.engine.collating import Collation
+from raydata_feed.errors import ArgumentError, ResourceError
+from raydata_feed.loading.steps import Step
+from raydata_feed.usercode import UserCode
+
+
+@dataclass(frozen=True)
+class Options:
+    framework: str
+    devices: int
+    """How many, if they were given as a list."""
+    to_device: Callable[[Iterator[Step]], Iterator[Step]]
+    collation: Collation | None
+    micro_batch_size: int | None
+    timeout: float | None
+
+    @classmethod
+    def of(
+        cls,
+        framework: str,
+        device: Any,
+        collate: Any,
+        micro_batch_size: Any,
+        timeout: Any,
+        is_remote: bool,
+    ) -> "Options":
+        is_torch = one_of("framework", framework, FRAMEWORKS) == "torch"
+        if is_torch and not importlib.util.find_spec("torch"):
+            raise ResourceError('framework="torch" needs torch; install it with pip install torch')
+        if micro_batch_size is not None:
+            micro_batch_size = whole_number("micro_batch_size", micro_batch_size, 1)
+        by_device = isinstance(device, list | tuple)
+        collation = None if collate is None else Collation(UserCode(collate, "collate"), framework)
+        return cls(
+            framework,
+            len(device) if by_device else 0,
+            _device_copier(device, framework, by_device, micro_batch_size is not None),
+            collation.shipped() if collation and is_remote else collation,
+            micro_batch_size,
+            amount("timeout", timeout) or None,
+        )
+
+
+def _device_copier(
+    device: Any, framework: str, by_device: bool, by_micro_batch: bool
+) -> Callable[[Iterator[Step]], Iterator[Step]]:
+    if device is None:
+        return iter
+    if framework != "torch":
+        raise ArgumentError(
+            f'device={device!r} needs framework="torch", which has the CUDA support'
+        )
+    if by_device and not device:
+        raise ArgumentError("device=[] names no device")
+    from raydata_feed.loading.device import DeviceCopier, find_device
+
+    devices = list(map(find_device, device if by_device else [device]))
+    return DeviceCopier(devices, by_device, by_micro_batch).ahead_of

@@ -1,0 +1,23 @@
+"""What a service is told of a feed, and tells the ranks. Importing this does not import Ray."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from raydata_feed.runtime.staffing import Crew
+
+
+@dataclass(frozen=True)
+class Offer:
+    shipment: Any
+    """Of the program; on its way, a reference to that."""
+    crew: Crew
+    budget: int
+    world_size: int
+    teachers: dict[str, Any]
+    """By their keys: a link, or a name under which the service is to run one copy for all feeds."""
+
+
+@dataclass(frozen=True)
+class Card:
+    world_size: int
+    fingerprint: dict[str, str]

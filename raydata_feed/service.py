@@ -1,0 +1,112 @@
+"""`Service` and `connect`: one pool of readers for all ranks."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Self
+
+from raydata_feed.arguments import amount, whole_number
+from raydata_feed.engine.compiler import compile_recipe
+from raydata_feed.engine.recipe import Recipe
+from raydata_feed.errors import ArgumentTypeError
+from raydata_feed.loading.loader import Loader
+from raydata_feed.loading.options import Options
+from raydata_feed.loading.ranks import find_rank
+from raydata_feed.loading.reading import figures_of
+from raydata_feed.loading.supply import Supply, budget_for, require_readers, warn_of_shuffle
+from raydata_feed.runtime.offer import Offer
+from raydata_feed.runtime.staffing import Crew
+from raydata_feed.runtime.starting import leases, own_lease, shipped
+
+_open: set["Service"] = set()
+"""Each goes on until it is closed, also if nobody keeps it."""
+
+
+class Service:
+    """A feed that ranks can `connect` to, until this is closed or its program ends.
+
+    `Feed.serve` makes one.
+    """
+
+    name: str
+    world_size: int
+
+    def __init__(
+        self, recipe: Recipe, name: str, world_size: int, crew: Crew, prefetch_bytes: int | None
+    ) -> None:
+        self.name, self.world_size = _name(name), whole_number("world_size", world_size, 1)
+        require_readers(crew, "serve")
+        warn_of_shuffle(recipe)
+        budget, program = budget_for(prefetch_bytes, self.world_size), compile_recipe(recipe)
+        shipment = shipped(program)
+        from raydata_feed.runtime.connection import Connection
+
+        with ExitStack() as holds:
+            links = {key: link for key, (link, _) in leases(program, own_lease, holds).items()}
+            offer = Offer(shipment, crew, budget, self.world_size, links)
+            self._connection = Connection.serve(name, offer)
+            holds.callback(self._connection.stop)
+            self._holds = holds.pop_all()
+        _open.add(self)
+
+    def __repr__(self) -> str:
+        state = "" if self in _open else ", closed"
+        return f"<Service {self.name!r} for {self.world_size} rank(s){state}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Stop the readers at once. Ranks that still read get an error."""
+        _open.discard(self)
+        self._holds.close()
+
+    def resize(self, num_workers: int) -> None:
+        """Add or remove readers, also in mid-epoch. No batch changes."""
+        self._connection.resize(whole_number("num_workers", num_workers, 1))
+
+    def stats(self) -> dict[str, Any]:
+        """Of all ranks, as `Loader.stats` has them; and `loaders`, which are reading now."""
+        return figures_of(self._connection)
+
+
+def connect(
+    name: str,
+    rank: int | None = None,
+    *,
+    framework: str = "numpy",
+    device: Any = None,
+    group: Any = None,
+    collate: Callable[..., Any] | None = None,
+    micro_batch_size: int | None = None,
+    timeout: float | None = None,
+    wait: float = 30.0,
+) -> Loader:
+    """A rank's loader of the feed that is served as `name` on this Ray cluster.
+
+    Args:
+        rank: By default that of an initialised `torch.distributed`, or of `group`.
+        wait: Seconds for the name to appear. The other arguments are as for `Feed.loader`.
+    """
+    options = Options.of(framework, device, collate, micro_batch_size, timeout, is_remote=True)
+    name, seconds = _name(name), amount("wait", wait) or 0
+    from raydata_feed.runtime.connection import Connection
+
+    connection, card = Connection.find(name, seconds)
+    try:
+        rank, _ = find_rank(rank, card.world_size, group, served=name)
+    except BaseException:
+        connection.close()
+        raise
+    steps = partial(connection.call, "steps")
+    supply = Supply(lambda: connection, card.fingerprint, steps, is_started=True)
+    return Loader(supply, rank, card.world_size, options)
+
+
+def _name(name: Any) -> str:
+    if not isinstance(name, str) or not name:
+        raise ArgumentTypeError(f"a service's name must be a str that is not empty, not {name!r}")
+    return name
