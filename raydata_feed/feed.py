@@ -22,7 +22,7 @@ from raydata_feed.engine.recipe import Recipe
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, FeedWarning, OutOfRangeError
 from raydata_feed.loading.loader import Loader
 from raydata_feed.loading.options import Options
-from raydata_feed.loading.ranks import find_rank
+from raydata_feed.loading.ranks import find_rank, require_group_of_launcher
 from raydata_feed.loading.reading import Reading
 from raydata_feed.loading.supply import private_supply, shared_supply
 from raydata_feed.plan.batches import Share
@@ -253,6 +253,8 @@ class Feed:
         """
         recipe = self._batched("loader")
         crew = Crew.of("reader", num_workers, reader_cpus, reader_resources, reader_labels)
+        if shared and world_size is None:
+            require_group_of_launcher()
         rank, world_size = find_rank(rank, world_size, group)
         options = Options.of(framework, device, collate, micro_batch_size, timeout, crew.size != 0)
         if shared and world_size > 1:

@@ -1,7 +1,9 @@
 """A function or class that a user handed over."""
 
 import functools
+import inspect
 import pickle
+from contextlib import suppress
 from typing import Any
 
 from raydata_feed.errors import ArgumentTypeError, ReaderError
@@ -26,6 +28,19 @@ class UserCode:
         while isinstance(fn, functools.partial):
             fn = fn.func
         return str(getattr(fn, "__name__", type(fn).__name__))
+
+    def captured(self) -> list[Any]:
+        """The numbers and strings that it carries, which tell the functions of one line apart."""
+        fn, values = self.fn, []
+        while isinstance(fn, functools.partial):
+            values += [*fn.args, *fn.keywords.values()]
+            fn = fn.func
+        if inspect.isfunction(fn):
+            values += fn.__defaults__ or ()
+            for cell in fn.__closure__ or ():
+                with suppress(ValueError):  # The variable is not set yet.
+                    values.append(cell.cell_contents)
+        return [value for value in values if isinstance(value, int | float | str)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _load, (dumps(self.fn, f"the function of {self}"), self.role, str(self))

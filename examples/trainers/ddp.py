@@ -43,7 +43,7 @@ def main() -> None:
         for epoch in range(loader.epoch, args.epochs):
             for batch in loader:
                 parts["optimizer"].zero_grad()
-                task.loss_of(parallel, batch).backward()
+                task.loss_of(parallel, batch, batch.loss_scale).backward()
                 parts["optimizer"].step()
                 if is_first and (loader.step % SAVE_EVERY == 0 or loader.step == len(loader)):
                     save(parts, args.checkpoint)

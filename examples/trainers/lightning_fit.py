@@ -24,10 +24,16 @@ class Student(lightning.LightningModule):
 
     def train_dataloader(self) -> rf.Loader:
         """Made here, since only now does Lightning know the rank."""
-        return self.feed.loader(self.readers, framework="torch", shared=True)
+        return self.feed.loader(
+            self.readers,
+            framework="torch",
+            shared=True,
+            # On a GPU, DDP rebuilds each dict, which leaves a batch's attributes behind.
+            collate=lambda batch: {**batch, "loss_scale": batch.loss_scale},
+        )
 
-    def training_step(self, batch: rf.Batch) -> torch.Tensor:
-        return task.loss_of(self.model, batch)
+    def training_step(self, batch: dict) -> torch.Tensor:
+        return task.loss_of(self.model, batch, batch["loss_scale"])
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return task.make_optimizer(self.model)

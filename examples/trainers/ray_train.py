@@ -35,7 +35,7 @@ def work(config: dict) -> None:
         for _ in range(loader.epoch, config["epochs"]):
             for batch in loader:
                 parts["optimizer"].zero_grad()
-                task.loss_of(parallel, batch).backward()
+                task.loss_of(parallel, batch, batch.loss_scale).backward()
                 parts["optimizer"].step()
             metrics = {"validation": task.validate(model, validation)}
             with tempfile.TemporaryDirectory() as folder:

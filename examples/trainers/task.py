@@ -39,10 +39,10 @@ def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.SGD(model.parameters(), lr=0.2, momentum=0.9)
 
 
-def loss_of(model: nn.Module, batch: rf.Batch) -> torch.Tensor:
+def loss_of(model: nn.Module, batch: dict, loss_scale: float) -> torch.Tensor:
     """Averaged over the ranks, it is the mean over the global batch."""
     targets = (nn.functional.one_hot(batch["y"], 10) + batch["logits"].softmax(dim=1)) / 2
-    return nn.functional.cross_entropy(model(batch["x"]), targets) * batch.loss_scale
+    return nn.functional.cross_entropy(model(batch["x"]), targets) * loss_scale
 
 
 @torch.no_grad()

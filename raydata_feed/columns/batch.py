@@ -1,8 +1,7 @@
 """`Batch`, what a training loop gets, and `BatchInfo`, its attributes."""
 
 import copy
-from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,15 +15,15 @@ class BatchInfo:
 
     row_ids: Any
     """Each row's place in storage order, as int64; -1 on a padding row."""
-    epoch: int = 0
-    step: int = 0
+    epoch: int
+    step: int
     global_rows: int
     """The valid rows of this step over all ranks."""
-    loss_scale: float = 1.0
+    loss_scale: float
     """Times this batch's mean loss, it makes DDP's average the mean over the global batch."""
     global_weight: int
     """The weight of this step's valid rows over all ranks. Without `weight=`, each weighs 1."""
-    weight_scale: float = 1.0
+    weight_scale: float
     """As `loss_scale`, for a loss that is a mean over this batch's weight, such as its tokens."""
 
     @property
@@ -40,18 +39,43 @@ class BatchInfo:
 class Batch(BatchInfo, dict[str, Any]):
     """A dict of field name to column. It belongs to its consumer, who may write into it."""
 
-    def __init__(self, columns: Mapping[str, Any] | None = None) -> None:
-        super().__init__(columns or {})
-        self.global_rows = self.global_weight = len(next(iter(self.values()), ()))
-        self.row_ids = np.arange(self.global_rows)
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            """Defaults would pass padding rows for real ones, and scale losses wrongly."""
+            if name in BatchInfo.__annotations__ or name in ("num_rows", "valid"):
+                raise AttributeError(
+                    f"this batch has no {name}, since it was built from columns alone, as DDP and "
+                    "Lightning rebuild the dicts that pass through them; read it before that, or "
+                    f'make it a field with collate=lambda b: {{**b, "{name}": b.{name}}}'
+                )
+            return super().__getattribute__(name)
 
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}: {_outline(column)}" for name, column in self.items())
+        if not hasattr(self, "row_ids"):
+            return f"Batch({fields})"
         return f"Batch(epoch {self.epoch}, step {self.step}, {self.num_rows} rows; {fields})"
 
     def copy(self) -> "Batch":
         """A batch with the same attributes and the same columns."""
         return copy.copy(self)
+
+    def to(self, device: Any, non_blocking: bool = False) -> "Batch":
+        """A batch with the same attributes, and its numbers as torch tensors on `device`."""
+        import torch
+
+        def moved(column: Any) -> Any:
+            if isinstance(column, np.ndarray) and column.dtype.kind in "biufc":
+                column = torch.as_tensor(column)
+            can_move = hasattr(column, "to")
+            return column.to(device, non_blocking=non_blocking) if can_move else column
+
+        batch = self.copy()
+        batch.update({name: moved(column) for name, column in self.items()})
+        if hasattr(self, "row_ids"):
+            batch.row_ids = moved(self.row_ids)
+        return batch
 
     def to_arrow(self) -> Any:
         """The columns as a `pyarrow.Table`, which `rf.from_arrays` reads back."""

@@ -32,6 +32,9 @@ class Loader:
     last: Any
     """The attributes (`row_ids`, `loss_scale`, ...) of the latest step's batch or batches."""
 
+    batch_sampler = None
+    """Lightning reads it from whatever has a `sampler`."""
+
     def __init__(self, supply: Supply, rank: int, world_size: int, options: Options) -> None:
         self.rank, self.world_size, self._to_device = rank, world_size, options.to_device
         share = Share(rank, world_size, options.devices or 1, options.micro_batch_size)
@@ -166,6 +169,8 @@ class _Sampler:
     loader: Loader
 
     def set_epoch(self, epoch: int) -> None:
-        """An epoch under way goes on, since Lightning may have fetched its first batch by now."""
-        if epoch != self.loader.epoch:
-            self.loader.set_epoch(epoch)
+        """A loop under way goes on, or jumps there: Lightning may have begun it by now."""
+        if epoch != (loader := self.loader).epoch:
+            iterator = loader._iterator
+            loader.set_epoch(epoch)
+            loader._iterator = iterator

@@ -47,6 +47,15 @@ def find_rank(
     return rank, world_size
 
 
+def require_group_of_launcher() -> None:
+    """Or each of a launcher's ranks would take itself for the only one, and get all rows."""
+    if not _distributed() and (ranks := os.environ.get("WORLD_SIZE", "1")) != "1":
+        raise ArgumentError(
+            f"WORLD_SIZE is {ranks}, but torch.distributed is not initialised; make a shared "
+            "loader after init_process_group, or pass rank= and world_size="
+        )
+
+
 def job_name() -> str:
     """Equal on the job's ranks, with no wait for any, and not that of an earlier job."""
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")

@@ -1,5 +1,6 @@
 """`Supply`: where a loader gets its blocks. From readers of its own, or those of all ranks."""
 
+import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable
@@ -54,16 +55,35 @@ def shared_supply(
     offer = Offer(
         shipped(program), crew, budget_for(prefetch_bytes, world_size), world_size, teachers
     )
-    kind = digest((str(recipe), fingerprint, world_size))
+    kind = digest((_likeness(recipe), world_size))
     _shared_feeds[kind] += 1
     key = f"{kind} {_shared_feeds[kind]}"
 
     def start() -> Supplier:
         from raydata_feed.runtime.connection import Connection
 
-        return Connection.share(job, key, offer)
+        connection, card = Connection.share(job, key, offer)
+        if unlike := [p for p, own in fingerprint.items() if card.fingerprint.get(p) != own]:
+            connection.close()
+            raise ArgumentError(
+                f"another rank shares this loader with other {unlike[0]} settings: "
+                f"{card.fingerprint.get(unlike[0])}, not {fingerprint[unlike[0]]}; all ranks need "
+                "the same feed and seed, and each gets its own share of the rows"
+            )
+        return connection
 
     return Supply(start, fingerprint, StepCounter(recipe).steps)
+
+
+def _likeness(recipe: Recipe) -> object:
+    """What the ranks' feeds must have in common to be taken for one: where and how each was made.
+
+    A rank with another gets a pool of its own, which is slower but gives it the right rows.
+    """
+    steps = [step for part in recipe.family() for step in part.steps]
+    caller = sys._getframe(3)  # That of `Feed.loader`.
+    functions = [(str(step), step.code and step.code.captured()) for step in steps]
+    return caller.f_code.co_name, caller.f_lineno, functions
 
 
 def budget_for(prefetch_bytes: int | None, ranks: int) -> int:

@@ -1,5 +1,6 @@
 """A loader's side of a service."""
 
+import os
 import secrets
 import threading
 import time
@@ -23,7 +24,7 @@ from raydata_feed.plan.position import Position
 from raydata_feed.runtime import placing
 from raydata_feed.runtime.offer import Card, Offer
 from raydata_feed.runtime.service import Service
-from raydata_feed.runtime.session import Session, connect, not_served, said
+from raydata_feed.runtime.session import Session, connect, find_served, said
 
 LEASE_SECONDS = 30.0
 """How long a loader and a service may be silent before the other takes them for dead."""
@@ -73,18 +74,16 @@ class Connection(Supplier):
 
     @classmethod
     def find(cls, name: str, seconds: float) -> tuple["Connection", Card]:
-        session, deadline = connect(), time.monotonic() + seconds
-        while True:
-            with suppress(ValueError, RayActorError):
-                actor: Any = ray.get_actor(name, _SERVED)
-                card = ray.get(actor.card.remote(""))
-                return cls(actor, "", f"the service {name!r}", session), card
-            if time.monotonic() > deadline:
-                raise ReaderError(not_served("feed", name, _SERVED, session))
-            time.sleep(0.2)
+        session = connect()
+        actor, card = find_served(
+            "feed", name, _SERVED, seconds, lambda actor: actor.card.remote(""), ReaderError
+        )
+        return cls(actor, "", f"the service {name!r}", session), card
 
     @classmethod
-    def share(cls, job: str, key: str, offer: Offer, tries: int = _MOST_TRIES) -> "Connection":
+    def share(
+        cls, job: str, key: str, offer: Offer, tries: int = _MOST_TRIES
+    ) -> tuple["Connection", Card]:
         """Whichever rank comes first starts the job's service, and hands it the feed."""
         session = connect()
         starter = _start(name=job, namespace=_SHARED, lifetime="detached", get_if_exists=True)
@@ -92,13 +91,16 @@ class Connection(Supplier):
         connection = cls(actor, key, "the service of the shared loaders", session)
         try:
             if connection._result(actor.claim.remote(key).future(), is_starting=True):
-                connection._load(offer)
+                # On a machine's own cluster, only that machine's ranks will come.
+                here = os.environ.get("LOCAL_WORLD_SIZE") if session.is_embedded else None
+                connection._load(replace(offer, joining=min(int(here or 0), offer.world_size)))
+            card = connection._result(actor.card.remote(key).future())
         except BaseException as error:
             connection.close()
             if isinstance(error.__context__, RayActorError) and tries > 1:  # It was just ending.
                 return cls.share(job, key, offer, tries - 1)
             raise
-        return connection
+        return connection, card
 
     def open(
         self,

@@ -2,14 +2,13 @@
 
 import queue
 import secrets
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayError
+from ray.exceptions import RayError
 
 from raydata_feed.columns.block import Block
 from raydata_feed.engine.consulting import Answer, Inquiry, Question
@@ -19,7 +18,7 @@ from raydata_feed.errors import ArgumentError, TeacherError
 from raydata_feed.pickling import CarriedError
 from raydata_feed.runtime.desk import Desk
 from raydata_feed.runtime.placing import beside_caller
-from raydata_feed.runtime.session import Session, connect, not_served, said
+from raydata_feed.runtime.session import Session, connect, find_served, said
 from raydata_feed.runtime.staffing import Staffing
 from raydata_feed.shipping import Shipment
 
@@ -113,16 +112,11 @@ class Link:
 
     @classmethod
     def find(cls, name: str, seconds: float) -> tuple["Link", Any]:
-        session, deadline = connect(), time.monotonic() + seconds
-        while True:
-            try:
-                signpost: Any = ray.get_actor(name, _NAMESPACE)
-                link, card = ray.get(signpost.read.remote())
-                return cls(link.desk, link.name, session), card
-            except (ValueError, RayActorError):
-                if time.monotonic() > deadline:
-                    raise TeacherError(not_served("teacher", name, _NAMESPACE, session)) from None
-                time.sleep(0.2)
+        session = connect()
+        _, (link, card) = find_served(
+            "teacher", name, _NAMESPACE, seconds, lambda post: post.read.remote(), TeacherError
+        )
+        return cls(link.desk, link.name, session), card
 
     def gone(self, error: BaseException) -> TeacherError:
         text = f"{self.name} was closed, or its job has ended; make its loaders anew"

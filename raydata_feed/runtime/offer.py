@@ -15,6 +15,8 @@ class Offer:
     world_size: int
     teachers: dict[str, Any]
     """By their keys: a link, or a name under which the service is to run one copy for all feeds."""
+    joining: int = 0
+    """How many of the ranks will come, if not all."""
 
 
 @dataclass(frozen=True)

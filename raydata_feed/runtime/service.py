@@ -46,7 +46,8 @@ class _Feed:
     claimed: float = -math.inf
     """When a rank was told to send it; infinite once that has arrived."""
     members: dict[str, _Member] = field(default_factory=dict)
-    joined: int = 0
+    awaited: int = 0
+    """The ranks that have not come yet."""
     heard: float = field(default_factory=time.monotonic)
 
 
@@ -96,7 +97,7 @@ class Service:
     ) -> int | CarriedError:
         if (feed := self._feeds.get(key)) is None or feed.host is None:
             return CarriedError.of(ReaderError("the shared readers have stopped"), "")
-        feed.joined += member not in feed.members
+        feed.awaited -= member not in feed.members
         entry = feed.members.setdefault(member, _Member())
         feed.host.leave(entry.consumer)
         consumer: int = feed.host.open(start, share, 0, stop, collation=collation)
@@ -126,7 +127,7 @@ class Service:
         if (feed := self._feeds.get(key)) and (entry := feed.members.pop(member, None)):
             feed.host.leave(entry.consumer)
             # A rank that has not come yet will want the readers, and what lingers for it.
-            if self._is_detached and not feed.members and feed.joined >= feed.card.world_size:
+            if self._is_detached and not feed.members and feed.awaited <= 0:
                 await self._close(key)
 
     async def call(self, key: str, method: str, *arguments: Any) -> Any:
@@ -151,6 +152,7 @@ class Service:
         pools = partial(start_pools, program, shipment, offer.crew, partial(self._lease_of, offer))
         feed.host = SharedHost(program, pools, offer.budget, offer.world_size)
         feed.card = Card(offer.world_size, program.recipe.fingerprint())
+        feed.awaited = offer.joining or offer.world_size
         feed.counter, feed.heard = StepCounter(program.recipe), time.monotonic()
 
     def _lease_of(

@@ -6,7 +6,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
@@ -14,12 +14,14 @@ from typing import Any
 from unittest import mock
 
 import ray
+from ray.exceptions import GetTimeoutError, RayActorError
 
 from raydata_feed.errors import ResourceError
 from raydata_feed.runtime import keeper
 from raydata_feed.steps.draws import states_kept
 
 _ATTACH_SECONDS = 10.0
+_ANSWER_SECONDS, _LONGEST_WAIT = 30.0, 86_400.0
 _EMBEDDED = "RAYDATA_FEED_EMBEDDED"
 """Set for the actors of an embedded cluster."""
 
@@ -65,14 +67,37 @@ def said(error: BaseException) -> str:
     return " ".join(str(error).split())[:600]
 
 
-def not_served(what: str, name: str, namespace: str, session: Session) -> str:
+def find_served(
+    what: str,
+    name: str,
+    namespace: str,
+    seconds: float,
+    ask: Callable[[Any], Any],
+    error: type[Exception],
+) -> tuple[Any, Any]:
+    """The actor that has that name within `seconds`, and what it answers."""
+    deadline = time.monotonic() + seconds
+    while True:
+        patience = min(max(deadline - time.monotonic(), _ANSWER_SECONDS), _LONGEST_WAIT)
+        try:
+            actor = ray.get_actor(name, namespace)
+            return actor, ray.get(ask(actor), timeout=patience)
+        except GetTimeoutError:
+            raise error(f"the {what} {name!r} has not answered for {patience:.0f} s") from None
+        except (ValueError, RayActorError):
+            if time.monotonic() > deadline:
+                raise error(_not_served(what, name, namespace)) from None
+        time.sleep(0.2)
+
+
+def _not_served(what: str, name: str, namespace: str) -> str:
     actors: Any = ray.util.list_named_actors(all_namespaces=True)
     served = sorted(actor["name"] for actor in actors if actor["namespace"] == namespace)
     text = f"no {what} is served as {name!r} on this Ray cluster"
     if served:
         return f"{text}, which has {', '.join(map(repr, served))}"
     private = ", a private one; attach both jobs to one cluster, with RAY_ADDRESS or ray.init"
-    return text + private * session.is_embedded
+    return text + private * connect().is_embedded
 
 
 def _started_here() -> str:
@@ -93,7 +118,7 @@ def _attach(address: str) -> None:
         ray.init(address, logging_level=logging.ERROR)
     except Exception as error:
         raise ResourceError(
-            f"cannot attach to the Ray cluster at RAY_ADDRESS={address}: {error}. "
+            f"cannot attach to the Ray cluster at {address}: {error}. "
             "RAY_ADDRESS=local gives this program one of its own"
         ) from error
 

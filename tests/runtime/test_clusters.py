@@ -200,7 +200,7 @@ def test_an_address_where_no_cluster_listens_is_an_error():
                 list(rf.from_arrays({"n": [1]}).batch(1).loader(1))
         print(caught.value)
     """
-    assert "RAY_ADDRESS=127.0.0.1" in run_python("-c", code).stdout
+    assert "cluster at 127.0.0.1" in run_python("-c", code).stdout
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="several nodes on one machine need Linux")

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from collections import Counter
 from contextlib import ExitStack
 from itertools import islice
 
@@ -233,6 +234,10 @@ def test_every_rank_learns_that_the_service_is_gone_and_resumes_on_a_new_one(
                 own += steps
             states.append(loader.state_dict())
         if fate == signal.SIGSTOP:
+            monkeypatch.setattr("raydata_feed.runtime.session._ANSWER_SECONDS", 0.5)
+            with pytest.raises(rf.ReaderError, match="'doomed' has not answered"):
+                rf.connect("doomed", 0, wait=0)
+            monkeypatch.setattr("raydata_feed.runtime.session._ANSWER_SECONDS", 30)
             os.kill(pid, signal.SIGKILL)
     wait_until(lambda: not any(map(is_running, set(pids.values()))))
     with feed.serve("doomed", 2, 1):
@@ -240,3 +245,34 @@ def test_every_rank_learns_that_the_service_is_gone_and_resumes_on_a_new_one(
             with rf.connect("doomed", rank) as loader:
                 loader.load_state_dict(state)
                 assert seen[rank] + list(map(record, loader)) == expected[rank]
+
+
+@pytest.fixture
+def new_rank(monkeypatch, tmp_path):
+    """Makes this process another rank of a job whose other machine never comes."""
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", str(tmp_path))
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    return lambda: monkeypatch.setattr("raydata_feed.loading.supply._shared_feeds", Counter())
+
+
+def test_ranks_share_only_the_same_feed_and_free_its_readers_when_they_close(new_rank):
+    def shared(rank, factor, seed=0):
+        feed = numbers(8).shuffle(seed).map(lambda row: {"n": factor, "pid": os.getpid()})
+        return feed.batch(8).loader(1, rank=rank, world_size=4, shared=True)
+
+    with pytest.raises(rf.ArgumentError, match=r"WORLD_SIZE is 4, but torch\.distributed is not"):
+        numbers(8).batch(8).loader(1, shared=True)
+    new_rank()
+    shared(0, factor=0)  # Rank 0 alone makes this one.
+    first = shared(0, factor=7)
+    (own,) = first
+    new_rank()
+    with pytest.raises(rf.ArgumentError, match=r"other shuffle settings: seed=0 .*, not seed=1"):
+        list(shared(1, factor=7, seed=1))
+    new_rank()
+    with first, shared(1, factor=7) as second:
+        (other,) = second
+    pid = int(own["pid"][0])
+    assert other["n"].tolist() == [7, 7] and other["pid"][0] == pid
+    wait_until(lambda: not is_running(pid), seconds=25)
