@@ -27,6 +27,12 @@ def amount(name: str, value: float | None) -> float | None:
     return value
 
 
+def seconds(name: str, value: Any) -> float:
+    if not (isinstance(value, Real) and float(value) > 0):
+        raise ArgumentError(f"{name} must be a number of seconds above 0, not {value!r}")
+    return float(value)
+
+
 def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
     if value not in choices:
         raise ArgumentError(f"{name} must be one of {_listed(choices)}, not {value!r}")

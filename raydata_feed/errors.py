@@ -33,6 +33,14 @@ class UnknownFieldError(SchemaError, KeyError):
         return Exception.__str__(self)
 
 
+class SampleError(SchemaError, AssertionError):
+    """A sample has the wrong fields. Programs written for Paddle catch the `AssertionError`."""
+
+
+class SlotTypeError(SchemaError, RuntimeError):
+    """A slot cannot hold an array. Programs written for Propeller catch the `RuntimeError`."""
+
+
 class DataError(FeedError, ValueError):
     """A file is damaged, or is not in the format that it is read as."""
 

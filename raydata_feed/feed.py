@@ -228,6 +228,7 @@ class Feed:
         micro_batch_size: int | None = None,
         shared: bool = False,
         prefetch_bytes: int | None = None,
+        prefetch_steps: int | None = None,
         reader_cpus: float | None = None,
         reader_resources: Mapping[str, float] | None = None,
         reader_labels: Mapping[str, str] | None = None,
@@ -246,6 +247,7 @@ class Feed:
                 make their shared loaders in the same order.
             prefetch_bytes: The budget for blocks made ahead, beside the shuffle's two windows. By
                 default 256 MiB, and at least 32 MiB for each rank that shares it.
+            prefetch_steps: The most steps to assemble and collate ahead. Few make a loader slow.
             reader_cpus: The CPUs that a reader holds: by default 1, or 0 on an embedded cluster.
             reader_resources, reader_labels: What else a reader holds, and Ray's label selector for
                 the nodes that it may run on.
@@ -256,7 +258,9 @@ class Feed:
         if shared and world_size is None:
             require_group_of_launcher()
         rank, world_size = find_rank(rank, world_size, group)
-        options = Options.of(framework, device, collate, micro_batch_size, timeout, crew.size != 0)
+        options = Options.of(
+            framework, device, collate, micro_batch_size, timeout, crew.size != 0, prefetch_steps
+        )
         if shared and world_size > 1:
             return Loader(
                 shared_supply(recipe, crew, prefetch_bytes, world_size), rank, world_size, options

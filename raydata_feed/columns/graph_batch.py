@@ -1,7 +1,7 @@
 """`GraphBatch`, the column that users get for a graph field."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,13 @@ class GraphBatch:
                 f"offsets are {self.edge_offsets}"
             )
         self.node_graph: Any = np.repeat(np.arange(len(self)), np.diff(self.node_offsets))
+
+    @staticmethod
+    def from_graphs(graphs: Iterable[Graph]) -> "GraphBatch":
+        """Joins graphs outside a feed, with the checks that a feed makes."""
+        from raydata_feed.columns.joining import join_graphs
+
+        return join_graphs(list(graphs))
 
     def __len__(self) -> int:
         return len(self.node_offsets) - 1

@@ -15,11 +15,17 @@ from raydata_feed.columns.sparse import SparseRow
 from raydata_feed.errors import SchemaError
 
 _FIXED = {bool, int, float, str, bytes, type(None)}
-_NUMBERS = (bool, int, float)
+_NUMBERS = {bool, int, float}
 
 
 def as_sample(item: Any, names: tuple[str, ...] | None, maker: str) -> Sample:
     """A dict that shares no array or list with `item`, which its maker may keep or reuse."""
+    if type(item) is dict and names is None:
+        sample = item.copy()
+        for name, value in item.items():
+            if type(value) not in _FIXED:
+                sample[name] = detached(value)
+        return sample
     if is_pyg(item) and (names is None or len(names) > 1):
         item = sample_of(item)
     if type(item) is dict or isinstance(item, Mapping):
@@ -65,7 +71,12 @@ def detached(value: Any) -> Any:
 
 def size_of(value: Any) -> int:
     """About how many bytes a value takes in a column. Equal values give equal sizes."""
-    if type(value) in _NUMBERS or value is None:
+    if (kind := type(value)) is dict:
+        size = 0
+        for item in value.values():
+            size += 8 if type(item) in _NUMBERS else size_of(item)
+        return size
+    if kind in _NUMBERS or value is None:
         return 8
     if isinstance(value, str | bytes):
         return 8 + len(value)
@@ -73,7 +84,7 @@ def size_of(value: Any) -> int:
         is_flat = value and type(value[0]) in _NUMBERS
         return 8 + (8 * len(value) if is_flat else sum(map(size_of, value)))
     if isinstance(value, dict):
-        return sum(map(size_of, value.values()))
+        return size_of(dict(value))
     if isinstance(value, Graph):
         return 8 + size_of([value.edges, value.node_feat, value.edge_feat])
     if is_foreign_sparse(value):

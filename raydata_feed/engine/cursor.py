@@ -112,6 +112,16 @@ class Cursor:
         liked = max((survey.span for survey in self.surveys()), default=1)
         return -(-liked // self.program.span) * self.program.span
 
+    @property
+    def depth(self) -> int:
+        """How many of its own blocks may be under way."""
+        return min(self.common.rank_depth(self.common.board.cursors), self.share.most_ahead)
+
+    @property
+    def most_block_steps(self) -> int:
+        """The consumer holds one block more, of which it has taken a step."""
+        return (self.share.most_ahead + 1) // (self.depth + 1)
+
     def surveys(self) -> list[Survey]:
         slots = (stage.consulting.slot for stage in self.program.stages if stage.consulting)
         return [self.facts.surveys[slot] for slot in slots if slot in self.facts.surveys]

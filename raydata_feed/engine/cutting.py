@@ -70,7 +70,8 @@ def _by_count(cursor: Cursor, upstream: Ahead, batching: Batching) -> Cutter:
             count += len(piece)
         while count >= size or (count and is_end and not batching.drop_last):
             is_skipped = step < cursor.first_step
-            steps = cursor.first_step - step if is_skipped else max(1, pace.rows // size)
+            steps = max(1, min(pace.rows // size, cursor.most_block_steps))
+            steps = cursor.first_step - step if is_skipped else steps
             rows = min(steps * size, count // size * size or count)
             runs, held = split_runs(held, rows)
             sizes = batching.sizes(rows)
@@ -155,6 +156,7 @@ def _assemblies(
         stop = max(int(offsets.searchsorted(offsets[start] + pace.rows, "right")) - 1, start + 1)
         if offsets[-1] - offsets[stop] < pace.rows // 2:  # No block for a small rest.
             stop = len(sizes)
+        stop = min(stop, start + cursor.most_block_steps)
         rows = slice(offsets[start], offsets[stop])
         first, last = int(order[rows].min()), int(order[rows].max())
         runs = split_runs(split_runs(planned.runs, last + 1)[0], first)[1]

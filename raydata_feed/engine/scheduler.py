@@ -133,7 +133,7 @@ def _start(cursor: Cursor, route: Route) -> None:
         chain.append(Ahead(cut_stage(cursor, number, chain[-1]), depth, common.budget))
     if route.last:
         cutter = route.last(cursor, chain[-1])
-        chain.append(Ahead(cutter, lambda: common.rank_depth(board.cursors), common.rank_budget))
+        chain.append(Ahead(cutter, lambda: cursor.depth, common.rank_budget))
 
 
 def _depth(pools: Iterable[Pool]) -> int:

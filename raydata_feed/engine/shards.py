@@ -37,9 +37,6 @@ class ChunkRule:
         # Short at first and never long, since a slow generator's consumer waits for whole chunks.
         return cls(UNSHUFFLED_WINDOW_BYTES, -(-1024 // span) * span, -(-32 // span) * span)
 
-    def is_full(self, chunk: int, items: int, rows: int, nbytes: int) -> bool:
-        return nbytes >= self.nbytes or items >= self.items or rows >= self.rows << min(chunk, 20)
-
 
 class Chunk(NamedTuple):
     items: list[dict[str, Any]]
@@ -80,15 +77,17 @@ class ShardReader:
 
     def _next_chunk(self) -> Chunk:
         items, first_id, nbytes, batched = [], self._next_id, 0, self._source.batched
+        rule, least = self._rule, 0 if batched else _LEAST_SAMPLE_BYTES
+        full_id = first_id + (rule.rows << min(self._chunk, 20))
         try:
             for item in self._items if self._next_id < self._stop else ():
-                rows = len(next(iter(item.values()), ())) if batched else 1
-                items += [item] if rows else []
-                nbytes += size_of(item) if batched else max(size_of(item), _LEAST_SAMPLE_BYTES)
+                if rows := len(next(iter(item.values()), ())) if batched else 1:
+                    items.append(item)
+                nbytes += size if (size := size_of(item)) > least else least
                 self._next_id += rows
                 if self._next_id >= self._stop:
                     break
-                if self._rule.is_full(self._chunk, len(items), self._next_id - first_id, nbytes):
+                if nbytes >= rule.nbytes or len(items) >= rule.items or self._next_id >= full_id:
                     self._chunk += 1
                     return Chunk(items, first_id, nbytes, False)
         except Exception as error:

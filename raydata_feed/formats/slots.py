@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
 from raydata_feed.columns.types import Array
-from raydata_feed.errors import DataError, SchemaError
+from raydata_feed.errors import DataError, SchemaError, SlotTypeError
 from raydata_feed.formats.slots_pb2 import Slot, Slots
 from raydata_feed.formats.tensors import CODES, DTYPES, MOST_DIMS
 
@@ -21,15 +22,19 @@ def encode_slots(arrays: Sequence[Array]) -> bytes:
         raise SchemaError(f"the arrays have about {size:,} bytes, and a message holds under 2 GiB")
     message = Slots()
     for number, array in enumerate(arrays):
-        dtype = array.dtype.newbyteorder("<")
-        if dtype not in CODES:
-            raise SchemaError(
-                f"slot {number} would be {array.dtype}, but a slot holds only "
-                + ", ".join(map(str, CODES))
-            )
-        data = array.astype(dtype, copy=False).tobytes()
-        message.slots.add(type=CODES[dtype], dims=array.shape, data=data)
+        message.slots.add(**slot_fields(array, number))
     return message.SerializeToString()
+
+
+def slot_fields(array: Array, number: int) -> dict[str, Any]:
+    dtype = array.dtype.newbyteorder("<")
+    if dtype not in CODES:
+        raise SlotTypeError(
+            f"slot {number} would be {array.dtype}, but a slot holds only "
+            + ", ".join(map(str, CODES))
+        )
+    data = array.astype(dtype, copy=False).tobytes()
+    return {"type": CODES[dtype], "dims": array.shape, "data": data}
 
 
 def decode_slots(data: bytes | memoryview) -> list[Array]:
@@ -39,7 +44,7 @@ def decode_slots(data: bytes | memoryview) -> list[Array]:
         message = Slots.FromString(data)  # type: ignore[arg-type]
     except DecodeError:
         raise DataError(f"the {len(data):,} bytes are not a Slots message") from None
-    return [_array_of(slot, number) for number, slot in enumerate(message.slots)]
+    return [array_of(slot, number) for number, slot in enumerate(message.slots)]
 
 
 def _refuse_swarms(data: bytes | memoryview) -> None:
@@ -59,7 +64,7 @@ def _refuse_swarms(data: bytes | memoryview) -> None:
     raise DataError(f"the message has over {MOST_SLOTS:,} slots")
 
 
-def _array_of(slot: Slot, number: int) -> Array:
+def array_of(slot: Slot, number: int) -> Array:
     if slot.type not in DTYPES:
         raise DataError(f"slot {number} has the unknown type {slot.type}")
     dtype, dims, data = DTYPES[slot.type], slot.dims[: MOST_DIMS + 1], slot.data

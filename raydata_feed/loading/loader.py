@@ -37,7 +37,9 @@ class Loader:
 
     def __init__(self, supply: Supply, rank: int, world_size: int, options: Options) -> None:
         self.rank, self.world_size, self._to_device = rank, world_size, options.to_device
-        share = Share(rank, world_size, options.devices or 1, options.micro_batch_size)
+        share = Share(
+            rank, world_size, options.devices or 1, options.micro_batch_size, options.most_ahead
+        )
         self._reading = Reading(
             supply.start,
             share,

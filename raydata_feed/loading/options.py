@@ -10,6 +10,7 @@ from raydata_feed.columns.output import FRAMEWORKS
 from raydata_feed.engine.collating import Collation
 from raydata_feed.errors import ArgumentError, ResourceError
 from raydata_feed.loading.steps import Step
+from raydata_feed.plan.batches import Share
 from raydata_feed.usercode import UserCode
 
 
@@ -22,6 +23,7 @@ class Options:
     collation: Collation | None
     micro_batch_size: int | None
     timeout: float | None
+    most_ahead: int
 
     @classmethod
     def of(
@@ -32,6 +34,7 @@ class Options:
         micro_batch_size: Any,
         timeout: Any,
         is_remote: bool,
+        prefetch_steps: Any = None,
     ) -> "Options":
         is_torch = one_of("framework", framework, FRAMEWORKS) == "torch"
         if is_torch and not importlib.util.find_spec("torch"):
@@ -47,6 +50,9 @@ class Options:
             collation.shipped() if collation and is_remote else collation,
             micro_batch_size,
             amount("timeout", timeout) or None,
+            Share.most_ahead
+            if prefetch_steps is None
+            else whole_number("prefetch_steps", prefetch_steps, 1),
         )
 
 

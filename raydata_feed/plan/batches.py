@@ -70,6 +70,8 @@ class Share:
     world_size: int = 1
     devices: int = 1
     micro_batch_size: int | None = None
+    most_ahead: int = 2**40
+    """The steps that may be made and not yet taken."""
 
     def lay_out(self, sizes: Ints, weights: Ints | None = None) -> Layout:
         """With the rows' `weights`, ranks and devices get about equal weight, not equal rows."""

@@ -3,18 +3,17 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 
-from raydata_feed.arguments import amount, field_names, require_fields, whole_number
+from raydata_feed.arguments import amount, field_names, require_fields, seconds, whole_number
 from raydata_feed.columns.arrays import as_array
 from raydata_feed.columns.batch import Batch
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.fit import Declared, as_columns, fit_columns, schema_of_columns
 from raydata_feed.columns.output import Stamp, batch_cutter
-from raydata_feed.errors import ArgumentError, ArgumentTypeError
+from raydata_feed.errors import ArgumentTypeError
 from raydata_feed.runtime.staffing import Needs, Staffing
 from raydata_feed.teachers.service import ConnectedService, OwnService, Release, TeacherService
 from raydata_feed.teachers.spec import Spec
@@ -139,9 +138,9 @@ class Teacher:
 
         address, inputs = tcp_address(address), field_names("inputs", inputs)
         spec = Spec.of(address, version, inputs, outputs, batch_size, budget, "numpy")
-        if spec.outputs is None or (seconds := _seconds("timeout", timeout)) is None:
+        if spec.outputs is None or (limit := _seconds("timeout", timeout)) is None:
             raise ArgumentTypeError("a remote teacher needs outputs and a timeout, not None")
-        code = UserCode(partial(RemoteModel, address, spec.outputs, seconds), "Teacher")
+        code = UserCode(partial(RemoteModel, address, spec.outputs, limit), "Teacher")
         count = whole_number("replicas", replicas, 1)
         staffing = Staffing(str(spec), count, Needs(), float("inf"), None)
         teacher = cls.__new__(cls)
@@ -266,6 +265,4 @@ def _name(name: Any) -> str:
 
 
 def _seconds(name: str, value: Any) -> float | None:
-    if value is not None and not (isinstance(value, Real) and float(value) > 0):
-        raise ArgumentError(f"{name} must be a number of seconds above 0, not {value!r}")
-    return None if value is None else float(value)
+    return None if value is None else seconds(name, value)

@@ -34,7 +34,8 @@ class Client:
         self._address, self._timeout = tcp_address(address), timeout
         self._sockets: list[zmq.Socket[bytes]] = []
         """The one for requests, and the one that tells when its server hangs up."""
-        weakref.finalize(self, _close, self._sockets)
+        # Not at exit, when a thread may still be using them.
+        weakref.finalize(self, _close, self._sockets).atexit = False
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         request, deadline = encode_slots(arrays), time.monotonic() + self._timeout
