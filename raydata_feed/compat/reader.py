@@ -1,0 +1,128 @@
+"""Paddle's reader decorators. A reader takes no argument and returns a fresh iterator."""
+
+import pickle
+import random
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from itertools import count, islice
+from typing import Any
+
+import cloudpickle
+
+import raydata_feed as rf
+from raydata_feed.arguments import whole_number
+from raydata_feed.compat._ahead import ReadAhead
+from raydata_feed.errors import ArgumentTypeError
+
+__all__ = ["batch", "buffered", "multiprocess_reader", "shuffle"]
+
+_Reader = Callable[[], Iterable[Any]]
+_Made = Callable[[], Iterator[Any]]
+
+_SAMPLES_AT_ONCE = 32
+_BYTES_AHEAD = 16 * 2**20
+
+
+class _ChildError(rf.FeedError, ValueError):
+    """A reader of `multiprocess_reader` failed. Its own exception is the cause."""
+
+
+def batch(reader: _Reader, batch_size: float, drop_last: bool = False) -> _Made:
+    """Lists of `batch_size` samples."""
+    _require_reader(reader)
+    is_whole = isinstance(batch_size, float) and batch_size.is_integer()  # As `/` gives it.
+    size = whole_number("batch_size", int(batch_size) if is_whole else batch_size, 1)
+
+    def batches() -> Iterator[list[Any]]:
+        samples = iter(reader())
+        while len(some := list(islice(samples, size))) >= (size if drop_last else 1):
+            yield some
+
+    return batches
+
+
+def shuffle(reader: _Reader, buf_size: int, seed: int | None = None) -> _Made:
+    """Shuffles each stretch of `buf_size` samples, anew in each pass.
+
+    With no `seed` it draws from the global generator of `random`.
+    """
+    stretches, passes = batch(reader, whole_number("buf_size", buf_size, 1)), count()
+    seed = None if seed is None else whole_number("seed", seed, bits=64)
+
+    def shuffled() -> Iterator[Any]:
+        draws = random if seed is None else random.Random(next(passes) << 64 | seed)
+        for stretch in stretches():
+            draws.shuffle(stretch)
+            yield from stretch
+
+    return shuffled
+
+
+def buffered(reader: _Reader, size: int) -> _Made:
+    """A thread reads up to `size` items ahead."""
+    _require_reader(reader)
+    size = whole_number("size", size, 1)
+
+    def items() -> Iterator[Any]:
+        yield from ReadAhead(reader, size)
+
+    return items
+
+
+def multiprocess_reader(
+    readers: Sequence[_Reader], use_pipe: bool = True, queue_size: int = 1000
+) -> _Made:
+    """Each reader runs in an actor of its own, and they give a sample each in turn.
+
+    `use_pipe` and `queue_size` change nothing: each reader runs up to 16 MiB ahead.
+    """
+    if not isinstance(readers, list | tuple) or not readers:
+        raise ArgumentTypeError(f"readers must be a list of one or more, not {repr(readers)[:80]}")
+    whole_number("queue_size", queue_size)
+    for reader in readers:
+        _require_reader(reader)
+    feeds = [
+        rf.from_generator(partial(_pickled, reader), names="sample", schema={"sample": rf.binary()})
+        for reader in readers
+    ]
+    # An epoch keys the global generators, so no two runs of a reader may share one.
+    epochs = count()
+
+    def samples() -> Iterator[Any]:
+        with ExitStack() as loaders:
+            turns: deque[Iterator[Any]] = deque()
+            for number, feed in enumerate(feeds):
+                loader = feed.batch(_SAMPLES_AT_ONCE).loader(
+                    1, rank=0, world_size=1, reader_cpus=0, prefetch_bytes=_BYTES_AHEAD
+                )
+                loaders.enter_context(loader).set_epoch(next(epochs))
+                turns.append(_samples_of(loader, number))
+            while turns:
+                for sample in islice(turn := turns.popleft(), 1):
+                    turns.append(turn)
+                    yield sample
+
+    return samples
+
+
+def _pickled(reader: _Reader) -> Iterator[bytes]:
+    """A sample may be any object. It goes through the object store to the program that made it."""
+    return map(cloudpickle.dumps, reader())
+
+
+def _samples_of(loader: rf.Loader, number: int) -> Iterator[Any]:
+    try:
+        for some in loader:
+            yield from map(pickle.loads, some["sample"])
+    except Exception as error:
+        raise _ChildError(f"reader {number} failed with {type(error).__name__}: {error}") from error
+
+
+def _require_reader(reader: Any) -> None:
+    if not callable(reader):
+        raise ArgumentTypeError(
+            f"a reader is a function that returns the samples, not a {type(reader).__name__}; "
+            "leave out the parentheses of the last call"
+        )
