@@ -1,0 +1,147 @@
+"""`GraphDataloader`: a feed of the examples' numbers, whose collate fetches and joins them."""
+
+import copy
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import islice
+from typing import Any, Self
+
+import numpy as np
+
+import raydata_feed as rf
+from raydata_feed.arguments import whole_number
+from raydata_feed.compat.pgl._graphs import MultiGraph
+
+_passes: Counter[tuple[int, ...]] = Counter()
+"""How often `batch_iter` has been called for each worker, since its signature has no epoch."""
+
+
+class GraphDataloader:
+    """Each `for` is an epoch of `(MultiGraph, labels)`, the same for any `num_workers`.
+
+    One worker is this process. More are reader actors, which start with the first batch and get a
+    copy of the loader as it is then. They stop when it is closed or dropped, or a loop ends early.
+    """
+
+    _loader: rf.Loader | None = None
+    _epoch = 0
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        seed: int = 0,
+        num_workers: int = 1,
+        buf_size: int = 1000,
+        shuffle: bool = True,
+    ) -> None:
+        self.dataset, self.shuffle = dataset, shuffle
+        self.batch_size = whole_number("batch_size", batch_size, 1)
+        self.seed = whole_number("seed", seed, bits=64)
+        self.num_workers = whole_number("num_workers", num_workers)
+        self.buf_size = whole_number("buf_size", buf_size, 1)
+
+    def batch_fn(self, batch_examples: list[Any]) -> Any:
+        """Makes a batch of a list of examples. A subclass may return anything."""
+        labels = np.array([example[1] for example in batch_examples], np.int64)
+        graphs = MultiGraph(example[0] for example in batch_examples)
+        return graphs, labels.reshape(len(labels), -1)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._loader is None:
+            feed = _numbers(self.dataset, self.batch_size, self.seed if self.shuffle else None)
+            self._loader = feed.loader(
+                self.num_workers if self.num_workers > 1 else 0,
+                rank=0,
+                world_size=1,
+                # A copy, or the loader would hold its owner, and neither would ever be freed.
+                collate=partial(_collate, copy.copy(self)),
+                prefetch_steps=self.buf_size,
+                reader_cpus=0,
+            )
+        self._loader.set_epoch(self._epoch)
+        self._epoch = following = self._epoch + 1
+        try:
+            yield from self._loader
+        except BaseException:  # An error, or a loop that was left early.
+            if self._epoch == following:
+                self.close()
+            raise
+
+    def __len__(self) -> int:
+        """The number of examples, not of batches."""
+        return len(self.dataset)
+
+    def __getitem__(self, idx: int | Iterable[int]) -> Any:
+        if isinstance(idx, Iterable):
+            return [self.dataset[index] for index in idx]
+        return self.dataset[idx]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_loader": None}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def scan(self) -> Iterator[Any]:
+        """The examples in order."""
+        return (self.dataset[index] for index in range(len(self)))
+
+    def close(self) -> None:
+        """Stop the workers. The next epoch starts them again."""
+        if self._loader is not None:
+            self._loader.close()
+        self._loader = None
+
+
+def batch_iter(
+    data: Any,
+    batch_size: int,
+    fid: int,
+    num_workers: int,
+    *,
+    seed: int = 0,
+    epoch: int | None = None,
+) -> Iterator[list[Any]]:
+    """Worker `fid`'s share of the shuffled batches, each a list of examples.
+
+    `epoch` defaults to the number of earlier calls in this process for the same worker, sizes and
+    seed. So workers that are called equally often agree on an order, and each pass has another.
+    """
+    fid, num_workers = _worker(fid, num_workers)
+    if epoch is None:
+        key = len(data), batch_size, fid, num_workers, seed
+        epoch, _passes[key] = _passes[key], _passes[key] + 1
+    return _share(data, _numbers(data, batch_size, seed), fid, num_workers, epoch)
+
+
+def scan_batch_iter(data: Any, batch_size: int, fid: int, num_workers: int) -> Iterator[list[Any]]:
+    """Worker `fid`'s share of the batches in order."""
+    return _share(data, _numbers(data, batch_size, None), *_worker(fid, num_workers), 0)
+
+
+def _numbers(data: Any, batch_size: int, seed: int | None) -> rf.Feed:
+    feed = rf.from_arrays({"index": np.arange(len(data))})
+    return (feed if seed is None else feed.shuffle(seed)).batch(batch_size)
+
+
+def _collate(loader: GraphDataloader, batch: rf.Batch) -> Any:
+    return loader.batch_fn([loader.dataset[index] for index in batch["index"].tolist()])
+
+
+def _worker(fid: Any, num_workers: Any) -> tuple[int, int]:
+    if whole_number("fid", fid) >= whole_number("num_workers", num_workers, 1):
+        raise rf.ArgumentError(f"fid must be from 0 to {num_workers - 1}, not {fid}")
+    return fid, num_workers
+
+
+def _share(data: Any, feed: rf.Feed, fid: int, workers: int, epoch: int) -> Iterator[list[Any]]:
+    with feed.loader(0, rank=0, world_size=1) as loader:
+        loader.set_epoch(epoch)
+        # PGL counts batches from 1, and gives batch k to worker k mod W.
+        for batch in islice(loader, (fid - 1) % workers, None, workers):
+            yield [data[index] for index in batch["index"].tolist()]
