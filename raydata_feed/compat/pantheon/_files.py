@@ -1,0 +1,152 @@
+"""Knowledge files: RecordIO of a header, a record for each batch, and a mark of the end."""
+
+import json
+import mmap
+import os
+import sys
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+import numpy as np
+
+import raydata_feed as rf
+from raydata_feed import recordio
+from raydata_feed.compat.pantheon._knowledge import Header, Rows, decode, restored
+from raydata_feed.compat.pantheon._pickles import read_pickles
+from raydata_feed.formats.fluid import MAGIC
+from raydata_feed.storage.listing import PathLike, one_file
+
+_FORMAT, _VERSION = "raydata_feed knowledge", 1
+_END = b"end of raydata_feed knowledge"
+
+_open: weakref.WeakValueDictionary[str, "KnowledgeWriter"] = weakref.WeakValueDictionary()
+
+
+class KnowledgeWriter:
+    """`dump` has no end, so the file is also finished when this is dropped or the program ends."""
+
+    def __init__(self, path: PathLike) -> None:
+        # Uncompressed, so that the file ends with the very bytes of its mark.
+        self._writer = recordio.Writer(path, "none", max_num_records=1)
+        self._headers: list[Header] = []
+        self._finish = weakref.finalize(
+            self, _finish, self._writer, self._headers, getattr(sys, "last_value", None)
+        )
+        _open[os.path.abspath(path)] = self
+
+    @property
+    def header(self) -> Header | None:
+        return next(iter(self._headers), None)
+
+    def write(self, header: Header, record: bytes) -> None:
+        if not self._finish.alive:
+            raise rf.ArgumentError("the file is finished; more knowledge needs another Teacher")
+        if not self._headers:
+            self._headers.append(header)
+            first = {"format": _FORMAT, "version": _VERSION, **vars(header)}
+            self._writer.write(json.dumps(first).encode())
+        self._writer.write(record)
+
+    def close(self, is_whole: bool = True) -> None:
+        if self._finish.detach():
+            _close(self._writer, is_whole and bool(self._headers))
+
+
+def _finish(writer: recordio.Writer, headers: list[Header], earlier_error: Any) -> None:
+    """A program that an exception ends has not dumped all. An interactive one lives on."""
+    has_crashed = getattr(sys, "last_value", None) is not earlier_error and not hasattr(sys, "ps1")
+    _close(writer, bool(headers) and not has_crashed)
+
+
+def _close(writer: recordio.Writer, is_whole: bool) -> None:
+    if is_whole:
+        writer.write(_END)
+        writer.close()
+    else:
+        writer.__exit__(rf.FeedError, rf.FeedError(), None)
+
+
+class KnowledgeFile:
+    """An offline teacher, from a file of ours or of Pantheon's."""
+
+    def __init__(self, path: PathLike) -> None:
+        self._path, self.name = path, os.fspath(path)
+        self._is_ours = True
+
+    def open(self) -> None:
+        if (writer := _open.get(os.path.abspath(self._path))) is not None:
+            writer.close()
+        file = one_file(self._path, None)
+        if not file.size:
+            raise rf.DataError(f"{self.name} is empty")
+        with file.open() as handle:
+            self._is_ours = MAGIC.startswith(handle.read(len(MAGIC)))
+            handle.seek(max(file.size - len(_END), 0))
+            is_ended = handle.read(len(_END)) == _END
+        if not self._is_ours:
+            header = Header.parse(next(self._pickles()), [], self.name)
+            # Pantheon stored no offsets, so its rows are those of the arrays.
+            flat = {name: {**entry, "lod_level": 0} for name, entry in header.description.items()}
+            self._header = Header(flat, [])
+        elif is_ended:
+            self._header = self._own_header()
+        else:
+            raise rf.DataError(
+                f"{self.name} lacks the end mark at offset {file.size}; it is cut, or not knowledge"
+            )
+
+    def close(self) -> None:
+        """No file stays open between passes."""
+
+    def names(self) -> list[str]:
+        return list(self._header.description)
+
+    def header(self, left: Any = None) -> Header:
+        return self._header
+
+    def begin(self, left: Any) -> tuple[Iterator[Rows], Callable[[], None]]:
+        rows = self._own_rows() if self._is_ours else self._pickled_rows()
+        return rows, rows.close
+
+    def _own_header(self) -> Header:
+        record = next(recordio.read_records(self._path))
+        try:
+            first = json.loads(record)
+            version = first["version"] if first["format"] == _FORMAT else None
+        except (ValueError, TypeError, KeyError, RecursionError):
+            version = None
+        if version != _VERSION:
+            raise rf.DataError(
+                f"{self.name} is not a knowledge file of version {_VERSION}"
+                + (f", but of {version!r}; upgrade raydata_feed" if version else "")
+            )
+        return Header.parse(first.get("description"), first.get("inputs"), self.name)
+
+    def _own_rows(self) -> Generator[Rows, None, None]:
+        records = recordio.read_records(self._path)
+        next(records)
+        for number, record in enumerate(records):
+            if record == _END:
+                if next(records, None) is None:
+                    return
+                raise rf.DataError(f"{self.name} goes on after its end mark")
+            yield decode(record, self._header, f"batch {number} of {self.name}")
+        raise rf.DataError(f"{self.name} lacks its end mark; it is cut")
+
+    def _pickled_rows(self) -> Generator[Rows, None, None]:
+        pickles = self._pickles()
+        next(pickles)
+        for number, columns in enumerate(pickles):
+            holder = f"batch {number} of {self.name}"
+            if not all(isinstance(column, np.ndarray) for column in columns.values()):
+                raise rf.DataError(f"{holder} is not a dict of arrays")
+            yield restored(columns, None, self._header, holder)
+
+    def _pickles(self) -> Iterator[dict[str, Any]]:
+        # A mapped file gives no more than it has, whatever length a pickle asks for.
+        with (
+            open(self._path, "rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as stream,
+        ):
+            yield from read_pickles(stream, len(stream), self.name)
