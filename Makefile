@@ -23,6 +23,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/teaching.py
 	$(BIN)/python benchmarks/serving.py
 	$(BIN)/python benchmarks/planning.py
+	$(BIN)/python benchmarks/adapters.py
 	$(BIN)/python benchmarks/faults.py
 
 # Use protoc 3.21, as Debian 12 has it: code from later ones refuses older protobuf runtimes.
