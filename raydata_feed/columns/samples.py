@@ -20,7 +20,7 @@ _NUMBERS = {bool, int, float}
 
 def as_sample(item: Any, names: tuple[str, ...] | None, maker: str) -> Sample:
     """A dict that shares no array or list with `item`, which its maker may keep or reuse."""
-    if type(item) is dict and names is None:
+    if type(item) is dict and (names is None or tuple(item) == names):
         sample = item.copy()
         for name, value in item.items():
             if type(value) not in _FIXED:

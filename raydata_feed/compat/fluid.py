@@ -1,8 +1,10 @@
 """Fluid's `DataFeeder`, which turns a list of samples into a tensor for each variable."""
 
+import importlib
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise
 from types import SimpleNamespace
@@ -15,7 +17,18 @@ from raydata_feed.arguments import one_of, whole_number
 from raydata_feed.compat.reader import batch
 from raydata_feed.errors import ArgumentTypeError, SampleError
 
-__all__ = ["CPUPlace", "CUDAPlace", "DataFeeder", "LoDTensor", "Variable", "data", "layers"]
+__all__ = [
+    "CPUPlace",
+    "CUDAPlace",
+    "DataFeeder",
+    "LoDTensor",
+    "Program",
+    "Variable",
+    "data",
+    "default_main_program",
+    "layers",
+    "program_guard",
+]
 
 _DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 _Batch = Iterable[Sequence[Any]]
@@ -43,8 +56,34 @@ class Variable:
     lod_level: int
 
 
-_declared: dict[str, Variable] = {}
-"""Stands for Fluid's default program, in which a feeder looks up names."""
+class Program:
+    """Only the variables that were declared in it, so that their names can stand for them."""
+
+    def __init__(self) -> None:
+        self.variables: dict[str, Variable] = {}
+
+
+_programs = [Program()]
+
+
+def default_main_program() -> Program:
+    return _programs[-1]
+
+
+@contextmanager
+def program_guard(main_program: Program, startup_program: Any = None) -> Iterator[None]:
+    _programs.append(main_program)
+    try:
+        yield
+    finally:
+        _programs.pop()
+
+
+def __getattr__(name: str) -> Any:
+    """The writer imports this module, and old code spells it `fluid.recordio_writer`."""
+    if name == "recordio_writer":
+        return importlib.import_module("raydata_feed.compat.recordio_writer")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def data(
@@ -57,8 +96,9 @@ def data(
         )
     sizes = tuple(-1 if size is None else whole_number("a size", size, -1) for size in shape)
     dtype = one_of("dtype", rf.dense(dtype).dtype.name, _DTYPES)
-    _declared[name] = Variable(name, sizes, dtype, whole_number("lod_level", lod_level))
-    return _declared[name]
+    variable = Variable(name, sizes, dtype, whole_number("lod_level", lod_level))
+    default_main_program().variables[name] = variable
+    return variable
 
 
 def _layers_data(
@@ -114,14 +154,18 @@ _Fed = dict[str, LoDTensor]
 
 
 class DataFeeder:
-    """`feed_list` has what `data` returned, or the names that it was given. `program` is unused."""
+    """`feed_list` has what `data` returned, or the names of variables in `program`."""
 
     def __init__(
-        self, feed_list: Iterable[Variable | str], place: CPUPlace | CUDAPlace, program: Any = None
+        self,
+        feed_list: Iterable[Variable | str],
+        place: CPUPlace | CUDAPlace,
+        program: Program | None = None,
     ) -> None:
         if not isinstance(place, CPUPlace | CUDAPlace):
             raise ArgumentTypeError(f"place must be a CPUPlace() or a CUDAPlace(i), not {place!r}")
-        self._variables, self.place = list(map(_variable, feed_list)), place
+        declared = (program or default_main_program()).variables
+        self._variables, self.place = [_variable(given, declared) for given in feed_list], place
         self.feed_names = [variable.name for variable in self._variables]
         if len(set(self.feed_names)) < len(self.feed_names):
             raise rf.ArgumentError(f"feed_list has a name twice: {self.feed_names}")
@@ -177,12 +221,12 @@ class DataFeeder:
         }
 
 
-def _variable(given: Any) -> Variable:
-    if isinstance(given, str) and given not in _declared:
+def _variable(given: Any, declared: dict[str, Variable]) -> Variable:
+    if isinstance(given, str) and given not in declared:
         raise rf.ArgumentError(f"no variable is named {given!r}; declare it with data(...)")
     if not isinstance(given, str | Variable):
         raise ArgumentTypeError(f"feed_list takes variables or names, not {repr(given)[:60]}")
-    return _declared[given] if isinstance(given, str) else given
+    return declared[given] if isinstance(given, str) else given
 
 
 def tensor_of(variable: Variable, values: Any, place: CPUPlace | CUDAPlace) -> LoDTensor:
@@ -235,8 +279,8 @@ def _shaped(array: Any, variable: Variable) -> Any:
         return array
     elif (known := abs(math.prod(shape))) and not array.size % known:
         is_whole = -1 in shape or array.size == known
-        # Offsets count the items, so these must stay the rows.
-        if is_whole and (not variable.lod_level or len(array.reshape(shape)) == len(array)):
+        # With other rows, it would no longer line up with its offsets or the other variables.
+        if is_whole and (shape[:1] != (-1,) or array.size == known * len(array)):
             return array.reshape(shape)
     raise rf.SchemaError(
         f"{variable.name!r} has the shape {list(shape)}, which {len(array)} value(s) of shape "

@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -32,8 +33,7 @@ class _ChildError(rf.FeedError, ValueError):
 def batch(reader: _Reader, batch_size: float, drop_last: bool = False) -> _Made:
     """Lists of `batch_size` samples."""
     _require_reader(reader)
-    is_whole = isinstance(batch_size, float) and batch_size.is_integer()  # As `/` gives it.
-    size = whole_number("batch_size", int(batch_size) if is_whole else batch_size, 1)
+    size = _count("batch_size", batch_size, 1)
 
     def batches() -> Iterator[list[Any]]:
         samples = iter(reader())
@@ -48,7 +48,7 @@ def shuffle(reader: _Reader, buf_size: int, seed: int | None = None) -> _Made:
 
     With no `seed` it draws from the global generator of `random`.
     """
-    stretches, passes = batch(reader, whole_number("buf_size", buf_size, 1)), count()
+    stretches, passes = batch(reader, _count("buf_size", buf_size, 1)), count()
     seed = None if seed is None else whole_number("seed", seed, bits=64)
 
     def shuffled() -> Iterator[Any]:
@@ -61,9 +61,9 @@ def shuffle(reader: _Reader, buf_size: int, seed: int | None = None) -> _Made:
 
 
 def buffered(reader: _Reader, size: int) -> _Made:
-    """A thread reads up to `size` items ahead."""
+    """A thread reads up to `size` items ahead, or with 0, any number."""
     _require_reader(reader)
-    size = whole_number("size", size, 1)
+    size = _count("size", size, 0) or sys.maxsize
 
     def items() -> Iterator[Any]:
         yield from ReadAhead(reader, size)
@@ -87,8 +87,6 @@ def multiprocess_reader(
         rf.from_generator(partial(_pickled, reader), names="sample", schema={"sample": rf.binary()})
         for reader in readers
     ]
-    # An epoch keys the global generators, so no two runs of a reader may share one.
-    epochs = count()
 
     def samples() -> Iterator[Any]:
         with ExitStack() as loaders:
@@ -97,7 +95,8 @@ def multiprocess_reader(
                 loader = feed.batch(_SAMPLES_AT_ONCE).loader(
                     1, rank=0, world_size=1, reader_cpus=0, prefetch_bytes=_BYTES_AHEAD
                 )
-                loaders.enter_context(loader).set_epoch(next(epochs))
+                # The epoch keys the actor's global generators, which so follow the caller's.
+                loaders.enter_context(loader).set_epoch(random.getrandbits(31))
                 turns.append(_samples_of(loader, number))
             while turns:
                 for sample in islice(turn := turns.popleft(), 1):
@@ -118,6 +117,12 @@ def _samples_of(loader: rf.Loader, number: int) -> Iterator[Any]:
             yield from map(pickle.loads, some["sample"])
     except Exception as error:
         raise _ChildError(f"reader {number} failed with {type(error).__name__}: {error}") from error
+
+
+def _count(name: str, value: float, least: int) -> int:
+    """Old code has such as 1e4, and what `/` gave as an int in Python 2."""
+    is_whole = isinstance(value, float) and value.is_integer()
+    return whole_number(name, int(value) if is_whole else value, least)
 
 
 def _require_reader(reader: Any) -> None:

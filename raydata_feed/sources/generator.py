@@ -34,6 +34,8 @@ class Generated(Streamed):
         self.shards = None if shards is None else list(shards)
         self._names, self.batched, self.declared = names, batched, declared
         self.num_shards = 1 if self.shards is None else len(self.shards)
+        if names and declared.types.keys() == set(names) >= declared.fills.keys():
+            self.schema = {name: declared.types[name] for name in names}  # So no probe calls it.
         self._opened: Iterator[Any] | None = None
 
     def __str__(self) -> str:

@@ -63,6 +63,7 @@ def test_levels_are_flattened_and_counted():
     [
         (([-1, 3], "float32"), [1.0, 2.0], r"shape \[-1, 3\], which 1 value.* \[2\] do not fit"),
         (([-1, 2, 2], "float32"), [1.0] * 5, "do not fit"),
+        (([-1, 2, 2], "float32"), [1.0] * 8, "do not fit"),
         (([-1], "int64", 1), [[1, 2]], "do not fit"),
         (([-1, 1], "int64"), 1.5, "cannot hold 1.5"),
         (([-1, 1], "uint8"), -1, "cannot hold -1"),
@@ -228,8 +229,9 @@ def test_buffered_reads_so_far_ahead_and_ends_its_thread_after_an_early_exit():
     assert len(made) <= 7
 
 
-def test_multiprocess_reader_takes_any_samples_in_turn_and_ends_its_actors():
+def test_multiprocess_reader_takes_any_samples_in_turn_and_ends_its_actors(tmp_path):
     def odd():
+        (tmp_path / "called").touch(exist_ok=False)
         yield from [(os.getpid(), random.random()), None, "", np.arange(2), (1, (2,))]
 
     def endless():
@@ -258,3 +260,27 @@ def test_multiprocess_reader_outlives_a_killed_child_and_keeps_its_exception(tmp
         seen += reader.multiprocess_reader([troubled])()
     assert isinstance(caught.value.__cause__, KeyError)
     assert len(seen) > 100 and seen == list(range(len(seen)))
+
+
+def test_the_usual_conversion_script(tmp_path):
+    with fluid.program_guard(program := fluid.Program(), fluid.Program()):
+        fluid.layers.data(name="guarded", shape=[1], dtype="int64")
+    with pytest.raises(ValueError, match="no variable is named 'guarded'"):
+        fluid.DataFeeder(["guarded"], fluid.CPUPlace())
+    feeder = fluid.DataFeeder(["guarded"], fluid.CPUPlace(), program)
+    batches = reader.batch(reader.buffered(reader.shuffle(lambda: [(1,)] * 5, 1e4), 0), 2)
+    assert (
+        fluid.recordio_writer.convert_reader_to_recordio_file(tmp_path / "a", batches, feeder) == 3
+    )
+
+
+def test_the_other_decorators_are_feed_steps():
+    def values(feed):
+        return feed.batch(9).batch_at(0)["n"].tolist()
+
+    a, b, names = lambda: iter([1, 2]), lambda: iter([3]), ["n", "m"]
+    chained = rf.from_generator(lambda reader: reader(), shards=[a, b], names="n")
+    assert values(chained) == [1, 2, 3] and values(chained.take(2).cache()) == [1, 2]
+    assert values(rf.from_generator(lambda: zip(a(), a(), strict=True), names=names)) == [1, 2]
+    with pytest.raises(ValueError, match="shorter"):
+        values(rf.from_generator(lambda: zip(a(), b(), strict=True), names=names))

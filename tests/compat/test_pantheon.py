@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import secrets
 import signal
 import socket
 import subprocess
@@ -10,7 +11,7 @@ import threading
 import time
 from collections import OrderedDict
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ import torch
 import raydata_feed as rf
 from raydata_feed.compat import fluid
 from raydata_feed.compat.pantheon import Student, Teacher
+from raydata_feed.compat.pantheon._post import Post
 from raydata_feed.wire.client import Client
 from tests.processes import run_python, wait_until
 
@@ -36,6 +38,12 @@ def in_thread(work):
     result = Future()
     threading.Thread(target=run, daemon=True).start()
     return result
+
+
+@pytest.fixture(autouse=True)
+def own_program():
+    with fluid.program_guard(fluid.Program()):
+        yield
 
 
 @pytest.fixture
@@ -78,9 +86,11 @@ def one_pass(student, size=7, name="y"):
 
 
 def free_port():
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        return free.getsockname()[1]
+    """Above Ray's range and below the system's, so that nothing else takes it meanwhile."""
+    while True:
+        with socket.socket() as free, suppress(OSError):
+            free.bind(("127.0.0.1", 20_000 + secrets.randbelow(10_000)))
+            return free.getsockname()[1]
 
 
 @pytest.mark.parametrize("online", [(True, True), (False, False), (True, False)], ids=str)
@@ -190,7 +200,7 @@ def test_inputs_may_come_as_queries(school):
 
 
 def test_an_early_exit_uses_up_a_pass_and_locks_nothing(school, monkeypatch):
-    monkeypatch.setattr("raydata_feed.compat.pantheon._post._GRACE_SECONDS", 0.2)
+    monkeypatch.setattr("raydata_feed.compat.pantheon._post._IDLE_SECONDS", 0.2)
     sizes = iter([10**12, 10**12, 20])
     teach = service(lambda: range(next(sizes)), times=3)
     student, done = school(lambda teacher: (teach(teacher), teacher.recv())[1])
@@ -231,7 +241,7 @@ def test_ragged_knowledge_and_widths_that_differ(school):
     ids, wide = fluid.data("ids", [None], "int32", lod_level=1), fluid.data("wide", [None, None])
     student, *_ = school(
         service(rows, 2, program, {"ids": ids, "wide": wide, "twice": "twice"}, [ids]),
-        service(rows, 3, program, {"wide": wide}, [ids]),
+        service(rows, 3, program, {"wide": wide}, ["ids"]),
         merge_strategy={"wide": "sum"},
     )
     assert student.get_knowledge_desc()["wide"]["shape"] == [-1, -1]
@@ -350,3 +360,45 @@ def test_a_killed_student_ends_its_pass_and_the_last_is_an_error(monkeypatch):
         monkeypatch.setattr("raydata_feed.compat.pantheon._post._DEAD_SECONDS", 0.1)
         with pytest.raises(rf.TeacherError, match="has died"):
             done.result(60)
+
+
+def test_a_second_service_has_a_description_of_its_own(school):
+    def program(inputs):
+        return {"a": inputs["x"], "b": -inputs["x"]}
+
+    schemas = {"plus": "a", "minus": "b"}, {"minus": "b", "plus": "a"}
+    student, _ = school(lambda t: [service([1, 2], 4, program, schema)(t) for schema in schemas])
+    assert [one_pass(student, name="plus") for _ in schemas] == [[1, 2]] * 2
+
+
+def test_widths_that_come_to_differ_are_not_merged(school):
+    def program(growth):
+        return lambda inputs: {"y": np.ones((1, 3 + growth * inputs["x"][0]))}
+
+    teachers = (service([0, 1], 1, program(growth)) for growth in (0, 2))
+    student, *_ = school(*teachers, merge_strategy={"y": "mean"})
+    with pytest.raises(rf.SchemaError, match=r"its shapes are \[\(1, 3\), \(1, 5\)\]"):
+        one_pass(student, size=1)
+
+
+def test_waiting_does_not_spin(school, monkeypatch):
+    looks, reply = [], Post._reply
+    monkeypatch.setattr(Post, "_reply", lambda *arguments: looks.append(1) or reply(*arguments))
+    student, _ = school(lambda teacher: (time.sleep(0.5), teacher.send("late")))
+    assert student.recv(0) == "late" and 1 < len(looks) < 100
+
+
+def test_a_teacher_that_crashes_with_a_message_unread_tells_its_student():
+    code = """if True:
+        from raydata_feed.compat.pantheon import Teacher
+        print((teacher := Teacher(out_port=0)).address, flush=True)
+        teacher.start()
+        teacher.send("unread")
+        raise KeyError("no model")
+    """
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+    with subprocess.Popen([sys.executable, "-c", code], **pipes) as teacher, Student() as student:
+        student.register_teacher(in_address=teacher.stdout.readline().strip())
+        student.start()
+        with pytest.raises(rf.TeacherError, match="failed with KeyError: 'no model'"):
+            one_pass(student)

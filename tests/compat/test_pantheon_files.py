@@ -239,3 +239,19 @@ def test_streams_are_cut_and_joined_to_the_students_batches(tmp_path, seed):
         assert {len(batch["n"]) for batch in batches[:-1]} == {size}
         assert [row for batch in batches for row in batch["r"].to_list()] == rows[:kept]
         assert [n for batch in batches for n in batch["n"]] == list(range(0, 2 * kept, 2))
+
+
+def test_a_forked_child_finishes_its_dump_unless_it_crashes(tmp_path):
+    code = """if True:
+        import multiprocessing
+        from raydata_feed.compat.pantheon import Teacher
+        def dump(name):
+            global teacher
+            (teacher := Teacher(out_path=name)).start()
+            teacher.dump({"x": [1, 2]})
+            assert name == "whole"
+        for name in ("whole", "cut"):
+            multiprocessing.get_context("fork").Process(target=dump, args=[name]).start()
+    """
+    run_python("-c", code, cwd=tmp_path)
+    assert os.listdir(tmp_path) == ["whole"] and read(tmp_path / "whole")[0]["x"].tolist() == [1, 2]

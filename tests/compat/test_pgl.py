@@ -157,3 +157,18 @@ def test_random_split_heeds_shuffle_and_leaves_the_global_generator():
     assert (len(train), sorted([*train, *valid])) == (7, data) and list(train) != data[:7]
     assert list(map(list, pgl.random_split(data, shuffle=False))) == [data[:7], data[7:]]
     np.testing.assert_array_equal(np.random.get_state()[1], before)
+
+
+def test_loops_may_nest_and_see_changes_to_the_loader():
+    class Counting(GraphDataloader):
+        calls = 0
+
+        def batch_fn(self, batch_examples):
+            self.calls += 1
+            return batch_examples
+
+    loader = Counting(data := [0, 1, 2, 3], 2, shuffle=False)
+    assert [(batch, len(list(loader))) for batch in loader] == [([0, 1], 2), ([2, 3], 2)]
+    data.append(4)
+    loader.batch_size = 3
+    assert list(loader) == [[0, 1, 2], [3, 4]] and loader.calls >= 8

@@ -149,7 +149,8 @@ def test_a_model_that_does_not_load_opens_no_port():
     assert server.address is None
 
 
-def test_listen_blocks_until_ctrl_c_ends_its_workers(monkeypatch, tmp_path):
+def test_listen_blocks_until_ctrl_c_ends_its_workers(monkeypatch, tmp_path, address):
+    """Beside the module's server, in the same folder."""
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
     def load():
@@ -165,6 +166,7 @@ def test_listen_blocks_until_ctrl_c_ends_its_workers(monkeypatch, tmp_path):
     threading.Thread(target=use_and_interrupt, daemon=True).start()
     server.listen("0")
     workers = list(map(int, os.listdir(tmp_path)))
+    assert InferenceBaseClient(address)(np.array([5])) == [8]
     assert answers == [5] and len(workers) == 2
     wait_until(lambda: not any(map(is_running, workers)))
 

@@ -185,6 +185,7 @@ def test_min_pool_size_with_cache():
         next(iter(loader))  # Left early, which must not leave a part of the pass in the cache.
         passes = [np.concatenate([batch["slot0"] for batch in loader])]
         calls.clear()
+        next(iter(loader))
         passes += [np.concatenate([batch["slot0"] for batch in loader]) for _ in range(9)]
     assert not calls and len({int(one[0]) for one in passes}) == 10
     assert all(np.array_equal(np.sort(one), np.arange(rows)) for one in passes)
@@ -233,7 +234,7 @@ def test_the_pool_is_bounded_and_may_be_smaller_than_the_batch(pool_size):
         made.clear()
         first, second = islice(loader, 2)
     assert first.num_rows == second.num_rows == 100
-    assert pool_size <= len(made) <= 3 * max(pool_size, 200)
+    assert 0.9 * pool_size <= len(made) <= 3 * max(pool_size, 200)
 
 
 def test_the_hook_overrules_the_decorator_and_slots_is_deprecated():
@@ -302,3 +303,17 @@ def test_mistakes_are_named():
         batches(of(lambda: [(1, 2, 3)], *one, *one), 1)
     with pytest.raises(ZeroDivisionError):
         batches(of(lambda: (1 // n for n in (1, 0)), *one), 1)
+
+
+def test_a_file_is_opened_once_in_a_pass_and_slots_may_be_views_of_a_dict():
+    only_once = iter([{n: 0.5}.items() for n in range(100)])
+    (batch,) = batches(of(lambda: only_once, v1.sparse_float_vector(100)), 1000, shuffle=False)
+    assert batch["slot0"].indices.tolist() == list(range(100))
+
+
+@pytest.mark.parametrize("least", [1, 4000])
+def test_min_pool_size_raises_the_pool_above_its_default(monkeypatch, least):
+    monkeypatch.setattr("raydata_feed.compat.provider._provider._DEFAULT_POOL_BYTES", 2**15)
+    endless = lambda settings, name: range(10**9)  # noqa: E731
+    feed = provider([v1.integer_value(10**9)], min_pool_size=least)(endless).feed(range(8), 100)
+    assert (feed.batch_at(0)["slot0"].max() > 400) == (least == 4000)

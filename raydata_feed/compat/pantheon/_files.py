@@ -3,16 +3,17 @@
 import json
 import mmap
 import os
-import sys
 import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 import raydata_feed as rf
 from raydata_feed import recordio
-from raydata_feed.compat.pantheon._knowledge import Header, Rows, decode, restored
+from raydata_feed.compat.pantheon._ending import at_end
+from raydata_feed.compat.pantheon._knowledge import Header, Rows, Stream, decode, restored
 from raydata_feed.compat.pantheon._pickles import read_pickles
 from raydata_feed.formats.fluid import MAGIC
 from raydata_feed.storage.listing import PathLike, one_file
@@ -30,9 +31,7 @@ class KnowledgeWriter:
         # Uncompressed, so that the file ends with the very bytes of its mark.
         self._writer = recordio.Writer(path, "none", max_num_records=1)
         self._headers: list[Header] = []
-        self._finish = weakref.finalize(
-            self, _finish, self._writer, self._headers, getattr(sys, "last_value", None)
-        )
+        self._finish = at_end(self, partial(_close, self._writer, self._headers))
         _open[os.path.abspath(path)] = self
 
     @property
@@ -48,19 +47,14 @@ class KnowledgeWriter:
             self._writer.write(json.dumps(first).encode())
         self._writer.write(record)
 
-    def close(self, is_whole: bool = True) -> None:
+    def close(self, error: BaseException | None = None) -> None:
+        """After an error, no file appears."""
         if self._finish.detach():
-            _close(self._writer, is_whole and bool(self._headers))
+            _close(self._writer, self._headers, error)
 
 
-def _finish(writer: recordio.Writer, headers: list[Header], earlier_error: Any) -> None:
-    """A program that an exception ends has not dumped all. An interactive one lives on."""
-    has_crashed = getattr(sys, "last_value", None) is not earlier_error and not hasattr(sys, "ps1")
-    _close(writer, bool(headers) and not has_crashed)
-
-
-def _close(writer: recordio.Writer, is_whole: bool) -> None:
-    if is_whole:
+def _close(writer: recordio.Writer, headers: list[Header], error: BaseException | None) -> None:
+    if headers and error is None:
         writer.write(_END)
         writer.close()
     else:
@@ -102,12 +96,12 @@ class KnowledgeFile:
     def names(self) -> list[str]:
         return list(self._header.description)
 
-    def header(self, left: Any = None) -> Header:
+    def header(self) -> Header:
         return self._header
 
-    def begin(self, left: Any) -> tuple[Iterator[Rows], Callable[[], None]]:
+    def begin(self, left: Any) -> Stream:
         rows = self._own_rows() if self._is_ours else self._pickled_rows()
-        return rows, rows.close
+        return Stream(self.header, rows, rows.close)
 
     def _own_header(self) -> Header:
         record = next(recordio.read_records(self._path))

@@ -1,8 +1,8 @@
 """Rows of knowledge, their description, and the record that both ports and files carry."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -59,6 +59,14 @@ class Rows:
 
     def __len__(self) -> int:
         return len(self.digests)
+
+
+class Stream(NamedTuple):
+    """One pass of one teacher."""
+
+    header: Callable[[], Header]
+    rows: Iterator[Rows]
+    leave: Callable[[], None]
 
 
 def values_of(column: Any) -> Any:

@@ -9,7 +9,7 @@ import xxhash
 
 import raydata_feed as rf
 from raydata_feed.arguments import field_names, require_fields
-from raydata_feed.compat.fluid import CPUPlace, Variable, tensor_of
+from raydata_feed.compat.fluid import CPUPlace, Variable, default_main_program, tensor_of
 from raydata_feed.compat.pantheon._knowledge import (
     Header,
     Rows,
@@ -42,7 +42,11 @@ class Lesson:
                 "feed_list must be a list, and schema a dict, of variables or names"
             )
         names = field_names("feed_list", list(map(_name, feed_list)))
-        self._inputs = dict(zip(names, feed_list, strict=True))
+        declared = default_main_program().variables
+        self._inputs = {
+            name: declared.get(name, name) if isinstance(given, str) else given
+            for name, given in zip(names, feed_list, strict=True)
+        }
         self._schema, self.names = schema, list(field_names("schema", list(schema)))
         self._sources = field_names("schema's values", set(map(_name, schema.values())))
         self._batches, self._use_fp16 = _batches_of(reader_config, list(names)), use_fp16

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 
 import raydata_feed as rf
 from raydata_feed.compat.pantheon import _post
-from raydata_feed.compat.pantheon._knowledge import Header, Rows, decode
+from raydata_feed.compat.pantheon._knowledge import Header, Rows, Stream, decode
 from raydata_feed.compat.pantheon._messages import pack, unpack
 from raydata_feed.errors import FeedTimeoutError
 from raydata_feed.wire.client import Client, tcp_address
@@ -91,30 +91,32 @@ class Line:
         raise rf.TeacherError("the pass was left")
 
     def names(self) -> list[str]:
-        return list(self._header.description if self._header else self.call("names"))
+        return list(self.call("names"))
 
-    def header(self, left: threading.Event | None = None) -> Header:
-        if self._header is None:
-            told = self.call("header", left=left)
+    def header(self, number: int = 0, left: threading.Event | None = None) -> Header:
+        """Of that pass, since a teacher may run one service after another; or else the latest."""
+        if number or self._header is None or not self._gone:
+            told = self.call("header", number, left)
             self._header = Header.parse(told["description"], told["inputs"], self.name)
         return self._header
 
-    def begin(self, left: threading.Event) -> tuple[Iterator[Rows], Callable[[], None]]:
-        """The rows of a new pass, and what tells the teacher that no more are wanted."""
+    def begin(self, left: threading.Event) -> Stream:
         number = self.call("begin")
-        return self._rows(number, left), partial(self._leave, number)
+        header = cache(partial(self.header, number, left))
+        return Stream(header, self._rows(number, header, left), partial(self._leave, number))
 
     def _leave(self, number: int) -> None:
         with suppress(rf.FeedError):
             self.call("leave", number)
 
-    def _rows(self, number: int, left: threading.Event) -> Iterator[Rows]:
-        header = self.header(left)
+    def _rows(
+        self, number: int, header: Callable[[], Header], left: threading.Event
+    ) -> Iterator[Rows]:
         while True:
             for record in self.call("take", number, left):
                 if record is None:
                     return
-                yield decode(record, header, f"a batch from {self.name}")
+                yield decode(record, header(), f"a batch from {self.name}")
 
     def _client(self, seconds: float) -> Client:
         return Client(self._address, seconds + 2 * _post.POLL_SECONDS)

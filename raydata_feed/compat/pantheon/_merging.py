@@ -17,6 +17,7 @@ from raydata_feed.compat.pantheon._knowledge import (
     values_of,
 )
 
+_OPEN = "A padded width needs a variable with None there, in each schema"
 _MOST_STRAYS = 2**17
 """Among n shuffled rows, two streams meet the same ones after about the square root of n."""
 
@@ -52,7 +53,7 @@ def _merged_entry(name: str, entries: dict[str, dict[str, Any]], rule: Any) -> d
         if one != two:
             raise rf.SchemaError(
                 f"{name!r} cannot be merged: it is {entry} from {teacher}, and {theirs} from "
-                f"{other}. A padded width needs a variable with None there, in each schema"
+                f"{other}. {_OPEN}"
             )
     dtype = np.result_type(*(e["dtype"] for e in entries.values()))
     if others and dtype.kind == "f":
@@ -100,6 +101,10 @@ def _combined(
     levels = levels_of(columns[0])
     if not all(all(map(np.array_equal, levels, levels_of(column))) for column in columns):
         raise rf.SchemaError(f"{name!r} cannot be merged, since its sequences differ in length")
+    shapes = [values_of(column).shape for column in columns]
+    for size, *found in zip(entry["shape"], *shapes, strict=False):
+        if size != -1 and len(set(found)) > 1:
+            raise rf.SchemaError(f"{name!r} cannot be merged: its shapes are {shapes}. {_OPEN}")
     wide = np.float64 if entry["dtype"].startswith("float") else entry["dtype"]
     total = np.sum(_padded(name, list(map(values_of, columns))), axis=0, dtype=wide)
     total = total / len(columns) if rules[name] == "mean" else total

@@ -27,7 +27,9 @@ DONE, AGAIN, BUSY, REFUSED, ENDED = "done", "again", "busy", "refused", "ended"
 
 _DEAD_SECONDS = 30.0
 _GRACE_SECONDS = 3.0
-"""For the student to learn that the teacher ends, and for the teacher to start another service."""
+"""For the student to learn that the teacher ends."""
+_IDLE_SECONDS = 30.0
+"""For the teacher to start another service, once a student asks for a pass too many."""
 _MOST_MESSAGES = 100
 _MOST_REPLY_BYTES = 16 * 2**20
 _Reply = tuple[str, Any]
@@ -97,13 +99,16 @@ class Post:
                 self._require_student()
             _log.warning("The student of %s died, which ends its pass.", self.address)
 
-    def rest(self, failure: str = "") -> None:
+    def rest(self, error: BaseException | None = None) -> None:
+        failure = "" if error is None else f"failed with {type(error).__name__}: {error}"[:2000]
         with self._changed:
             self._idle_since, self._failure = time.monotonic(), failure
             self._changed.notify_all()
 
-    def close(self) -> None:
-        """The student first gets the messages that wait, and word that no more will come."""
+    def close(self, error: BaseException | None) -> None:
+        """The student first gets the messages that wait, or the error; and then word of the end."""
+        if error is not None:
+            self.rest(error)
         try:
             with self._changed:
                 self._wait(lambda: not self._outbox or self._failure, "took the last messages")
@@ -198,7 +203,7 @@ class Post:
                 return DONE, self._outbox.popleft()
             case "names" if self._names is not None:
                 return DONE, self._names
-            case "header" if self._header is not None:
+            case "header" if self._header is not None and self._served >= argument:
                 return DONE, vars(self._header)
             case "begin":
                 self._open_pass = self._asked = self._asked + 1
@@ -213,7 +218,7 @@ class Post:
                 return DONE, self._taken()
             case "names" | "header" | "take" if self._failure:
                 return REFUSED, self._failure
-            case "take" if time.monotonic() > self._idle_since + _GRACE_SECONDS:
+            case "header" if time.monotonic() > self._idle_since + _IDLE_SECONDS:
                 return REFUSED, "has served all its passes; raise its times="
         return AGAIN, None
 

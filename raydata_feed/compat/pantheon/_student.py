@@ -87,6 +87,8 @@ class Student:
     def send(self, data: Any, teacher_ids: Iterable[int] | None = None) -> None:
         """Plain data and arrays, to these teachers or to all. It waits while 100 messages do."""
         self._require_started("send")
+        if not isinstance(teacher_ids, Iterable | None):
+            raise ArgumentTypeError(f"teacher_ids must be a list, such as [{teacher_ids!r}]")
         ids, message = (
             range(len(self._teachers)) if teacher_ids is None else teacher_ids,
             pack(data),
@@ -150,11 +152,11 @@ def _begin_pass(teachers: list[_Source], merge: Callable[..., Iterator[Any]]) ->
 
     def batches() -> Iterator[Any]:
         try:
-            headers = {teacher.name: teacher.header(left) for teacher in teachers}
-            yield from merge({name: rows for name, (rows, _) in begun.items()}, headers)
+            headers = {name: stream.header() for name, stream in begun.items()}
+            yield from merge({name: stream.rows for name, stream in begun.items()}, headers)
         finally:
-            for _, leave in begun.values():
-                leave()
+            for stream in begun.values():
+                stream.leave()
 
     return ReadAhead(batches, _BATCHES_AHEAD, left)
 

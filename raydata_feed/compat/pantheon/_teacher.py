@@ -1,6 +1,5 @@
 """Pantheon's `Teacher`."""
 
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, Self
@@ -9,6 +8,7 @@ from warnings import warn
 import raydata_feed as rf
 from raydata_feed.arguments import seconds, whole_number
 from raydata_feed.compat.fluid import Variable
+from raydata_feed.compat.pantheon._ending import at_end
 from raydata_feed.compat.pantheon._files import KnowledgeWriter
 from raydata_feed.compat.pantheon._knowledge import Header, Rows, as_column, describe, encode
 from raydata_feed.compat.pantheon._lesson import Lesson
@@ -47,13 +47,13 @@ class Teacher:
             port, timeout = whole_number("out_port", port, bits=16), seconds("timeout", timeout)
             self._post = Post(host, port, timeout)
             self.address = self._post.address
-            self._close_post = weakref.finalize(self, self._post.close)
+            self._close_post = at_end(self, self._post.close)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
-        if error is not None:
+        if error is not None and not (isinstance(error, SystemExit) and not error.code):
             self._fail(error)
         self.close()
 
@@ -71,8 +71,8 @@ class Teacher:
         """Finish the file, or hand over the last messages and hang up, as at the program's end."""
         if self._file is not None:
             self._file.close()
-        if self._post is not None:
-            self._close_post()
+        if self._post is not None and self._close_post.detach():
+            self._post.close(None)
 
     def send(self, data: Any) -> None:
         """Plain data and arrays. It waits while 100 messages do."""
@@ -135,9 +135,9 @@ class Teacher:
 
     def _fail(self, error: BaseException) -> None:
         if self._file is not None:
-            self._file.close(is_whole=False)
+            self._file.close(error)
         if self._post is not None:
-            self._post.rest(f"failed with {type(error).__name__}: {error}"[:2000])
+            self._post.rest(error)
 
     def _require_started(self, call: str) -> None:
         if not self._is_started:

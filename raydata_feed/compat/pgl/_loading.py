@@ -25,20 +25,22 @@ class GraphDataloader:
     """
 
     _loader: rf.Loader | None = None
+    """The workers' between two epochs, and the settings that it was made for."""
+    _settings: object = None
     _epoch = 0
 
     def __init__(
         self,
         dataset: Any,
         batch_size: int,
-        seed: int = 0,
+        seed: int | None = 0,
         num_workers: int = 1,
         buf_size: int = 1000,
         shuffle: bool = True,
     ) -> None:
         self.dataset, self.shuffle = dataset, shuffle
         self.batch_size = whole_number("batch_size", batch_size, 1)
-        self.seed = whole_number("seed", seed, bits=64)
+        self.seed = whole_number("seed", seed or 0, bits=64)
         self.num_workers = whole_number("num_workers", num_workers)
         self.buf_size = whole_number("buf_size", buf_size, 1)
 
@@ -49,25 +51,34 @@ class GraphDataloader:
         return graphs, labels.reshape(len(labels), -1)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._loader is None:
-            feed = _numbers(self.dataset, self.batch_size, self.seed if self.shuffle else None)
-            self._loader = feed.loader(
-                self.num_workers if self.num_workers > 1 else 0,
-                rank=0,
-                world_size=1,
-                # A copy, or the loader would hold its owner, and neither would ever be freed.
-                collate=partial(_collate, copy.copy(self)),
-                prefetch_steps=self.buf_size,
-                reader_cpus=0,
-            )
-        self._loader.set_epoch(self._epoch)
-        self._epoch = following = self._epoch + 1
+        sizes = len(self.dataset), self.batch_size, self.num_workers, self.buf_size
+        settings = id(self.dataset), self.seed, self.shuffle, sizes
+        if settings != self._settings:
+            self.close()
+        # Taken out, so that a loop inside this one gets a loader of its own.
+        loader, self._loader = self._new_loader() if self._loader is None else self._loader, None
+        loader.set_epoch(self._epoch)
+        self._epoch += 1
         try:
-            yield from self._loader
+            yield from loader
         except BaseException:  # An error, or a loop that was left early.
-            if self._epoch == following:
-                self.close()
+            loader.close()
             raise
+        if self.num_workers > 1:
+            self._loader, self._settings = loader, settings
+
+    def _new_loader(self) -> rf.Loader:
+        is_remote = self.num_workers > 1
+        feed = _numbers(self.dataset, self.batch_size, self.seed if self.shuffle else None)
+        return feed.loader(
+            self.num_workers * is_remote,
+            rank=0,
+            world_size=1,
+            # A loader that is kept must not hold its owner, or neither would be freed.
+            collate=partial(_collate, copy.copy(self) if is_remote else self),
+            prefetch_steps=self.buf_size,
+            reader_cpus=0,
+        )
 
     def __len__(self) -> int:
         """The number of examples, not of batches."""

@@ -108,7 +108,7 @@ class Provider:
         slots = _slots(types, settings.input_order)
         samples = Samples(self._generator, settings, slots, isinstance(types, Mapping))
         schema = {name: field_type(slot) for name, slot in slots.items()}
-        rows = rf.from_generator(samples, files, schema=schema)
+        rows = rf.from_generator(samples, files, list(slots), schema=schema)
         if settings.cache not in list(CacheType):
             raise rf.ArgumentError(f"cache must be a CacheType, not {settings.cache!r}")
         if _shuffles(settings.should_shuffle if shuffle is None else shuffle, is_train):

@@ -1,6 +1,6 @@
 """What a provider yields, as the samples of a feed; and `check`."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, ValuesView
 from numbers import Integral, Real
 from typing import Any
 
@@ -70,8 +70,8 @@ def _depth(slot: InputType) -> int:
 
 
 def _listed(value: Any, depth: int) -> Any:
-    """`map` and `zip` gave lists in Python 2, and the original took any iterator."""
-    if hasattr(value, "__next__"):
+    """`map`, `zip` and `keys` gave lists in Python 2, and the original took any iterator."""
+    if type(value) is not list and isinstance(value, Iterator | KeysView | ValuesView | ItemsView):
         value = list(value)
     if depth > 1 and isinstance(value, list | tuple):
         return [_listed(item, depth - 1) for item in value]
