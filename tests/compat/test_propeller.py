@@ -164,7 +164,10 @@ def test_listen_blocks_until_ctrl_c_ends_its_workers(monkeypatch, tmp_path, addr
 
     server, answers = InferenceServer(load, n_devices=2), []
     threading.Thread(target=use_and_interrupt, daemon=True).start()
+    # A job in a shell's background starts with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     server.listen("0")
+    signal.signal(signal.SIGINT, before)
     workers = list(map(int, os.listdir(tmp_path)))
     assert InferenceBaseClient(address)(np.array([5])) == [8]
     assert answers == [5] and len(workers) == 2

@@ -12,7 +12,7 @@ from tests.files import GOLDEN, write_fluid, write_mxnet
 NOTES = {
     path.stem: json.loads(path.read_text()) | {"folder": path.parent}
     for path in sorted(GOLDEN.glob("*/*.json"))
-    if path.parent.name != "propeller"
+    if path.parent.name in ("mxnet", "paddle")
 }
 
 
