@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -30,6 +31,22 @@ def private_ray(tmp_path_factory):
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("RAY_ADDRESS", "local")
         yield
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection walks all of torch.
+
+
+@pytest.fixture
+def same_cluster():
+    """An environment in which a script uses this process's embedded cluster, which is quicker."""
+    import ray
+
+    from raydata_feed.runtime.session import connect
+
+    connect()
+    address = ray.get_runtime_context().gcs_address
+    return os.environ | {"RAY_ADDRESS": address, "RAYDATA_FEED_EMBEDDED": "1"}
 
 
 @pytest.fixture

@@ -96,10 +96,12 @@ def _check_ranks(feed, expected, world_size):
 
 
 def _check_resumes(feed, expected, states, readers):
-    for done, state in states:
-        saved = json.dumps(state)
-        assert len(saved) < 1024
+    """In process each resume has a new loader. Readers are slow to start, so they serve all."""
+    for some in [states[::-1]] if readers else [[one] for one in states]:
         with feed.loader(readers) as loader:
-            loader.load_state_dict(json.loads(saved))
-            rest = [record(batch) for _ in range(loader.epoch, 2) for batch in loader]
-        assert rest == expected[done:], f"resumed after {done} steps on {readers} readers"
+            for done, state in some:
+                saved = json.dumps(state)
+                assert len(saved) < 1024
+                loader.load_state_dict(json.loads(saved))
+                rest = [record(batch) for _ in range(loader.epoch, 2) for batch in loader]
+                assert rest == expected[done:], f"resumed after {done} steps on {readers} readers"

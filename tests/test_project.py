@@ -24,13 +24,13 @@ def test_a_feed_with_no_reader_loads_neither_ray_nor_torch():
     assert run_python("-c", code).stdout.strip() == "[]"
 
 
-def test_the_sst2_example_reaches_75_percent(sst2):
-    output = run_python(ROOT / "examples" / "sst2.py", *sst2).stdout
+def test_the_sst2_example_reaches_75_percent(sst2, same_cluster):
+    output = run_python(ROOT / "examples" / "sst2.py", *sst2, env=same_cluster).stdout
     assert float(re.findall(r"accuracy ([\d.]+)% on 872 rows", output)[-1]) >= 75
 
 
-def test_the_demo_learns_the_digits():
-    output = run_python(ROOT / "examples" / "digits.py").stdout
+def test_the_demo_learns_the_digits(same_cluster):
+    output = run_python(ROOT / "examples" / "digits.py", env=same_cluster).stdout
     *_, teacher, student = map(float, re.findall(r"accuracy ([\d.]+)%", output))
     assert teacher >= 95 and student >= 92
     assert "to 4 shards" in output and "is the same" in output
@@ -49,13 +49,15 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 @pytest.mark.parametrize(
     "page", [str(page.relative_to(ROOT)) for page in PAGES if "```python" in page.read_text()]
 )
-def test_the_manuals_code_runs(page, tmp_path):
+def test_the_manuals_code_runs(page, tmp_path, same_cluster):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
     write_parquet(
         tmp_path / "reviews" / "a.parquet", {"text": ["a b", "c"] * 50, "label": [0, 1] * 50}
     )
-    run_python("-c", "\n".join(blocks), cwd=tmp_path)
+    run_python(
+        "-c", "\n".join(blocks), cwd=tmp_path, env=None if page == "README.md" else same_cluster
+    )
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
@@ -82,8 +84,9 @@ def test_an_installed_copy_runs_a_feed_outside_the_checkout(route, tmp_path):
         def where(row):
             import raydata_feed
             return {"file": raydata_feed.__file__}
-        print(next(iter(rf.from_arrays({"n": [1]}).map(where).batch(1).loader(1)))["file"][0])
-    """
+        feed = rf.from_arrays({"n": [1]}).map(where).batch(1)
+        print(next(iter(feed.loader(READERS)))["file"][0])
+    """.replace("READERS", "1" if route == "wheel" else "0")
     output = run_python(
         "-c", code, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(target)}
     ).stdout

@@ -21,14 +21,6 @@ def as_pyg(graph, n):
     return Data(edge_index=torch.tensor(graph.edges.T), y=torch.tensor([n]), **features)
 
 
-def count_edges():
-    def score(batch):
-        graphs = batch["graph"]
-        return {"degrees": rf.Ragged(graphs.in_degree(), graphs.node_offsets), "copy": graphs}
-
-    return score
-
-
 @pytest.mark.parametrize("framework", ["numpy", "torch"])
 def test_a_joined_graph(framework):
     graphs = [
@@ -129,6 +121,14 @@ def test_the_attributes_of_a_data_become_features_and_fields():
 
 
 def test_graphs_survive_every_step_with_the_promises(tmp_path):
+    # These travel by value, so that no actor imports this module, and PyG with it.
+    def count_edges():
+        def score(batch):
+            graphs = batch["graph"]
+            return {"degrees": rf.Ragged(graphs.in_degree(), graphs.node_offsets), "copy": graphs}
+
+        return score
+
     def drop_edges(row, rng):
         graph = row["graph"]
         keep = rng.random(graph.num_edges) < 0.8

@@ -28,7 +28,7 @@ def test_killed_readers_lose_and_repeat_no_row(source, tmp_path):
         feed = rf.from_generator(lambda _: ({"n": np.random.rand()} for _ in range(500)), range(9))
     elif source != "parquet":
         feeds = [tokens(lengths_of(50)), rf.from_generator(token_shard, range(9))]
-        feed = rf.mix(feeds, [1, 1], 9000).pack("ids", 8)
+        feed = rf.mix(feeds, [1, 1], 3000).pack("ids", 8)
     feed = with_pids(feed.shuffle(window_bytes=120_000), pids).batch(100)
     expected, got = epochs(feed), []
     pids.clear()

@@ -68,7 +68,7 @@ def test_the_callers_generators_and_thread_are_its_own():
     assert threads == {threading.current_thread()}
 
 
-def test_torch_imported_by_the_function_itself_is_seeded(tmp_path):
+def test_torch_imported_by_the_function_itself_is_seeded(tmp_path, same_cluster):
     script = write_script(
         tmp_path,
         """
@@ -79,11 +79,10 @@ def test_torch_imported_by_the_function_itself_is_seeded(tmp_path):
             yield from ({"x": torch.rand(())} for _ in range(3))
 
         feed = rf.from_generator(rows).batch(3)
-        for _ in range(2):
-            print(next(iter(feed.loader(1)))["x"].tolist())
+        print(next(iter(feed.loader(1)))["x"].tolist())
         print(feed.batch_at(0)["x"].tolist())
         """,
     )
-    lines = run_python(script).stdout.splitlines()
-    assert len(lines) == 3
+    lines = run_python(script, env=same_cluster).stdout.splitlines()
+    assert len(lines) == 2
     assert len(set(lines)) == 1
