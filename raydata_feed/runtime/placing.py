@@ -13,7 +13,8 @@ from raydata_feed.errors import ResourceError
 from raydata_feed.runtime.staffing import Needs
 
 _WAIT_SECONDS = 4.0
-"""What an actor that was just stopped held takes a moment to come back."""
+_RETURN_SECONDS = 20.0
+"""What stopped actors held takes seconds to come back, and more on a busy machine."""
 _SCALING_SECONDS = 30.0
 """An autoscaler looks at the demand every 5 seconds."""
 _START_SECONDS = 120.0
@@ -89,11 +90,12 @@ def shortfall(count: int, actors: str, needs: Needs) -> str | None:
 
 def require(count: int, actors: str, needs: Needs, advice: str) -> str | None:
     """Raises if they do not fit. Under an autoscaler, it returns the shortfall instead."""
-    deadline = time.monotonic() + _WAIT_SECONDS
+    began = time.monotonic()
     while (needs.held or needs.labels) and (short := shortfall(count, actors, needs)):
         if _nodes_to_come() is not None:
             return short
-        if time.monotonic() > deadline:
+        could_fit = sum(room(needs, node.total) for node in nodes_for(needs)) >= count
+        if time.monotonic() > began + (_RETURN_SECONDS if could_fit else _WAIT_SECONDS):
             raise ResourceError(f"{short}. {advice}")
         time.sleep(0.1)
     return None

@@ -173,6 +173,8 @@ def test_on_the_programs_own_cluster(tmp_path):
         ray.get(trainer.ready())
         while ray.available_resources().get("CPU"):
             pass
+        from raydata_feed.runtime import placing
+        placing._RETURN_SECONDS = 0.5
         with pytest.raises(rf.ResourceError, match=r"need 2 CPU.* 0 of its 2 free.*reader_cpus=0"):
             list(feed.loader(2))
         loader = feed.loader(2, reader_cpus=0)

@@ -61,10 +61,14 @@ PLACING = """
     feed = rows.batch(10)
     with feed.loader(2, reader_resources={"disk": 0.5}) as loader:
         assert roles(loader, "reader", {"reader"}) == {"reader"}
-        placing._WAIT_SECONDS = 0.5
+        while ray.available_resources().get("disk"):
+            time.sleep(0.1)
+        placing._WAIT_SECONDS = placing._RETURN_SECONDS = 0.5
         with pytest.raises(rf.ResourceError, match="short"):
             loader.resize(3)
         assert loader.stats()["readers"] == 2 and next(iter(loader)).num_rows == 10
+    while [ray.available_resources().get(name) for name in ("CPU", "GPU")] != [4, 2]:
+        time.sleep(0.1)
     with pytest.raises(rf.ResourceError, match=r"'role': 'writer'.*the cluster has none"):
         feed.serve("feed", 2, reader_labels={"role": "writer"})
     with pytest.raises(rf.ResourceError, match=r"need 3 CPU on nodes .*'reader'.*: 1 CPU short"):
