@@ -10,6 +10,7 @@ from functools import reduce
 from typing import Any
 
 import raydata_feed as rf
+from raydata_feed.wire import MOST_REQUEST_BYTES
 
 _SETTINGS = (
     "inputs",
@@ -31,7 +32,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="0.0.0.0 lets in anyone who can reach this machine")
     add("--text", type=_names, default=(), metavar="A,B", help="the inputs that are text")
     add(
-        "--max-request-bytes", type=int, default=256 * 2**20, metavar="N", help="by default 256 MiB"
+        "--max-request-bytes",
+        type=int,
+        default=MOST_REQUEST_BYTES,
+        metavar="N",
+        help="by default 256 MiB",
     )
     add = parser.add_argument_group("for a load function, as in rf.Teacher").add_argument
     add("--inputs", type=_names, metavar="A,B", help="the slots' names; by default slot0,slot1,...")

@@ -20,7 +20,7 @@ from raydata_feed.columns.output import Stamp, batch_cutter
 from raydata_feed.columns.samples import detached
 from raydata_feed.columns.types import Array, Schema
 from raydata_feed.engine.consulting import Consulting
-from raydata_feed.engine.context import Context
+from raydata_feed.engine.context import SOURCE, Context
 from raydata_feed.errors import FeedError, ReaderError, SchemaError
 from raydata_feed.plan.keys import keys_of
 from raydata_feed.steps.draws import Seed
@@ -195,6 +195,8 @@ def typed_block(
 
 
 def schema_in(slot: int, maker: str, context: Context) -> Schema:
+    if slot == SOURCE and context.source.schema:
+        return context.source.schema
     if not (schema := context.facts.schemas[slot]):
         raise SchemaError(
             f"{maker} made no row when its types were probed; declare them with schema="

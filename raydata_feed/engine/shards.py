@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raydata_feed.columns.block import Block, join
-from raydata_feed.columns.fit import fit_columns, fit_samples
+from raydata_feed.columns.fit import fit_columns
 from raydata_feed.columns.samples import size_of
 from raydata_feed.engine.context import SOURCE, Context
 from raydata_feed.engine.operations import blame, row_namer, schema_in, typed_block
@@ -133,14 +133,11 @@ def chunk_block(chunk: Chunk, loose: bool, context: Context) -> Block:
         ids = chunk.first_id + np.arange(len(chunk.items))
         if loose:
             return Block.loose(chunk.items, ids, str(source))
-        if source.schema and chunk.items:
-            name_row = row_namer(ids, str(source), context)
-            return Block(fit_samples(chunk.items, source.schema, source.declared, name_row), ids)
         return typed_block(chunk.items, ids, SOURCE, source.declared, str(source), context)
     blocks, first_id = [], chunk.first_id
     for item in chunk.items:
         ids = first_id + np.arange(len(next(iter(item.values()))))
-        schema = source.schema or schema_in(SOURCE, str(source), context)
+        schema = schema_in(SOURCE, str(source), context)
         name_row = row_namer(ids, str(source), context)
         blocks.append(Block(fit_columns(item, schema, source.declared, name_row), ids))
         first_id += len(ids)

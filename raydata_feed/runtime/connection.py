@@ -29,7 +29,6 @@ from raydata_feed.runtime.session import Session, connect, find_served, said
 LEASE_SECONDS = 30.0
 """How long a loader and a service may be silent before the other takes them for dead."""
 _SERVED, _SHARED = "raydata_feed.feeds", "raydata_feed.jobs"
-_MOST_WAITING = 100_000
 _TICK_SECONDS = 0.5
 _MOST_TRIES = 3
 _BEATS = 6
@@ -241,5 +240,5 @@ class Connection(Supplier):
 
 def _start(**options: Any) -> Any:
     return _ServiceActor.options(
-        max_concurrency=_MOST_WAITING, **placing.beside_caller(), **options
+        max_concurrency=placing.MOST_WAITING, **placing.beside_caller(), **options
     )

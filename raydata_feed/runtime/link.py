@@ -17,7 +17,7 @@ from raydata_feed.engine.tasks import Errand, Summary
 from raydata_feed.errors import ArgumentError, TeacherError
 from raydata_feed.pickling import CarriedError
 from raydata_feed.runtime.desk import Desk
-from raydata_feed.runtime.placing import beside_caller
+from raydata_feed.runtime.placing import MOST_WAITING, beside_caller
 from raydata_feed.runtime.session import Session, connect, find_served, said
 from raydata_feed.runtime.staffing import Staffing
 from raydata_feed.shipping import Shipment
@@ -25,8 +25,6 @@ from raydata_feed.shipping import Shipment
 _NAMESPACE = "raydata_feed.teachers"
 _INLINE_BYTES = 2**16
 """A smaller question travels with its call, which is quicker than the object store."""
-_MOST_WAITING = 100_000
-"""Calls of the desk that may be under way. A replica's beat must never queue behind them."""
 
 _DeskActor: Any = ray.remote(Desk)
 
@@ -41,7 +39,7 @@ class Link:
     @classmethod
     def start(cls, staffing: Staffing, shipment: Shipment) -> "Link":
         session = connect()
-        options = _DeskActor.options(max_concurrency=_MOST_WAITING, **beside_caller())
+        options = _DeskActor.options(max_concurrency=MOST_WAITING, **beside_caller())
         return cls(options.remote(staffing, [ray.put(shipment)]), staffing.name, session)
 
     def __reduce__(self) -> tuple[Any, ...]:

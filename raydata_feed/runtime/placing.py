@@ -12,6 +12,8 @@ from ray._private.state import available_resources_per_node
 from raydata_feed.errors import ResourceError
 from raydata_feed.runtime.staffing import Needs
 
+MOST_WAITING = 100_000
+"""Calls of a desk or a service that may be under way. A beat must never queue behind them."""
 _WAIT_SECONDS = 4.0
 _RETURN_SECONDS = 20.0
 """What stopped actors held takes seconds to come back, and more on a busy machine."""

@@ -18,6 +18,7 @@ from raydata_feed.runtime.staffing import Needs, Staffing
 from raydata_feed.teachers.service import ConnectedService, OwnService, Release, TeacherService
 from raydata_feed.teachers.spec import Spec
 from raydata_feed.usercode import UserCode
+from raydata_feed.wire import MOST_REQUEST_BYTES
 
 Names = str | Iterable[str]
 Outputs = Names | Mapping[str, Any]
@@ -210,7 +211,7 @@ class Teacher:
         host: str = "127.0.0.1",
         *,
         text: Names = (),
-        max_request_bytes: int = 256 * 2**20,
+        max_request_bytes: int = MOST_REQUEST_BYTES,
     ) -> Serving:
         """Answer Propeller's clients. Returns once the model has loaded.
 

@@ -16,7 +16,6 @@ from raydata_feed.wire.replies import FAILED
 
 Handler = Callable[[list[Array]], Sequence[Array]]
 
-MOST_REQUEST_BYTES = 256 * 2**20
 _AT_ONCE = 32
 """Further requests wait in their connections."""
 _log = logging.getLogger("raydata_feed")

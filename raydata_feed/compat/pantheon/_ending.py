@@ -10,6 +10,11 @@ from typing import Any
 End = Callable[[BaseException | None], None]
 
 
+def failure_of(error: BaseException | None) -> BaseException | None:
+    """`sys.exit(0)` is none."""
+    return None if isinstance(error, SystemExit) and not error.code else error
+
+
 def at_end(owner: object, end: End) -> "weakref.finalize[Any, Any]":
     """Calls `end` once, when `owner` is dropped or the process ends, with what has crashed it."""
 
@@ -20,8 +25,7 @@ def at_end(owner: object, end: End) -> "weakref.finalize[Any, Any]":
 
     def finish_child() -> None:
         if ending.detach():
-            error = sys.exception()
-            end(None if isinstance(error, SystemExit) and not error.code else error)
+            end(failure_of(sys.exception()))
 
     earlier_error, ending = getattr(sys, "last_value", None), weakref.finalize(owner, finish)
     if multiprocessing.parent_process():  # A forked child runs no atexit hook.

@@ -8,7 +8,7 @@ from warnings import warn
 import raydata_feed as rf
 from raydata_feed.arguments import seconds, whole_number
 from raydata_feed.compat.fluid import Variable
-from raydata_feed.compat.pantheon._ending import at_end
+from raydata_feed.compat.pantheon._ending import at_end, failure_of
 from raydata_feed.compat.pantheon._files import KnowledgeWriter
 from raydata_feed.compat.pantheon._knowledge import Header, Rows, as_column, describe, encode
 from raydata_feed.compat.pantheon._lesson import Lesson
@@ -53,8 +53,8 @@ class Teacher:
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
-        if error is not None and not (isinstance(error, SystemExit) and not error.code):
-            self._fail(error)
+        if (failure := failure_of(error)) is not None:
+            self._fail(failure)
         self.close()
 
     def start(self) -> None:

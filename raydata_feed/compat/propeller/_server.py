@@ -13,7 +13,8 @@ import raydata_feed as rf
 from raydata_feed.arguments import whole_number
 from raydata_feed.errors import ArgumentTypeError
 from raydata_feed.formats.slots import decode_slots, encode_slots
-from raydata_feed.wire.server import MOST_REQUEST_BYTES, Server
+from raydata_feed.wire import MOST_REQUEST_BYTES
+from raydata_feed.wire.server import Server
 
 
 class InferenceServer:
