@@ -34,6 +34,7 @@ MOST_SECONDS, MOST_MB = 2, 200
 
 
 class Pretenders:
+    is_remote = True
     size, depth, block_bytes, warning = READERS, 2 * READERS + 2, 16 * 2**20, ""
 
     def __init__(self, wake) -> None:

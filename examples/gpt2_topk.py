@@ -51,7 +51,7 @@ def main() -> None:
                 optimizer.step()
                 losses.append(loss.item())
             print(f"epoch {epoch}: KL {sum(losses) / len(losses):.2f} for each token")
-        stats = loader.stats()
+        stats = loader.stats(show=False)
     print(
         f"{stats['scored_rows']} rows were scored, and {stats['cached_rows']} came from the cache"
     )

@@ -14,6 +14,7 @@ from raydata_feed.engine.chunks import check_shuffle, position_of
 from raydata_feed.engine.compiler import compile_recipe
 from raydata_feed.engine.composed import Composed
 from raydata_feed.engine.context import Facts, Memory
+from raydata_feed.engine.describing import Description
 from raydata_feed.engine.hosts import InlineHost
 from raydata_feed.engine.mixing import Mixed
 from raydata_feed.engine.packing import Packed
@@ -59,6 +60,16 @@ class Feed:
     def __repr__(self) -> str:
         rows = "" if self.num_rows is None else f", {self.num_rows:,} rows"
         return f"<Feed {self._recipe}{rows}>"
+
+    def __str__(self) -> str:
+        """Its steps and fields. Functions see the first rows for that, but no teacher is loaded."""
+        return self._description().text()
+
+    def _repr_html_(self) -> str:
+        return self._description().html()
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
 
     def __iter__(self) -> NoReturn:
         raise ArgumentTypeError(
@@ -300,7 +311,7 @@ class Feed:
         host = InlineHost(compile_recipe(recipe))
         host.scheduler.common.facts = self._probed()
         try:
-            for batch, _, _ in Reading(lambda: host, Share()).epoch(start, False, step):
+            for batch, *_ in Reading(lambda: host, Share()).epoch(start, False, step):
                 return batch  # type: ignore[no-any-return]
         finally:
             host.close()
@@ -358,6 +369,9 @@ class Feed:
         workers = Crew.of("worker", num_workers, worker_cpus, worker_resources, worker_labels)
         recipe = self._unbatched("write_parquet")
         return write_parquet(recipe, path, filesystem, overwrite, workers, progress)
+
+    def _description(self) -> Description:
+        return Description.of(self._recipe, lambda: self.schema, self._facts is not None)
 
     def _probed(self) -> Facts:
         if self._facts is None:

@@ -9,11 +9,12 @@ from raydata_feed.arguments import amount, whole_number
 from raydata_feed.engine.compiler import compile_recipe
 from raydata_feed.engine.recipe import Recipe
 from raydata_feed.errors import ArgumentTypeError
+from raydata_feed.loading.figures import service_figures
 from raydata_feed.loading.loader import Loader
 from raydata_feed.loading.options import Options
 from raydata_feed.loading.ranks import find_rank
-from raydata_feed.loading.reading import figures_of
 from raydata_feed.loading.supply import Supply, budget_for, require_readers, warn_of_shuffle
+from raydata_feed.loading.table import table_of
 from raydata_feed.runtime.offer import Offer
 from raydata_feed.runtime.staffing import Crew
 from raydata_feed.runtime.starting import leases, own_lease, shipped
@@ -68,9 +69,12 @@ class Service:
         """Add or remove readers, also in mid-epoch. No batch changes."""
         self._connection.resize(whole_number("num_workers", num_workers, 1))
 
-    def stats(self) -> dict[str, Any]:
-        """Of all ranks, as `Loader.stats` has them; and `loaders`, which are reading now."""
-        return figures_of(self._connection)
+    def stats(self, *, show: bool = True) -> dict[str, Any]:
+        """The readers' and teachers' part of `Loader.stats`; and `loaders`, which read now."""
+        figures = service_figures(self._connection.report(fresh=True))
+        if show:
+            print(table_of(figures))
+        return figures
 
 
 def connect(
@@ -102,7 +106,7 @@ def connect(
         connection.close()
         raise
     steps = partial(connection.call, "steps")
-    supply = Supply(lambda: connection, card.fingerprint, steps, is_started=True)
+    supply = Supply(name, lambda: connection, card.fingerprint, steps, is_started=True)
     return Loader(supply, rank, card.world_size, options)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 import pickle
 from contextlib import suppress
 from typing import Any
@@ -24,10 +25,22 @@ class UserCode:
     @property
     def name(self) -> str:
         # No module in the name: a script's function is the same one when the script is imported.
+        return str(getattr(self._bare, "__name__", type(self._bare).__name__))
+
+    @property
+    def label(self) -> str:
+        """For `stats()`, where lambdas must be told apart."""
+        if self.name != "<lambda>" or not inspect.isfunction(fn := self._bare):
+            return str(self)
+        file, line = os.path.basename(fn.__code__.co_filename), fn.__code__.co_firstlineno
+        return f"{self.role}(lambda at {file}:{line})"
+
+    @property
+    def _bare(self) -> Any:
         fn = self.fn
         while isinstance(fn, functools.partial):
             fn = fn.func
-        return str(getattr(fn, "__name__", type(fn).__name__))
+        return fn
 
     def captured(self) -> list[Any]:
         """The numbers and strings that it carries, which tell the functions of one line apart."""

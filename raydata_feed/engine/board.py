@@ -2,12 +2,13 @@
 
 import bisect
 import itertools
+import time
 import weakref
-from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from raydata_feed.engine.jobs import READERS, Died, Job, Outcome, Pool, Readers
+from raydata_feed.engine.ledger import Ledger
 from raydata_feed.engine.lingering import Lingering
 from raydata_feed.engine.tasks import Summary
 from raydata_feed.errors import ReaderError
@@ -29,12 +30,7 @@ class Board:
         """The cursors that may be able to go on."""
         self.lingering = Lingering(budget)
         self.pools = {**services, READERS: readers}
-        self.counts: Counter[str] = Counter()
-        self.deaths = 0
-        self.skipped: Counter[int] = Counter()
-        """The rows that `on_error="skip"` dropped, by epoch."""
-        self.first_skip = ""
-        self.warnings: list[str] = []
+        self.ledger = Ledger(readers.is_remote)
         self._numbers = itertools.count()
         self._roots: dict[int, int] = {}
         self._waiting: list[Job] = []
@@ -67,6 +63,7 @@ class Board:
             self.lingering.remove(job)
         if keep:
             self._kept[key] = job
+            self.ledger.count("cached_blocks" if found else "uncached_blocks")
         return job
 
     def withdraw(self, consumer: int) -> None:
@@ -108,21 +105,19 @@ class Board:
             if job.affinity is not None:
                 self._homes[job.affinity] = worker
             self._running.add(job)
+            job.submitted = time.perf_counter()
             pool.submit(worker, job)
 
-    def warn(self, text: str | None) -> None:
-        if text and text not in self.warnings:
-            self.warnings.append(text)
-
-    def activity(self) -> str:
-        return ", and ".join(str(job.task) for job in sorted(self._running, key=_priority)[:3])
+    def running(self) -> list[Job]:
+        """The earliest first. Any thread may ask."""
+        return sorted(self._running.copy(), key=_priority)
 
     def collect(self) -> None:
         for pool in self.pools.values():
             for job, outcome in pool.finished():
                 self._running.discard(job)
                 self._settle(job, outcome)
-        self.warn(self.readers.warning)
+        self.ledger.warn(self.readers.warning)
         for job in [job for job in self._waiting if job.errands]:
             if error := next((errand.error for errand in job.errands if errand.error), None):
                 self._waiting.remove(job)
@@ -130,7 +125,7 @@ class Board:
 
     def _settle(self, job: Job, outcome: Outcome) -> None:
         if isinstance(outcome, Died):
-            self.deaths += 1
+            self.ledger.count("reader_deaths")
             job.deaths += 1
             if job.deaths < MOST_DEATHS:
                 bisect.insort(self._waiting, job, key=_priority)
@@ -139,9 +134,11 @@ class Board:
                 f"a reader died {job.deaths} times in a row while {job.task}; a row there may "
                 f"crash the process or exhaust its memory. Ray said: {outcome.reason}"
             )
-        if isinstance(outcome, Summary) and outcome.errands:
-            self._send_errands(job, outcome)
-            return
+        if isinstance(outcome, Summary):
+            self.ledger.enter(job, outcome)
+            if outcome.errands:
+                self._send_errands(job, outcome)
+                return
         errands, job.done, job.inputs, job.errands = job.errands, True, (), ()
         self.stirred.update(self._roots[n] for n in job.consumers if n in self._roots)
         if not isinstance(outcome, Summary):
@@ -150,17 +147,12 @@ class Board:
         job.summary = outcome
         self.lingering.weigh(job)
         outcome.errand_seconds = sum(errand.summary.seconds for errand in errands)
-        self.counts.update(outcome.counts)
-        self.skipped[job.priority[0]] += outcome.skipped
-        self.first_skip = self.first_skip or outcome.first_skip
-        self.warn(outcome.warning)
         if outcome.ended:
             self._homes.pop(job.affinity, None)
         if job.on_done:
             job.on_done(outcome)
 
     def _send_errands(self, job: Job, summary: Summary) -> None:
-        self.warn(summary.warning)
         asked = Job(job.task, job.priority, handle=job.handle, done=True)
         job.errands = tuple(
             Job(errand, job.priority, (asked,), errand.service, consumers=job.consumers)

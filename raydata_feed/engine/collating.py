@@ -17,6 +17,7 @@ from raydata_feed.pickling import dumps
 from raydata_feed.plan.batches import Layout, Share
 from raydata_feed.shipping import Shipment
 from raydata_feed.steps.draws import Seed
+from raydata_feed.timing import TRANSFER, meter
 from raydata_feed.usercode import UserCode
 
 _COLLATE = -2
@@ -73,7 +74,7 @@ class Collation:
         # Each result is copied at once, since the function may fill the same buffer again.
         keep = partial(dumps, what=f"the result of {code}") if travels else detached
         fn = context.function(code, _COLLATE, self.key)
-        cut_batch = batch_cutter(block, self.framework)
+        cut_batch, label = batch_cutter(block, self.framework), code.label
 
         def work(seed: Seed) -> list[Any]:
             values = []
@@ -81,7 +82,10 @@ class Collation:
                 seed(context.key(_COLLATE, None, stamp.step, ids[stamp.start]))
                 batch = cut_batch(stamp)
                 try:
-                    values.append(keep(fn(batch)))
+                    with meter().timed(label):
+                        made = fn(batch)
+                    with meter().timed(TRANSFER if travels else label):
+                        values.append(keep(made))
                 except Exception as error:
                     blame(error, code, f"step {stamp.step} of epoch {stamp.epoch}")
                     raise

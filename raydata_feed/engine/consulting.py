@@ -14,6 +14,7 @@ from raydata_feed.columns.block import Block
 from raydata_feed.columns.types import Array, Schema
 from raydata_feed.engine.context import Context, Survey
 from raydata_feed.steps.protocol import Step
+from raydata_feed.timing import meter
 
 Answer = Callable[[], list[Block]]
 """Waits for the answer to a question. Its blocks, joined, have a row for each row asked."""
@@ -51,6 +52,10 @@ class Service(Answerer, Protocol):
     """`ask` is for a process that has no link to it, and so no readers."""
 
     key: str
+
+    @property
+    def label(self) -> str:
+        """Its stage in `stats()`."""
 
     def lease(self, warm: bool) -> tuple[Any, Callable[[], None]]:
         """A link to it on Ray, and a function that gives it up. With `warm`, it gets ready now."""
@@ -98,14 +103,31 @@ class Consulting:
     def consult(self, block: Block, places: Array, context: Context) -> tuple[Block, Survey]:
         inquiry, links = self.inquire(block, places, context), context.memory.links
         answers = {
-            service.key: links.get(service.key, service).ask(question)
+            service.key: _asked(links.get(service.key, service), question, service.label)
             for service in self.step.services
             if (question := inquiry.questions.get(service.key))
         }
-        return self.step.conclude(block, inquiry, answers, context)
+        return self.conclude(block, inquiry, answers, context)
+
+    def conclude(
+        self, block: Block, inquiry: Inquiry, answers: Mapping[str, Answer], context: Context
+    ) -> tuple[Block, Survey]:
+        with meter().timed(self.step.label):
+            return self.step.conclude(block, inquiry, answers, context)
 
     def inquire(self, block: Block, places: Array, context: Context) -> Inquiry:
         survey = context.facts.surveys.get(self.slot)
         spans = places // context.span if context.span else np.zeros_like(places)
         known = survey.known if survey else None
-        return self.step.inquire(block, spans, context.key(self.place), known, context)
+        with meter().timed(self.step.label):
+            return self.step.inquire(block, spans, context.key(self.place), known, context)
+
+
+def _asked(answerer: Answerer, question: Question, label: str) -> Answer:
+    def wait() -> list[Block]:
+        with meter().timed(label):
+            return answer()
+
+    with meter().timed(label):
+        answer = answerer.ask(question)
+    return wait

@@ -1,6 +1,6 @@
 """What a task sees of the process that it runs in."""
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,6 +49,8 @@ class Memory:
     instances: dict[Any, Any] = field(default_factory=dict)
     collates: dict[str, UserCode] = field(default_factory=dict)
     draws: dict[Any, Draws] = field(default_factory=dict)
+    row_seconds: dict[int, float] = field(default_factory=dict)
+    """What a row of its latest block took, for each chain of per-row steps."""
     open_shards: OrderedDict[Any, Any] = field(default_factory=OrderedDict)
     first_item: bytes | None = None
     """A digest of what a stream yielded first, to notice one that does not start afresh."""
@@ -69,8 +71,6 @@ class Context:
     skipped: list[str] = field(default_factory=list)
     """A line for each row that `on_error="skip"` dropped."""
     warning: str = ""
-    counts: Counter[str] = field(default_factory=Counter)
-    """Figures for `stats()`."""
     span: int = 0
     """A service's call takes its rows from one such stretch of places; 0 is the whole block."""
 

@@ -31,6 +31,7 @@ class Delivery:
     handle: Any
     batches: Batches
     marks: Marks
+    nbytes: int
 
     def positions(self) -> list[Position]:
         """The position after each of its steps."""
@@ -124,7 +125,7 @@ def _by_weight(cursor: Cursor, upstream: Ahead, batching: Batching) -> Cutter:
             if not (cut := _next_cut(held, batching, key)).rows:
                 break
             if cursor.share.rank % board.ranks == 0:  # Each rank of a service cuts the same rows.
-                board.skipped[epoch] += cut.skipped
+                board.ledger.skipped[epoch] += cut.skipped
             planned.add(held, cut, batching.bucket)
         if planned.runs:
             yield from _assemblies(cursor, pace, planned, step, max(first_made - step, 0))
@@ -188,4 +189,4 @@ def _assembly(
 
 def _delivery(job: Job, marks: Marks) -> Delivery:
     assert isinstance(job.task, Assemble)
-    return Delivery(job.handle, job.task.batches, marks)
+    return Delivery(job.handle, job.task.batches, marks, job.nbytes)

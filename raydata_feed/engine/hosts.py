@@ -1,59 +1,28 @@
 """Where a scheduler runs: on its consumer's thread, or on one of its own."""
 
 import atexit
-import logging
 import queue
 import threading
 import time
-import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import Any, Protocol
 
+from raydata_feed.engine.activity import doing
 from raydata_feed.engine.collating import Collation
 from raydata_feed.engine.compiler import Program
 from raydata_feed.engine.cursor import Cursor
 from raydata_feed.engine.cutting import Delivery
 from raydata_feed.engine.flow import EpochEnd
 from raydata_feed.engine.jobs import InlinePool, Pools
+from raydata_feed.engine.ledger import Report
 from raydata_feed.engine.scheduler import DEFAULT_BUDGET, TO_STEPS, Route, Scheduler
-from raydata_feed.errors import FeedTimeoutError, FeedWarning, ReaderError
+from raydata_feed.errors import FeedTimeoutError, ReaderError
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
 
 _TICK_SECONDS = 0.5
-_log = logging.getLogger("raydata_feed")
-
-
-@dataclass(frozen=True)
-class Report:
-    """What a scheduler has learnt that its consumers want to know."""
-
-    stop: int | None
-    warnings: tuple[str, ...]
-    first_skip: str
-    skipped: dict[int, int]
-    deaths: int
-    counts: dict[str, int]
-
-
-class Notices:
-    """Tells the user once of each warning in the reports, and of the first row that was skipped."""
-
-    def __init__(self, counted: str, stacklevel: int) -> None:
-        """`counted` says where skipped rows are counted, as the end of a sentence."""
-        self._counted, self._stacklevel = counted, stacklevel
-        self._told: set[str] = set()
-
-    def pass_on(self, report: Report) -> None:
-        for text in report.warnings:
-            if text not in self._told:
-                self._told.add(text)
-                warnings.warn(text, FeedWarning, stacklevel=self._stacklevel)
-        if report.first_skip and report.first_skip not in self._told:
-            self._told.add(report.first_skip)
-            _log.warning("%s. Such rows are skipped, and %s.", report.first_skip, self._counted)
+_COUNT_BYTES_SECONDS = 1.0
 
 
 class Supplier(Protocol):
@@ -83,10 +52,11 @@ class Supplier(Protocol):
 
     def resize(self, readers: int) -> None: ...
 
-    def report(self) -> Report: ...
+    def report(self, fresh: bool = False) -> Report:
+        """Unless it is `fresh`, it costs little, and may be as old as the latest block."""
 
-    def figures(self) -> dict[str, int]:
-        """Those that hold now, and cost more to find than a report."""
+    def activity(self) -> str:
+        """What the readers are doing. Any thread may ask, also while the consumer waits."""
 
     def close(self) -> None: ...
 
@@ -98,6 +68,7 @@ class Host(Supplier):
         self.scheduler = scheduler
         self._lock = threading.Condition()
         self._cursors: dict[int, Cursor] = {}
+        self._counted, self._nbytes = 0.0, 0
 
     def open(
         self,
@@ -140,23 +111,29 @@ class Host(Supplier):
     def resize(self, readers: int) -> None:
         self.scheduler.board.readers.resize(readers)
 
-    def report(self) -> Report:
+    def report(self, fresh: bool = False) -> Report:
         with self._lock:
             common, board = self.scheduler.common, self.scheduler.board
-            stop = common.stop if common.program.recipe.limits else None
-            warnings, skipped = tuple(board.warnings), dict(+board.skipped)
+            ledger, now = board.ledger, time.monotonic()
+            if fresh or now > self._counted + _COUNT_BYTES_SECONDS:
+                self._counted, self._nbytes = now, self.scheduler.nbytes
             return Report(
-                stop, warnings, board.first_skip, skipped, board.deaths, dict(board.counts)
+                stop=common.stop if common.program.recipe.limits else None,
+                warnings=tuple(ledger.warnings),
+                first_skip=ledger.first_skip,
+                skipped=dict(+ledger.skipped),
+                counts=dict(ledger.spent.counts),
+                seconds=dict(ledger.spent.seconds),
+                teachers=dict(ledger.teachers),
+                active_seconds=ledger.active_seconds,
+                readers=board.readers.size * board.readers.is_remote,
+                loaders=len(self._cursors),
+                bytes_ahead=self._nbytes,
             )
 
-    def figures(self) -> dict[str, int]:
-        with self._lock:
-            readers = self.scheduler.board.readers.size
-            return {"bytes_ahead": self.scheduler.nbytes, "readers": readers}
-
     def activity(self) -> str:
-        with self._lock:
-            return self.scheduler.board.activity()
+        program, jobs = self.scheduler.common.program, self.scheduler.board.running()
+        return ", and ".join(doing(job, program) for job in jobs[:3]) or "starting"
 
     def close(self) -> None:
         self.scheduler.close()
@@ -170,9 +147,6 @@ class InlineHost(Host):
 
     def __init__(self, program: Program, budget: int = DEFAULT_BUDGET) -> None:
         super().__init__(Scheduler(program, (InlinePool(program), {}), budget))
-
-    def figures(self) -> dict[str, int]:
-        return {**super().figures(), "readers": 0}
 
     def _wait(self, cursor: Cursor, timeout: float | None) -> Delivery | EpochEnd:
         while True:
@@ -277,9 +251,6 @@ class SharedHost(ThreadHost):
         super().leave(consumer)
         self.ask(consumer, 0)
 
-    def figures(self) -> dict[str, int]:
-        return {**super().figures(), "loaders": len(self._cursors)}
-
     def _answer(self) -> None:
         stirred = self.scheduler.board.stirred
         while not self._questions.empty():
@@ -302,7 +273,6 @@ class SharedHost(ThreadHost):
 
 
 def too_late(timeout: float | None, activity: str) -> FeedTimeoutError:
-    doing = activity or "starting"
     return FeedTimeoutError(
-        f"no batch came within timeout={timeout} seconds; the readers are {doing}"
+        f"no batch came within timeout={timeout} seconds; the readers are {activity}"
     )

@@ -34,6 +34,7 @@ class Job:
     errands: tuple["Job", ...] = ()
     """Those of its inputs that were not done when it was put on the board again."""
     deaths: int = 0
+    submitted: float = 0.0
     node: str = ""
     """Where its result lies, once a reader actor has taken it on."""
     handle: Any = None
@@ -89,6 +90,7 @@ class Readers(Pool, Protocol):
     """Workers that each hold the program. Only `fetch` may be called from a consumer's thread."""
 
     size: int
+    is_remote: bool
     block_bytes: int
     """The size of block that costs least for each row."""
     warning: str
@@ -111,6 +113,7 @@ class InlinePool:
     """One worker, on the caller's thread."""
 
     size = depth = 1
+    is_remote = False
     block_bytes = 4 * 2**20
     warning = ""
 

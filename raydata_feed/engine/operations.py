@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, count, pairwise, repeat
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -24,10 +25,12 @@ from raydata_feed.engine.context import SOURCE, Context
 from raydata_feed.errors import FeedError, ReaderError, SchemaError
 from raydata_feed.plan.keys import keys_of
 from raydata_feed.steps.draws import Seed
-from raydata_feed.steps.protocol import GroupStep, RowStep
+from raydata_feed.steps.protocol import GroupStep, RowCall, RowStep
 from raydata_feed.steps.select import Select
+from raydata_feed.timing import Spent, meter
 
 Rows = tuple[Block, Array]
+_CHEAP_SECONDS, _CLOCKED_ONE_IN = 25e-6, 64
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,11 @@ class RowChain:
     """Which of the probe's schemas the columns have."""
 
     def __str__(self) -> str:
-        return str(next((s for _, s in reversed(self.steps) if s.rewrites), self.steps[-1][1]))
+        return str(self._maker)
+
+    @property
+    def _maker(self) -> RowStep:
+        return next((step for _, step in reversed(self.steps) if step.rewrites), self.steps[-1][1])
 
     @property
     def declared(self) -> Declared:
@@ -62,7 +69,8 @@ class RowChain:
         samples, kept = self.make(block, places, context)
         ids = block.ids[kept]
         if self.typed:
-            block = typed_block(samples, ids, self.slot, self.declared, str(self), context)
+            with meter().timed(self._maker.label):
+                block = typed_block(samples, ids, self.slot, self.declared, str(self), context)
         elif self.loose:
             block = Block.loose(samples, ids, str(self))
         elif len(kept) < len(block):
@@ -88,8 +96,9 @@ class RowChain:
         def work(seed: Seed) -> tuple[list[Sample], list[int], list[str]]:
             made, kept, skipped = [], [], []
             sample: Any
-            for row, sample in enumerate(block.samples()):
-                for step, call, keys in calls:
+            plans = chain(repeat(clocked, clocked_rows), repeat(calls))
+            for row, sample, plan in zip(count(), block.samples(), plans):
+                for step, call, keys in plan:
                     seed(keys[row])
                     try:
                         sample = call(sample, ids[row], keys[row])
@@ -106,9 +115,30 @@ class RowChain:
                     kept.append(row)
             return made, kept, skipped
 
-        made, kept, skipped = context.draws(self.slot, eager=False).run(work)
+        began, history = perf_counter(), context.memory.row_seconds
+        with meter().split(self._maker.label) as spent:
+            clocked = [
+                (step, _clocked(call, step.label, spent), keys) for step, call, keys in calls
+            ]
+            # Clocks would slow cheap functions down, so for those a sample divides the time.
+            is_cheap = history.get(self.slot, 1.0) < _CHEAP_SECONDS * len(calls)
+            clocked_rows = len(ids) // _CLOCKED_ONE_IN + 1 if is_cheap else len(ids)
+            clocked_rows *= len(calls) > 1
+            made, kept, skipped = context.draws(self.slot, eager=False).run(work)
+        history[self.slot] = (perf_counter() - began) / max(len(ids), 1)
         context.skipped += skipped
         return made, np.array(kept, np.int64)
+
+
+def _clocked(call: RowCall, label: str, spent: Spent) -> RowCall:
+    def clocked(sample: Sample, row_id: int, key: int) -> Sample | None:
+        began = perf_counter()
+        try:
+            return call(sample, row_id, key)
+        finally:
+            spent.seconds[label] += perf_counter() - began
+
+    return clocked
 
 
 @dataclass(frozen=True)
@@ -149,7 +179,8 @@ class Grouping:
                 def work(seed: Seed, start: int = start, ids: Array = ids) -> Any:
                     batch = cut_batch(Stamp.alone(start, start + len(ids), context.epoch))
                     seed(context.key(self.place, self.step.seed, drawn_by[start]))
-                    return fn(batch)
+                    with meter().timed(self.step.label):
+                        return fn(batch)
 
                 try:
                     made = self._checked(context.draws(self.slot, eager=True).run(work), len(ids))
@@ -161,10 +192,10 @@ class Grouping:
 
     def _checked(self, made: Any, rows: int) -> dict[str, Any]:
         columns = as_columns(made, f"the result of {self}")
-        if (count := len(next(iter(columns.values())))) != rows:
+        if (returned := len(next(iter(columns.values())))) != rows:
             raise SchemaError(
-                f"{self} returned {count} rows for {rows}; it must keep every row in its order, so "
-                "drop rows with filter"
+                f"{self} returned {returned} rows for {rows}; it must keep every row in its order, "
+                "so drop rows with filter"
             )
         return columns
 

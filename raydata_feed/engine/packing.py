@@ -26,6 +26,7 @@ from raydata_feed.steps.pack import Packing
 
 class Packed(Composed):
     word = "pack"
+    is_packed = True
 
     def __init__(self, part: Recipe, packing: Packing) -> None:
         self.parts, self._packing, self.scale = (part,), packing, packing.scale

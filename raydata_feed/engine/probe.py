@@ -99,7 +99,6 @@ class _Probe:
                 self._survey(operation, self.scan(operations[:number]))
         for part in self._parts:
             self.context.warn(part.context.warning)
-            self.context.counts += part.context.counts
         if (scale := program.recipe.scale) and program.recipe.batching:
             scale.require_in(final_schema(program, self.facts))
 

@@ -39,7 +39,7 @@ def read_epochs(cursor: Cursor) -> Cutter:
     elif isinstance(source, Chunked):
         plan = cursor.common.plan = cursor.common.plan or ChunkPlan(recipe, cursor.facts.stop)
         if recipe.limits:  # Only now is it known which chunks the `take` leaves.
-            cursor.common.board.warn(mixing_warning(recipe, plan))
+            cursor.common.board.ledger.warn(mixing_warning(recipe, plan))
         windows = partial(_chunk_windows, plan)
     for epoch in itertools.count(start.epoch):
         while epoch > cursor.last_epoch:

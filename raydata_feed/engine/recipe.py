@@ -39,10 +39,18 @@ class Recipe:
         steps = [str(step) for step in self.steps if str(step) != str(self.source)]
         steps += [f"take({limit.rows})" for limit in self.limits]
         steps += [f"shuffle(seed={self.shuffle.seed})"] if self.shuffle else []
-        if batching := self.batching:
-            limit = str(batching.size) if batching.size else f"budget={batching.budget}"
-            steps.append(f"batch({limit}, {self.scale})" if self.scale else f"batch({limit})")
-        return ".".join([str(self.source), *steps])
+        return ".".join([str(self.source), *steps, *([self.batch_step()] if self.batching else [])])
+
+    def batch_step(self) -> str:
+        batching = self.batching
+        assert batching is not None
+        settings = [
+            str(batching.size) if batching.size else f"budget={batching.budget}",
+            str(self.scale or ""),
+            "bucket=True" * batching.bucket,
+            "drop_last=True" * batching.drop_last,
+        ]
+        return f"batch({', '.join(filter(None, settings))})"
 
     @property
     def parts(self) -> tuple["Recipe", ...]:

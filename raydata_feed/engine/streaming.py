@@ -85,7 +85,7 @@ def _in_turns(cursor: Cursor, start: Position, shards: list[int], shuffle: Shuff
             is_last = following == groups * _GROUP
             if nbytes >= shuffle.window_bytes or is_last:
                 if not is_last and len(shards) < FEWEST_CHUNKS:
-                    cursor.common.board.warn(_few_shards(cursor, len(shards)))
+                    cursor.common.board.ledger.warn(_few_shards(cursor, len(shards)))
                 window = partial(whole_window, cursor, start.epoch, number, following, tuple(jobs))
                 yield Pending(tuple(jobs), window, alone=True)
                 number, nbytes, jobs = following, 0, []

@@ -1,6 +1,5 @@
 """Tasks: pure functions from blocks to a block and a summary, so always safe to run again."""
 
-import time
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, Protocol
@@ -8,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from raydata_feed.columns.block import Block, join
+from raydata_feed.columns.padding import padding_in
 from raydata_feed.columns.types import Array
 from raydata_feed.engine.collating import Batches, Collation
 from raydata_feed.engine.compiler import Program
@@ -21,6 +21,7 @@ from raydata_feed.plan.permutation import Permutation
 from raydata_feed.sources.arrays import Arrays
 from raydata_feed.sources.protocol import Chunked, Indexed
 from raydata_feed.steps.scale import Scale
+from raydata_feed.timing import GATHERING, Spent, count, meter
 
 _WEIGHT = -3
 
@@ -49,7 +50,7 @@ class Summary:
     skipped: int = 0
     first_skip: str = ""
     warning: str = ""
-    counts: dict[str, int] = field(default_factory=dict)
+    spent: Spent = field(default_factory=Spent)
     errands: tuple["Errand", ...] = ()
     """If there are any, the task runs again once they are done: its further inputs are then its
     own first result, and theirs."""
@@ -61,10 +62,10 @@ class Errand:
 
     service: str
     calls: int
-    step: str
+    name: str
 
     def __str__(self) -> str:
-        return f"waiting for {self.calls:,} call(s) of {self.step}"
+        return f"waiting for {self.calls:,} call(s) of {self.name}"
 
 
 class Task(Protocol):
@@ -85,9 +86,9 @@ class Worker:
         self, task: Task, inputs: list[Block], path: tuple[int, ...] = ()
     ) -> tuple[Any, Summary]:
         """`path` leads to the part of the program that the task belongs to."""
-        start = time.perf_counter()
-        result, summary = task.run(reduce(Worker.part, path, self), inputs)
-        summary.seconds = time.perf_counter() - start
+        with meter().measuring(GATHERING) as spent:
+            result, summary = task.run(reduce(Worker.part, path, self), inputs)
+        summary.spent, summary.seconds = spent, sum(spent.seconds.values())
         return result, summary
 
     def context(self, facts: Facts, epoch: int) -> Context:
@@ -101,7 +102,7 @@ def _summary(block: Block, context: Context, **more: Any) -> Summary:
     skipped = context.skipped
     first = skipped[0] if skipped else ""
     more |= {"skipped": len(skipped), "first_skip": first, "warning": context.warning}
-    return Summary(len(block), block.nbytes, counts=dict(context.counts), **more)
+    return Summary(len(block), block.nbytes, **more)
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ class Probe:
 
     def run(self, worker: Worker, inputs: list[Block]) -> tuple[Any, Summary]:
         facts, context = find_facts(worker.program, worker.memory, self.stop)
-        return None, Summary(found=facts, warning=context.warning, counts=dict(context.counts))
+        return None, Summary(found=facts, warning=context.warning)
 
 
 @dataclass(frozen=True)
@@ -139,9 +140,10 @@ class Load:
             block = _loaded(source.take(selection.at(rows)), program, context)
         else:
             assert isinstance(source, Chunked)
-            block = join(
-                [_loaded(read, program, context) for read in source.read_each(self.chunks)]
-            )
+            with meter().timed(source.label):
+                block = join(
+                    [_loaded(read, program, context) for read in source.read_each(self.chunks)]
+                )
         return block, _summary(block, context)
 
 
@@ -159,8 +161,10 @@ class LoadShard:
     def run(self, worker: Worker, inputs: list[Block]) -> tuple[Any, Summary]:
         program, context = worker.program, worker.context(self.facts, self.epoch)
         stop = min(program.recipe.selection.stop, self.facts.stop)
-        chunk = read_chunk(self.shard, self.chunk, self.rule, stop, context)
-        block = _loaded(chunk_block(chunk, program.loose_source, context), program, context)
+        with meter().timed(context.source.label):
+            chunk = read_chunk(self.shard, self.chunk, self.rule, stop, context)
+            block = chunk_block(chunk, program.loose_source, context)
+        block = _loaded(block, program, context)
         return block, _summary(block, context, stream_bytes=chunk.nbytes, ended=chunk.ended)
 
 
@@ -203,12 +207,13 @@ class Transform:
             ]
             if inquiry.questions and not replies:
                 errands = (
-                    Errand(s, len(q.calls) - 1, str(consulting))
-                    for s, q in inquiry.questions.items()
+                    Errand(service.key, len(question.calls) - 1, service.label)
+                    for service in consulting.step.services
+                    if (question := inquiry.questions.get(service.key))
                 )
                 return inquiry, Summary(warning=context.warning, errands=tuple(errands))
             answers = dict(zip(inquiry.questions, replies, strict=True))
-            block = consulting.step.conclude(given, inquiry, answers, context)[0]
+            block = consulting.conclude(given, inquiry, answers, context)[0]
             operations = operations[1:]
         block, places = apply_all(operations, block, places, context)
         kept = places if len(places) < len(rows) else None
@@ -276,19 +281,23 @@ class Assemble:
 
     def run(self, worker: Worker, inputs: list[Any]) -> tuple[Any, Summary]:
         """After the source's blocks, the inputs may have a `Collation`."""
-        program, layout, count = worker.program, self.layout, self.source.num_inputs
+        program, layout, blocks = worker.program, self.layout, self.source.num_inputs
         context = worker.context(self.source.facts, self.source.epoch)
         rows = layout.rows() if self.rows is None else self.rows
-        block = given = self.source.take(rows, worker, inputs[:count])
+        block = given = self.source.take(rows, worker, inputs[:blocks])
         if program.assemble:
             block = apply_all(program.assemble, given, self.source.places_of(rows), context)[0]
+        is_packed = any(recipe.source.is_packed for recipe in program.recipe.family())
+        for name, padding, places in padding_in(block, layout.offsets, is_packed):
+            count(f"padding of {name}", padding)
+            count(f"places of {name}", places)
         row_ids = block.ids.copy()
         row_ids[layout.offsets[:-1][layout.valid_rows == 0]] = -1
         marked = Block(block.columns, row_ids)
         summary = _summary(block, context, input_bytes=given.nbytes)
-        if len(inputs) == count:
+        if len(inputs) == blocks:
             return marked, summary
-        collated = inputs[count].apply(marked, block.ids, self.batches.stamps(), context)
+        collated = inputs[blocks].apply(marked, block.ids, self.batches.stamps(), context)
         if collated.is_pickled:
             summary.nbytes = sum(map(len, collated.values))
         return collated, summary

@@ -14,6 +14,7 @@ from raydata_feed.columns.ragged import Ragged, map_arrays
 from raydata_feed.columns.sparse import Sparse, map_sparse
 from raydata_feed.errors import ArgumentError, ResourceError
 from raydata_feed.loading.steps import Step
+from raydata_feed.loading.tally import DEVICE, Tally
 
 _STEPS_AHEAD = 1
 Move = Callable[[torch.Tensor], torch.Tensor]
@@ -78,22 +79,24 @@ class DeviceCopier:
             for device in devices
         ]
 
-    def ahead_of(self, steps: Iterator[Step]) -> Iterator[Step]:
+    def ahead_of(self, steps: Iterator[Step], tally: Tally) -> Iterator[Step]:
         """The steps on their devices. The next one's copy runs while the consumer has this one."""
-        under_way: deque[tuple[list[list[_Copy]], Any]] = deque()
+        under_way: deque[tuple[list[list[_Copy]], Any, int]] = deque()
         failure = None
         while True:
             try:
                 while failure is None and len(under_way) <= _STEPS_AHEAD:
-                    value, info, position = next(steps)
-                    under_way.append((self._start(value, info), position))
+                    value, info, position, rows = next(steps)
+                    with tally.timed(DEVICE):
+                        under_way.append((self._start(value, info), position, rows))
             except Exception as error:  # Kept for its turn, after the steps before it.
                 failure = error
             if not under_way:
                 break
-            copies, position = under_way.popleft()
-            pairs = [[one.hand_over() for one in micro] for micro in copies]
-            yield self._nested(pairs, 0), self._nested(pairs, 1), position
+            copies, position, rows = under_way.popleft()
+            with tally.timed(DEVICE):
+                pairs = [[one.hand_over() for one in micro] for micro in copies]
+            yield self._nested(pairs, 0), self._nested(pairs, 1), position, rows
         if failure is not None and not isinstance(failure, StopIteration):
             raise failure
 

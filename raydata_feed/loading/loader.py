@@ -1,8 +1,10 @@
 """`Loader`: the rules of epochs, positions and saved state."""
 
+import itertools
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any, NoReturn, Self
 
 from raydata_feed.arguments import whole_number
@@ -16,8 +18,12 @@ from raydata_feed.loading.reading import Reading
 from raydata_feed.loading.state import load_state, save_state
 from raydata_feed.loading.steps import Step
 from raydata_feed.loading.supply import Supply
+from raydata_feed.loading.table import table_of
+from raydata_feed.loading.watch import watch
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
+
+_numbers = itertools.count()
 
 
 class Loader:
@@ -58,7 +64,8 @@ class Loader:
         self._is_restored = self._is_cycling = False
         self._iterator = 0
         """The number of the only iterator that may still yield."""
-        self._epochs_begun = self._steps = 0
+        self._epochs_begun = 0
+        self._tags = {"feed": supply.name, "rank": str(rank), "loader": str(next(_numbers))}
         self.last = None
 
     def __enter__(self) -> Self:
@@ -129,28 +136,47 @@ class Loader:
         self._require_open()
         self._reading.host().resize(whole_number("num_workers", num_workers, 1))
 
-    def stats(self) -> dict[str, Any]:
-        """Totals (`steps`, `wait_seconds`, `skipped_rows`, ...), `bytes_ahead` and `readers`."""
-        return {"steps": self._steps, **self._reading.figures()}
+    def stats(self, *, show: bool = True) -> dict[str, Any]:
+        """Where the time has gone, and which stage limits the feed. It prints a table too."""
+        figures = self._reading.figures(fresh=True)
+        if show:
+            print(table_of(figures))
+        return figures
 
     def _iterate(self, iterator: int, endless: bool) -> Iterator[Any]:
         if iterator == self._iterator and self._is_begun:
             self._position = Position(self.epoch + 1)
-        while iterator == self._iterator:
-            start = self._position
-            for value, self.last, self._position in self._begin(endless):  # noqa: B020
-                self._steps += 1
-                yield value
-                if iterator != self._iterator or not self._is_begun or not self._close.alive:
-                    break
-            else:
-                if endless and not self.step:
-                    raise ArgumentError(
-                        f"cycle() cannot go on, since epoch {start.epoch} has no batch"
-                    )
-                self._position, self._is_begun = Position(start.epoch + 1), False
-                if not endless:
-                    return
+        tally = self._reading.tally
+        asked = tally.waiting_since = perf_counter()
+        try:
+            while iterator == self._iterator:
+                start = self._position
+                for value, self.last, self._position, rows in self._begin(endless):  # noqa: B020
+                    given, tally.waiting_since = perf_counter(), None
+                    if tally.steps:
+                        tally.wait_seconds += given - asked
+                    else:
+                        tally.start_seconds = given - asked
+                    tally.steps += 1
+                    tally.rows += rows
+                    yield value
+                    asked = tally.waiting_since = perf_counter()
+                    tally.train_seconds += asked - given
+                    if iterator != self._iterator or not self._is_begun or not self._close.alive:
+                        break
+                else:
+                    self._end_epoch(start, endless)
+                    if not endless:
+                        return
+        finally:
+            if tally.waiting_since == asked:  # Not if the loop was left, or another has begun.
+                tally.wait_seconds += (perf_counter() - asked) * bool(tally.steps)
+                tally.waiting_since = None
+
+    def _end_epoch(self, start: Position, endless: bool) -> None:
+        if endless and not self.step:
+            raise ArgumentError(f"cycle() cannot go on, since epoch {start.epoch} has no batch")
+        self._position, self._is_begun = Position(start.epoch + 1), False
 
     def _require_open(self) -> None:
         if not self._close.alive:
@@ -159,11 +185,12 @@ class Loader:
     def _begin(self, endless: bool) -> Iterator[Step]:
         self._require_open()
         self._is_begun, self._is_restored, self._is_cycling = True, False, endless
+        if not self._epochs_begun:
+            watch(self._reading, self._tags)
         self._epochs_begun += 1
         # A loader that is read once, as for a test set, must not start on a second epoch.
-        return self._to_device(
-            self._reading.epoch(self._position, endless or self._epochs_begun > 1)
-        )
+        steps = self._reading.epoch(self._position, endless or self._epochs_begun > 1)
+        return self._to_device(steps, self._reading.tally)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from raydata_feed.columns.output import FRAMEWORKS
 from raydata_feed.engine.collating import Collation
 from raydata_feed.errors import ArgumentError, ResourceError
 from raydata_feed.loading.steps import Step
+from raydata_feed.loading.tally import Tally
 from raydata_feed.plan.batches import Share
 from raydata_feed.usercode import UserCode
 
@@ -19,7 +20,7 @@ class Options:
     framework: str
     devices: int
     """How many, if they were given as a list."""
-    to_device: Callable[[Iterator[Step]], Iterator[Step]]
+    to_device: Callable[[Iterator[Step], Tally], Iterator[Step]]
     collation: Collation | None
     micro_batch_size: int | None
     timeout: float | None
@@ -58,9 +59,9 @@ class Options:
 
 def _device_copier(
     device: Any, framework: str, by_device: bool, by_micro_batch: bool
-) -> Callable[[Iterator[Step]], Iterator[Step]]:
+) -> Callable[[Iterator[Step], Tally], Iterator[Step]]:
     if device is None:
-        return iter
+        return lambda steps, tally: steps
     if framework != "torch":
         raise ArgumentError(
             f'device={device!r} needs framework="torch", which has the CUDA support'

@@ -1,17 +1,20 @@
 """One consumer's side of a scheduler: it asks for blocks, fetches them and counts the wait."""
 
-import math
-import time
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from raydata_feed.engine.collating import Collation
 from raydata_feed.engine.flow import EpochEnd
-from raydata_feed.engine.hosts import Notices, Supplier
+from raydata_feed.engine.hosts import Supplier
 from raydata_feed.engine.jobs import MOST_LOSSES, BlockLostError
+from raydata_feed.engine.ledger import Notices, Report
+from raydata_feed.loading.figures import loader_figures
 from raydata_feed.loading.steps import Step, steps_of
+from raydata_feed.loading.tally import BLOCKS, Tally
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
+from raydata_feed.timing import TRANSFER
 
 
 class Reading:
@@ -30,7 +33,9 @@ class Reading:
         self._consumer = -1
         self._resting_at: Position | None = None
         """Where that consumer stands, while it is between epochs."""
-        self._epoch, self._waited = -1, 0.0
+        self._epoch = -1
+        self._is_fetching = False
+        self.tally, self.report, self.closed = Tally(), Report(), threading.Event()
         self._notices = Notices("counted in stats()", stacklevel=5)
         self.stop: int | None = None
         """Where the feed's `take` ends, once that is known."""
@@ -52,6 +57,7 @@ class Reading:
                 except BlockLostError:
                     if (losses := losses + 1) > MOST_LOSSES:
                         raise
+                    self.tally.lost_blocks += 1
                     host.forget_results(losses)
                     consumer = self._open(position, first_step)
                     continue
@@ -65,10 +71,22 @@ class Reading:
             raise
         self._resting_at = Position(start.epoch + 1)
 
-    def figures(self) -> dict[str, Any]:
-        return {"wait_seconds": self._waited, **figures_of(self._host, self._epoch)}
+    def figures(self, fresh: bool = False) -> dict[str, Any]:
+        """Unless they are `fresh`, any thread may ask."""
+        if fresh and self._host:
+            self.report = self._host.report(fresh=True)
+        return loader_figures(self.tally, self.report, self._epoch)
+
+    def activity(self) -> str:
+        """What a consumer that waits is waiting for."""
+        if self._host is None:
+            return "Ray is starting, or the service is not there yet"
+        if self._is_fetching:
+            return "a finished block is on its way to this process"
+        return f"the readers are {self._host.activity()}"
 
     def close(self) -> None:
+        self.closed.set()
         if self._host is not None:
             self._host.close()
 
@@ -80,23 +98,20 @@ class Reading:
         return self._consumer
 
     def _next_block(self, host: Supplier, consumer: int, last_epoch: int) -> Iterator[Step] | None:
-        began = time.perf_counter()
-        try:
+        tally = self.tally
+        with tally.timed(BLOCKS):
             delivery = host.next(consumer, last_epoch, self._timeout)
-            report = host.report()
-            self.stop = report.stop
-            self._notices.pass_on(report)
-            if isinstance(delivery, EpochEnd):
-                return None
-            result = host.fetch(delivery.handle, self._timeout)
+            self.report = host.report()
+        self.stop = self.report.stop
+        self._notices.pass_on(self.report)
+        if isinstance(delivery, EpochEnd):
+            return None
+        self._is_fetching = True
+        try:
+            with tally.timed(TRANSFER):
+                result = host.fetch(delivery.handle, self._timeout)
         finally:
-            self._waited += time.perf_counter() - began
+            self._is_fetching = False
+        tally.fetched_rows += len(result.ids)
+        tally.fetched_bytes += delivery.nbytes
         return steps_of(delivery, result, self._framework, self._by_device)
-
-
-def figures_of(host: Supplier | None, last_epoch: float = math.inf) -> dict[str, Any]:
-    if host is None:
-        return dict.fromkeys(("skipped_rows", "reader_deaths", "bytes_ahead", "readers"), 0)
-    now, report = host.figures(), host.report()
-    skipped = sum(rows for epoch, rows in report.skipped.items() if epoch <= last_epoch)
-    return {"skipped_rows": skipped, "reader_deaths": report.deaths, **now, **report.counts}

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from itertools import groupby
-from operator import attrgetter
+from operator import add, attrgetter
 from typing import Any
+
+import numpy as np
 
 from raydata_feed.columns.batch import BatchInfo
 from raydata_feed.columns.block import Block
@@ -12,8 +14,8 @@ from raydata_feed.engine.collating import Collated
 from raydata_feed.engine.cutting import Delivery
 from raydata_feed.plan.position import Position
 
-Step = tuple[Any, Any, Position]
-"""What the loop gets, the attributes of its batches in that shape, and the position after it."""
+Step = tuple[Any, Any, Position, int]
+"""What the loop gets, its batches' attributes in that shape, the position after it, its rows."""
 
 
 def steps_of(
@@ -21,7 +23,9 @@ def steps_of(
 ) -> Iterator[Step]:
     """With micro-batches a step is a list, and with `by_device` each batch is a list in turn."""
     share, stamps = delivery.batches.share, delivery.batches.stamps()
-    positions = delivery.positions()
+    layout = delivery.batches.layout
+    rows = np.bincount(layout.steps, layout.valid_rows).astype(np.int64).tolist()
+    ends = zip(delivery.positions(), rows, strict=True)
     batches: Iterator[tuple[Any, Any]]
     if isinstance(result, Collated):
         infos = map(batch_cutter(Block({}, result.ids), framework, BatchInfo), stamps)
@@ -29,8 +33,7 @@ def steps_of(
     else:
         batches = ((batch, batch) for batch in map(batch_cutter(result, framework), stamps))
     if not by_device and share.micro_batch_size is None:
-        for (value, info), position in zip(batches, positions, strict=True):
-            yield value, info, position
+        yield from map(add, batches, ends)
         return
 
     def nested(flat: list[Any]) -> Any:
@@ -38,6 +41,6 @@ def steps_of(
             flat = [flat[at : at + share.devices] for at in range(0, len(flat), share.devices)]
         return flat if share.micro_batch_size else flat[0]
 
-    for (_, group), position in zip(groupby(stamps, attrgetter("step")), positions, strict=True):
+    for (_, group), end in zip(groupby(stamps, attrgetter("step")), ends, strict=True):
         pairs = [next(batches) for _ in group]
-        yield nested([value for value, _ in pairs]), nested([info for _, info in pairs]), position
+        yield nested([value for value, _ in pairs]), nested([info for _, info in pairs]), *end

@@ -11,7 +11,7 @@ from raydata_feed.engine.chunks import check_shuffle
 from raydata_feed.engine.compiler import compile_recipe
 from raydata_feed.engine.counting import StepCounter
 from raydata_feed.engine.hosts import Supplier
-from raydata_feed.engine.recipe import Recipe, digest
+from raydata_feed.engine.recipe import Recipe, digest, shortened
 from raydata_feed.engine.scheduler import DEFAULT_BUDGET
 from raydata_feed.errors import ArgumentError, FeedWarning
 from raydata_feed.loading.ranks import job_name
@@ -28,6 +28,7 @@ _shared_teachers: dict[str, int] = {}
 
 @dataclass(frozen=True)
 class Supply:
+    name: str
     start: Callable[[], Supplier]
     fingerprint: dict[str, str]
     steps: Callable[[int], int]
@@ -38,7 +39,7 @@ class Supply:
 def private_supply(recipe: Recipe, crew: Crew, prefetch_bytes: int | None) -> Supply:
     warn_of_shuffle(recipe)
     start = host_starter(compile_recipe(recipe), crew, budget_for(prefetch_bytes, 1))
-    return Supply(start, recipe.fingerprint(), StepCounter(recipe).steps)
+    return Supply(_name(recipe), start, recipe.fingerprint(), StepCounter(recipe).steps)
 
 
 def shared_supply(
@@ -72,7 +73,11 @@ def shared_supply(
             )
         return connection
 
-    return Supply(start, fingerprint, StepCounter(recipe).steps)
+    return Supply(_name(recipe), start, fingerprint, StepCounter(recipe).steps)
+
+
+def _name(recipe: Recipe) -> str:
+    return shortened(str(recipe.source), 120)
 
 
 def _likeness(recipe: Recipe) -> object:

@@ -5,7 +5,6 @@ import secrets
 import threading
 import time
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,8 +14,9 @@ from ray.exceptions import ObjectLostError, OwnerDiedError, RayActorError, RayEr
 from raydata_feed.engine.collating import Collation
 from raydata_feed.engine.cutting import Delivery
 from raydata_feed.engine.flow import EpochEnd
-from raydata_feed.engine.hosts import Report, Supplier, too_late
+from raydata_feed.engine.hosts import Supplier, too_late
 from raydata_feed.engine.jobs import BlockLostError, LapsedError
+from raydata_feed.engine.ledger import Report
 from raydata_feed.errors import ArgumentError, FeedTimeoutError, ReaderError
 from raydata_feed.pickling import CarriedError
 from raydata_feed.plan.batches import Share
@@ -45,7 +45,7 @@ class Connection(Supplier):
         """`key` is the feed's in that service, and `name` is for messages."""
         self._actor, self._key, self._name, self._session = actor, key, name, session
         self._member = secrets.token_hex(8)
-        self._report = Report(None, (), "", {}, 0, {})
+        self._report = Report()
         self._asked: tuple[int, Future[tuple[Any, Report | None, Future[Any] | None]]] | None = None
         self._block: Future[Any] | None = None
         self._unanswered = 0
@@ -122,7 +122,7 @@ class Connection(Supplier):
         try:
             item, report, self._block = self._result(self._asked[1], timeout)
         except FeedTimeoutError:
-            raise too_late(timeout, self.call("activity")) from None
+            raise too_late(timeout, self.activity()) from None
         self._asked, self._report = None, report or self._report
         if item is None:
             raise LapsedError(f"{self._name} keeps taking this loader for dead")
@@ -149,14 +149,16 @@ class Connection(Supplier):
     def resize(self, readers: int) -> None:
         self.call("resize", readers)
 
-    def report(self) -> Report:
+    def report(self, fresh: bool = False) -> Report:
+        if fresh:
+            try:
+                self._report = self.call("report", True)
+            except ReaderError:  # The totals can still be read once it is gone.
+                self._report = replace(self._report, readers=0, loaders=0, bytes_ahead=0)
         return self._report
 
-    def figures(self) -> dict[str, int]:
-        with suppress(ReaderError):  # The totals can still be read once it is gone.
-            self._report = self.call("report")
-            return self.call("figures")  # type: ignore[no-any-return]
-        return dict.fromkeys(("bytes_ahead", "readers", "loaders"), 0)
+    def activity(self) -> str:
+        return self.call("activity")  # type: ignore[no-any-return]
 
     def call(self, method: str, *arguments: Any) -> Any:
         return self._result(self._service().call.remote(self._key, method, *arguments).future())

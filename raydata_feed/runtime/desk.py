@@ -80,7 +80,9 @@ class Desk:
         if error:
             return None, error
         reply = Reply([order.answers[first] for first in sorted(order.answers)])
-        return reply, Summary(seconds=order.seconds, found=self._wanted, warning=self._warning)
+        summary = Summary(seconds=order.seconds, found=self._wanted, warning=self._warning)
+        summary.spent.counts["replica_deaths"] = order.deaths
+        return reply, summary
 
     async def prepare(self) -> CarriedError | None:
         """Returns when every replica has loaded the model, or one has failed to."""
@@ -191,6 +193,7 @@ class Desk:
                     return
             except RayError as death:
                 piece.deaths += is_alive
+                piece.order.deaths += 1
                 self._put_back(piece, death)
                 raise
         del self._posts[post.number]

@@ -20,6 +20,7 @@ class Order:
     dealt: int = 0
     answered: int = 0
     seconds: float = 0.0
+    deaths: int = 0
     answers: dict[int, Any] = field(default_factory=dict)
     """By their first call."""
     ended: asyncio.Future[CarriedError | None] = field(default_factory=asyncio.Future)

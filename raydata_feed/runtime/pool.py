@@ -48,6 +48,7 @@ class _Slot:
 class ActorPool:
     """Ray's own restarts and retries are off: the scheduler counts a task's deaths itself."""
 
+    is_remote = True
     block_bytes = 16 * 2**20
 
     def __init__(

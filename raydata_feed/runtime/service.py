@@ -18,7 +18,8 @@ import ray
 from raydata_feed.engine.collating import Collation
 from raydata_feed.engine.consulting import Service as Consulted
 from raydata_feed.engine.counting import StepCounter
-from raydata_feed.engine.hosts import Report, SharedHost
+from raydata_feed.engine.hosts import SharedHost
+from raydata_feed.engine.ledger import Report
 from raydata_feed.errors import ReaderError
 from raydata_feed.pickling import CarriedError
 from raydata_feed.plan.batches import Share

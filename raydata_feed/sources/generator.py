@@ -41,6 +41,10 @@ class Generated(Streamed):
     def __str__(self) -> str:
         return str(self._code)
 
+    @property
+    def label(self) -> str:
+        return self._code.label
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_opened": None}
 

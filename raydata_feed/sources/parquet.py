@@ -92,7 +92,10 @@ class Parquet(Chunked):
         stored = [self._stored_as.get(name, name) for name in (*self.schema, *tested)]
         with file.open() as handle:
             reader = pq.ParquetFile(
-                handle, metadata=self._metadata(number), page_checksum_verification=True
+                handle,
+                metadata=self._metadata(number),
+                pre_buffer=file.is_remote,
+                page_checksum_verification=True,
             )
             wanted = [name for name in dict.fromkeys(stored) if name not in self._partitions]
             table = reader.read_row_group(group, wanted, use_threads=False)

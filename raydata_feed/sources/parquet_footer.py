@@ -66,7 +66,7 @@ class Footer:
 
         paths = [self._paths[number] for number in self._leaves(columns, True)]
         with self.file.open() as handle:
-            reader = pq.ParquetFile(handle, metadata=self._metadata)
+            reader = pq.ParquetFile(handle, metadata=self._metadata, pre_buffer=False)
             rows = next(reader.iter_batches(_SAMPLED_ROWS, [group], paths, use_threads=False))
             arrays = [leaf for array in rows.columns for _, leaf in leaves("", array)]
             return sum(map(_string_bytes, arrays)) // int(rows.num_rows)

@@ -9,6 +9,7 @@ from raydata_feed.columns.block import Block
 from raydata_feed.columns.fit import Declared
 from raydata_feed.columns.types import Array, Schema
 from raydata_feed.storage.file import File, each_of
+from raydata_feed.timing import DECODING
 
 
 class Source:
@@ -20,8 +21,14 @@ class Source:
     id_range: int | None = None
     """Row ids run from 0 to this. None where an id encodes a chunk or shard and an index."""
     files: Sequence[File] = ()
+    is_packed = False
     repeats_rows = False
     """Whether an epoch may hold a row twice. Draws are then keyed by places, not by ids."""
+
+    @property
+    def label(self) -> str:
+        """The stage in `stats()` that makes its rows."""
+        return DECODING
 
     def identity(self) -> object:
         """Plain data that tells this source's rows from others, wherever they are stored."""

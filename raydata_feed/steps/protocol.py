@@ -28,6 +28,11 @@ class Step:
         return str(self.code)
 
     @property
+    def label(self) -> str:
+        """Its stage in `stats()`."""
+        return self.code.label if self.code else str(self)
+
+    @property
     def drops_rows(self) -> bool:
         return self.skips_errors
 

@@ -6,12 +6,14 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import pyarrow as pa
 
 from raydata_feed.errors import DataError, FeedError, PathNotFoundError, StorageError
 from raydata_feed.storage.retries import retrying
+from raydata_feed.timing import STORAGE, Spent, meter
 
 T = TypeVar("T")
 
@@ -27,14 +29,26 @@ def each_of(request: Callable[[Any], T], items: Sequence[Any], remote: bool) -> 
     if not remote or len(items) < 2:
         yield from map(request, items)
         return
+
+    def measured(item: Any) -> tuple[T, Spent]:
+        with meter().measuring(stage) as spent:
+            return request(item), spent
+
+    def earliest() -> T:
+        with meter().split(stage) as sample:
+            answer, spent = started.popleft().result()
+            sample.add(spent)
+        return answer
+
+    stage = meter().stage
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
-        started: deque[Future[T]] = deque()
+        started: deque[Future[tuple[T, Spent]]] = deque()
         for item in items:
-            started.append(threads.submit(request, item))
+            started.append(threads.submit(measured, item))
             if len(started) == _REQUESTS_AT_ONCE:
-                yield started.popleft().result()
+                yield earliest()
         while started:
-            yield started.popleft().result()
+            yield earliest()
 
 
 @dataclass(frozen=True)
@@ -57,11 +71,11 @@ class File:
     @contextlib.contextmanager
     def open(self) -> Iterator[Any]:
         """A seekable handle. Any failure inside becomes an error that names the file."""
-        with self._naming_failures():
+        with self._naming_failures(), meter().timed(STORAGE):
             handle = retrying(self._open)
         with handle:
             try:
-                yield pa.PythonFile(_Remote(self, handle), "r") if self.is_remote else handle
+                yield _Handle(_Reads(self, handle), "r")
             except FeedError:
                 raise
             except (OSError, pa.ArrowException) as error:
@@ -94,11 +108,11 @@ class File:
             raise StorageError(f"{self.path} cannot be read: {error}") from error
 
 
-class _Remote(io.RawIOBase):
+class _Reads(io.RawIOBase):
     """Each read is a ranged request of its own, so one that fails can be sent again."""
 
     def __init__(self, file: File, handle: Any) -> None:
-        self._file, self._handle, self._offset = file, handle, 0
+        self._file, self._handle, self._offset, self._meter = file, handle, 0, meter()
 
     def readable(self) -> bool:
         return True
@@ -111,11 +125,19 @@ class _Remote(io.RawIOBase):
         return self._offset
 
     def read(self, size: int = -1) -> bytes:
-        left = max(self._file.size - self._offset, 0)
-        size = left if size < 0 else min(size, left)
-        with self._file._naming_failures():
-            data: bytes = (
-                retrying(lambda: self._handle.read_at(size, self._offset)) if size else b""
-            )
+        data = self.read_at(self._file.size if size < 0 else size, self._offset)
         self._offset += len(data)
         return data
+
+    def read_at(self, size: int, offset: int) -> bytes:
+        size = min(size, self._file.size - offset)
+        with self._file._naming_failures(), self._meter.timed(STORAGE):
+            read = partial(self._handle.read_at, size, offset)
+            return retrying(read, self._meter) if size > 0 else b""
+
+
+class _Handle(pa.PythonFile):  # type: ignore[misc]
+    """Arrow's own `read_at` would copy what it gets from Python."""
+
+    def __init__(self, reads: _Reads, mode: str) -> None:
+        self.read_at = reads.read_at

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from raydata_feed.errors import FeedError
+from raydata_feed.timing import Meter, meter
 
 T = TypeVar("T")
 
@@ -23,13 +24,14 @@ _WORDS = re.compile(
 )
 
 
-def retrying(action: Callable[[], T]) -> T:
+def retrying(action: Callable[[], T], counted_by: Meter | None = None) -> T:
     for pause in PAUSES:
         try:
             return action()
         except OSError as error:
             if isinstance(error, FeedError) or not _may_pass(error):
                 raise
+        (counted_by or meter()).spent.counts["storage_retries"] += 1
         # Apart, so that readers do not come back all at once; and not from the user's generator.
         time.sleep(pause * random.SystemRandom().uniform(0.75, 1.25))
     return action()

@@ -20,6 +20,7 @@ from raydata_feed.teachers.model import joined_answer
 from raydata_feed.teachers.service import TeacherService
 from raydata_feed.teachers.spec import Spec
 from raydata_feed.teachers.teacher import Teacher
+from raydata_feed.timing import count
 
 if TYPE_CHECKING:
     from raydata_feed.teachers.cache import KnowledgeCache
@@ -150,7 +151,8 @@ class Distill(ConsultStep):
                 if cache := self._cache_of(spec, question.rows, context):
                     cache.put(note.keys, answer, context.warn)
                 asked = len(answer)
-            context.counts.update(scored_rows=asked, cached_rows=len(block) - asked)
+            count("scored_rows", asked)
+            count("cached_rows", len(block) - asked)
             knowledge = join(parts)
             columns = {prefix + n: take(c, note.sources) for n, c in knowledge.columns.items()}
             _require_new(columns, block.columns, spec)

@@ -69,6 +69,10 @@ class TeacherService:
                 self._link = self._start()
             return self._link
 
+    @property
+    def label(self) -> str:
+        return str(self.spec)
+
     def ask(self, question: Question) -> Answer:
         raise NotImplementedError
 

@@ -8,8 +8,9 @@ from typing import Any
 from raydata_feed.engine.context import Facts
 from raydata_feed.engine.cursor import Cursor
 from raydata_feed.engine.flow import Cutter, EpochEnd, Pending
-from raydata_feed.engine.hosts import Host, Notices
+from raydata_feed.engine.hosts import Host
 from raydata_feed.engine.jobs import MOST_LOSSES, BlockLostError, Job
+from raydata_feed.engine.ledger import Notices
 from raydata_feed.engine.scheduler import Route
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position

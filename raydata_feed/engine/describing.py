@@ -1,0 +1,80 @@
+"""A feed's steps and fields, as text and as HTML."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from html import escape
+
+from raydata_feed.columns.types import Schema
+from raydata_feed.engine.compiler import compile_recipe
+from raydata_feed.engine.consulting import ConsultStep
+from raydata_feed.engine.context import Memory
+from raydata_feed.engine.probe import final_schema, find_facts
+from raydata_feed.engine.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Description:
+    title: str
+    steps: list[str]
+    schema: Schema
+    note: str
+
+    @classmethod
+    def of(cls, recipe: Recipe, schema: Callable[[], Schema], is_probed: bool) -> "Description":
+        """It never loads a teacher, and never raises what a user's function does."""
+        rows = recipe.num_rows
+        title = "Feed of " + ("an unknown number of rows" if rows is None else f"{rows:,} rows")
+        try:
+            has_teachers = bool(compile_recipe(recipe).consult_steps) and not is_probed
+            fields, note = _before_teachers(recipe) if has_teachers else (schema(), "")
+        except Exception as error:
+            fields, note = {}, f"The fields are unknown, since the first rows raised {error!r}"
+        return cls(title, _steps_of(recipe), fields, note)
+
+    def text(self) -> str:
+        width = max(map(len, self.schema), default=0)
+        fields = [f"  {name:{width}}  {kind!r}" for name, kind in self.schema.items()]
+        steps = [f"  {step}" for step in self.steps]
+        return "\n".join(
+            filter(None, [self.title, *steps, "Fields" * bool(fields), *fields, self.note])
+        )
+
+    def html(self) -> str:
+        cell = '<td style="text-align: left"><code>{}</code></td>'.format
+        rows = "".join(
+            f"<tr>{cell(escape(name))}{cell(escape(repr(kind)))}</tr>"
+            for name, kind in self.schema.items()
+        )
+        steps = escape("\n".join(self.steps))
+        note = f"<p>{escape(self.note)}</p>" if self.note else ""
+        return f"<div><b>{self.title}</b><pre>{steps}</pre><table>{rows}</table>{note}</div>"
+
+
+def _before_teachers(recipe: Recipe) -> tuple[Schema, str]:
+    note = "Teachers add fields; feed.schema loads them to tell which."
+    if any(compile_recipe(part).consult_steps for part in recipe.parts):
+        return {}, note
+    first = next(n for n, step in enumerate(recipe.steps) if isinstance(step, ConsultStep))
+    program = compile_recipe(replace(recipe, steps=recipe.steps[:first], limits=(), scale=None))
+    fields = final_schema(program, find_facts(program, Memory())[0])
+    return fields, f"These are the fields before {recipe.steps[first]}. {note}"
+
+
+def _steps_of(recipe: Recipe) -> list[str]:
+    """In the order in which they act: sets of rows and the shuffle come first."""
+    source, parts = recipe.source, recipe.parts
+    lines = [str(source)]
+    if source.is_packed:
+        lines = [*_steps_of(parts[0]), lines[0].removeprefix(f"{parts[0]}.")]
+    elif parts:
+        lines = [f"mix({source.settings()})"]  # type: ignore[attr-defined]
+        for number, part in enumerate(parts):
+            first, *rest = _steps_of(part)
+            lines += [f"  {number}: {first}", *(f"     {line}" for line in rest)]
+    elif recipe.selection.identity() != type(recipe.selection)().identity():
+        lines.append("some of its rows, by subset, take or split")
+    if shuffle := recipe.shuffle:
+        lines.append(f"shuffle(seed={shuffle.seed}{', full=True' * shuffle.full})")
+    lines += [step.label for step in recipe.steps if str(step) != str(source)]
+    lines += [f"take({limit.rows})" for limit in recipe.limits]
+    return [*lines, recipe.batch_step()] if recipe.batching else lines

@@ -1,0 +1,93 @@
+"""From the figures of `stats()` to the stage that limits the feed, and the setting to change."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from raydata_feed.loading.tally import BLOCKS, CUTTING, DEVICE
+from raydata_feed.timing import DECODING, GATHERING, STORAGE, TRANSFER
+
+Figures = Mapping[str, Any]
+Verdict = tuple[str | None, str]
+"""The stage, and some sentences."""
+
+_KEEPS_UP = 0.05
+"""The share of its time that a trainer may wait."""
+_IDLE = 0.6
+"""Readers that are busy for less of the time would not be helped by more."""
+_PER_ROW = "make it cheaper, work on columns with map_batches, or run it once with cache() after it"
+_ADVICE = {
+    STORAGE: "read fewer fields with columns=, or keep the data on a local disk or in cache()",
+    DECODING: "read fewer fields with columns=, or convert the data once with write_recordio",
+    GATHERING: "drop unused fields with select, or store narrower types",
+    TRANSFER: "send fewer bytes, with select or narrower types, and raise prefetch_steps or "
+    "prefetch_bytes if you have lowered them",
+    CUTTING: "raise the batch size, or drop unused fields with select; text and bytes cost most",
+    DEVICE: "drop the fields that the model does not use with select, or send narrower types",
+    "map": _PER_ROW,
+    "filter": "make it cheaper, put it before slower steps, or run it once with cache() after it",
+    "random_map": "make it cheaper, or move what does not draw into a map with cache() after it",
+    "map_batches": "make it cheaper, raise its rows=, or run it once with cache() after it",
+    "from_items": "pass arrays to from_arrays, or look the items up once with cache() after it",
+    "from_generator": "yield batches with batched=True, or run it once with cache() after it",
+    "weight": "name a field as the weight",
+    "collate": "make it cheaper",
+    "distill": "keep the knowledge cache on a fast disk, or store less with outputs=",
+}
+
+
+def judge_loader(figures: Figures) -> Verdict:
+    if figures["steps"] < 2:
+        return None, "There are too few steps for a verdict."
+    if figures["wait_share"] < _KEEPS_UP:
+        return "trainer", "The feed keeps up, and the trainer sets the pace. Change nothing."
+    waits = dict(figures["trainer_seconds"])
+    if not figures["readers"] and figures["reader_seconds"]:  # The trainer does their work too.
+        waits[BLOCKS] *= max(figures["reader_seconds"].values()) / sum(
+            figures["reader_seconds"].values()
+        )
+    if (stage := max(waits, key=waits.__getitem__)) == BLOCKS:
+        return judge_pools(figures)
+    return stage, f"The limit is {stage}, in the trainer's process: {_ADVICE[stage]}."
+
+
+def judge_pools(figures: Figures) -> Verdict:
+    """The pool whose workers each had the most to do, and its largest stage."""
+    stages, readers = figures["reader_seconds"], figures["readers"]
+    if not stages:
+        return None, "The readers have not finished any work yet."
+    teachers = {n: s / figures["replicas"][n] for n, s in figures["teacher_seconds"].items()}
+    if teachers and max(teachers.values()) > sum(stages.values()) / max(readers, 1):
+        teacher = max(teachers, key=teachers.__getitem__)
+        return teacher, _of_teacher(
+            teacher, f"raise its replicas (now {figures['replicas'][teacher]})"
+        )
+    stage = max(stages, key=stages.__getitem__)
+    if stage.startswith("teacher "):
+        first = "raise its replicas" if readers else "set num_workers, so that it runs on replicas"
+        return stage, _of_teacher(stage, first)
+    advice = _ADVICE.get(stage.partition("(")[0], _PER_ROW)
+    if stage == TRANSFER:
+        return stage, f"The limit is the transfer of blocks: {advice}."
+    return stage, f"The limit is {stage}: {_more_hands(stage, figures)}. Or {advice}."
+
+
+def _of_teacher(teacher: str, first: str) -> str:
+    return (
+        f"The limit is {teacher}: {first}. Or raise its batch_size, or score each row once with "
+        "distill(cache=)."
+    )
+
+
+def _more_hands(stage: str, figures: Figures) -> str:
+    readers, busy = figures["readers"], figures["reader_busy_share"]
+    if not readers:
+        return "set num_workers, so that readers do it while the trainer works"
+    if busy < _IDLE and readers > 1:
+        fix = "raise prefetch_bytes or prefetch_steps"
+        if stage.startswith("from_generator"):
+            fix = "give it more shards="
+        elif stage in (STORAGE, DECODING):
+            fix = "split the data into more files or row groups, or raise window_bytes"
+        return f"{fix}, since the readers were busy only {busy:.0%} of the time"
+    cores = "" if stage == STORAGE else " if cores are free"
+    return f"raise num_workers (now {readers}){cores}"
