@@ -174,6 +174,11 @@ def fit_columns(
     return {name: _fit(name, columns[name], kind, declared, row) for name, kind in schema.items()}
 
 
+def fit_inferred(columns: Mapping[str, Any], holder: str, row: NameRow) -> Columns:
+    """What `as_columns` gave, as columns of the types that its values have."""
+    return fit_columns(columns, schema_of_columns(columns, Declared(), holder), Declared(), row)
+
+
 def _fit(name: str, values: Any, kind: FieldType, declared: Declared, row: NameRow) -> Column:
     fill = declared.fills.get(name)
     try:

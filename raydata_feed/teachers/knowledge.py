@@ -10,7 +10,7 @@ from raydata_feed.columns.arrays import as_array
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.cast import cast
 from raydata_feed.columns.column import Column, Columns, Nested, offsets_of, type_of
-from raydata_feed.columns.fit import Declared, as_columns, fit_columns, schema_of_columns
+from raydata_feed.columns.fit import as_columns, fit_inferred
 from raydata_feed.columns.misfit import Misfit
 from raydata_feed.columns.ragged import Ragged, unchecked
 from raydata_feed.columns.types import Array, Dense, FieldType, Schema, Sequence
@@ -67,10 +67,7 @@ def _in_forms(made: Mapping[str, Any], forms: dict[str, Form], ids: Array, spec:
                 f"{spec} returned {rows} rows of {name!r} for {len(ids)}; it must return one for "
                 f"each row, in order, and {_UNPAD}"
             )
-        found = schema_of_columns(given, Declared(), str(spec))
-        knowledge |= fit_columns(
-            given, found, Declared(), lambda row: f"row {ids[row]} from {spec}"
-        )
+        knowledge |= fit_inferred(given, str(spec), lambda row: f"row {ids[row]} from {spec}")
     schema = {name: _formed(type_of(column), forms.get(name)) for name, column in knowledge.items()}
     return conformed(knowledge, schema, ids, spec, "outputs= asks for")
 

@@ -11,7 +11,7 @@ from raydata_feed.arguments import amount, field_names, require_fields, seconds,
 from raydata_feed.columns.arrays import as_array
 from raydata_feed.columns.batch import Batch
 from raydata_feed.columns.block import Block
-from raydata_feed.columns.fit import Declared, as_columns, fit_columns, schema_of_columns
+from raydata_feed.columns.fit import as_columns, fit_inferred
 from raydata_feed.columns.output import Stamp, batch_cutter
 from raydata_feed.errors import ArgumentTypeError
 from raydata_feed.runtime.staffing import Needs, Staffing
@@ -167,8 +167,7 @@ class Teacher:
         given = as_columns(batch, "the batch")
         spec.require_inputs(given, "the batch")
         given = {name: given[name] for name in spec.inputs or given}
-        schema = schema_of_columns(given, Declared(), "the batch")
-        columns = fit_columns(given, schema, Declared(), "row {}".format)
+        columns = fit_inferred(given, "the batch", "row {}".format)
         rows = len(next(iter(columns.values())))
         ids = as_array(ids) if ids is not None and len(ids) == rows else np.arange(rows)
         knowledge = self._service.score(Block(columns, ids))
