@@ -1,6 +1,5 @@
 """Propeller's `Slots`: a list of arrays as one protobuf message."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from google.protobuf.message import DecodeError
 from raydata_feed.columns.types import Array
 from raydata_feed.errors import DataError, SchemaError, SlotTypeError
 from raydata_feed.formats.slots_pb2 import Slot, Slots
-from raydata_feed.formats.tensors import CODES, DTYPES, MOST_DIMS
+from raydata_feed.formats.tensors import CODES, DTYPES, MOST_DIMS, are_impossible
 
 LARGEST_MESSAGE = 2**31 - 1
 MOST_SLOTS = 1024
@@ -68,9 +67,7 @@ def array_of(slot: Slot, number: int) -> Array:
     if slot.type not in DTYPES:
         raise DataError(f"slot {number} has the unknown type {slot.type}")
     dtype, dims, data = DTYPES[slot.type], slot.dims[: MOST_DIMS + 1], slot.data
-    # A size of 0 makes an array empty, so the data's length does not bound the other sizes.
-    is_vast = abs(math.prod(filter(None, dims))) > 2**40
-    if len(dims) > MOST_DIMS or is_vast or min(dims, default=0) < -1:
+    if are_impossible(dims, least=-1):
         raise DataError(f"slot {number} has the impossible dims {dims}")
     try:
         array = np.frombuffer(data, dtype).reshape(dims)

@@ -59,6 +59,12 @@ def parse_record(record: memoryview) -> list[Tensor]:
     return tensors
 
 
+def are_impossible(dims: Sequence[int], least: int = 0) -> bool:
+    # A size of 0 makes an array empty, so the data's length does not bound the other sizes.
+    is_vast = abs(math.prod(filter(None, dims))) > 2**40
+    return len(dims) > MOST_DIMS or is_vast or min(dims, default=0) < least
+
+
 def lod_fault(array: Array, lod: Sequence[Array]) -> str | None:
     items = len(array) if array.ndim else None
     for depth, level in reversed(list(enumerate(lod))):
@@ -111,8 +117,6 @@ class _Reader:
         if not desc.HasField("data_type") or desc.data_type not in DTYPES:
             raise Damage(f"a tensor has no type, or one with the unknown code {desc.data_type}")
         shape = tuple(desc.dims)
-        # A size of 0 makes an array empty, so the record's length does not bound the other sizes.
-        is_vast = math.prod(filter(None, shape)) > 2**40
-        if len(shape) > MOST_DIMS or is_vast or min(shape, default=0) < 0:
+        if are_impossible(shape):
             raise Damage(f"a tensor has the impossible dims {list(shape[:MOST_DIMS])}")
         return DTYPES[desc.data_type], shape
