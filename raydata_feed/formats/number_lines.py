@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from raydata_feed.columns.arrow import from_arrow
 from raydata_feed.columns.cast import cast_numbers
+from raydata_feed.columns.column import offsets_of
 from raydata_feed.columns.misfit import Misfit
 from raydata_feed.columns.types import Array
 from raydata_feed.errors import DataError
@@ -31,7 +32,7 @@ class NumberLines:
         lines = pc.utf8_trim_whitespace(lines)
         filled = np.flatnonzero(np.asarray(pc.binary_length(lines)))
         words = pc.utf8_split_whitespace(lines.take(filled))
-        offsets = np.append(0, np.asarray(pc.list_value_length(words)).cumsum(dtype=np.int64))
+        offsets = offsets_of(np.asarray(pc.list_value_length(words)))
         words = words.flatten()
         try:
             return cls(path, np.asarray(from_arrow(words.cast(pa.float64()))), offsets, filled + 1)
