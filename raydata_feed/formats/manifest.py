@@ -114,7 +114,6 @@ class Manifest:
         return {shard.name: shard for shard in self.shards}
 
     def encode(self) -> bytes:
-        fields = [{"name": n, **type_to_json(kind)} for n, kind in self.layout.schema.items()]
         data = sealed(
             {
                 "format": _FORMAT,
@@ -123,7 +122,7 @@ class Manifest:
                 "code_version": self.code_version,
                 "records": self.layout.kind,
                 "num_rows": self.num_rows,
-                "fields": fields,
+                "fields": fields_to_json(self.layout.schema),
                 "shards": [shard.to_json() for shard in self.shards],
             }
         )
@@ -212,7 +211,7 @@ def _from_json(document: dict[str, Any]) -> Manifest:
     kind, attempt, fields = document["records"], document["attempt"], document["fields"]
     if kind not in KINDS:
         raise _UnknownError(f"records of the kind {repr(kind)[:80]}")
-    schema = {field["name"]: type_from_json(field, MOST_LEVELS) for field in fields}
+    schema = fields_from_json(fields)
     manifest = Manifest(
         RecordLayout(kind, schema),
         list(map(Shard.from_json, document["shards"])),
@@ -231,6 +230,14 @@ def _from_json(document: dict[str, Any]) -> Manifest:
         if not holds:
             raise ValueError(f"its {key!r} cannot be right")
     return manifest
+
+
+def fields_to_json(schema: Schema) -> list[dict[str, Any]]:
+    return [{"name": name, **type_to_json(kind)} for name, kind in schema.items()]
+
+
+def fields_from_json(fields: Any) -> Schema:
+    return {field["name"]: type_from_json(field, MOST_LEVELS) for field in fields}
 
 
 def type_to_json(kind: FieldType) -> dict[str, Any]:

@@ -24,10 +24,9 @@ from raydata_feed.columns.types import Array, Schema
 from raydata_feed.errors import DataError, PathNotFoundError, StorageError
 from raydata_feed.formats import segments
 from raydata_feed.formats.damage import Damage
-from raydata_feed.formats.manifest import check_seal, sealed, type_from_json, type_to_json
+from raydata_feed.formats.manifest import check_seal, fields_from_json, fields_to_json, sealed
 from raydata_feed.formats.rows import decode_rows, encode_rows
 from raydata_feed.formats.segments import ENTRY, Piece, Segment
-from raydata_feed.formats.tensors import MOST_LEVELS
 from raydata_feed.storage.file import File
 from raydata_feed.storage.folder import Folder, final_name
 from raydata_feed.storage.mapping import Mapper
@@ -50,7 +49,7 @@ _MOST_LISTINGS = 5
 class KnowledgeCache:
     def __init__(self, root: Folder, spec: Spec, inputs: Schema) -> None:
         """No storage is touched until it is used."""
-        self._spec, self._teacher = spec, spec.identity() | {"inputs": _fields(inputs)}
+        self._spec, self._teacher = spec, spec.identity() | {"inputs": fields_to_json(inputs)}
         label = re.sub(r"[^A-Za-z0-9]+", "-", str(spec.version))[:60].strip("-") or "v"
         self.folder = Folder(root.filesystem, root / f"{label}-{_hash(self._teacher):016x}")
         self._mapper = Mapper(self.folder)
@@ -69,7 +68,7 @@ class KnowledgeCache:
             document = json.loads(file.read() if file.size < _LARGEST_TYPES else "")
             check_seal(document)
             if (document["format"], document["version"]) == (_FORMAT, VERSION):
-                return {f["name"]: type_from_json(f, MOST_LEVELS) for f in document["fields"]}
+                return fields_from_json(document["fields"])
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             self._on_damage(_TYPES, warn)
             self._delete([_TYPES])
@@ -111,7 +110,7 @@ class KnowledgeCache:
         if _TYPES not in files:
             self.folder.make()
             about = {"format": _FORMAT, "version": VERSION, "teacher": self._teacher}
-            self.folder.put(_TYPES, sealed(about | {"fields": _fields(knowledge.schema)}))
+            self.folder.put(_TYPES, sealed(about | {"fields": fields_to_json(knowledge.schema)}))
         piece = segments.piece_of(keys, encode_rows(knowledge.columns), self._salt)
         self._write(f"{time.time_ns():020}-{secrets.token_hex(8)}.segment", lambda: [piece])
         self._refresh(knowledge.schema, warn)
@@ -129,7 +128,7 @@ class KnowledgeCache:
 
     def _refresh(self, schema: Schema, warn: Warn) -> dict[str, File]:
         """Map the segments that the folder has now, and give all its files."""
-        if (salt := _hash(_fields(schema))) != self._salt:
+        if (salt := _hash(fields_to_json(schema))) != self._salt:
             self._salt, self._segments = salt, {}
         for _ in range(_MOST_LISTINGS):
             files = self.folder.files()
@@ -189,10 +188,6 @@ class KnowledgeCache:
 
     def _on_damage(self, name: str, warn: Warn) -> None:
         warn(f"{self.folder / name} is damaged; {self._spec} computes again what was lost")
-
-
-def _fields(schema: Schema) -> list[dict[str, Any]]:
-    return [{"name": name, **type_to_json(kind)} for name, kind in schema.items()]
 
 
 def _hash(data: Any) -> int:
