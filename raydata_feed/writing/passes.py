@@ -28,14 +28,14 @@ class Passes:
         self._notices = Notices("counted", stacklevel=7)
 
     def facts(self) -> Facts:
-        (facts,) = self.results(Route(_probe, stop_stage=0, last=None), Position())
+        (facts,) = self._results(Route(_probe, stop_stage=0, last=None), Position())
         return facts  # type: ignore[no-any-return]
 
     def finished(self, series: Series, basis: str) -> dict[int, Receipt]:
         """The sound files of earlier attempts, by number. The workers read them through."""
         receipts = [receipt for receipt in series.receipts(self._earlier) if receipt.basis == basis]
         route = Route(partial(_checks, series, receipts), stop_stage=0, last=None)
-        is_sound = list(self.results(route, Position())) if receipts else []
+        is_sound = list(self._results(route, Position())) if receipts else []
         return {r.start.step: r for r, sound in zip(receipts, is_sound, strict=True) if sound}
 
     def write(
@@ -65,17 +65,15 @@ class Passes:
             )
             while True:
                 try:
-                    for result in self.results(route, start):
+                    for result in self._results(route, start):
                         is_kept = isinstance(result, Receipt)
                         receipts.append(result if is_kept else self._host.fetch(result[0], None))
                         start, losses = receipts[-1].end, 0
                         self._on_file()
                         bar.update(0 if is_staged else receipts[-1].shard.rows)
                     return receipts
-                except BlockLostError:
-                    if (losses := losses + 1) > MOST_LOSSES:
-                        raise
-                    self._host.forget_results(losses)
+                except BlockLostError as error:
+                    self._recover(error, losses := losses + 1)
                     bar.update(sum(receipt.shard.rows for receipt in receipts) - bar.n)
 
     def blocks(self) -> Iterator[Any]:
@@ -83,17 +81,20 @@ class Passes:
         start, losses = Position(), 0
         while True:
             try:
-                for delivery in self.results(Route(), start):
+                for delivery in self._results(Route(), start):
                     block = self._host.fetch(delivery.handle, None)
                     start, losses = delivery.positions()[-1], 0
                     yield block
                 return
-            except BlockLostError:
-                if (losses := losses + 1) > MOST_LOSSES:
-                    raise
-                self._host.forget_results(losses)
+            except BlockLostError as error:
+                self._recover(error, losses := losses + 1)
 
-    def results(self, route: Route, start: Position) -> Iterator[Any]:
+    def _recover(self, error: BlockLostError, losses: int) -> None:
+        if losses > MOST_LOSSES:
+            raise error
+        self._host.forget_results(losses)
+
+    def _results(self, route: Route, start: Position) -> Iterator[Any]:
         consumer = self._host.open(start, Share(), 0, None, replace(route, rereads=False))
         try:
             while not isinstance(result := self._host.next(consumer, 0, None), EpochEnd):
