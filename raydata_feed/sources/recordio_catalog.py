@@ -153,6 +153,7 @@ def _data_set(listed: File) -> Listed:
     while True:
         try:
             manifest = read_manifest(file)
+            # Listed anew, since an earlier listing may be of a data set that this one replaced.
             found = folder.files(recursive=any("/" in shard.name for shard in manifest.shards))
         except DataError:
             if (now := folder.find(manifests.NAME)) is None or _is_same(now, file):
