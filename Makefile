@@ -1,8 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+LOWEST := build/lowest
+LOWEST_TESTS ?= $(addprefix tests/,columns formats plan sources steps loading \
+  writing/test_shards.py teachers/test_forms.py teachers/test_cache.py teachers/test_endpoint.py)
 
-.PHONY: demo test lint bench protos
+.PHONY: demo test lint lowest bench protos
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -13,7 +16,20 @@ test: $(VENV)/.dev
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
+
+# Tests the lowest versions that pyproject.toml allows, but for torch, which constraints.txt pins.
+lowest:
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/pip install --quiet uv
+	$(LOWEST)/bin/uv pip compile --quiet pyproject.toml --extra demo --extra huggingface \
+	  --python $(LOWEST)/bin/python --resolution lowest-direct --only-binary :all: \
+	  --excludes constraints.txt --output-file $(LOWEST)/versions.txt
+	$(LOWEST)/bin/pip install --quiet --constraint constraints.txt \
+	  --requirement $(LOWEST)/versions.txt --editable ".[torch]" \
+	  fsspec psutil pytest pytest-timeout torch-geometric
+	$(LOWEST)/bin/python -m pytest --ignore tests/formats/test_protos.py $(LOWEST_TESTS)
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/throughput.py --memory

@@ -7,7 +7,10 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed.columns.arrow import to_arrow
-from raydata_feed.columns.fit import Declared, as_columns, fit_columns, schema_of_columns
+from raydata_feed.columns.fit import (
+    as_columns,
+    fit_inferred,
+)
 
 
 class BatchInfo:
@@ -79,9 +82,7 @@ class Batch(BatchInfo, dict[str, Any]):
 
     def to_arrow(self) -> Any:
         """The columns as a `pyarrow.Table`, which `rf.from_arrays` reads back."""
-        given = as_columns(self, "the batch")
-        schema = schema_of_columns(given, Declared(), "the batch")
-        columns = fit_columns(given, schema, Declared(), "row {}".format)
+        columns = fit_inferred(as_columns(self, "the batch"), "the batch", "row {}".format)
         return pa.Table.from_arrays(list(map(to_arrow, columns.values())), list(columns))
 
 

@@ -1,6 +1,5 @@
 """Whether two jobs write the same rows, so that one may keep what the other has finished."""
 
-import raydata_feed
 from raydata_feed.columns.block import pickled
 from raydata_feed.columns.column import checksums
 from raydata_feed.engine.composed import Composed
@@ -10,6 +9,7 @@ from raydata_feed.plan.position import PLAN_VERSION
 from raydata_feed.sources.generator import Generated
 from raydata_feed.steps.fetch import Fetch
 from raydata_feed.storage.listing import times_of_change
+from raydata_feed.version import __version__
 
 
 def identity_of(recipe: Recipe, version: str | int | None, settings: object) -> str | None:
@@ -35,7 +35,7 @@ def identity_of(recipe: Recipe, version: str | int | None, settings: object) -> 
         return None
     return digest(
         (
-            (raydata_feed.__version__, PLAN_VERSION, settings),
+            (__version__, PLAN_VERSION, settings),
             (source.content(), source.schema, items, [file.path for file in files], times),
             (recipe.row_set(), recipe.unsplit and recipe.unsplit.identity(), recipe.shuffle),
             [step.settings() for step in recipe.steps],
