@@ -120,7 +120,10 @@ def test_timestamps_dictionaries_and_structs(tmp_path, readers):
         "at": pa.array([moment] * 2, pa.timestamp("ms", "Asia/Tokyo")),
         "day": [moment.date()] * 2,
         "kind": pa.array(["b", "a"]).dictionary_encode(),
-        "meta": [{"id": 1, "box": {"w": 0.5}}, None],
+        "meta": pa.array(
+            [{"id": 1, "box": {"w": 0.5}}, None],
+            pa.struct({"id": pa.int64(), "box": pa.struct({"w": pa.float64()})}),
+        ),
         "spans": [[{"from": 1, "tag": "x"}, {"from": 2, "tag": "y"}], []],
         "map": pa.array([[("k", 1)], []], pa.map_(pa.string(), pa.int8())),
         "image": pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((2, 1, 2), "u1")),
