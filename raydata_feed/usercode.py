@@ -7,7 +7,7 @@ import pickle
 from contextlib import suppress
 from typing import Any
 
-from raydata_feed.errors import ArgumentTypeError, ReaderError
+from raydata_feed.errors import ArgumentTypeError, FeedError, ReaderError
 from raydata_feed.pickling import dumps
 
 
@@ -72,3 +72,13 @@ def _load(data: bytes, role: str, name: str) -> UserCode:
             f"{name} cannot be loaded in this process ({error}); install what it imports on every "
             "node, or ship it with Ray's runtime_env"
         ) from error
+
+
+def blame(error: BaseException, code: object, where: str) -> None:
+    """Say where an exception came from. A user's own keeps its args, and gains a note."""
+    if isinstance(error, StopIteration):  # As itself, it would end the consumer's loop quietly.
+        raise ReaderError(f"{code} raised StopIteration on {where}") from error
+    if isinstance(error, FeedError) and len(error.args) == 1:
+        error.args = (f"{error.args[0]} (at {where})",)
+    else:
+        error.add_note(f"Raised by {code} on {where}.")

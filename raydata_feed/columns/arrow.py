@@ -8,17 +8,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raydata_feed.columns.buffers import as_buffer
 from raydata_feed.columns.build import build, filler
 from raydata_feed.columns.cast import checked_text, empty
-from raydata_feed.columns.column import (
-    Column,
-    Compound,
-    Nested,
-    as_buffer,
-    concat,
-    offsets_of,
-    take,
-)
+from raydata_feed.columns.column import Column, Compound, Nested, concat, offsets_of, take
 from raydata_feed.columns.misfit import Misfit, Null
 from raydata_feed.columns.types import (
     Array,
@@ -184,18 +177,28 @@ def from_arrow(array: Any, fill: Any = None, *, trusted: bool = False) -> Column
         strings = _strings_from_arrow(array, isinstance(target, Text))
         return strings if trusted or strings.kind == "binary" else checked_text(strings)
     if _is.is_fixed_size_list(kind):
-        offsets = (np.arange(len(array) + 1) + array.offset) * kind.list_size
-    else:
-        offsets = _offsets(array, np.int64 if _is.is_large_list(kind) else np.int32)
+        return _from_fixed_lists(array, target, fill, trusted)
+    offsets = _offsets(array, np.int64 if _is.is_large_list(kind) else np.int32)
     first, last = int(offsets[0]), int(offsets[-1])
     offsets = offsets - first if first else offsets
     try:
-        items: Any = from_arrow(array.values.slice(first, last - first), fill, trusted=trusted)
+        items = from_arrow(array.values.slice(first, last - first), fill, trusted=trusted)
     except Misfit as misfit:
         raise misfit.within(offsets) from None
-    if isinstance(target, Dense):
-        return np.reshape(items, (len(array), *target.shape))
     return Nested("sequence", offsets, items)
+
+
+def _from_fixed_lists(array: Any, target: FieldType, fill: Any, trusted: bool) -> Column:
+    """Dense rows need no offsets, which for pairs would be as large as the values."""
+    rows, size = len(array), array.type.list_size
+    try:
+        values = array.values.slice(array.offset * size, rows * size)
+        items: Any = from_arrow(values, fill, trusted=trusted)
+    except Misfit as misfit:
+        raise misfit.within(np.arange(rows + 1) * size) from None
+    if isinstance(target, Dense):
+        return np.reshape(items, (rows, *target.shape))
+    return Nested("sequence", np.arange(rows + 1) * size, items)
 
 
 def _from_chunks(array: Any, fill: Any) -> Column:

@@ -3,13 +3,14 @@
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from raydata_feed.columns.arrow import from_arrow, to_arrow
+from raydata_feed.columns.buffers import rows_of
 from raydata_feed.columns.column import (
     Columns,
     Nested,
@@ -79,7 +80,7 @@ class Block:
             return ({} for _ in range(len(self)))
         names = list(self.columns)
         rows = zip(*map(values_of, self.columns.values()), strict=True)
-        return (dict(zip(names, row, strict=False)) for row in rows)
+        return map(dict, map(zip, repeat(names), rows))
 
 
 def _from_record_batch(batch: Any) -> Block:
@@ -117,14 +118,15 @@ def gather(blocks: Sequence[Block], offsets: Array, rows: Array) -> Block:
         )
     if len(blocks) == 1 or not len(rows):
         return blocks[0].take(rows)
-    places, parts = by_part(offsets, rows)
-
-    used, taken = [blocks[part] for part, _ in parts], [own for _, own in parts]
+    used = [block for block in blocks if len(block)]
+    starts = offsets[:-1][np.diff(offsets) > 0]
+    owners = starts.searchsorted(rows, "right") - 1
+    rows = rows - starts[owners]
     columns = {
-        name: take_from_each([block.columns[name] for block in used], taken, places)
+        name: take_from_each([block.columns[name] for block in used], owners, rows)
         for name in used[0].columns
     }
-    return Block(columns, np.asarray(take_from_each([block.ids for block in used], taken, places)))
+    return Block(columns, rows_of([block.ids for block in used], owners, rows))
 
 
 def by_part(offsets: Array, rows: Array) -> tuple[Array, list[tuple[int, Array]]]:

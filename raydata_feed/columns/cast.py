@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydata_feed.columns.column import Column, Compound, Nested, as_buffer, type_of
+from raydata_feed.columns.buffers import as_buffer
+from raydata_feed.columns.column import Column, Compound, Nested, type_of
 from raydata_feed.columns.compound import check
 from raydata_feed.columns.misfit import Misfit
 from raydata_feed.columns.types import (

@@ -4,16 +4,16 @@ A column is never written to: it may be a user's own array, or lie in the object
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from collections.abc import Sequence as SequenceOf
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
+from raydata_feed.columns.buffers import as_buffer, rows_of, stretches_of
 from raydata_feed.columns.types import Array, Binary, CompoundType, Dense, FieldType, Sequence, Text
 
 
@@ -95,12 +95,10 @@ def take(column: Column, rows: Array) -> Column:
     if not isinstance(column, Nested):
         return column.take(rows, axis=0)
     starts = column.offsets[rows]
-    lengths = column.offsets[rows + 1] - starts
-    offsets = offsets_of(lengths)
+    offsets = offsets_of(column.offsets[rows + 1] - starts)
     items = column.items
     if not isinstance(items, np.ndarray) or not items.size or not offsets[-1]:
-        inner = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
-        return Nested(column.kind, offsets, take(items, inner))
+        return Nested(column.kind, offsets, take(items, _items_of(starts, offsets)))
     # As binary values Arrow copies each row whole, four times as fast as its take on lists.
     buffers = [None, as_buffer(column.byte_offsets), as_buffer(items)]
     strings = pa.Array.from_buffers(pa.large_binary(), len(column), buffers)
@@ -130,62 +128,27 @@ def concat(columns: SequenceOf[Any]) -> Column:
     return Nested(first.kind, offsets, concat([column.items for column in columns]))
 
 
-def interleave(parts: Iterable[Column], places: Array) -> Column:
-    """Columns of one type, joined, with row i of the join put at `places[i]`."""
-    parts = iter(parts)
-    first = next(parts)
-    if not isinstance(first, np.ndarray) or not first.size:
-        back = np.empty_like(places)
-        back[places] = np.arange(len(places))
-        return take(concat([first, *parts]), back)
-    joined = np.empty((len(places), *first.shape[1:]), first.dtype)
-    # As single values rows are copied whole, and each part while it is still in the CPU's cache.
-    row = np.dtype((np.void, first.nbytes // len(first)))
-    rows, start = joined.reshape(-1).view(row), 0
-    part: Any
-    for part in chain([first], parts):
-        rows[places[start : start + len(part)]] = part.reshape(-1).view(row)
-        start += len(part)
-    return joined
-
-
-def take_from_each(columns: SequenceOf[Any], rows: SequenceOf[Array], places: Array) -> Column:
-    """Some rows of each column, with row i of their join put at `places[i]`."""
+def take_from_each(columns: SequenceOf[Any], owners: Array, rows: Array) -> Column:
+    """One copy of row `rows[i]` of `columns[owners[i]]` for each i."""
     first = columns[0]
     if isinstance(first, Compound):
         each = {name: [column.parts[name] for column in columns] for name in first.parts}
-        return Compound(first.kind, {n: take_from_each(of, rows, places) for n, of in each.items()})
-    if not isinstance(first, Nested) or not isinstance(first.items, np.ndarray):
-        return interleave(map(take, columns, rows), places)
-    bounds = np.empty((2, len(places)), np.int64)
-    bounds[:, places] = np.hstack(
-        [c.offsets[[r, r + 1]] for c, r in zip(columns, rows, strict=True)]
-    )
-    owners = np.empty_like(places)
-    owners[places] = np.arange(len(rows)).repeat(list(map(len, rows)))
-    items = stretches_of([column.items for column in columns], owners, *bounds)
-    return Nested(first.kind, offsets_of(bounds[1] - bounds[0]), items)
+        return Compound(first.kind, {n: take_from_each(of, owners, rows) for n, of in each.items()})
+    if not isinstance(first, Nested):
+        return rows_of(columns, owners, rows)
+    bounds, items = [column.offsets for column in columns], [column.items for column in columns]
+    starts, stops = rows_of(bounds, owners, rows), rows_of(bounds, owners, rows + 1)
+    offsets = offsets_of(lengths := stops - starts)
+    if isinstance(first.items, np.ndarray):
+        return Nested(first.kind, offsets, stretches_of(items, owners, starts, stops))
+    inner = _items_of(starts, offsets)
+    return Nested(first.kind, offsets, take_from_each(items, owners.repeat(lengths), inner))
 
 
-def stretches_of(arrays: SequenceOf[Array], owners: Any, starts: Array, stops: Array) -> Array:
-    """One copy of `arrays[owners[i]][starts[i]:stops[i]]` for each i, joined.
-
-    Arrow copies from one buffer only, so it gets one that reaches from the first array to the last.
-    It reads only the values that it takes: the offsets between them may even run backwards.
-    """
-    arrays = list(map(np.ascontiguousarray, arrays))
-    dtype, shape, count = arrays[0].dtype, arrays[0].shape[1:], int((stops - starts).sum())
-    if not count or not (width := dtype.itemsize * math.prod(shape)):
-        return np.zeros((count, *shape), dtype)
-    addresses = np.array([array.ctypes.data for array in arrays], np.int64)
-    base = int(addresses.min())
-    size = max(int(at) + array.nbytes for at, array in zip(addresses, arrays, strict=True)) - base
-    edges, shifts = np.zeros(2 * len(starts) + 2, np.int64), (addresses - base)[owners]
-    edges[1:-1:2], edges[2::2], edges[-1] = shifts + starts * width, shifts + stops * width, size
-    buffers = [None, as_buffer(edges), pa.foreign_buffer(base, size, arrays)]
-    values = pa.Array.from_buffers(pa.large_binary(), len(edges) - 1, buffers)
-    taken = values.take(np.arange(1, len(edges) - 1, 2)).buffers()[2]
-    return np.frombuffer(taken, dtype).reshape(count, *shape)
+def _items_of(starts: Array, offsets: Array) -> Array:
+    """Where each item lies, of rows that begin at `starts` and are to have these offsets."""
+    shifts: Array = np.repeat(starts - offsets[:-1], np.diff(offsets))
+    return shifts + np.arange(len(shifts))
 
 
 def byte_bounds(column: Column, rows: Array) -> Array:
@@ -207,7 +170,3 @@ def checksums(column: Column) -> list[int]:
     if isinstance(column, Nested):
         return checksums(column.offsets) + checksums(column.items)
     return [zlib_ng.crc32(as_buffer(column))]
-
-
-def as_buffer(array: Array) -> Any:
-    return pa.py_buffer(np.ascontiguousarray(array).reshape(-1).view(np.uint8))

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -76,13 +77,14 @@ def schema_of_samples(
 
 
 def fit_samples(samples: list[Sample], schema: Schema, declared: Declared, row: NameRow) -> Columns:
-    for index, sample in enumerate(samples):
-        if sample.keys() != schema.keys():
-            _require_same_fields(sample, schema, declared, row(index))
-    return {
-        name: _fit(name, [sample.get(name) for sample in samples], kind, declared, row)
-        for name, kind in schema.items()
-    }
+    is_whole = set(map(len, samples)) <= {len(schema)}
+    try:
+        fields = {name: list(map(itemgetter(name), samples)) for name in schema}
+    except KeyError:
+        fields, is_whole = {name: [each.get(name) for each in samples] for name in schema}, False
+    for index, sample in enumerate(() if is_whole else samples):
+        _require_same_fields(sample, schema, declared, row(index))
+    return {name: _fit(name, fields[name], kind, declared, row) for name, kind in schema.items()}
 
 
 def as_columns(table: Any, holder: str) -> dict[str, Any]:

@@ -14,18 +14,16 @@ from raydata_feed.columns.pyg import sample_of
 from raydata_feed.columns.sparse import SparseRow
 from raydata_feed.errors import SchemaError
 
-_FIXED = {bool, int, float, str, bytes, type(None)}
+_FIXED = {bool, int, float, str, bytes, type(None), np.bool_, np.int32, np.int64, np.float32}
 _NUMBERS = {bool, int, float}
 
 
 def as_sample(item: Any, names: tuple[str, ...] | None, maker: str) -> Sample:
     """A dict that shares no array or list with `item`, which its maker may keep or reuse."""
     if type(item) is dict and (names is None or tuple(item) == names):
-        sample = item.copy()
-        for name, value in item.items():
-            if type(value) not in _FIXED:
-                sample[name] = detached(value)
-        return sample
+        return detached_sample(item)
+    if type(item) is tuple and names and len(item) == len(names):
+        return detached_sample(dict(zip(names, item, strict=False)))
     if is_pyg(item) and (names is None or len(names) > 1):
         item = sample_of(item)
     if type(item) is dict or isinstance(item, Mapping):
@@ -48,6 +46,17 @@ def as_sample(item: Any, names: tuple[str, ...] | None, maker: str) -> Sample:
     return {name: detached(value) for name, value in zip(names, item, strict=True)}
 
 
+def detached_sample(sample: Sample) -> Sample:
+    """`detached` for a dict. It runs for each row, so the usual values cost no call."""
+    copy = sample.copy()
+    for name, value in sample.items():
+        if (kind := type(value)) is np.ndarray:
+            copy[name] = value.copy()
+        elif kind not in _FIXED:
+            copy[name] = detached(value)
+    return copy
+
+
 def detached(value: Any) -> Any:
     """`value` with its containers, arrays, tensors and images copied. Other objects are shared."""
     kind = type(value)
@@ -58,7 +67,7 @@ def detached(value: Any) -> Any:
     if kind is list:
         return value.copy() if set(map(type, value)) <= _FIXED else list(map(detached, value))
     if kind is dict:
-        return {name: detached(item) for name, item in value.items()}
+        return detached_sample(value)
     if isinstance(value, tuple) and (kind is tuple or hasattr(value, "_make")):
         return getattr(value, "_make", tuple)(map(detached, value))
     if isinstance(value, Graph | SparseRow):

@@ -19,16 +19,18 @@ from raydata_feed.sources.protocol import Chunked, Streamed
 T = TypeVar("T")
 
 CACHE_BLOCKS = 64
-_LOAD_BYTES, _LEAST_LOAD_BYTES = 16 * 2**20, 2**20
-_LOADS_OF_A_WINDOW = 4
+_LOAD_BYTES, _LEAST_LOAD_BYTES = 32 * 2**20, 2**20
+_SHARING_A_WINDOW = 16
+"""Up to this many readers each get a load of it."""
 _RECALLED = 4
 
 
 class ChunkPlan:
     """The chunks that hold a selected row, with the rows (at most) and bytes that they keep."""
 
-    def __init__(self, recipe: Recipe, stop: int = NO_STOP) -> None:
+    def __init__(self, recipe: Recipe, stop: int = NO_STOP, readers: int = 1) -> None:
         source, self._shuffle = recipe.source, recipe.shuffle
+        self._loads_wanted = min(max(readers, 2), _SHARING_A_WINDOW) if recipe.shuffle else 1
         assert isinstance(source, Chunked)
         chunks, below = source.chunks, recipe.selection.before(stop).count_below
         rows = below(chunks.stop_ids) - below(chunks.first_ids)
@@ -58,10 +60,12 @@ class ChunkPlan:
         nbytes = self.nbytes[chunks]
         # Small chunks are loaded together, since each block costs every task that gathers from it.
         # Unshuffled windows are small, and several of them are loaded side by side.
-        loads_wanted = _LOADS_OF_A_WINDOW if shuffled else 1
-        load_bytes = min(max(int(nbytes.sum()) // loads_wanted, _LEAST_LOAD_BYTES), _LOAD_BYTES)
+        total = int(nbytes.sum())
+        load_bytes = max(
+            -(-total // max(self._loads_wanted, -(-total // _LOAD_BYTES))), _LEAST_LOAD_BYTES
+        )
         if cached:
-            load_bytes = 0 if shuffled and len(windows) > 1 else int(nbytes.sum()) // CACHE_BLOCKS
+            load_bytes = 0 if shuffled and len(windows) > 1 else total // CACHE_BLOCKS
         loads = (np.cumsum(nbytes) - nbytes) // load_bytes if load_bytes else chunks
         return [
             (tuple(self.numbers[part].tolist()), int(self.nbytes[part].sum()))

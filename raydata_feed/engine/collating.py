@@ -12,13 +12,12 @@ from raydata_feed.columns.output import Stamp, batch_cutter
 from raydata_feed.columns.samples import detached
 from raydata_feed.columns.types import Array
 from raydata_feed.engine.context import Context
-from raydata_feed.engine.operations import blame
 from raydata_feed.pickling import dumps
 from raydata_feed.plan.batches import Layout, Share
 from raydata_feed.shipping import Shipment
 from raydata_feed.steps.draws import Seed
 from raydata_feed.timing import TRANSFER, meter
-from raydata_feed.usercode import UserCode
+from raydata_feed.usercode import UserCode, blame
 
 _COLLATE = -2
 """The place of `collate`, after the last step."""

@@ -23,6 +23,9 @@ from raydata_feed.plan.position import Position
 from raydata_feed.plan.runs import Run, passed, split_runs
 from raydata_feed.plan.weights import Cut, bucket_span_rows, cut_buckets, cut_in_order
 
+_REST = 8
+"""A block grows by one part in this many, if that saves another for the rest."""
+
 
 @dataclass(frozen=True)
 class Delivery:
@@ -72,6 +75,8 @@ def _by_count(cursor: Cursor, upstream: Ahead, batching: Batching) -> Cutter:
         while count >= size or (count and is_end and not batching.drop_last):
             is_skipped = step < cursor.first_step
             steps = max(1, min(pace.rows // size, cursor.most_block_steps))
+            if count // size <= min(steps + steps // _REST, cursor.most_block_steps):
+                steps = max(1, count // size)
             steps = cursor.first_step - step if is_skipped else steps
             rows = min(steps * size, count // size * size or count)
             runs, held = split_runs(held, rows)

@@ -12,7 +12,7 @@ from typing import Any
 from raydata_feed.engine.jobs import Job
 from raydata_feed.engine.tasks import Summary
 
-_BLOCK_SECONDS = 0.1
+_BLOCK_SECONDS = 0.2
 _ERRAND_SECONDS = 1.0
 """Longer, since a block with errands costs several calls, and holds no reader meanwhile."""
 _GROWTH = 8
@@ -128,6 +128,8 @@ class Pace:
         self._row_bytes = summary.nbytes / rows
         by_size = rows * self._block_bytes / max(summary.nbytes, summary.input_bytes, 1)
         blocks = summary.seconds / self._seconds + summary.errand_seconds / _ERRAND_SECONDS
+        if rows * _GROWTH < self.rows <= by_size and blocks < 1 / _GROWTH:
+            return  # A rest, whose time went into what every block costs.
         by_time = rows / max(blocks, 1e-5)
         most = min(max(rows * _GROWTH, self.rows), self._most_rows)
         self.rows = max(1, int(min(most, by_size, by_time)))

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, count, pairwise, repeat
-from time import perf_counter
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 
 from raydata_feed.columns.block import Block, join
+from raydata_feed.columns.column import take, type_of
 from raydata_feed.columns.fit import (
     Declared,
     NameRow,
@@ -18,19 +18,19 @@ from raydata_feed.columns.fit import (
     fit_samples,
 )
 from raydata_feed.columns.output import Stamp, batch_cutter
-from raydata_feed.columns.samples import detached
 from raydata_feed.columns.types import Array, Schema
 from raydata_feed.engine.consulting import Consulting
 from raydata_feed.engine.context import SOURCE, Context
-from raydata_feed.errors import FeedError, ReaderError, SchemaError
-from raydata_feed.plan.keys import keys_of
+from raydata_feed.engine.row_loop import RowLoop
+from raydata_feed.errors import SchemaError
 from raydata_feed.steps.draws import Seed
-from raydata_feed.steps.protocol import GroupStep, RowCall, RowStep
+from raydata_feed.steps.fetch import Fetch
+from raydata_feed.steps.protocol import GroupStep, RowStep
 from raydata_feed.steps.select import Select
-from raydata_feed.timing import Spent, meter
+from raydata_feed.timing import meter
+from raydata_feed.usercode import blame
 
 Rows = tuple[Block, Array]
-_CHEAP_SECONDS, _CLOCKED_ONE_IN = 25e-6, 64
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Selecting:
 
 @dataclass(frozen=True)
 class RowChain:
-    """Per-row steps, fused. Each row goes through all of them before the next one starts."""
+    """Per-row steps, fused."""
 
     steps: tuple[tuple[int, RowStep], ...]
     """Each with its place in the feed."""
@@ -66,79 +66,38 @@ class RowChain:
         return self.steps[-1][1].declared
 
     def apply(self, block: Block, places: Array, context: Context) -> Rows:
-        samples, kept = self.make(block, places, context)
-        ids = block.ids[kept]
-        if self.typed:
-            with meter().timed(self._maker.label):
-                block = typed_block(samples, ids, self.slot, self.declared, str(self), context)
-        elif self.loose:
-            block = Block.loose(samples, ids, str(self))
-        elif len(kept) < len(block):
-            block = block.take(kept)
-        return block, places[kept]
+        if (looked_up := self._looked_up(block.ids, context)) is not None:
+            return looked_up, places
+
+        def finish(samples: list[Sample], rows: Array) -> Rows:
+            ids, maker = block.ids[rows], str(self)
+            if self.typed:
+                return typed_block(samples, ids, self.slot, self.declared, maker, context), rows
+            return Block.loose(samples, ids, maker) if self.loose else Block({}, ids), rows
+
+        made = RowLoop(self.steps, block, places, context).run(self.slot, self._maker.label, finish)
+        kept = np.concatenate([rows for _, rows in made])
+        if self.typed or self.loose:
+            return join([part for part, _ in made]), places[kept]
+        return block.take(kept) if len(kept) < len(block) else block, places[kept]
 
     def make(self, block: Block, places: Array, context: Context) -> tuple[list[Sample], Array]:
         """The samples that come out, and which of the block's rows they are."""
-        calls = [
-            (
-                step,
-                step.bind(context.function(step.code, place)),
-                keys_of(
-                    context.key(place, step.seed), context.drawn_by(block.ids, places)
-                ).tolist(),
-            )
-            for place, step in self.steps
-        ]
-        ids = block.ids.tolist()
-        # A function may return the same dict or array each time, filled anew.
-        may_reuse = any(step.rewrites and step.code for _, step in self.steps)
+        loop = RowLoop(self.steps, block, places, context)
+        samples, rows = zip(
+            *loop.run(self.slot, self._maker.label, lambda *made: made), strict=True
+        )
+        return list(chain.from_iterable(samples)), np.concatenate(rows)
 
-        def work(seed: Seed) -> tuple[list[Sample], list[int], list[str]]:
-            made, kept, skipped = [], [], []
-            sample: Any
-            plans = chain(repeat(clocked, clocked_rows), repeat(calls))
-            for row, sample, plan in zip(count(), block.samples(), plans):
-                for step, call, keys in plan:
-                    seed(keys[row])
-                    try:
-                        sample = call(sample, ids[row], keys[row])
-                    except Exception as error:
-                        if not step.skips_errors or isinstance(error, SchemaError):
-                            blame(error, step, context.source.name_row(ids[row]))
-                            raise
-                        skipped.append(f"{step} raised {repr(error)[:200]} on row {ids[row]}")
-                        break
-                    if sample is None:
-                        break
-                else:
-                    made.append(detached(sample) if may_reuse else sample)
-                    kept.append(row)
-            return made, kept, skipped
-
-        began, history = perf_counter(), context.memory.row_seconds
-        with meter().split(self._maker.label) as spent:
-            clocked = [
-                (step, _clocked(call, step.label, spent), keys) for step, call, keys in calls
-            ]
-            # Clocks would slow cheap functions down, so for those a sample divides the time.
-            is_cheap = history.get(self.slot, 1.0) < _CHEAP_SECONDS * len(calls)
-            clocked_rows = len(ids) // _CLOCKED_ONE_IN + 1 if is_cheap else len(ids)
-            clocked_rows *= len(calls) > 1
-            made, kept, skipped = context.draws(self.slot, eager=False).run(work)
-        history[self.slot] = (perf_counter() - began) / max(len(ids), 1)
-        context.skipped += skipped
-        return made, np.array(kept, np.int64)
-
-
-def _clocked(call: RowCall, label: str, spent: Spent) -> RowCall:
-    def clocked(sample: Sample, row_id: int, key: int) -> Sample | None:
-        began = perf_counter()
-        try:
-            return call(sample, row_id, key)
-        finally:
-            spent.seconds[label] += perf_counter() - began
-
-    return clocked
+    def _looked_up(self, ids: Array, context: Context) -> Block | None:
+        """The rows of a `from_items` alone, whose list is stored as columns of the right types."""
+        step = self.steps[-1][1]
+        if not (isinstance(step, Fetch) and self.typed and (columns := step.columns())):
+            return None
+        schema = schema_in(self.slot, str(self), context)
+        if [(name, type_of(column)) for name, column in columns.items()] != list(schema.items()):
+            return None
+        return Block({name: take(column, ids) for name, column in columns.items()}, ids)
 
 
 @dataclass(frozen=True)
@@ -237,13 +196,3 @@ def schema_in(slot: int, maker: str, context: Context) -> Schema:
 
 def row_namer(ids: Array, maker: str, context: Context) -> NameRow:
     return lambda row: f"{context.source.name_row(int(ids[row]))} from {maker}"
-
-
-def blame(error: BaseException, code: object, where: str) -> None:
-    """Say where an exception came from. A user's own keeps its args, and gains a note."""
-    if isinstance(error, StopIteration):  # As itself, it would end the consumer's loop quietly.
-        raise ReaderError(f"{code} raised StopIteration on {where}") from error
-    if isinstance(error, FeedError) and len(error.args) == 1:
-        error.args = (f"{error.args[0]} (at {where})",)
-    else:
-        error.add_note(f"Raised by {code} on {where}.")

@@ -37,9 +37,11 @@ def read_epochs(cursor: Cursor) -> Cutter:
     elif isinstance(source, Composed):
         windows = partial(_composed_rows, source)
     elif isinstance(source, Chunked):
-        plan = cursor.common.plan = cursor.common.plan or ChunkPlan(recipe, cursor.facts.stop)
+        common = cursor.common
+        plan = common.plan or ChunkPlan(recipe, cursor.facts.stop, common.board.readers.size)
+        common.plan = plan
         if recipe.limits:  # Only now is it known which chunks the `take` leaves.
-            cursor.common.board.ledger.warn(mixing_warning(recipe, plan))
+            common.board.ledger.warn(mixing_warning(recipe, plan))
         windows = partial(_chunk_windows, plan)
     for epoch in itertools.count(start.epoch):
         while epoch > cursor.last_epoch:

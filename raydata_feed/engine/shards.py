@@ -10,12 +10,13 @@ from raydata_feed.columns.block import Block, join
 from raydata_feed.columns.fit import fit_columns
 from raydata_feed.columns.samples import size_of
 from raydata_feed.engine.context import SOURCE, Context
-from raydata_feed.engine.operations import blame, row_namer, schema_in, typed_block
+from raydata_feed.engine.operations import row_namer, schema_in, typed_block
 from raydata_feed.errors import FeedError
 from raydata_feed.plan.selection import INDEX_BITS
 from raydata_feed.plan.windows import UNSHUFFLED_WINDOW_BYTES, Shuffle
 from raydata_feed.sources.protocol import Streamed
 from raydata_feed.steps.draws import Seed, States, get_states, set_states
+from raydata_feed.usercode import blame
 
 _MOST_OPEN = 64
 _LEAST_SAMPLE_BYTES = 128

@@ -236,9 +236,8 @@ def _peek(scale: Scale, ids: Array, context: Context) -> Summary:
 def _weigh(scale: Scale, block: Block, places: Array, context: Context) -> Array:
     weights = None
     if scale.code:
-        samples = RowChain(((_WEIGHT, scale),), False, False, _WEIGHT).make(block, places, context)[
-            0
-        ]
+        weighing = RowChain(((_WEIGHT, scale),), False, False, _WEIGHT)
+        samples, _ = weighing.make(block, places, context)
         weights = np.array([sample["weight"] for sample in samples])
 
     def name_row(row: int) -> str:

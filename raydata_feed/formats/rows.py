@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed.columns import types
-from raydata_feed.columns.column import Column, Columns, Nested, as_buffer, offsets_of, stretches_of
+from raydata_feed.columns.buffers import as_buffer, stretches_of
+from raydata_feed.columns.column import Column, Columns, Nested, offsets_of
 from raydata_feed.columns.flat import flat_types, flatten, unflatten
 from raydata_feed.columns.types import Array, Dense, FieldType, Schema, Text
 from raydata_feed.formats.damage import Damage

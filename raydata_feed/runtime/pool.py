@@ -49,7 +49,8 @@ class ActorPool:
     """Ray's own restarts and retries are off: the scheduler counts a task's deaths itself."""
 
     is_remote = True
-    block_bytes = 16 * 2**20
+    block_bytes = 32 * 2**20
+    """Whatever its size, an object costs Ray as much CPU time as copying about this much does."""
 
     def __init__(
         self, shipment: Any, links: dict[str, Any], crew: Crew, wake: Callable[[], None]

@@ -80,6 +80,11 @@ class Draws:
         self._eager = eager
         self._seeds: dict[str, Callable[[int], Any]] = {}
 
+    @property
+    def is_seeding(self) -> bool:
+        """If not, the work may leave out its calls of `seed`."""
+        return bool(self._seeds)
+
     def run(self, work: Callable[[Seed], T]) -> T:
         before = get_states()
         if self._eager:

@@ -5,15 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from raydata_feed.columns.arrays import is_pyg
-from raydata_feed.columns.block import pickled
-from raydata_feed.columns.column import Nested
+from raydata_feed.columns.column import Columns
 from raydata_feed.columns.pyg import names_of_nodes, sample_of
 from raydata_feed.columns.samples import as_sample
 from raydata_feed.pickling import dumps_apart
 from raydata_feed.steps.draws import states_kept
+from raydata_feed.steps.lists import PlainList, stored_list
 from raydata_feed.steps.protocol import RowCall, RowStep
 
 _SURVEYED = 32
@@ -42,27 +40,12 @@ class Items:
     def __reduce__(self) -> tuple[Any, ...]:
         what = f"the {type(self.items).__name__} given to from_items"
         if type(self.items) in (list, tuple):
-            return Items, (_PickledList(pickled(self.items, f"an item of {what}")),)
+            return Items, (stored_list(self.items, f"an item of {what}"),)
         return _load, dumps_apart(self.items, what)
 
 
 def _load(data: bytes, buffers: list[Any]) -> Items:
     return Items(pickle.loads(data, buffers=buffers))
-
-
-@dataclass(frozen=True)
-class _PickledList:
-    """Unpickled whole, a list would be private to each reader."""
-
-    rows: Nested
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: int) -> Any:
-        offsets, data = self.rows.offsets, self.rows.items
-        assert isinstance(data, np.ndarray)
-        return pickle.loads(data[offsets[index] : offsets[index + 1]].data)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -77,6 +60,11 @@ class Fetch(RowStep):
 
     def settings(self) -> str:
         return super().settings() + (f" names={self.names}" if self.names else "")
+
+    def columns(self) -> Columns:
+        """Those of all rows, where the items are stored so."""
+        items = self.data.items
+        return items.fields(self.names) if isinstance(items, PlainList) else {}
 
     def bind(self, fn: Any) -> RowCall:
         names = self.names

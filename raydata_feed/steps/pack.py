@@ -8,17 +8,9 @@ import numpy as np
 
 from raydata_feed.arguments import field_names, one_of, require_fields, whole_number
 from raydata_feed.columns.block import Block
+from raydata_feed.columns.buffers import stretches_of
 from raydata_feed.columns.build import build
-from raydata_feed.columns.column import (
-    Column,
-    Columns,
-    Nested,
-    concat,
-    offsets_of,
-    stretches_of,
-    take,
-    type_of,
-)
+from raydata_feed.columns.column import Column, Columns, Nested, concat, offsets_of, take, type_of
 from raydata_feed.columns.fit import declaration
 from raydata_feed.columns.misfit import Misfit
 from raydata_feed.columns.segments import MARKS, SEGMENTS

@@ -12,13 +12,12 @@ import numpy as np
 from raydata_feed.columns.block import Block, join
 from raydata_feed.columns.output import Stamp, batch_cutter
 from raydata_feed.engine.consulting import Question
-from raydata_feed.engine.operations import blame
 from raydata_feed.errors import ArgumentTypeError, FeedError
 from raydata_feed.plan.keys import Use, key_of
 from raydata_feed.steps.draws import seed_all
 from raydata_feed.teachers.knowledge import conformed, knowledge_of, refuse_padding
 from raydata_feed.teachers.spec import Spec
-from raydata_feed.usercode import UserCode
+from raydata_feed.usercode import UserCode, blame
 
 
 class Model:

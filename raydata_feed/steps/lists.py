@@ -1,0 +1,124 @@
+"""A list on its way to the readers. Unpickled whole, it would be private to each of them."""
+
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from raydata_feed.columns.block import pickled
+from raydata_feed.columns.build import build
+from raydata_feed.columns.column import Column, Nested, offsets_of
+from raydata_feed.columns.misfit import Misfit
+from raydata_feed.columns.types import DENSE_KINDS, Binary, Text
+
+_NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64}
+
+
+def stored_list(items: Sequence[Any], what: str) -> "PlainList | _PickledList":
+    try:
+        return _plain_list(items)
+    except (_Unlike, Misfit, OverflowError):
+        return _PickledList(pickled(items, what))
+
+
+@dataclass(frozen=True)
+class _PickledList:
+    rows: Nested
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, row: int) -> Any:
+        return pickle.loads(_stretch(self.rows, row).data)
+
+
+@dataclass(frozen=True)
+class PlainList:
+    """Tuples or dicts that are alike, and hold only numbers, arrays and strings, as columns."""
+
+    columns: dict[Any, Column]
+    """By key, or by place in the tuple."""
+    kinds: tuple[type, ...]
+    """Of each column's values."""
+    is_dicts: bool
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def __getitem__(self, row: int) -> Any:
+        values = [get(row) for get in self._getters]
+        return dict(zip(self.columns, values, strict=True)) if self.is_dicts else tuple(values)
+
+    @cached_property
+    def _getters(self) -> list[Callable[[int], Any]]:
+        return list(map(_getter, self.columns.values(), self.kinds))
+
+    def fields(self, names: tuple[str, ...] | None) -> dict[Any, Column]:
+        """The columns by the names that `from_items` gives them, where that is plain."""
+        if self.is_dicts:
+            return self.columns if names in (None, tuple(self.columns)) else {}
+        is_named = names is not None and len(names) == len(self.columns)
+        return dict(zip(names or (), self.columns.values(), strict=True)) if is_named else {}
+
+
+class _Unlike(Exception):
+    pass
+
+
+def _the(values: Any) -> Any:
+    """The one value that all have."""
+    if len(found := set(values)) != 1:
+        raise _Unlike
+    return found.pop()
+
+
+def _plain_list(items: Sequence[Any]) -> PlainList:
+    if (kind := _the(map(type, items))) not in (tuple, dict) or not items[0]:
+        raise _Unlike
+    keys = _the(map(tuple, items)) if kind is dict else range(_the(map(len, items)))
+    fields = {key: list(map(itemgetter(key), items)) for key in keys}
+    kinds = tuple(_the(map(type, values)) for values in fields.values())
+    columns = map(_column, fields.values(), kinds)
+    return PlainList(dict(zip(keys, columns, strict=True)), kinds, kind is dict)
+
+
+def _column(values: list[Any], kind: type) -> Column:
+    if kind in (str, bytes):
+        return build(values, Text() if kind is str else Binary())
+    if kind is list:
+        numbers = list(chain.from_iterable(values))
+        if (inner := _the(map(type, numbers))) not in _NUMBERS:
+            raise _Unlike
+        return Nested("sequence", offsets_of(list(map(len, values))), _column(numbers, inner))
+    if kind in _NUMBERS:
+        return np.array(values, _NUMBERS[kind])
+    if kind is not np.ndarray and not issubclass(kind, np.generic):
+        raise _Unlike
+    dtype, shapes = _the(value.dtype for value in values), {value.shape for value in values}
+    if dtype.kind not in DENSE_KINDS or not dtype.isnative or (kind is np.ndarray and () in shapes):
+        raise _Unlike
+    if len(shapes) == 1:
+        return np.array(values)
+    _the(shape[1:] for shape in shapes)
+    return Nested("sequence", offsets_of(list(map(len, values))), np.concatenate(values))
+
+
+def _getter(column: Any, kind: type) -> Callable[[int], Any]:
+    if not isinstance(column, Nested):
+        return column.item if kind in _NUMBERS else column.__getitem__  # type: ignore[no-any-return]
+    restore: Any = {
+        str: lambda data: str(data, "utf-8"),
+        bytes: np.ndarray.tobytes,
+        list: np.ndarray.tolist,
+        np.ndarray: np.asarray,
+    }[kind]
+    return lambda row: restore(_stretch(column, row))
+
+
+def _stretch(column: Any, row: int) -> Any:
+    return column.items[column.offsets.item(row) : column.offsets.item(row + 1)]
