@@ -13,14 +13,14 @@ from pathlib import Path
 import numpy as np
 import torch
 import workloads
-from workloads import BATCH, decode, pad
+from workloads import BATCH, FUNCTIONS, ROWS, decode, pad
 
 import raydata_feed as rf
 
 Epoch = Callable[[], Iterable]
 READERS = 2
 SMALL_WINDOW = 64 * 2**20
-"""Less than half of either data set, so that every epoch decodes the files again."""
+"""Less than any of the data sets, so that every epoch decodes the files again."""
 
 
 def start_ray() -> None:
@@ -33,8 +33,8 @@ def start_ray() -> None:
 def _feed_epochs(
     workload: str, feed: rf.Feed, readers: int = READERS, as_pyg: bool = False, **shuffle: int
 ) -> Epoch:
-    if workload == "images":
-        feed = feed.map(lambda row: {"x": decode(row["x"]), "y": row["y"]})
+    if function := FUNCTIONS.get(workload):
+        feed = feed.map(lambda row: {"x": function(row["x"]), "y": row["y"]})
     loader = feed.shuffle(**shuffle).batch(BATCH[workload]).loader(readers, framework="torch")
     if workload == "tokens":
         return lambda: ((batch["x"].pad()[0], batch["y"]) for batch in loader)
@@ -47,15 +47,18 @@ def _feed_epochs(
 def feed_from_memory(
     workload: str, folder: Path, readers: int = READERS, as_pyg: bool = False
 ) -> Callable[[], Epoch]:
+    if readers:
+        start_ray()
+    if workload == "items":
+        items = workloads.items()
+        return lambda: _feed_epochs(workload, rf.from_items(items, ["x", "y"]), readers)
     if workload == "tokens":
         ids, offsets, y = workloads.tokens()
         x = rf.Ragged(ids, offsets)
     elif workload == "graphs":
         x, y = workloads.graphs()
     else:
-        x, y = workloads.dense() if workload == "dense" else workloads.images(folder)
-    if readers:
-        start_ray()
+        x, y = workloads.images(folder) if workload == "images" else workloads.dense(ROWS[workload])
     return lambda: _feed_epochs(workload, rf.from_arrays({"x": x, "y": y}), readers, as_pyg)
 
 
@@ -74,18 +77,20 @@ class _Rows:
     """The workload as a data set with `len` and `[i]`."""
 
     def __init__(self, workload: str, folder: Path) -> None:
-        self.decodes = workload == "images"
+        self.function = FUNCTIONS.get(workload)
         if workload == "tokens":
             ids, offsets, self.y = workloads.tokens()
             self.x = [ids[start:stop] for start, stop in pairwise(offsets.tolist())]
+        elif workload == "images":
+            self.x, self.y = workloads.images(folder)
         else:
-            self.x, self.y = workloads.images(folder) if self.decodes else workloads.dense()
+            self.x, self.y = workloads.dense(ROWS[workload])
 
     def __len__(self) -> int:
         return len(self.y)
 
     def __getitem__(self, index: int) -> tuple:
-        return decode(self.x[index]) if self.decodes else self.x[index], self.y[index]
+        return self.function(self.x[index]) if self.function else self.x[index], self.y[index]
 
 
 def _stack(workload: str, rows: list[tuple]) -> tuple[np.ndarray, np.ndarray]:
@@ -104,7 +109,7 @@ def _collate(workload: str, rows: list[tuple]) -> tuple:
 def dataloader(
     workload: str, folder: Path, workers: int, numpy_collate: bool = True
 ) -> Callable[[], Epoch]:
-    rows = _Rows(workload, folder)
+    rows = workloads.items() if workload == "items" else _Rows(workload, folder)
     if not numpy_collate and workload == "dense":
         rows = torch.utils.data.TensorDataset(*_tensors((rows.x, rows.y)))
     loader = torch.utils.data.DataLoader(
@@ -195,28 +200,53 @@ def numpy_by_hand(workload: str, folder: Path) -> Callable[[], Epoch]:
     return lambda: epoch
 
 
-EVERY = ("dense", "tokens", "graphs", "images")
-TABLES, NO_IMAGES, NO_GRAPHS = EVERY[:2], EVERY[:3], ("dense", "tokens", "images")
+def graphs_by_hand(workload: str, folder: Path) -> Callable[[], Epoch]:
+    (graphs, y), size = workloads.graphs(), BATCH[workload]
+    nodes, counts = np.diff(graphs.node_offsets), np.diff(graphs.edge_offsets)
+    own = graphs.edges - graphs.node_offsets[:-1].repeat(counts)[:, None]
+    edges = np.split(own, graphs.edge_offsets[1:-1])
+    features = np.split(graphs.node_feat["x"], graphs.node_offsets[1:-1])
+
+    def epoch() -> Iterator:
+        order = np.random.default_rng().permutation(len(y))
+        for start in range(0, len(order), size):
+            index = order[start : start + size]
+            rows, sizes = index.tolist(), nodes[index]
+            joined = np.concatenate([edges[row] for row in rows])
+            joined += (sizes.cumsum() - sizes).repeat(2 * counts[index]).reshape(-1, 2)
+            x = np.concatenate([features[row] for row in rows])
+            yield _tensors((joined, y[index], x, np.arange(len(rows)).repeat(sizes)))[:2]
+
+    return lambda: epoch
+
+
+def by_hand(workload: str, folder: Path) -> Callable[[], Epoch]:
+    return (graphs_by_hand if workload == "graphs" else numpy_by_hand)(workload, folder)
+
+
+EVERY = tuple(ROWS)
+TABLES, STORED, PER_ROW = ("dense", "tokens"), ("dense", "tokens", "graphs"), ("map", "items")
+MEMORY, SHARDS, PARQUET = (f"raydata_feed, {place}" for place in ("memory", "shards", "Parquet"))
+TUNED, LIMIT = "DataLoader, 0 workers, NumPy collate", "NumPy by hand"
 CONTENDERS = {
-    "raydata_feed, memory": (feed_from_memory, EVERY),
-    "raydata_feed, shards": (partial(feed_from_shards, window_bytes=SMALL_WINDOW), TABLES),
-    "raydata_feed, shards in one window": (feed_from_shards, NO_IMAGES),
-    "raydata_feed, shards in 3 windows": (
-        partial(feed_from_shards, window_bytes=SMALL_WINDOW // 2),
-        ("graphs",),
-    ),
-    "raydata_feed, Parquet": (partial(feed_from_parquet, window_bytes=SMALL_WINDOW), TABLES),
-    "raydata_feed, Parquet in one window": (feed_from_parquet, TABLES),
-    "raydata_feed, memory, no reader": (partial(feed_from_memory, readers=0), NO_IMAGES),
+    MEMORY: (feed_from_memory, EVERY),
+    SHARDS: (partial(feed_from_shards, window_bytes=SMALL_WINDOW), STORED),
+    "raydata_feed, shards in one window": (feed_from_shards, STORED),
+    PARQUET: (partial(feed_from_parquet, window_bytes=SMALL_WINDOW), TABLES),
+    "raydata_feed, memory, no reader": (partial(feed_from_memory, readers=0), STORED + PER_ROW),
     "raydata_feed, memory, to_pyg()": (partial(feed_from_memory, as_pyg=True), ("graphs",)),
-    "DataLoader, 0 workers": (partial(dataloader, workers=0, numpy_collate=False), ("dense",)),
-    "DataLoader, 0 workers, NumPy collate": (partial(dataloader, workers=0), NO_GRAPHS),
-    "DataLoader, 2 workers, NumPy collate": (partial(dataloader, workers=2), NO_GRAPHS),
-    "DataLoader, 2 workers": (partial(dataloader, workers=2, numpy_collate=False), ("images",)),
+    "DataLoader, 0 workers": (
+        partial(dataloader, workers=0, numpy_collate=False),
+        ("dense", *PER_ROW),
+    ),
+    TUNED: (partial(dataloader, workers=0), TABLES + PER_ROW),
+    "DataLoader, 2 workers, NumPy collate": (
+        partial(dataloader, workers=2),
+        (*TABLES, "images", *PER_ROW),
+    ),
     "PyG, 0 workers": (partial(pyg_loader, workers=0), ("graphs",)),
-    "PyG, 1 worker": (partial(pyg_loader, workers=1), ("graphs",)),
     "PyG, 2 workers": (partial(pyg_loader, workers=2), ("graphs",)),
-    "Grain": (grain_dataset, NO_GRAPHS),
-    "Ray Data": (ray_data, NO_GRAPHS),
-    "NumPy by hand": (numpy_by_hand, TABLES),
+    "Grain": (grain_dataset, (*TABLES, "images")),
+    "Ray Data": (ray_data, (*TABLES, "images")),
+    LIMIT: (by_hand, (*STORED, "images")),
 }

@@ -1,74 +1,106 @@
 """Rows per second beside the peers, and the ratios that the project aims for.
 
-    python benchmarks/throughput.py [--workloads dense graphs ...] [--rounds 3] [--only TEXT]
+    python benchmarks/throughput.py [--workloads dense ...] [--rounds 3] [--only TEXT] [--chart SVG]
 
-Contenders take turns, each in a fresh process. After a first batch, whole shuffled epochs are
-timed for at least three seconds. The table has the median of the rounds.
+Contenders take turns, each in a fresh process, and read shuffled epochs without a pause. After a
+warm-up, the rows of a whole number of epochs are timed, for at least three seconds. So whatever a
+loader has made ahead when the clock starts, it has also made ahead when the clock stops.
 """
 
 import argparse
 import json
+import os
 import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import workloads
-from contenders import CONTENDERS, EVERY
-from measuring import in_fresh_process
+from contenders import CONTENDERS, EVERY, LIMIT, MEMORY, PARQUET, SHARDS, TUNED, Epoch
+from measuring import PeakMemory, in_fresh_process
 
-PEERS = ("DataLoader", "Grain", "Ray Data")
-TARGETS = [
-    ("dense", "raydata_feed, memory", PEERS, 15),
-    ("dense", "raydata_feed, shards", PEERS, 8),
-    ("dense", "raydata_feed, shards in one window", PEERS, 8),
-    ("dense", "raydata_feed, Parquet", PEERS, 5),
-    ("tokens", "raydata_feed, memory", PEERS, 1.3),
-    ("tokens", "raydata_feed, Parquet", ("Ray Data",), 7),
-    ("graphs", "raydata_feed, memory", ("PyG",), 8),
-    ("graphs", "raydata_feed, shards in 3 windows", ("PyG",), 5),
-    ("graphs", "raydata_feed, shards in one window", ("PyG",), 5),
-    ("images", "raydata_feed, memory", ("DataLoader, 2 workers",), 1.0),
-]
+PEERS = ("DataLoader", "Grain", "Ray Data", "PyG")
+TARGETS = {
+    "dense": {MEMORY: 25, SHARDS: 12, PARQUET: 8},
+    "tokens": {MEMORY: 2, SHARDS: 2},
+    "graphs": {MEMORY: 12, SHARDS: 12},
+    "images": {MEMORY: 1.15},
+    "map": {MEMORY: 1},
+    "items": {MEMORY: 1},
+}
+WARM_UP, TIMED, WATCHED = 1.5, 3, 1
+Runs = dict[str, dict[str, list[dict]]]
+"""By workload and contender."""
+
+
+def touched(epoch: Epoch, expected: int) -> Iterator[int]:
+    """The rows of each batch, without end."""
+    while True:
+        rows = 0
+        for x, y in epoch():
+            x.view(-1)[0].item()
+            rows += (size := y.shape[0])
+            yield size
+        assert rows == expected, rows
+
+
+def read_for(seconds: float, sizes: Iterator[int], multiple: int = 1) -> float:
+    """Rows per second. It stops only at a `multiple` of rows."""
+    began, rows, stop = time.perf_counter(), 0, multiple
+    for size in sizes:
+        if (rows := rows + size) >= stop:
+            if time.perf_counter() - began >= seconds:
+                break
+            stop += multiple
+    return rows / (time.perf_counter() - began)
 
 
 def measure(workload: str, contender: str, folder: str) -> dict:
-    start_up = CONTENDERS[contender][0](workload, Path(folder))
+    start_up, rows = CONTENDERS[contender][0](workload, Path(folder)), workloads.ROWS[workload]
     began = time.perf_counter()
-    epoch = start_up()
-    next(iter(epoch()))
+    next(sizes := touched(start_up(), rows))
     first_batch = time.perf_counter() - began
-    began, epochs = time.perf_counter(), 0
-    while time.perf_counter() - began < 3:
-        rows = 0
-        for x, y in epoch():
-            rows += y.shape[0]
-            x.view(-1)[0].item()
-        assert rows == workloads.ROWS[workload], rows
-        epochs += 1
-    return {"rate": epochs * rows / (time.perf_counter() - began), "first_batch": first_batch}
+    read_for(WARM_UP, sizes)
+    rate = read_for(TIMED, sizes, rows)
+    with PeakMemory(os.getpid()) as memory:
+        read_for(WATCHED, sizes)
+    return {"rate": rate, "first_batch": first_batch, "memory": memory.peak}
 
 
-def report(workload: str, runs: dict[str, list[dict]], memory: dict[str, int]) -> None:
+def medians(runs: dict[str, list[dict]], figure: str = "rate") -> dict[str, float]:
+    return {name: statistics.median(run[figure] for run in each) for name, each in runs.items()}
+
+
+def print_targets(runs: Runs) -> None:
+    print("| Workload | rows/s | Best peer | Ratio | Aim | To the best stock peer | To NumPy |")
+    print("|---|--:|---|--:|--:|--:|--:|")
+    for workload, results in runs.items():
+        rates = medians(results)
+        peers = sorted((name for name in rates if name.startswith(PEERS)), key=rates.get)
+        stock = [name for name in peers if name != TUNED or workload == "tokens"]
+        for ours, target in TARGETS[workload].items():
+            if ours in rates and stock:
+                rate, ratio = rates[ours], rates[ours] / rates[peers[-1]]
+                place = ours.partition(",")[2] * (len(TARGETS[workload]) > 1)
+                cells = [workload + "," * bool(place) + place, f"{rate:,.0f}", peers[-1]]
+                cells += [f"{ratio:.2f}" if ratio >= target else f"**{ratio:.2f}, missed**", target]
+                cells += [f"{rate / rates[stock[-1]]:.2f}"]
+                cells += [f"{rate / rates[LIMIT]:.2f}" if LIMIT in rates else ""]
+                print("|", " | ".join(map(str, cells)), "|")
+
+
+def print_details(workload: str, runs: dict[str, list[dict]]) -> None:
     print(f"\n| {workload} | rows/s | lowest, highest | first batch, s | peak MB |")
     print("|---|--:|--:|--:|--:|")
-    rates = {}
+    rates, firsts, peaks = (medians(runs, figure) for figure in ("rate", "first_batch", "memory"))
     for name, results in runs.items():
         each = [result["rate"] for result in results]
-        rates[name] = statistics.median(each)
-        first = statistics.median(result["first_batch"] for result in results)
-        peak = f"{memory[name] / 1e6:,.0f}" if name in memory else ""
-        spread = f"{min(each):,.0f}, {max(each):,.0f}"
-        print(f"| {name} | {rates[name]:,.0f} | {spread} | {first:.1f} | {peak} |")
-    print()
-    for target_workload, ours, peers, target in TARGETS:
-        theirs = {name: rate for name, rate in rates.items() if name.startswith(peers)}
-        if target_workload == workload and ours in rates and theirs:
-            best = max(theirs, key=theirs.get)
-            ratio = rates[ours] / theirs[best]
-            verdict = "met" if ratio >= target else "MISSED"
-            print(f"{ours}: {ratio:.2f} times {best} (target {target}: {verdict})", flush=True)
+        print(
+            f"| {name} | {rates[name]:,.0f} | {min(each):,.0f}, {max(each):,.0f} | "
+            f"{firsts[name]:.1f} | {peaks[name] / 1e6:,.0f} |"
+        )
 
 
 def main() -> None:
@@ -76,20 +108,25 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=EVERY, default=EVERY)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", help="contenders whose name holds this text")
-    parser.add_argument("--memory", action="store_true", help="add a round that watches memory")
+    parser.add_argument("--chart", type=Path, help="the SVG file to draw the rates in")
     args = parser.parse_args()
+    runs: Runs = {}
     for workload in args.workloads:
-        names = [n for n, (_, runs) in CONTENDERS.items() if workload in runs and args.only in n]
-        runs, memory = {name: [] for name in names}, {}
+        names = [n for n, (_, has) in CONTENDERS.items() if workload in has and args.only in n]
+        runs[workload] = {name: [] for name in names}
         with tempfile.TemporaryDirectory() as folder:
             workloads.write_files(workload, Path(folder))
-            for _ in range(args.rounds):
-                for name in names:
-                    runs[name].append(in_fresh_process(__file__, workload, name, folder))
-            for name in names if args.memory else ():
-                watched = in_fresh_process(__file__, workload, name, folder, watch_memory=True)
-                memory[name] = watched["peak_bytes"]
-        report(workload, runs, memory)
+            for name in names * args.rounds:
+                runs[workload][name].append(in_fresh_process(__file__, workload, name, folder))
+                print(workload, name, runs[workload][name][-1], file=sys.stderr)
+    print_targets(runs)
+    if args.chart:
+        from chart import draw
+
+        draw({workload: medians(results) for workload, results in runs.items()}, args.chart)
+        print(f"\n![Rows per second of each loader, as in the tables below]({args.chart.name})")
+    for workload, results in runs.items():
+        print_details(workload, results)
 
 
 if __name__ == "__main__":

@@ -9,14 +9,24 @@ import pyarrow.parquet as pq
 
 import raydata_feed as rf
 
-BATCH = {"dense": 256, "tokens": 64, "graphs": 128, "images": 64}
+BATCH = {"dense": 256, "tokens": 64, "graphs": 128, "images": 64, "map": 256, "items": 256}
 ROWS = {"dense": 1_000_000, "tokens": 400_000, "graphs": 44_520, "images": 4096}
+ROWS |= {"map": 200_000, "items": 200_000}
 ROW_GROUP = 8192
 
 
 def dense(rows: int = ROWS["dense"]) -> tuple[np.ndarray, np.ndarray]:
     rng = np.random.default_rng(0)
     return rng.random((rows, 64), np.float32), rng.integers(0, 10, rows)
+
+
+def items() -> list[tuple[np.ndarray, int]]:
+    x, y = dense(ROWS["items"])
+    return list(zip(map(np.copy, x), y.tolist(), strict=True))
+
+
+def doubled(x: np.ndarray) -> np.ndarray:
+    return x * 2
 
 
 def tokens(rows: int = ROWS["tokens"]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -49,6 +59,8 @@ def dense_table(rows: int = ROWS["dense"]) -> pa.Table:
 
 def write_files(workload: str, folder: Path) -> None:
     """`folder/WORKLOAD shards` gets the rows, and `folder/WORKLOAD`, but for graphs, Parquet."""
+    if workload in ("map", "items"):
+        return
     if workload == "graphs":
         feed = rf.from_arrays(dict(zip("xy", graphs(), strict=True)))
         feed.write_recordio(folder / "graphs shards", num_workers=0)
@@ -87,6 +99,10 @@ def decode(jpeg: bytes) -> np.ndarray:
     from PIL import Image
 
     return np.array(Image.open(io.BytesIO(jpeg)).convert("RGB").resize((224, 224)))
+
+
+FUNCTIONS = {"images": decode, "map": doubled}
+"""What the workload does to each row's x."""
 
 
 def pad(rows: list[np.ndarray]) -> np.ndarray:
