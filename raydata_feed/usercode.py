@@ -27,7 +27,7 @@ class UserCode:
         # No module in the name: a script's function is the same one when the script is imported.
         return str(getattr(self._bare, "__name__", type(self._bare).__name__))
 
-    @property
+    @functools.cached_property
     def label(self) -> str:
         """For `stats()`, where lambdas must be told apart."""
         if self.name != "<lambda>" or not inspect.isfunction(fn := self._bare):
@@ -56,7 +56,9 @@ class UserCode:
         return [value for value in values if isinstance(value, int | float | str)]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _load, (dumps(self.fn, f"the function of {self}"), self.role, str(self))
+        data = dumps(self.fn, f"the function of {self}")
+        # The label goes along, since a function that is pickled by value loses its file's name.
+        return _load, (data, self.role, str(self)), {"label": self.label}
 
     @property
     def is_class(self) -> bool:

@@ -9,6 +9,7 @@ from raydata_feed.plan.keys import Use, key_of
 from raydata_feed.plan.selection import NO_STOP
 from raydata_feed.sources.protocol import Source
 from raydata_feed.steps.draws import Draws, Seed
+from raydata_feed.timing import meter
 from raydata_feed.usercode import UserCode
 
 SOURCE = -1
@@ -99,7 +100,8 @@ class Context:
 
         def build(seed: Seed) -> Any:
             seed(key_of(Use.BUILD, self.seed, place))
-            return code.fn()
+            with meter().timed(code.label):
+                return code.fn()
 
         if (place, which) not in self.memory.instances:
             try:
