@@ -9,7 +9,7 @@ from raydata_feed.loading.verdict import judge_loader, judge_pools
 
 _RETRIES = ("reader_deaths", "replica_deaths", "storage_retries")
 _CACHES = {
-    "knowledge": ("cached_rows", "scored_rows"),
+    "knowledge": ("cached_rows", "uncached_rows"),
     "blocks": ("cached_blocks", "uncached_blocks"),
 }
 

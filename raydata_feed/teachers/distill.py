@@ -152,7 +152,9 @@ class Distill(ConsultStep):
                     cache.put(note.keys, answer, context.warn)
                 asked = len(answer)
             count("scored_rows", asked)
-            count("cached_rows", len(block) - asked)
+            if self.cache:
+                count("cached_rows", len(block) - asked)
+                count("uncached_rows", asked)
             knowledge = join(parts)
             columns = {prefix + n: take(c, note.sources) for n, c in knowledge.columns.items()}
             _require_new(columns, block.columns, spec)
