@@ -154,7 +154,7 @@ class Connection(Supplier):
             try:
                 self._report = self.call("report", True)
             except ReaderError:  # The totals can still be read once it is gone.
-                self._report = replace(self._report, readers=0, loaders=0, bytes_ahead=0)
+                self._report = replace(self._report, loaders=0, bytes_ahead=0)
         return self._report
 
     def activity(self) -> str:
