@@ -36,7 +36,7 @@ def loader_figures(tally: Tally, report: Report, last_epoch: int) -> dict[str, A
         "lost_blocks": tally.lost_blocks,
         **_pool_figures(report, last_epoch),
     }
-    figures["bottleneck"], figures["verdict"] = judge_loader(figures)
+    figures["bottleneck"], figures["verdict"] = judge_loader(figures, report.active_seconds)
     return figures
 
 

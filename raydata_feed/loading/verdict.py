@@ -17,10 +17,11 @@ _IDLE = 0.6
 _PER_ROW = "make it cheaper, work on columns with map_batches, or run it once with cache() after it"
 _ADVICE = {
     STORAGE: "read fewer fields with columns=, or keep the data on a local disk or in cache()",
-    DECODING: "read fewer fields with columns=, or convert the data once with write_recordio",
+    DECODING: "read fewer fields with columns=, or decode the data once with cache()",
     GATHERING: "drop unused fields with select, or store narrower types",
     TRANSFER: "send fewer bytes, with select or narrower types, and raise prefetch_steps or "
-    "prefetch_bytes if you have lowered them",
+    "prefetch_bytes if you have lowered them. Rows that need little work may come faster with "
+    "num_workers=0",
     CUTTING: "raise the batch size, or drop unused fields with select; text and bytes cost most",
     DEVICE: "drop the fields that the model does not use with select, or send narrower types",
     "map": _PER_ROW,
@@ -30,21 +31,32 @@ _ADVICE = {
     "from_items": "pass arrays to from_arrays, or look the items up once with cache() after it",
     "from_generator": "yield batches with batched=True, or run it once with cache() after it",
     "weight": "name a field as the weight",
-    "collate": "make it cheaper",
+    "collate": "make it cheaper, or move its work on rows into a map with cache() after it",
     "distill": "keep the knowledge cache on a fast disk, or store less with outputs=",
 }
 
 
-def judge_loader(figures: Figures) -> Verdict:
+def judge_loader(figures: Figures, active_seconds: float) -> Verdict:
+    """`active_seconds` are those during which blocks were being made."""
     if figures["steps"] < 2:
         return None, "There are too few steps for a verdict."
     if figures["wait_share"] < _KEEPS_UP:
-        return "trainer", "The feed keeps up, and the trainer sets the pace. Change nothing."
-    waits = dict(figures["trainer_seconds"])
-    if not figures["readers"] and figures["reader_seconds"]:  # The trainer does their work too.
-        waits[BLOCKS] *= max(figures["reader_seconds"].values()) / sum(
-            figures["reader_seconds"].values()
-        )
+        stage, text = "trainer", "The feed keeps up, and the trainer sets the pace. Change nothing."
+    else:
+        stage, text = _judge_waits(figures, active_seconds)
+    if figures["seconds"] < figures["start_seconds"]:
+        text += " The start took longer than the steps, so a longer run may tell otherwise."
+    return stage, text
+
+
+def _judge_waits(figures: Figures, active_seconds: float) -> Verdict:
+    """Blocks that were made before the first step count, since small data has no others."""
+    waits, stages = dict(figures["trainer_seconds"]), figures["reader_seconds"]
+    if figures["readers"]:
+        early = min(max(active_seconds - figures["seconds"], 0), figures["start_seconds"])
+        waits[BLOCKS] = waits.get(BLOCKS, 0) + early
+    else:  # The trainer does their work too, so each of their stages is one of its own.
+        waits[BLOCKS] = max(stages.values(), default=0)
     if (stage := max(waits, key=waits.__getitem__)) == BLOCKS:
         return judge_pools(figures)
     return stage, f"The limit is {stage}, in the trainer's process: {_ADVICE[stage]}."
@@ -58,24 +70,22 @@ def judge_pools(figures: Figures) -> Verdict:
     teachers = {n: s / figures["replicas"][n] for n, s in figures["teacher_seconds"].items()}
     if teachers and max(teachers.values()) > sum(stages.values()) / max(readers, 1):
         teacher = max(teachers, key=teachers.__getitem__)
-        return teacher, _of_teacher(
-            teacher, f"raise its replicas (now {figures['replicas'][teacher]})"
-        )
+        first = f"raise its replicas (now {figures['replicas'][teacher]})"
+        return teacher, _of_teacher(teacher, first, figures)
     stage = max(stages, key=stages.__getitem__)
     if stage.startswith("teacher "):
         first = "raise its replicas" if readers else "set num_workers, so that it runs on replicas"
-        return stage, _of_teacher(stage, first)
+        return stage, _of_teacher(stage, first, figures)
     advice = _ADVICE.get(stage.partition("(")[0], _PER_ROW)
     if stage == TRANSFER:
-        return stage, f"The limit is the transfer of blocks: {advice}."
+        return stage, f"The limit is {stage}, of blocks between processes: {advice}."
     return stage, f"The limit is {stage}: {_more_hands(stage, figures)}. Or {advice}."
 
 
-def _of_teacher(teacher: str, first: str) -> str:
-    return (
-        f"The limit is {teacher}: {first}. Or raise its batch_size, or score each row once with "
-        "distill(cache=)."
-    )
+def _of_teacher(teacher: str, first: str, figures: Figures) -> str:
+    has_cache = "knowledge" in figures["cache_hit_share"]
+    once = "" if has_cache else ", or score each row once with distill(cache=)"
+    return f"The limit is {teacher}: {first}. Or raise its batch_size{once}."
 
 
 def _more_hands(stage: str, figures: Figures) -> str:
@@ -90,4 +100,5 @@ def _more_hands(stage: str, figures: Figures) -> str:
             fix = "split the data into more files or row groups, or raise window_bytes"
         return f"{fix}, since the readers were busy only {busy:.0%} of the time"
     cores = "" if stage == STORAGE else " if cores are free"
-    return f"raise num_workers (now {readers}){cores}"
+    shards = ", with as many shards=" * stage.startswith("from_generator")
+    return f"raise num_workers (now {readers}){cores}{shards}"
