@@ -3,7 +3,12 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-_RETRIES = ("reader_deaths", "replica_deaths", "storage_retries", "lost_blocks")
+_RETRIES = {
+    "storage_retries": "of storage",
+    "reader_deaths": "after a reader died",
+    "replica_deaths": "after a replica died",
+    "lost_blocks": "after a block was lost",
+}
 _LEAST_SHARE = 0.005
 
 
@@ -12,12 +17,12 @@ def table_of(figures: Mapping[str, Any]) -> str:
 
 
 def _rates(figures: Mapping[str, Any]) -> Iterator[str]:
-    if "steps" in figures:
+    if figures.get("steps"):
         yield (
-            f"{figures['steps']:,} steps in {figures['seconds']:,.2f} s, after "
+            f"{_counted(figures['steps'], 'step')} in {figures['seconds']:,.2f} s, after "
             f"{figures['start_seconds']:,.2f} s to start: "
             f"{figures['rows_per_second']:,.0f} rows/s, "
-            f"{figures['bytes_per_second'] / 1e6:,.1f} MB/s. The trainer waited "
+            f"{_size(figures['bytes_per_second'])}/s. The trainer waited "
             f"{figures['wait_share']:.1%} of the time."
         )
 
@@ -28,9 +33,12 @@ def _stages(figures: Mapping[str, Any]) -> Iterator[str]:
     trainer = figures.get("trainer_seconds", {})
     if trainer:
         trainer = {"training": figures["seconds"] - figures["wait_seconds"], **trainer}
-    places = [("trainer", trainer), (f"{readers} reader(s)" if readers else "making blocks", own)]
+    places = [
+        ("trainer", trainer),
+        (_counted(readers, "reader") if readers else "making blocks", own),
+    ]
     places += [
-        (f"{figures['replicas'][name]} replica(s)", {name: seconds})
+        (_counted(figures["replicas"][name], "replica"), {name: seconds})
         for name, seconds in figures["teacher_seconds"].items()
     ]
     rows = [("where", "stage", "seconds", "share")]
@@ -46,13 +54,23 @@ def _stages(figures: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _others(figures: Mapping[str, Any]) -> Iterator[str]:
-    for title, shares in (("Cache hits", "cache_hit_share"), ("Padding", "padding_share")):
-        if figures[shares]:
-            each = (f"{share:.0%} of {name}" for name, share in figures[shares].items())
+    # Small files count as cached from the start, which would puzzle whoever asked for no cache.
+    hits = {n: share for n, share in figures["cache_hit_share"].items() if share or n != "blocks"}
+    for title, shares in (("Cache hits", hits), ("Padding", figures["padding_share"])):
+        if shares:
+            each = (f"{share:.0%} of {name}" for name, share in shares.items())
             yield f"{title}: {', '.join(each)}."
-    retries = [f"{figures[n]:,} {n.replace('_', ' ')}" for n in _RETRIES if figures.get(n)]
+    retries = [f"{figures[n]:,} {words}" for n, words in _RETRIES.items() if figures.get(n)]
     skipped = f" Skipped rows: {figures['skipped_rows']:,}." * bool(figures["skipped_rows"])
     yield (
-        f"In flight: {figures['bytes_ahead'] / 1e6:,.1f} MB. "
+        f"In flight: {_size(figures['bytes_ahead'])}. "
         f"Retries: {', '.join(retries) or 'none'}.{skipped}"
     )
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _size(nbytes: float) -> str:
+    return f"{nbytes / 1e6:,.1f} MB" if nbytes >= 1e6 else f"{nbytes / 1e3:,.1f} kB"
