@@ -1,6 +1,7 @@
 """A loader's thread that logs what a stalled feed waits for, and hands the figures to Ray."""
 
 import logging
+import sys
 import threading
 from collections.abc import Callable
 from time import perf_counter
@@ -37,12 +38,18 @@ def _run(reading: Reading, tags: dict[str, str]) -> None:
                 tags["feed"],
                 _activity(reading),
             )
-        if publish is None and reading.report.readers:
+        if publish is None and _is_on_ray():
             from raydata_feed.runtime.metrics import Metrics
 
             publish = Metrics(tags).publish
         if publish:
             publish(reading.figures())
+
+
+def _is_on_ray() -> bool:
+    """Without importing it, which a loader with no readers never does."""
+    is_initialized = getattr(sys.modules.get("ray"), "is_initialized", None)
+    return bool(is_initialized and is_initialized())
 
 
 def _activity(reading: Reading) -> str:
