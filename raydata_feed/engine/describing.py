@@ -8,8 +8,10 @@ from raydata_feed.columns.types import Schema
 from raydata_feed.engine.compiler import compile_recipe
 from raydata_feed.engine.consulting import ConsultStep
 from raydata_feed.engine.context import Memory
+from raydata_feed.engine.mixing import Mixed
 from raydata_feed.engine.probe import final_schema, find_facts
 from raydata_feed.engine.recipe import Recipe
+from raydata_feed.plan.selection import NO_STOP, Selection
 
 
 @dataclass(frozen=True)
@@ -51,13 +53,13 @@ class Description:
 
 
 def _before_teachers(recipe: Recipe) -> tuple[Schema, str]:
-    note = "Teachers add fields; feed.schema loads them to tell which."
+    note = "Fields from distill on are not shown; feed.schema loads the teachers to tell them."
     if any(compile_recipe(part).consult_steps for part in recipe.parts):
         return {}, note
     first = next(n for n, step in enumerate(recipe.steps) if isinstance(step, ConsultStep))
     program = compile_recipe(replace(recipe, steps=recipe.steps[:first], limits=(), scale=None))
     fields = final_schema(program, find_facts(program, Memory())[0])
-    return fields, f"These are the fields before {recipe.steps[first]}. {note}"
+    return fields, note
 
 
 def _steps_of(recipe: Recipe) -> list[str]:
@@ -66,15 +68,24 @@ def _steps_of(recipe: Recipe) -> list[str]:
     lines = [str(source)]
     if source.is_packed:
         lines = [*_steps_of(parts[0]), lines[0].removeprefix(f"{parts[0]}.")]
-    elif parts:
-        lines = [f"mix({source.settings()})"]  # type: ignore[attr-defined]
-        for number, part in enumerate(parts):
+    elif isinstance(source, Mixed):
+        lines = ["mix"]
+        for part, rows in zip(parts, source.shares, strict=True):
             first, *rest = _steps_of(part)
-            lines += [f"  {number}: {first}", *(f"     {line}" for line in rest)]
-    elif recipe.selection.identity() != type(recipe.selection)().identity():
-        lines.append("some of its rows, by subset, take or split")
+            lines += [f"  {rows:,} rows of {first}", *(f"    {line}" for line in rest)]
+    else:
+        lines += _row_set(recipe.selection)
     if shuffle := recipe.shuffle:
         lines.append(f"shuffle(seed={shuffle.seed}{', full=True' * shuffle.full})")
-    lines += [step.label for step in recipe.steps if str(step) != str(source)]
-    lines += [f"take({limit.rows})" for limit in recipe.limits]
+    for done, step in enumerate((None, *recipe.steps)):
+        if step and str(step) != str(source):
+            lines.append(step.label)
+        lines += [f"take({limit.rows})" for limit in recipe.limits if limit.steps == done]
     return [*lines, recipe.batch_step()] if recipe.batching else lines
+
+
+def _row_set(selection: Selection) -> list[str]:
+    lines = [f"split, about {high - low:.0%} of the rows" for _, low, high in selection.bands]
+    if selection.ids is not None:
+        return [f"subset or split, {len(selection.ids):,} rows", *lines]
+    return [f"take({selection.stop})", *lines] if selection.stop < NO_STOP else lines

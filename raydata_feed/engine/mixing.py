@@ -75,7 +75,7 @@ class Mixed(Composed):
                 )
             rows = sum(filter(None, counts))
         mix = cls(parts, list(map(float, given)), whole_number("rows", rows, bits=48))
-        if unread := [n for n, share in enumerate(mix._shares) if rows and given[n] and not share]:
+        if unread := [n for n, share in enumerate(mix.shares) if rows and given[n] and not share]:
             warnings.warn(
                 f"{mix._named(unread[0])} is never read, since its share of {rows:,} rows rounds "
                 "to 0; raise rows=",
@@ -85,9 +85,9 @@ class Mixed(Composed):
         return mix
 
     def _share_out(self, rows: int) -> None:
-        self.num_rows, self._shares = rows, shares_of(self._weights, rows)
+        self.num_rows, self.shares = rows, shares_of(self._weights, rows)
         for number, part in enumerate(self.parts):
-            if self._shares[number] and part.num_rows == 0:
+            if self.shares[number] and part.num_rows == 0:
                 raise self.no_rows(number)
 
     def with_parts(self, parts: Iterable[Recipe], fraction: float = 1.0) -> Self:
@@ -100,7 +100,7 @@ class Mixed(Composed):
         return f"mix({', '.join(map(str, self.parts[:3]))}{more})"
 
     def settings(self) -> str:
-        return f"rows={self.num_rows} shares={list(self._shares)}"
+        return f"rows={self.num_rows} shares={list(self.shares)}"
 
     def fingerprint(self, steps: str) -> dict[str, str]:
         def short(part: Recipe) -> str:
@@ -128,7 +128,7 @@ class Mixed(Composed):
 
     def no_rows(self, part: int) -> ArgumentError:
         return ArgumentError(
-            f"{self._named(part)} has no row, but the mix needs {self._shares[part]:,} from it; "
+            f"{self._named(part)} has no row, but the mix needs {self.shares[part]:,} from it; "
             "leave it out, give it the weight 0, or split a feed that is so small before the mix"
         )
 
@@ -156,7 +156,7 @@ class Mixed(Composed):
                 yield Block(columns, self.ids_of(number, block.ids))
 
     def runs(self, cursor: Cursor, start: Position) -> Iterator[Run | None]:
-        shares, window = self._shares, Window(start.epoch, 0, self.num_rows, 1)
+        shares, window = self.shares, Window(start.epoch, 0, self.num_rows, 1)
         used = [number for number, share in enumerate(shares) if share]
         marked = [number for number in used if not can_seek(self.parts[number])]
         place, saved = start.place - start.place % widest_span(cursor), {}

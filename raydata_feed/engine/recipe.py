@@ -46,7 +46,9 @@ class Recipe:
         assert batching is not None
         settings = [
             str(batching.size) if batching.size else f"budget={batching.budget}",
-            str(self.scale or ""),
+            f"weight={code.name}"
+            if (code := self.scale and self.scale.code)
+            else str(self.scale or ""),
             "bucket=True" * batching.bucket,
             "drop_last=True" * batching.drop_last,
         ]
