@@ -12,7 +12,8 @@ def doing(job: Job, program: Program) -> str:
         program = program.parts[number]
     task, source, text = job.task, program.recipe.source, str(job.task)
     operations: tuple[Operation, ...] = ()
-    names = [str(source)] if isinstance(source, Indexed) else []
+    reads_files = isinstance(source, Indexed) and source.stored_files()
+    names = [str(source)] if reads_files else []
     match task:
         case Load() if isinstance(source, Chunked):
             first = source.name_row(int(source.chunks.first_ids[task.chunks[0]]))

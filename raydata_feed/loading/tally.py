@@ -23,16 +23,19 @@ class Tally:
     waiting_since: float | None = None
     parts: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     """Of `wait_seconds`. What they leave went into cutting batches."""
+    part: str = ""
+    """The one that is under way."""
     fetched_rows: int = 0
     fetched_bytes: int = 0
     lost_blocks: int = 0
 
     @contextmanager
     def timed(self, part: str) -> Iterator[None]:
-        began = perf_counter()
+        began, self.part = perf_counter(), part
         try:
             yield
         finally:
+            self.part = ""
             if self.steps:
                 self.parts[part] += perf_counter() - began
 
@@ -41,5 +44,6 @@ class Tally:
         parts, since = dict(self.parts), self.waiting_since
         parts[CUTTING] = max(self.wait_seconds - sum(parts.values()), 0.0)
         if since is not None and self.steps:
-            parts[BLOCKS] = parts.get(BLOCKS, 0.0) + perf_counter() - since
+            part = self.part or CUTTING
+            parts[part] = parts.get(part, 0.0) + perf_counter() - since
         return parts

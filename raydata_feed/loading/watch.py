@@ -9,6 +9,7 @@ from typing import Any
 
 from raydata_feed.errors import FeedError
 from raydata_feed.loading.reading import Reading
+from raydata_feed.loading.tally import DEVICE
 
 STALL_SECONDS = 30.0
 """A wait is logged after this long, and again each time that it has doubled."""
@@ -53,6 +54,8 @@ def _is_on_ray() -> bool:
 
 
 def _activity(reading: Reading) -> str:
+    if reading.tally.part == DEVICE:
+        return "it is being copied to the device"
     try:
         return reading.activity()
     except FeedError as error:
