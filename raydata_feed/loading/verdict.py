@@ -40,10 +40,7 @@ def judge_loader(figures: Figures, active_seconds: float) -> Verdict:
     """`active_seconds` are those during which blocks were being made."""
     if figures["steps"] < 2:
         return None, "There are too few steps for a verdict."
-    if figures["wait_share"] < _KEEPS_UP:
-        stage, text = "trainer", "The feed keeps up, and the trainer sets the pace. Change nothing."
-    else:
-        stage, text = _judge_waits(figures, active_seconds)
+    stage, text = _judge_waits(figures, active_seconds)
     if figures["seconds"] < figures["start_seconds"]:
         text += " The start took longer than the steps, so a longer run may tell otherwise."
     return stage, text
@@ -51,6 +48,8 @@ def judge_loader(figures: Figures, active_seconds: float) -> Verdict:
 
 def _judge_waits(figures: Figures, active_seconds: float) -> Verdict:
     """Blocks that were made before the first step count, since small data has no others."""
+    if figures["wait_share"] < _KEEPS_UP:
+        return "trainer", "The feed keeps up, and the trainer sets the pace. Change nothing."
     waits, stages = dict(figures["trainer_seconds"]), figures["reader_seconds"]
     if figures["readers"]:
         early = min(max(active_seconds - figures["seconds"], 0), figures["start_seconds"])
