@@ -230,7 +230,7 @@ def test_blocks_that_die_with_their_node_are_made_again(tmp_path):
                     if batch.step == 1:
                         cluster.add_node(num_cpus=2)
                         cluster.remove_node(doomed, allow_graceful=False)
-            print("steps", loader.stats()["steps"])
+            print("steps", loader.stats(show=False)["steps"])
         finally:
             ray.shutdown()
             cluster.shutdown()

@@ -160,7 +160,7 @@ def test_a_paused_consumer_pauses_the_readers(tmp_path):
         steps = iter(loader)
         for _ in range(100):
             next(steps)
-        wait_until(lambda: loader.stats()["bytes_ahead"] > budget / 2)
+        wait_until(lambda: loader.stats(show=False)["bytes_ahead"] > budget / 2)
         time.sleep(2)
         assert loader.stats()["bytes_ahead"] <= budget
         # Beside the budget: the rows taken, the probe's 32, and the block in the consumer's hands.

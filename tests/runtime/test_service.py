@@ -103,7 +103,7 @@ def test_no_rank_is_waited_for_and_memory_stays_bounded(tmp_path, served):
     leaving.close()
     for batch, wanted in zip(ahead, expected[0], strict=True):
         assert record(batch) == wanted
-        held.append(service.stats()["bytes_ahead"])
+        held.append(service.stats(show=False)["bytes_ahead"])
     assert 0 < max(held) < 100_000 * 2 + 2 * 110_000
     with rf.connect("feed", 2) as back:
         back.load_state_dict(state)

@@ -33,7 +33,10 @@ def test_replicas_are_added_killed_and_removed_in_mid_epoch(spy):
                 for pid in spy.loads.values()[:2]:
                     os.kill(pid, signal.SIGKILL)
                 wait_until(
-                    lambda: len(spy.loads.values()) > 3 or not loader.stats()["bytes_ahead"], 30
+                    lambda: (
+                        len(spy.loads.values()) > 3 or not loader.stats(show=False)["bytes_ahead"]
+                    ),
+                    30,
                 )
             elif batch.step == 45:
                 teacher.resize(1)
@@ -191,7 +194,8 @@ def test_replicas_hold_gpus_and_a_node_dies_with_one_while_readers_fill_the_cach
                         if (run, batch.step) == (0, 10):
                             cluster.add_node(num_cpus=1, num_gpus=1)
                             cluster.remove_node(doomed, allow_graceful=False)
-                    print(sorted(seen) == list(range(20_000)), loader.stats()["scored_rows"] > 0)
+                    scored = loader.stats(show=False)["scored_rows"]
+                    print(sorted(seen) == list(range(20_000)), scored > 0)
         finally:
             ray.shutdown()
             cluster.shutdown()
