@@ -6,7 +6,7 @@ from typing import Any
 
 from raydata_feed.engine.collating import Collation
 from raydata_feed.engine.flow import EpochEnd
-from raydata_feed.engine.hosts import Supplier
+from raydata_feed.engine.hosts import InlineHost, Supplier
 from raydata_feed.engine.jobs import MOST_LOSSES, BlockLostError
 from raydata_feed.engine.ledger import Notices, Report
 from raydata_feed.loading.figures import loader_figures
@@ -83,7 +83,8 @@ class Reading:
             return "Ray is starting, or the service is not there yet"
         if self._is_fetching:
             return "a finished block is on its way to this process"
-        return f"the readers are {self._host.activity()}"
+        who = "this process is" if isinstance(self._host, InlineHost) else "the readers are"
+        return f"{who} {self._host.activity()}"
 
     def close(self) -> None:
         self.closed.set()

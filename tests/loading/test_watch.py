@@ -41,7 +41,9 @@ def rows(count=64):
 def test_a_stall_names_the_rank_the_steps_and_the_function(stalls):
     def stuck(batch):
         if batch.step == 3:
-            wait_for(r"Rank 1 has waited \d+ s .*from_arrays: .*making steps .*collate", stalls)
+            wait_for(
+                r"Rank 1 has waited \d+ s .*from_arrays: this process is making .*collate", stalls
+            )
 
     list(rows().batch(8).loader(0, rank=1, world_size=2, collate=stuck))
 
