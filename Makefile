@@ -32,15 +32,7 @@ lowest:
 	$(LOWEST)/bin/python -m pytest --ignore tests/formats/test_protos.py $(LOWEST_TESTS)
 
 bench: $(VENV)/.bench
-	$(BIN)/python benchmarks/throughput.py --memory
-	$(BIN)/python benchmarks/padding.py
-	$(BIN)/python benchmarks/writing.py
-	$(BIN)/python benchmarks/scaling.py
-	$(BIN)/python benchmarks/teaching.py
-	$(BIN)/python benchmarks/serving.py
-	$(BIN)/python benchmarks/planning.py
-	$(BIN)/python benchmarks/adapters.py
-	$(BIN)/python benchmarks/faults.py
+	$(BIN)/python benchmarks/publish.py
 
 # Use protoc 3.21, as Debian 12 has it: code from later ones refuses older protobuf runtimes.
 protos:

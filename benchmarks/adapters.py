@@ -127,7 +127,7 @@ def main() -> None:
             ", ".join(f"{n} {s:.2f} s" for n, s in times.items()),
             times.values(),
         )
-        print(f"{title}: {shown}; ratio {first / second:.2f}", flush=True)
+        print(f"- {title}: {shown}; ratio {first / second:.2f}", flush=True)
 
 
 if __name__ == "__main__":

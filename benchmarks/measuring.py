@@ -30,6 +30,10 @@ def in_fresh_process(script: str, *arguments: object, watch_memory: bool = False
     return {**result, "peak_bytes": memory.peak}
 
 
+def judged(figure: str, is_met: bool) -> str:
+    return figure if is_met else f"**{figure}, missed**"
+
+
 class PeakMemory:
     """Watches a process and its descendants, for as long as a `with` block lasts."""
 

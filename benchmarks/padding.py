@@ -16,7 +16,7 @@ from pathlib import Path
 
 import workloads
 from contenders import READERS, SMALL_WINDOW
-from measuring import in_fresh_process
+from measuring import in_fresh_process, judged
 
 import raydata_feed as rf
 
@@ -55,25 +55,16 @@ def measure(source: str, way: str, folder: str) -> dict:
 
 
 def report(source: str, runs: dict[str, list[dict]]) -> None:
-    print(f"\n| From {source} | padding | M tokens/s | lowest, highest | of plain | |")
-    print("|---|--:|--:|--:|--:|---|")
+    print(f"\n| From {source} | Padding | M tokens/s | lowest, highest | Of plain |")
+    print("|---|--:|--:|--:|--:|")
     plain = statistics.median(result["rate"] for result in next(iter(runs.values())))
     for way, results in runs.items():
         rates = [result["rate"] for result in results]
         rate, waste, most = statistics.median(rates), results[0]["waste"], WAYS[way][1]
-        verdict = (
-            ""
-            if most is None
-            else "met"
-            if waste < most and rate >= LEAST_SPEED * plain
-            else "MISSED"
-        )
-        spread = f"{min(rates) / 1e6:.1f}, {max(rates) / 1e6:.1f}"
-        print(
-            f"| {way} | {waste:.2%} | {rate / 1e6:.1f} | {spread} | {rate / plain:.2f} "
-            f"| {verdict} |",
-            flush=True,
-        )
+        cells = [way, judged(f"{waste:.2%}", not most or waste < most), f"{rate / 1e6:.0f}"]
+        cells += [f"{min(rates) / 1e6:.0f}, {max(rates) / 1e6:.0f}"]
+        cells += [judged(f"{rate / plain:.2f}", not most or rate >= LEAST_SPEED * plain)]
+        print("|", " | ".join(cells), "|", flush=True)
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from measuring import in_fresh_process
+from measuring import in_fresh_process, judged
 
 import raydata_feed as rf
 from raydata_feed.engine.chunks import position_of
@@ -35,7 +35,7 @@ MOST_SECONDS, MOST_MB = 2, 200
 
 class Pretenders:
     is_remote = True
-    size, depth, block_bytes, warning = READERS, 2 * READERS + 2, 16 * 2**20, ""
+    size, depth, block_bytes, warning = READERS, 2 * READERS + 2, 32 * 2**20, ""
 
     def __init__(self, wake) -> None:
         self._wake, self._finished = wake, []
@@ -86,8 +86,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    print("| Until all ranks have a block | seconds | lowest, highest | MB | |")
-    print("|---|--:|--:|--:|---|")
+    print("| Until all ranks have a block | seconds | lowest, highest | MB |")
+    print("|---|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
         write_manifest(Path(folder))
         for name, share in {"First step": 0, "Resume at 90%": 0.9}.items():
@@ -95,9 +95,9 @@ def main() -> None:
             assert runs[0]["rows"] == 10**9
             times, mb = [run["seconds"] for run in runs], max(run["mb"] for run in runs)
             seconds = statistics.median(times)
-            verdict = "met" if seconds < MOST_SECONDS and mb < MOST_MB else "MISSED"
             spread = f"{min(times):.2f}, {max(times):.2f}"
-            print(f"| {name} | {seconds:.2f} | {spread} | {mb:.0f} | {verdict} |")
+            took = judged(f"{seconds:.2f}", seconds < MOST_SECONDS)
+            print(f"| {name} | {took} | {spread} | {judged(f'{mb:.0f}', mb < MOST_MB)} |")
 
 
 if __name__ == "__main__":

@@ -82,7 +82,7 @@ if __name__ == "__main__":
         print(json.dumps(one_epoch(*sys.argv[2:])))
     else:
         warnings.simplefilter("ignore", rf.FeedWarning)
-        print(f"import raydata_feed: {import_seconds():.2f} s")
+        print(f"`import raydata_feed` takes {import_seconds():.2f} s.")
         with tempfile.TemporaryDirectory() as name:
             growth(Path(name))
             quality(Path(name))

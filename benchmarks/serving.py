@@ -18,7 +18,7 @@ from itertools import islice
 
 import numpy as np
 import psutil
-from measuring import in_fresh_process
+from measuring import in_fresh_process, judged
 
 import raydata_feed as rf
 
@@ -88,13 +88,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    print("| Readers | Ranks | rows/s | lowest, highest | of the line above | Aim | |")
-    print("|--:|--:|--:|--:|--:|--:|---|")
+    print("| Readers | Ranks | rows/s | lowest, highest | Of the line above | Aim |")
+    print("|--:|--:|--:|--:|--:|--:|")
     cases, above = [(1, 1), (8, 1), (8, 8)], None
     measured = figures(args.rounds, [("rate", *case) for case in cases])
     for (readers, ranks), (rows, spread), aim in zip(cases, measured, (0, 7, 0.9), strict=True):
         ratio, above = rows / (above or rows), rows
-        verdict = f"{ratio:.2f} | {aim} | {'met' if ratio >= aim else 'MISSED'}" if aim else " | | "
+        verdict = f"{judged(f'{ratio:.2f}', ratio >= aim)} | {aim}" if aim else "|"
         print(f"| {readers} | {ranks} | {rows:,.0f} | {spread} | {verdict} |", flush=True)
 
     print("\n| Rows from | Ranks | the service's CPU, ms a block | lowest, highest |")

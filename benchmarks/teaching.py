@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from measuring import in_fresh_process
+from measuring import in_fresh_process, judged
 
 import raydata_feed as rf
 from raydata_feed.formats.slots import decode_slots, encode_slots
@@ -46,6 +46,11 @@ def load_instant():
 
 
 MODELS = {"sleeper": load_sleeper, "network": load_network, "one-thread": partial(load_network, 1)}
+TITLES = {
+    "sleeper": "A model that sleeps for 10 ms a call",
+    "one-thread": "A network of fixed cost, on one thread",
+    "network": "The same network on all cores",
+}
 
 
 def dense(rows: int) -> rf.Feed:
@@ -108,16 +113,16 @@ def medians(rounds: int, cases: dict[str, tuple]) -> dict[str, float]:
         private = max(run.get("private", 0) for run in runs[name])
         memory = f"; a reader's private memory {private / 1e6:.0f} MB" * bool(private)
         spread = f"{min(each):,.0f} to {max(each):,.0f}"
-        print(f"  {name}: {statistics.median(each):,.0f} rows/s ({spread}){memory}", flush=True)
+        print(f"  - {name}: {statistics.median(each):,.0f} rows/s ({spread}){memory}", flush=True)
     return {name: statistics.median(each) for name, each in rates.items()}
 
 
 def judge(what: str, ratio: float, target: float) -> None:
-    print(f"  {ratio:.2f} times {what} (target {target}: {'met' if ratio >= target else 'MISSED'})")
+    print(f"  - Beside {what} (aim {target}): {judged(f'{ratio:.2f}', ratio >= target)}")
 
 
 def compare(model: str, ways: list[str], target: float, rounds: int) -> dict[str, float]:
-    print(Path(model).name)
+    print("-", TITLES.get(model) or Path(model).name)
     rates = medians(rounds, {way: ("scoring", model, way) for way in ["in the loop", *ways]})
     judge("the loop", rates["1 replica"] / rates["in the loop"], target)
     return rates
@@ -127,7 +132,7 @@ def warm_cache(rows: int, rounds: int) -> None:
     with tempfile.TemporaryDirectory() as cache:
         in_fresh_process(__file__, "caching", rows, 0, cache)
         size = sum(path.stat().st_size for path in Path(cache).rglob("*.segment"))
-        print(f"a warm cache of {rows:,} rows and {size / 1e6:.0f} MB")
+        print(f"- A warm cache of {rows:,} rows and {size / 1e6:.0f} MB")
         cases = {
             "no teacher": (READERS, ""),
             "2 readers": (READERS, cache),
@@ -152,7 +157,7 @@ def slots() -> None:
     assert np.array_equal(unpack(), decode_slots(data)[0])
     ways = (lambda: decode_slots(data), unpack, unpack_alone)
     ours, theirs, alone = (statistics.median(timeit.repeat(f, number=20)) / 20 for f in ways)
-    print(f"a Slot of 1 MiB: {ours * 1e3:.2f} ms; through struct.unpack {theirs * 1e3:.1f} ms")
+    print(f"- A Slot of 1 MiB: {ours * 1e3:.2f} ms; through struct.unpack {theirs * 1e3:.1f} ms")
     judge("that", theirs / ours, 30)
     judge("the call of struct.unpack alone", alone / ours, 30)
 

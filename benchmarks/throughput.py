@@ -19,7 +19,7 @@ from pathlib import Path
 
 import workloads
 from contenders import CONTENDERS, EVERY, LIMIT, MEMORY, PARQUET, SHARDS, TUNED, Epoch
-from measuring import PeakMemory, in_fresh_process
+from measuring import PeakMemory, in_fresh_process, judged
 
 PEERS = ("DataLoader", "Grain", "Ray Data", "PyG")
 TARGETS = {
@@ -85,7 +85,7 @@ def print_targets(runs: Runs) -> None:
                 rate, ratio = rates[ours], rates[ours] / rates[peers[-1]]
                 place = ours.partition(",")[2] * (len(TARGETS[workload]) > 1)
                 cells = [workload + "," * bool(place) + place, f"{rate:,.0f}", peers[-1]]
-                cells += [f"{ratio:.2f}" if ratio >= target else f"**{ratio:.2f}, missed**", target]
+                cells += [judged(f"{ratio:.2f}", ratio >= target), target]
                 cells += [f"{rate / rates[stock[-1]]:.2f}"]
                 cells += [f"{rate / rates[LIMIT]:.2f}" if LIMIT in rates else ""]
                 print("|", " | ".join(map(str, cells)), "|")

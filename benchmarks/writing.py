@@ -22,7 +22,7 @@ from unittest import mock
 import pyarrow as pa
 import pyarrow.parquet as pq
 import workloads
-from measuring import in_fresh_process
+from measuring import in_fresh_process, judged
 
 import raydata_feed as rf
 
@@ -107,7 +107,7 @@ def speed(names: list[str], copies: int, rounds: int) -> None:
     for _ in range(rounds):
         for name in names:
             runs[name].append(in_fresh_process(__file__, "measure", name, copies))
-    print(f"\n| tokens, {copies} time(s) | MB/s | lowest, highest | MB/s with start-up |")
+    print(f"\n| tokens, {copies} times 165 MB | MB/s | lowest, highest | MB/s with start-up |")
     print("|---|--:|--:|--:|")
     rates, whole = {}, {}
     for name, results in runs.items():
@@ -120,9 +120,13 @@ def speed(names: list[str], copies: int, rounds: int) -> None:
     for peer, target in TARGETS.items():
         if {OURS, peer} <= rates.keys():
             ratio = rates[OURS] / rates[peer]
-            verdict = f"target {target}: {'met' if ratio >= target else 'MISSED'}"
-            with_start = f"{whole[OURS] / whole[peer]:.2f} with start-up"
-            print(f"{ratio:.2f} times {peer} ({verdict}); {with_start}", flush=True)
+            after = judged(f"{ratio:.2f}", ratio >= target)
+            with_start = judged(
+                f"{whole[OURS] / whole[peer]:.2f}", whole[OURS] >= target * whole[peer]
+            )
+            print(
+                f"- Beside {peer} (aim {target}): {after}; with start-up {with_start}", flush=True
+            )
 
 
 def growth() -> None:

@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise, repeat
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -76,11 +76,11 @@ class Block:
         """A fresh dict for each row, which its user may change."""
         if (loose := self.columns.get(_LOOSE)) is not None:
             return map(pickle.loads, values_of(loose))
-        if not self.columns:
-            return ({} for _ in range(len(self)))
-        names = list(self.columns)
-        rows = zip(*map(values_of, self.columns.values()), strict=True)
-        return map(dict, map(zip, repeat(names), rows))
+        samples: list[Sample] = [{} for _ in range(len(self))]
+        for name, column in self.columns.items():
+            for sample, value in zip(samples, values_of(column), strict=True):
+                sample[name] = value
+        return iter(samples)
 
 
 def _from_record_batch(batch: Any) -> Block:

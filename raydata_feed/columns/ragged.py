@@ -1,6 +1,7 @@
 """`Ragged`, the column that users get for a sequence field."""
 
 import functools
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -12,9 +13,11 @@ from raydata_feed.columns.cast import cast_numbers
 from raydata_feed.columns.misfit import Misfit
 from raydata_feed.columns.sparse import Sparse, map_sparse
 from raydata_feed.columns.types import Array
-from raydata_feed.errors import ArgumentError, ArgumentTypeError
+from raydata_feed.errors import ArgumentError, ArgumentTypeError, FeedError
 
 _TABLED_WIDTH = 1024
+_Way = tuple[int, int, int | None, str]
+"""The arguments of `pad`."""
 
 
 class Ragged:
@@ -25,7 +28,7 @@ class Ragged:
     the next.
     """
 
-    __slots__ = ("_host_offsets", "_offsets", "_values", "_wrap")
+    __slots__ = ("_host_offsets", "_offsets", "_prepared", "_values", "_wrap")
 
     def __init__(self, values: Any, offsets: Any) -> None:
         is_levels = isinstance(offsets, list | tuple) and offsets and hasattr(offsets[0], "__len__")
@@ -48,6 +51,7 @@ class Ragged:
         self._offsets: list[Any] = levels
         self._host_offsets: list[Array] | None = None
         self._wrap: Any = None
+        self._prepared: tuple[PadHabit, _Way | None, Any] | None = None
 
     @classmethod
     def from_padded(cls, padded: Any, mask: Any) -> "Ragged":
@@ -81,6 +85,7 @@ class Ragged:
 
     def _wrapped(self) -> "Ragged":
         """Arrays become tensors on first use: most loops only pad, which NumPy does faster."""
+        self._prepared = None  # Whoever gets the arrays may change them.
         if wrap := self._wrap:
             self._values = _moved(self._values, wrap)
             self._offsets, self._wrap = list(map(wrap, self._offsets)), None
@@ -135,6 +140,11 @@ class Ragged:
         longer than `length` is an error. With two levels the shape is (rows, most sequences,
         width), and the arguments describe the last axis.
         """
+        if self._prepared:
+            (habit, way, padded), self._prepared = self._prepared, None
+            habit.way = (value, multiple, length, side) if type(value) is int else None
+            if padded and habit.way == way:
+                return padded  # type: ignore[no-any-return]
         values, wrap = self._values, self._wrap
         if isinstance(values, list):
             raise ArgumentTypeError("sequences of strings cannot be padded; use to_list()")
@@ -158,11 +168,25 @@ class Ragged:
         return _scatter_on_device(values, mask, value)
 
 
+class PadHabit:
+    """How a loop last padded one field, so that its next batches can be padded before it asks."""
+
+    way: _Way | None = None
+
+    def prepare(self, ragged: Ragged) -> None:
+        padded = None
+        if way := self.way:
+            value, multiple, length, side = way
+            with suppress(FeedError):  # The loop's own call raises it.
+                padded = ragged.pad(value, multiple=multiple, length=length, side=side)
+        ragged._prepared = self, way, padded
+
+
 def unchecked(values: Any, offsets: list[Any], wrap: Any = None) -> Ragged:
     """A `Ragged` of parts that are known to agree. `wrap` makes a tensor of each array."""
     ragged = Ragged.__new__(Ragged)
     ragged._values, ragged._offsets = values, offsets
-    ragged._host_offsets, ragged._wrap = None, wrap
+    ragged._host_offsets, ragged._prepared, ragged._wrap = None, None, wrap
     return ragged
 
 

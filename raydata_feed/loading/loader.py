@@ -64,7 +64,8 @@ class Loader:
         self._is_restored = self._is_cycling = False
         self._iterator = 0
         """The number of the only iterator that may still yield."""
-        self._epochs_begun = 0
+        self._has_run = False
+        self._runs_on = supply.runs_on and not options.collation
         self._tags = {"feed": supply.name, "rank": str(rank), "loader": str(next(_numbers))}
         self.last = None
 
@@ -185,11 +186,11 @@ class Loader:
     def _begin(self, endless: bool) -> Iterator[Step]:
         self._require_open()
         self._is_begun, self._is_restored, self._is_cycling = True, False, endless
-        if not self._epochs_begun:
+        if not self._has_run:
             watch(self._reading, self._tags)
-        self._epochs_begun += 1
         # A loader that is read once, as for a test set, must not start on a second epoch.
-        steps = self._reading.epoch(self._position, endless or self._epochs_begun > 1)
+        steps = self._reading.epoch(self._position, endless or self._has_run or self._runs_on)
+        self._has_run = True
         return self._to_device(steps, self._reading.tally)
 
 

@@ -9,6 +9,7 @@ from raydata_feed.engine.flow import EpochEnd
 from raydata_feed.engine.hosts import InlineHost, Supplier
 from raydata_feed.engine.jobs import MOST_LOSSES, BlockLostError
 from raydata_feed.engine.ledger import Notices, Report
+from raydata_feed.loading.cutting import EarlyCutter
 from raydata_feed.loading.figures import loader_figures
 from raydata_feed.loading.steps import Step, steps_of
 from raydata_feed.loading.tally import BLOCKS, Tally
@@ -35,6 +36,7 @@ class Reading:
         """Where that consumer stands, while it is between epochs."""
         self._epoch = -1
         self._is_fetching = False
+        self._cutter = EarlyCutter()
         self.tally, self.report, self.closed = Tally(), Report(), threading.Event()
         self._notices = Notices("counted in stats()", stacklevel=5)
         self.stop: int | None = None
@@ -88,6 +90,7 @@ class Reading:
 
     def close(self) -> None:
         self.closed.set()
+        self._cutter.close()
         if self._host is not None:
             self._host.close()
 
@@ -115,4 +118,5 @@ class Reading:
             self._is_fetching = False
         tally.fetched_rows += len(result.ids)
         tally.fetched_bytes += delivery.nbytes
-        return steps_of(delivery, result, self._framework, self._by_device)
+        steps = steps_of(delivery, result, self._framework, self._by_device)
+        return self._cutter.ahead_of(steps) if self.report.readers else steps

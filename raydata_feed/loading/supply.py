@@ -18,6 +18,7 @@ from raydata_feed.loading.ranks import job_name
 from raydata_feed.runtime.offer import Offer
 from raydata_feed.runtime.staffing import Crew
 from raydata_feed.runtime.starting import host_starter, shipped
+from raydata_feed.sources.protocol import Streamed
 
 _RANK_BUDGET = 32 * 2**20
 
@@ -34,12 +35,14 @@ class Supply:
     steps: Callable[[int], int]
     """Of an epoch."""
     is_started: bool = False
+    runs_on: bool = False
+    """Whether readers may start on the second epoch before the loop asks for it."""
 
 
 def private_supply(recipe: Recipe, crew: Crew, prefetch_bytes: int | None) -> Supply:
     warn_of_shuffle(recipe)
     start = host_starter(compile_recipe(recipe), crew, budget_for(prefetch_bytes, 1))
-    return Supply(_name(recipe), start, recipe.fingerprint(), StepCounter(recipe).steps)
+    return _supply(recipe, start)
 
 
 def shared_supply(
@@ -73,11 +76,23 @@ def shared_supply(
             )
         return connection
 
-    return Supply(_name(recipe), start, fingerprint, StepCounter(recipe).steps)
+    return _supply(recipe, start)
 
 
-def _name(recipe: Recipe) -> str:
-    return shortened(str(recipe.source), 120)
+def _supply(recipe: Recipe, start: Callable[[], Supplier]) -> Supply:
+    name, steps = shortened(str(recipe.source), 120), StepCounter(recipe).steps
+    return Supply(name, start, recipe.fingerprint(), steps, runs_on=_runs_on(recipe))
+
+
+def _runs_on(recipe: Recipe) -> bool:
+    """A shuffled feed is seldom read only once. If it is, no user's code may have run in vain."""
+    parts = list(recipe.family())
+    return any(part.shuffle for part in parts) and not any(
+        isinstance(part.source, Streamed)
+        or (part.scale and part.scale.code)
+        or any(step.code or step.rewrites for step in part.steps)
+        for part in parts
+    )
 
 
 def _likeness(recipe: Recipe) -> object:

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from raydata_feed.engine.compiler import compile_recipe
+from raydata_feed.engine.flow import Pace
+from raydata_feed.engine.tasks import Summary
 from tests.promises import epochs, numbers
 
 
@@ -26,3 +28,11 @@ def test_a_step_after_the_last_filter_is_fused_with_the_batches():
     program = compile_recipe(recipe)
     assert [len(op.steps) for op in (*program.stages[0].operations, *program.assemble)] == [2, 2]
     assert compile_recipe(replace(recipe, steps=recipe.steps[2:])).stages == ()
+
+
+def test_the_short_last_block_of_an_epoch_does_not_shrink_the_next():
+    pace = Pace(100_000, 10**6, 2**25)
+    pace.record(10, Summary(10, 80, seconds=0.005))
+    assert pace.rows == 100_000
+    pace.record(10, Summary(10, 80, seconds=1))
+    assert pace.rows < 10

@@ -1,0 +1,121 @@
+"""Batches that are cut, and padded, while the trainer is in its step."""
+
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import raydata_feed as rf
+from raydata_feed.columns import ragged
+from raydata_feed.loading.cutting import EarlyCutter
+from tests.processes import wait_until
+from tests.promises import epochs, numbers, record
+
+SEQUENCES = [list(range(1, 2 + row % 7)) for row in range(600)]
+
+
+@pytest.fixture
+def cutter():
+    cutter = EarlyCutter()
+    yield cutter
+    cutter.close()
+
+
+def train():
+    time.sleep(0.002)
+
+
+def sequences(framework="numpy"):
+    batches = rf.from_arrays({"x": SEQUENCES}).batch(5).loader(0, framework=framework)
+    return ((batch, batch, None, 5) for batch in batches)
+
+
+def test_steps_and_an_error_come_in_order_whichever_thread_cuts_them(cutter):
+    threads, got = set(), []
+
+    def steps():
+        for number in range(100):
+            threads.add(threading.current_thread().name)
+            yield (number,)
+        raise KeyError("the last")
+
+    with pytest.raises(KeyError, match="the last"):
+        for (number,) in cutter.ahead_of(steps()):
+            got.append(number)
+            if number % 3:
+                train()
+    assert got == list(range(100))
+    assert threads == {"MainThread", "raydata_feed cutter"}
+
+
+@pytest.mark.parametrize("framework", ["numpy", "torch"])
+def test_padding_is_right_however_the_loop_changes_its_ways(cutter, framework, monkeypatch):
+    ways = [{}, {"value": -1}, {"value": 1.0}, {"length": 9}, {"multiple": 4, "side": "left"}]
+    expected = [step[0]["x"] for step in sequences(framework)]
+    threads, mask_of = set(), ragged._mask
+    monkeypatch.setattr(
+        ragged, "_mask", lambda *a: threads.add(threading.current_thread().name) or mask_of(*a)
+    )
+    for (batch, *_), same in zip(cutter.ahead_of(sequences(framework)), expected, strict=True):
+        if batch.step % 7 == 6:
+            batch["x"].values[0] = same.values[0] = 99
+        way = ways[batch.step // 24]
+        for _ in range(2):
+            arrays = batch["x"].pad(**way)
+            for array, right in zip(arrays, same.pad(**way), strict=True):
+                assert type(array) is type(right) and array.tolist() == right.tolist()
+                array[:] = 0
+        train()
+    assert "raydata_feed cutter" in threads
+
+
+def test_a_length_that_is_too_short_fails_in_the_loops_own_call(cutter):
+    failed = []
+    for batch, *_ in cutter.ahead_of(sequences()):
+        try:
+            batch["x"].pad(length=6)
+        except rf.ArgumentError:
+            failed.append(batch.step)
+        train()
+    assert failed == sorted({row // 5 for row in range(600) if len(SEQUENCES[row]) > 6})
+
+
+def test_a_slow_trainer_gets_the_same_batches_and_state_and_leaves_no_thread():
+    feed, got = rf.from_arrays({"x": SEQUENCES, "n": np.arange(600)}).shuffle().batch(8), []
+    before = set(threading.enumerate())
+    with feed.loader(1) as loader:
+        for _ in range(2):
+            for batch in loader:
+                got.append(record(batch))
+                train()
+                if len(got) == 40:
+                    state = loader.state_dict()
+                if len(got) == 45:
+                    loader.load_state_dict(state)
+        (thread,) = (t for t in set(threading.enumerate()) - before if "cutter" in t.name)
+    expected = epochs(feed, 2)
+    assert got == expected[:45] + expected[40:]
+    wait_until(lambda: not thread.is_alive())
+
+
+@pytest.mark.parametrize(
+    ("feed", "options", "runs_on"),
+    [
+        (numbers(9).shuffle(), {}, True),
+        (rf.mix([numbers(9).shuffle(), numbers(9)], [1, 1]), {}, True),
+        (numbers(9), {}, False),
+        (numbers(9).shuffle(), {"collate": len}, False),
+        (numbers(9).map(dict).shuffle(), {}, False),
+        (numbers(9).filter(bool).shuffle(), {}, False),
+        (rf.from_items([{"n": 1}]).shuffle(), {}, False),
+        (rf.from_generator(lambda: iter([{"n": 1}])).shuffle(), {}, False),
+    ],
+)
+def test_a_second_epoch_is_begun_unasked_only_if_shuffled_and_free_of_users_code(
+    feed, options, runs_on
+):
+    with feed.batch(3).loader(0, **options) as loader:
+        list(loader)
+        (cursor,) = loader._reading.host()._cursors.values()
+        assert cursor.last_epoch == runs_on
