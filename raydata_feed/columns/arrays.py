@@ -18,6 +18,13 @@ def as_array(value: Any) -> Any:
     return value
 
 
+def are_offsets(array: Any, total: int | None = None) -> bool:
+    """Whether they are whole numbers that rise from 0, and to `total` if it is given."""
+    if array.ndim != 1 or not array.size or array.dtype.kind not in "iu":
+        return False
+    return not array[0] and total in (None, array[-1]) and not (array[1:] < array[:-1]).any()
+
+
 def is_foreign_sparse(value: Any) -> bool:
     """Whether it is a sparse array of SciPy or torch."""
     kind = type(value)

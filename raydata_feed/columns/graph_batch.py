@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from raydata_feed.columns.arrays import as_array
+from raydata_feed.columns.arrays import are_offsets, as_array
 from raydata_feed.columns.graph import Graph
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, ResourceError, SchemaError
 
@@ -161,7 +161,6 @@ def map_graphs(graphs: GraphBatch, move: Callable[[Any], Any]) -> GraphBatch:
 
 def _offsets(argument: str, given: Any) -> Any:
     offsets = np.asarray(as_array(given))
-    is_counts = offsets.ndim == 1 and offsets.size and offsets.dtype.kind in "iu"
-    if not is_counts or offsets[0] or (offsets[1:] < offsets[:-1]).any():
+    if not are_offsets(offsets):
         raise ArgumentError(f"{argument} must be whole numbers that rise from 0, not {offsets}")
     return offsets.astype(np.int64)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from raydata_feed.arguments import one_of, whole_number
-from raydata_feed.columns.arrays import as_array
+from raydata_feed.columns.arrays import are_offsets, as_array
 from raydata_feed.columns.cast import cast_numbers
 from raydata_feed.columns.misfit import Misfit
 from raydata_feed.columns.sparse import Sparse, map_sparse
@@ -39,9 +39,7 @@ class Ragged:
         for level, below in zip(
             levels, [*(len(o) - 1 for o in levels[1:]), len(values)], strict=True
         ):
-            host = as_array(level)
-            is_counts = host.ndim == 1 and host.size and host.dtype.kind in "iu"
-            if not is_counts or host[0] != 0 or host[-1] != below or (host[1:] < host[:-1]).any():
+            if not are_offsets(host := as_array(level), below):
                 raise ArgumentError(
                     f"offsets must be whole numbers that rise from 0 to the {below} items below "
                     f"them, not {host}"

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from raydata_feed.arguments import whole_number
-from raydata_feed.columns.arrays import as_array
+from raydata_feed.columns.arrays import are_offsets, as_array
 from raydata_feed.columns.types import SparseType
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, ResourceError
 
@@ -38,9 +38,7 @@ class Sparse:
         self.indptr: Any = _array(indptr)
         self.indices: Any = _array(indices) if len(indices) else np.zeros(0, np.int64)
         self.values: Any = None if values is None else _array(values)
-        host = as_array(self.indptr)
-        is_counts = host.ndim == 1 and host.size and host.dtype.kind in "iu"
-        if not is_counts or host[0] or host[-1] != len(indices) or (host[1:] < host[:-1]).any():
+        if not are_offsets(host := as_array(self.indptr), len(indices)):
             raise ArgumentError(
                 f"indptr must be whole numbers that rise from 0 to the {len(indices)} indices, "
                 f"not {host}"

@@ -48,7 +48,7 @@ class Answerer(Protocol):
     def ask(self, question: Question) -> Answer: ...
 
 
-class Service(Answerer, Protocol):
+class Consulted(Answerer, Protocol):
     """`ask` is for a process that has no link to it, and so no readers."""
 
     key: str
@@ -65,7 +65,7 @@ class ConsultStep(Step):
     rewrites = True
 
     @property
-    def services(self) -> Sequence[Service]:
+    def services(self) -> Sequence[Consulted]:
         raise NotImplementedError
 
     @property

@@ -16,7 +16,7 @@ from typing import Any
 import ray
 
 from raydata_feed.engine.collating import Collation
-from raydata_feed.engine.consulting import Service as Consulted
+from raydata_feed.engine.consulting import Consulted
 from raydata_feed.engine.counting import StepCounter
 from raydata_feed.engine.hosts import SharedHost
 from raydata_feed.engine.ledger import Report

@@ -6,14 +6,14 @@ from functools import partial
 from typing import Any
 
 from raydata_feed.engine.compiler import Program
-from raydata_feed.engine.consulting import Service
+from raydata_feed.engine.consulting import Consulted
 from raydata_feed.engine.hosts import Host, InlineHost, ThreadHost
 from raydata_feed.engine.jobs import Pools
 from raydata_feed.runtime.staffing import Crew
 from raydata_feed.shipping import Shipment
 
-Lease = Callable[[Service, bool], tuple[Any, Callable[[], None]]]
-"""As `Service.lease`."""
+Lease = Callable[[Consulted, bool], tuple[Any, Callable[[], None]]]
+"""As `Consulted.lease`."""
 
 
 def host_starter(program: Program, crew: Crew, budget: int) -> Callable[[], Host]:
@@ -28,7 +28,7 @@ def shipped(program: Program) -> Shipment:
     return Shipment.of(program, f"the feed of {program.recipe.source}")
 
 
-def own_lease(service: Service, warm: bool) -> tuple[Any, Callable[[], None]]:
+def own_lease(service: Consulted, warm: bool) -> tuple[Any, Callable[[], None]]:
     return service.lease(warm)
 
 

@@ -21,7 +21,7 @@ from raydata_feed.errors import DataError, SchemaError
 from raydata_feed.sources.hive import partition_columns
 from raydata_feed.sources.parquet_filter import RowFilter
 from raydata_feed.sources.parquet_footer import Footer, read_metadata
-from raydata_feed.sources.protocol import Chunked, Chunks
+from raydata_feed.sources.protocol import Chunked, Chunks, first_of
 from raydata_feed.storage.file import File, each_of
 
 _IDS = "\0ids"
@@ -68,8 +68,7 @@ class Parquet(Chunked):
         self._plan(first, names, every_field=columns is None)
 
     def __str__(self) -> str:
-        more = len(self.files) - 1
-        return f"read_parquet({self.files[0].path}" + (f" and {more} more)" if more else ")")
+        return f"read_parquet({first_of(self.files)})"
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_open_metadata": {}}

@@ -52,6 +52,11 @@ class Source:
         return narrow
 
 
+def first_of(files: Sequence[File]) -> str:
+    """How a source's name shows its files."""
+    return files[0].path + f" and {len(files) - 1} more" * (len(files) > 1)
+
+
 class Indexed(Source):
     num_rows: int
     row_bytes: Array | None = None

@@ -20,7 +20,7 @@ from raydata_feed.columns.fit import Declared, fit_columns
 from raydata_feed.columns.types import Dense, Schema, Sequence
 from raydata_feed.errors import DataError
 from raydata_feed.plan.selection import INDEX_BITS
-from raydata_feed.sources.protocol import Chunked, Chunks, Source, Streamed
+from raydata_feed.sources.protocol import Chunked, Chunks, Source, Streamed, first_of
 from raydata_feed.storage.file import File
 
 CHUNK_BYTES = 2**20
@@ -93,8 +93,7 @@ class _Text(Source):
         self._learn()
 
     def __str__(self) -> str:
-        more = len(self.files) - 1
-        return f"{self._form.name}({self.files[0].path}" + (f" and {more} more)" if more else ")")
+        return f"{self._form.name}({first_of(self.files)})"
 
     def identity(self) -> object:
         sizes = [(file.name, file.size) for file in self.files]

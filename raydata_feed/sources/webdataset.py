@@ -12,7 +12,7 @@ from raydata_feed.columns.types import Binary, Dense, FieldType, Schema, Text, d
 from raydata_feed.errors import ArgumentTypeError, DataError, SchemaError
 from raydata_feed.formats.tar import members
 from raydata_feed.plan.selection import INDEX_BITS
-from raydata_feed.sources.protocol import Streamed
+from raydata_feed.sources.protocol import Streamed, first_of
 from raydata_feed.storage.file import File
 from raydata_feed.storage.listing import CLUTTER
 
@@ -62,8 +62,7 @@ class WebDataset(Streamed):
         self._identity = [(f.name, f.size) for f in files], repr((self.schema, rename, declared))
 
     def __str__(self) -> str:
-        more = len(self.files) - 1
-        return f"read_webdataset({self.files[0].path}" + (f" and {more} more)" if more else ")")
+        return f"read_webdataset({first_of(self.files)})"
 
     def identity(self) -> object:
         return self._identity
