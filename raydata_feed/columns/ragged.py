@@ -171,13 +171,15 @@ class PadHabit:
 
     way: _Way | None = None
 
-    def prepare(self, ragged: Ragged) -> None:
+    def prepare(self, ragged: Ragged) -> object:
+        """Returns what it has made, if anything."""
         padded = None
         if way := self.way:
             value, multiple, length, side = way
             with suppress(FeedError):  # The loop's own call raises it.
                 padded = ragged.pad(value, multiple=multiple, length=length, side=side)
         ragged._prepared = self, way, padded
+        return padded
 
 
 def unchecked(values: Any, offsets: list[Any], wrap: Any = None) -> Ragged:

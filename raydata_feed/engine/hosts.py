@@ -42,6 +42,9 @@ class Supplier(Protocol):
     def next(self, consumer: int, last_epoch: int, timeout: float | None) -> Delivery | EpochEnd:
         """Wait for the consumer's next block. Work may run ahead as far as `last_epoch`."""
 
+    def ready(self, consumer: int) -> Delivery | EpochEnd | None:
+        """`next` from another thread, if that needs no wait. None is always a valid answer."""
+
     def fetch(self, handle: Any, timeout: float | None) -> Any: ...
 
     def leave(self, consumer: int) -> None:
@@ -148,6 +151,9 @@ class InlineHost(Host):
     def __init__(self, program: Program, budget: int = DEFAULT_BUDGET) -> None:
         super().__init__(Scheduler(program, (InlinePool(program), {}), budget))
 
+    def ready(self, consumer: int) -> None:
+        return None
+
     def _wait(self, cursor: Cursor, timeout: float | None) -> Delivery | EpochEnd:
         while True:
             self.scheduler.collect()
@@ -189,6 +195,13 @@ class ThreadHost(Host):
                 raise too_late(timeout, self.activity())
             self._lock.wait(_TICK_SECONDS)
         raise self._failure
+
+    def ready(self, consumer: int) -> Delivery | EpochEnd | None:
+        with self._lock:
+            if self._failure or (cursor := self._cursors.get(consumer)) is None:
+                return None
+            self._wake()
+            return self.scheduler.poll(cursor)
 
     def close(self) -> None:
         """Safe to call twice, and from a finaliser on any thread."""

@@ -7,12 +7,14 @@ that does nothing else. So several are cut at once, and not in the time that the
 import queue
 import threading
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from time import perf_counter
 
 from raydata_feed.columns.batch import Batch
 from raydata_feed.columns.ragged import PadHabit, Ragged
 from raydata_feed.loading.steps import Step
+
+NextBlock = Callable[[], Iterator[Step] | None]
 
 _LEAST_STEP_SECONDS = 0.001
 """Beside a shorter step, the two threads would only contend for the interpreter."""
@@ -27,11 +29,16 @@ class EarlyCutter:
         self._step_seconds = 0.0
         self._habits: defaultdict[str, PadHabit] = defaultdict(PadHabit)
 
-    def ahead_of(self, steps: Iterator[Step]) -> Iterator[Step]:
-        """The same steps of one block, and the same error in its turn."""
-        stock = _Stock(steps, self._habits)
+    def steps(self, awaited: NextBlock, at_hand: NextBlock | None) -> Iterator[Step]:
+        """The steps of each block, and any error in its turn.
+
+        Only the caller's thread calls `awaited`, whose None is the end. The other one calls
+        `at_hand`, whose None is "not yet". They never run at once. With no `at_hand`, the
+        caller's thread does all the work.
+        """
+        stock = _Stock(awaited, at_hand or awaited, self._habits)
         while (step := stock.take()) is not None:
-            if self._step_seconds > _LEAST_STEP_SECONDS and not stock.ready:
+            if at_hand and self._step_seconds > _LEAST_STEP_SECONDS and len(stock.ready) < 2:
                 if self._thread.ident is None:
                     self._thread.start()
                 self._orders.put(stock)
@@ -45,40 +52,52 @@ class EarlyCutter:
     def _run(self) -> None:
         while (stock := self._orders.get()) is not None:
             stock.fill(min(self._step_seconds / 2, _MOST_SECONDS))
-            del stock  # It holds its block.
+            del stock  # It holds a block.
 
 
 class _Stock:
     """Either thread may cut. The trainer's does so when it finds nothing ready."""
 
-    def __init__(self, steps: Iterator[Step], habits: defaultdict[str, PadHabit]) -> None:
-        self.ready: deque[Step | Exception | None] = deque()
-        self._steps, self._habits, self._lock = steps, habits, threading.Lock()
+    def __init__(
+        self, awaited: NextBlock, at_hand: NextBlock, habits: defaultdict[str, PadHabit]
+    ) -> None:
+        self.ready: deque[Step | BaseException] = deque()
+        self._awaited, self._at_hand, self._habits = awaited, at_hand, habits
+        self._block: Iterator[Step] = iter(())
+        self._made: list[object] = []
+        """What the last `fill` made. Freeing tensors takes time too, so the next one does it."""
+        self._lock = threading.Lock()
 
     def take(self) -> Step | None:
         if not self.ready:
             with self._lock:
                 if not self.ready:
-                    return next(self._steps, None)
-        if isinstance(step := self.ready.popleft(), Exception):
+                    return self._cut(self._awaited)
+        if isinstance(step := self.ready.popleft(), BaseException):
             raise step
         return step
 
     def fill(self, seconds: float) -> None:
         deadline = perf_counter() + seconds
+        del self._made[: -len(self.ready) - 1]
         while len(self.ready) < _MOST_STEPS and perf_counter() < deadline:
             with self._lock:
                 try:
-                    self.ready.append(step := self._padded(next(self._steps, None)))
-                except Exception as error:
+                    if (step := self._cut(self._at_hand)) is None:
+                        return
+                    self._made.append((step, self._padded(step[0])))
+                    self.ready.append(step)
+                except BaseException as error:
                     self.ready.append(error)
                     return
-            if step is None:
-                return
 
-    def _padded(self, step: Step | None) -> Step | None:
-        if step and isinstance(step[0], Batch):
-            for name, column in step[0].items():
-                if isinstance(column, Ragged):
-                    self._habits[name].prepare(column)
+    def _cut(self, next_block: NextBlock) -> Step | None:
+        while (step := next(self._block, None)) is None:
+            if (block := next_block()) is None:
+                return None
+            self._block = block
         return step
+
+    def _padded(self, batch: object) -> list[object]:
+        columns = batch.items() if isinstance(batch, Batch) else ()
+        return [self._habits[n].prepare(c) for n, c in columns if isinstance(c, Ragged)]

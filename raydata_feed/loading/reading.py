@@ -2,13 +2,16 @@
 
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from raydata_feed.engine.collating import Collation
+from raydata_feed.engine.cutting import Delivery
 from raydata_feed.engine.flow import EpochEnd
 from raydata_feed.engine.hosts import InlineHost, Supplier
 from raydata_feed.engine.jobs import MOST_LOSSES, BlockLostError
 from raydata_feed.engine.ledger import Notices, Report
+from raydata_feed.errors import FeedTimeoutError
 from raydata_feed.loading.cutting import EarlyCutter
 from raydata_feed.loading.figures import loader_figures
 from raydata_feed.loading.steps import Step, steps_of
@@ -16,6 +19,9 @@ from raydata_feed.loading.tally import BLOCKS, Tally
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
 from raydata_feed.timing import TRANSFER
+
+_AT_HAND_SECONDS = 0.02
+"""A longer transfer is left to the trainer's thread, where it is timed and can be interrupted."""
 
 
 class Reading:
@@ -38,7 +44,7 @@ class Reading:
         self._is_fetching = False
         self._cutter = EarlyCutter()
         self.tally, self.report, self.closed = Tally(), Report(), threading.Event()
-        self._notices = Notices("counted in stats()", stacklevel=5)
+        self._notices = Notices("counted in stats()", stacklevel=4)
         self.stop: int | None = None
         """Where the feed's `take` ends, once that is known."""
 
@@ -51,23 +57,23 @@ class Reading:
         """The rest of an epoch. With `repeats`, the readers go on into the next one meanwhile."""
         host, position, losses, self._epoch = self.host(), start, 0, start.epoch
         consumer = self._consumer if self._resting_at == start else self._open(start, first_step)
-        self._resting_at = None
+        self._resting_at = told = None
         try:
             while True:
                 try:
-                    steps = self._next_block(host, consumer, start.epoch + repeats)
+                    for step in self._steps(host, consumer, start.epoch + repeats):
+                        if self.report is not told:
+                            self._notices.pass_on(told := self.report)
+                        position, losses = step[2], 0
+                        yield step
+                    break
                 except BlockLostError:
                     if (losses := losses + 1) > MOST_LOSSES:
                         raise
                     self.tally.lost_blocks += 1
                     host.forget_results(losses)
                     consumer = self._open(position, first_step)
-                    continue
-                if steps is None:
-                    break
-                for step in steps:
-                    position, losses = step[2], 0
-                    yield step
+            self._notices.pass_on(self.report)
         except BaseException:  # An error, or a loop that was left early.
             host.leave(consumer)
             raise
@@ -101,22 +107,42 @@ class Reading:
         )
         return self._consumer
 
-    def _next_block(self, host: Supplier, consumer: int, last_epoch: int) -> Iterator[Step] | None:
-        tally = self.tally
-        with tally.timed(BLOCKS):
-            delivery = host.next(consumer, last_epoch, self._timeout)
-            self.report = host.report()
-        self.stop = self.report.stop
-        self._notices.pass_on(self.report)
-        if isinstance(delivery, EpochEnd):
+    def _steps(self, host: Supplier, consumer: int, last_epoch: int) -> Iterator[Step]:
+        unfetched: list[Delivery | EpochEnd] = []
+        timeout = self._timeout
+
+        def awaited() -> Iterator[Step] | None:
+            with self.tally.timed(BLOCKS):
+                item = unfetched.pop() if unfetched else host.next(consumer, last_epoch, timeout)
+                self._hear(host)
+            if isinstance(item, EpochEnd):
+                unfetched.append(item)  # Or a late `at_hand` would take the next epoch's block.
+                return None
+            self._is_fetching = True
+            try:
+                with self.tally.timed(TRANSFER):
+                    return self._fetch(host, item, timeout)
+            finally:
+                self._is_fetching = False
+
+        def at_hand() -> Iterator[Step] | None:
+            if unfetched or (item := host.ready(consumer)) is None:
+                return None
+            self._hear(host)
+            if isinstance(item, Delivery):
+                with suppress(FeedTimeoutError):
+                    return self._fetch(host, item, _AT_HAND_SECONDS)
+            unfetched.append(item)
             return None
-        self._is_fetching = True
-        try:
-            with tally.timed(TRANSFER):
-                result = host.fetch(delivery.handle, self._timeout)
-        finally:
-            self._is_fetching = False
-        tally.fetched_rows += len(result.ids)
-        tally.fetched_bytes += delivery.nbytes
-        steps = steps_of(delivery, result, self._framework, self._by_device)
-        return self._cutter.ahead_of(steps) if self.report.readers else steps
+
+        return self._cutter.steps(awaited, None if isinstance(host, InlineHost) else at_hand)
+
+    def _hear(self, host: Supplier) -> None:
+        self.report = host.report()
+        self.stop = self.report.stop
+
+    def _fetch(self, host: Supplier, delivery: Delivery, timeout: float | None) -> Iterator[Step]:
+        result = host.fetch(delivery.handle, timeout)
+        self.tally.fetched_rows += len(result.ids)
+        self.tally.fetched_bytes += delivery.nbytes
+        return steps_of(delivery, result, self._framework, self._by_device)

@@ -132,6 +132,9 @@ class Connection(Supplier):
             self._ask(consumer, last_epoch)
         return item  # type: ignore[no-any-return]
 
+    def ready(self, consumer: int) -> None:
+        """`next` has asked for the following block, which is fetched meanwhile."""
+
     def fetch(self, handle: Any, timeout: float | None) -> Any:
         block, self._block = self._block, None
         assert block is not None

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from itertools import chain, count, islice
 
 import numpy as np
 import pytest
@@ -26,6 +27,20 @@ def train():
     time.sleep(0.002)
 
 
+def in_blocks(cutter, steps):
+    """Every third block is not at hand."""
+    calls = count()
+
+    def awaited():
+        assert threading.current_thread() is threading.main_thread()
+        return block()
+
+    def block():
+        return chain([first], islice(steps, 9)) if (first := next(steps, None)) else None
+
+    return cutter.steps(awaited, lambda: block() if next(calls) % 3 else None)
+
+
 def sequences(framework="numpy"):
     batches = rf.from_arrays({"x": SEQUENCES}).batch(5).loader(0, framework=framework)
     return ((batch, batch, None, 5) for batch in batches)
@@ -41,7 +56,7 @@ def test_steps_and_an_error_come_in_order_whichever_thread_cuts_them(cutter):
         raise KeyError("the last")
 
     with pytest.raises(KeyError, match="the last"):
-        for (number,) in cutter.ahead_of(steps()):
+        for (number,) in in_blocks(cutter, steps()):
             got.append(number)
             if number % 3:
                 train()
@@ -57,7 +72,7 @@ def test_padding_is_right_however_the_loop_changes_its_ways(cutter, framework, m
     monkeypatch.setattr(
         ragged, "_mask", lambda *a: threads.add(threading.current_thread().name) or mask_of(*a)
     )
-    for (batch, *_), same in zip(cutter.ahead_of(sequences(framework)), expected, strict=True):
+    for (batch, *_), same in zip(in_blocks(cutter, sequences(framework)), expected, strict=True):
         if batch.step % 7 == 6:
             batch["x"].values[0] = same.values[0] = 99
         way = ways[batch.step // 24]
@@ -72,7 +87,7 @@ def test_padding_is_right_however_the_loop_changes_its_ways(cutter, framework, m
 
 def test_a_length_that_is_too_short_fails_in_the_loops_own_call(cutter):
     failed = []
-    for batch, *_ in cutter.ahead_of(sequences()):
+    for batch, *_ in in_blocks(cutter, sequences()):
         try:
             batch["x"].pad(length=6)
         except rf.ArgumentError:
@@ -97,6 +112,18 @@ def test_a_slow_trainer_gets_the_same_batches_and_state_and_leaves_no_thread():
     expected = epochs(feed, 2)
     assert got == expected[:45] + expected[40:]
     wait_until(lambda: not thread.is_alive())
+
+
+def test_a_cutter_that_is_late_takes_nothing_of_the_next_epoch(monkeypatch):
+    late, steps = [], EarlyCutter.steps
+    monkeypatch.setattr(EarlyCutter, "steps", lambda *a: late.append(a[2]) or steps(*a))
+    feed = numbers(20).shuffle().batch(5)
+    with feed.loader(1) as loader:
+        got = list(map(record, loader))
+        (cursor,) = loader._reading.host()._cursors.values()
+        wait_until(lambda: any(job.done for job in cursor.chain[-1].jobs()))
+        assert late[0]() is None
+        assert got + list(map(record, loader)) == epochs(feed, 2)
 
 
 @pytest.mark.parametrize(
