@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -80,7 +80,9 @@ class Block:
         for name, column in self.columns.items():
             for sample, value in zip(samples, values_of(column), strict=True):
                 sample[name] = value
-        return iter(samples)
+        samples.reverse()
+        # The list lets go of each, since its user may put something large in it.
+        return map(list.pop, repeat(samples, len(samples)))
 
 
 def _from_record_batch(batch: Any) -> Block:

@@ -42,7 +42,8 @@ def stretches_of(arrays: Sequence[Array], owners: Any, starts: Array, stops: Arr
     # Every other value is a gap between two stretches, and may even run backwards.
     edges, shifts = np.zeros(2 * len(starts) + 2, np.int64), shifts[owners]
     edges[1:-1:2], edges[2::2] = shifts + starts * width, shifts + stops * width
-    edges[-1] = buffer.size
+    # Arrow reserves room by the mean size of a value, which it learns from the last edge.
+    edges[-1] = min(buffer.size, (count * width // len(starts) + 1) * len(edges))
     buffers = [None, as_buffer(edges), buffer]
     values = pa.Array.from_buffers(pa.large_binary(), len(edges) - 1, buffers)
     taken = values.take(np.arange(1, len(edges) - 1, 2)).buffers()[2]

@@ -13,7 +13,7 @@ from raydata_feed.columns.cast import cast_numbers
 from raydata_feed.columns.misfit import Misfit
 from raydata_feed.columns.sparse import Sparse, map_sparse
 from raydata_feed.columns.types import Array
-from raydata_feed.errors import ArgumentError, ArgumentTypeError, FeedError
+from raydata_feed.errors import ArgumentError, ArgumentTypeError
 
 _TABLED_WIDTH = 1024
 _Way = tuple[int, int, int | None, str]
@@ -83,7 +83,9 @@ class Ragged:
 
     def _wrapped(self) -> "Ragged":
         """Arrays become tensors on first use: most loops only pad, which NumPy does faster."""
-        self._prepared = None  # Whoever gets the arrays may change them.
+        if self._prepared:  # Whoever gets the arrays may change them.
+            self._prepared[0].way = None
+            self._prepared = None
         if wrap := self._wrap:
             self._values = _moved(self._values, wrap)
             self._offsets, self._wrap = list(map(wrap, self._offsets)), None
@@ -176,7 +178,7 @@ class PadHabit:
         padded = None
         if way := self.way:
             value, multiple, length, side = way
-            with suppress(FeedError):  # The loop's own call raises it.
+            with suppress(Exception):  # The loop's own call raises it, if there is one.
                 padded = ragged.pad(value, multiple=multiple, length=length, side=side)
         ragged._prepared = self, way, padded
         return padded

@@ -28,6 +28,9 @@ _COUNT_BYTES_SECONDS = 1.0
 class Supplier(Protocol):
     """All that a loader asks of a scheduler, which may be in another process."""
 
+    is_inline: bool = False
+    """Whether the consumer's own thread runs the tasks."""
+
     def open(
         self,
         start: Position,
@@ -44,6 +47,7 @@ class Supplier(Protocol):
 
     def ready(self, consumer: int) -> Delivery | EpochEnd | None:
         """`next` from another thread, if that needs no wait. None is always a valid answer."""
+        return None
 
     def fetch(self, handle: Any, timeout: float | None) -> Any: ...
 
@@ -148,11 +152,10 @@ class Host(Supplier):
 class InlineHost(Host):
     """Runs a task only when the consumer waits for it, on the consumer's own thread."""
 
+    is_inline = True
+
     def __init__(self, program: Program, budget: int = DEFAULT_BUDGET) -> None:
         super().__init__(Scheduler(program, (InlinePool(program), {}), budget))
-
-    def ready(self, consumer: int) -> None:
-        return None
 
     def _wait(self, cursor: Cursor, timeout: float | None) -> Delivery | EpochEnd:
         while True:

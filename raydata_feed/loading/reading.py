@@ -2,18 +2,18 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from raydata_feed.engine.collating import Collation
 from raydata_feed.engine.cutting import Delivery
 from raydata_feed.engine.flow import EpochEnd
-from raydata_feed.engine.hosts import InlineHost, Supplier
+from raydata_feed.engine.hosts import Supplier
 from raydata_feed.engine.jobs import MOST_LOSSES, BlockLostError
 from raydata_feed.engine.ledger import Notices, Report
 from raydata_feed.errors import FeedTimeoutError
-from raydata_feed.loading.cutting import EarlyCutter
 from raydata_feed.loading.figures import loader_figures
+from raydata_feed.loading.preparing import Preparer
 from raydata_feed.loading.steps import Step, steps_of
 from raydata_feed.loading.tally import BLOCKS, Tally
 from raydata_feed.plan.batches import Share
@@ -42,7 +42,7 @@ class Reading:
         """Where that consumer stands, while it is between epochs."""
         self._epoch = -1
         self._is_fetching = False
-        self._cutter = EarlyCutter()
+        self._preparer = Preparer(self._held_up)
         self.tally, self.report, self.closed = Tally(), Report(), threading.Event()
         self._notices = Notices("counted in stats()", stacklevel=4)
         self.stop: int | None = None
@@ -91,12 +91,12 @@ class Reading:
             return "Ray is starting, or the service is not there yet"
         if self._is_fetching:
             return "a finished block is on its way to this process"
-        who = "this process is" if isinstance(self._host, InlineHost) else "the readers are"
+        who = "this process is" if self._host.is_inline else "the readers are"
         return f"{who} {self._host.activity()}"
 
     def close(self) -> None:
         self.closed.set()
-        self._cutter.close()
+        self._preparer.close()
         if self._host is not None:
             self._host.close()
 
@@ -118,12 +118,8 @@ class Reading:
             if isinstance(item, EpochEnd):
                 unfetched.append(item)  # Or a late `at_hand` would take the next epoch's block.
                 return None
-            self._is_fetching = True
-            try:
-                with self.tally.timed(TRANSFER):
-                    return self._fetch(host, item, timeout)
-            finally:
-                self._is_fetching = False
+            with self.tally.timed(TRANSFER):
+                return self._fetch(host, item, timeout)
 
         def at_hand() -> Iterator[Step] | None:
             if unfetched or (item := host.ready(consumer)) is None:
@@ -135,14 +131,23 @@ class Reading:
             unfetched.append(item)
             return None
 
-        return self._cutter.steps(awaited, None if isinstance(host, InlineHost) else at_hand)
+        # To take a block early is to let the readers run further ahead than `prefetch_steps`.
+        is_held_back = host.is_inline or self._share.most_ahead < Share.most_ahead
+        return self._preparer.steps(awaited, None if is_held_back else at_hand)
+
+    def _held_up(self) -> AbstractContextManager[None]:
+        return self.tally.timed(TRANSFER) if self._is_fetching else nullcontext()
 
     def _hear(self, host: Supplier) -> None:
         self.report = host.report()
         self.stop = self.report.stop
 
     def _fetch(self, host: Supplier, delivery: Delivery, timeout: float | None) -> Iterator[Step]:
-        result = host.fetch(delivery.handle, timeout)
+        self._is_fetching = True
+        try:
+            result = host.fetch(delivery.handle, timeout)
+        finally:
+            self._is_fetching = False
         self.tally.fetched_rows += len(result.ids)
         self.tally.fetched_bytes += delivery.nbytes
         return steps_of(delivery, result, self._framework, self._by_device)

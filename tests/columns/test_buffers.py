@@ -1,5 +1,8 @@
 """Copies from several arrays at once, beside plain indexing of their join."""
 
+import mmap
+import weakref
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -36,6 +39,29 @@ def test_rows_and_stretches_equal_those_of_indexing(seed):
         ]:
             parts = [arrays[o][a:b] for o, a, b in zip(owners, starts, ends, strict=True)]
             np.testing.assert_array_equal(got, np.concatenate([arrays[0][:0], *parts]), strict=True)
+
+
+def test_the_distance_between_arrays_is_not_reserved():
+    """That would fail under `ulimit -v`."""
+    arrays = [np.arange(10), np.frombuffer(mmap.mmap(-1, 4096), np.int64)]
+    usual = pa.default_memory_pool()
+    pa.set_memory_pool(watched := pa.proxy_memory_pool(usual))
+    try:
+        size = stretches_of(arrays, np.arange(1000) % 2, np.full(1000, 1), np.full(1000, 4)).nbytes
+    finally:
+        pa.set_memory_pool(usual)
+    assert size == 24_000 <= watched.max_memory() < 100_000
+
+
+def test_a_sample_is_freed_before_the_next_row_runs():
+    alive = weakref.WeakValueDictionary()
+
+    def decode(sample):
+        alive[sample["n"]] = sample["image"] = np.ones(9)
+        return sample
+
+    feed = rf.from_arrays({"n": np.arange(100)}).map(decode).map(lambda _: {"alive": len(alive)})
+    assert max(read(feed)["alive"]) <= 2
 
 
 def test_a_slice_of_fixed_lists_keeps_its_rows_and_names_the_one_with_a_null():

@@ -1,4 +1,4 @@
-"""`EarlyCutter`: a thread that cuts the next batches while the trainer is in its step.
+"""`Preparer`: a thread that cuts the next batches while the trainer is in its step.
 
 After a step the CPU's caches are cold, and cutting a batch takes several times as long as in a loop
 that does nothing else. So several are cut at once, and not in the time that the trainer waits.
@@ -8,6 +8,7 @@ import queue
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from time import perf_counter
 
 from raydata_feed.columns.batch import Batch
@@ -15,17 +16,21 @@ from raydata_feed.columns.ragged import PadHabit, Ragged
 from raydata_feed.loading.steps import Step
 
 NextBlock = Callable[[], Iterator[Step] | None]
+Clock = Callable[[], AbstractContextManager[None]]
 
 _LEAST_STEP_SECONDS = 0.001
 """Beside a shorter step, the two threads would only contend for the interpreter."""
 _MOST_SECONDS, _MOST_STEPS = 0.002, 16
 """Of cutting at once."""
+_CLOSE_SECONDS = 1
 
 
-class EarlyCutter:
-    def __init__(self) -> None:
+class Preparer:
+    def __init__(self, held_up: Clock = nullcontext) -> None:
+        """`held_up` times the caller while it waits for the other thread."""
+        self._held_up = held_up
         self._orders: queue.SimpleQueue[_Stock | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="raydata_feed cutter", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="raydata_feed preparer", daemon=True)
         self._step_seconds = 0.0
         self._habits: defaultdict[str, PadHabit] = defaultdict(PadHabit)
 
@@ -37,7 +42,7 @@ class EarlyCutter:
         caller's thread does all the work.
         """
         stock = _Stock(awaited, at_hand or awaited, self._habits)
-        while (step := stock.take()) is not None:
+        while (step := stock.take(self._held_up)) is not None:
             if at_hand and self._step_seconds > _LEAST_STEP_SECONDS and len(stock.ready) < 2:
                 if self._thread.ident is None:
                     self._thread.start()
@@ -47,7 +52,10 @@ class EarlyCutter:
             self._step_seconds = perf_counter() - given
 
     def close(self) -> None:
+        """Safe to call from a finaliser on any thread."""
         self._orders.put(None)
+        if self._thread.is_alive() and threading.current_thread() is not self._thread:
+            self._thread.join(_CLOSE_SECONDS)
 
     def _run(self) -> None:
         while (stock := self._orders.get()) is not None:
@@ -68,8 +76,11 @@ class _Stock:
         """What the last `fill` made. Freeing tensors takes time too, so the next one does it."""
         self._lock = threading.Lock()
 
-    def take(self) -> Step | None:
+    def take(self, held_up: Clock) -> Step | None:
         if not self.ready:
+            if self._lock.locked():
+                with held_up(), self._lock:
+                    pass
             with self._lock:
                 if not self.ready:
                     return self._cut(self._awaited)
@@ -85,7 +96,7 @@ class _Stock:
                 try:
                     if (step := self._cut(self._at_hand)) is None:
                         return
-                    self._made.append((step, self._padded(step[0])))
+                    self._made.append((step, self._padded(*step[:2])))
                     self.ready.append(step)
                 except BaseException as error:
                     self.ready.append(error)
@@ -98,6 +109,7 @@ class _Stock:
             self._block = block
         return step
 
-    def _padded(self, batch: object) -> list[object]:
-        columns = batch.items() if isinstance(batch, Batch) else ()
+    def _padded(self, batch: object, info: object) -> list[object]:
+        """Not what `collate` has made, whose fields may share arrays."""
+        columns = batch.items() if batch is info and isinstance(batch, Batch) else ()
         return [self._habits[n].prepare(c) for n, c in columns if isinstance(c, Ragged)]

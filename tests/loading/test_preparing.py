@@ -9,7 +9,8 @@ import pytest
 
 import raydata_feed as rf
 from raydata_feed.columns import ragged
-from raydata_feed.loading.cutting import EarlyCutter
+from raydata_feed.engine.hosts import ThreadHost
+from raydata_feed.loading.preparing import Preparer
 from tests.processes import wait_until
 from tests.promises import epochs, numbers, record
 
@@ -17,17 +18,17 @@ SEQUENCES = [list(range(1, 2 + row % 7)) for row in range(600)]
 
 
 @pytest.fixture
-def cutter():
-    cutter = EarlyCutter()
-    yield cutter
-    cutter.close()
+def preparer():
+    preparer = Preparer()
+    yield preparer
+    preparer.close()
 
 
 def train():
     time.sleep(0.002)
 
 
-def in_blocks(cutter, steps):
+def in_blocks(preparer, steps):
     """Every third block is not at hand."""
     calls = count()
 
@@ -38,7 +39,7 @@ def in_blocks(cutter, steps):
     def block():
         return chain([first], islice(steps, 9)) if (first := next(steps, None)) else None
 
-    return cutter.steps(awaited, lambda: block() if next(calls) % 3 else None)
+    return preparer.steps(awaited, lambda: block() if next(calls) % 3 else None)
 
 
 def sequences(framework="numpy"):
@@ -46,33 +47,33 @@ def sequences(framework="numpy"):
     return ((batch, batch, None, 5) for batch in batches)
 
 
-def test_steps_and_an_error_come_in_order_whichever_thread_cuts_them(cutter):
+def test_steps_and_an_error_come_in_order_whichever_thread_cuts_them(preparer):
     threads, got = set(), []
 
     def steps():
         for number in range(100):
             threads.add(threading.current_thread().name)
-            yield (number,)
+            yield number, None
         raise KeyError("the last")
 
     with pytest.raises(KeyError, match="the last"):
-        for (number,) in in_blocks(cutter, steps()):
+        for number, _ in in_blocks(preparer, steps()):
             got.append(number)
             if number % 3:
                 train()
     assert got == list(range(100))
-    assert threads == {"MainThread", "raydata_feed cutter"}
+    assert threads == {"MainThread", "raydata_feed preparer"}
 
 
 @pytest.mark.parametrize("framework", ["numpy", "torch"])
-def test_padding_is_right_however_the_loop_changes_its_ways(cutter, framework, monkeypatch):
+def test_padding_is_right_however_the_loop_changes_its_ways(preparer, framework, monkeypatch):
     ways = [{}, {"value": -1}, {"value": 1.0}, {"length": 9}, {"multiple": 4, "side": "left"}]
     expected = [step[0]["x"] for step in sequences(framework)]
     threads, mask_of = set(), ragged._mask
     monkeypatch.setattr(
         ragged, "_mask", lambda *a: threads.add(threading.current_thread().name) or mask_of(*a)
     )
-    for (batch, *_), same in zip(in_blocks(cutter, sequences(framework)), expected, strict=True):
+    for (batch, *_), same in zip(in_blocks(preparer, sequences(framework)), expected, strict=True):
         if batch.step % 7 == 6:
             batch["x"].values[0] = same.values[0] = 99
         way = ways[batch.step // 24]
@@ -82,18 +83,71 @@ def test_padding_is_right_however_the_loop_changes_its_ways(cutter, framework, m
                 assert type(array) is type(right) and array.tolist() == right.tolist()
                 array[:] = 0
         train()
-    assert "raydata_feed cutter" in threads
+    assert "raydata_feed preparer" in threads
 
 
-def test_a_length_that_is_too_short_fails_in_the_loops_own_call(cutter):
+def test_a_length_that_is_too_short_fails_in_the_loops_own_call(preparer):
     failed = []
-    for batch, *_ in in_blocks(cutter, sequences()):
+    for batch, *_ in in_blocks(preparer, sequences()):
         try:
             batch["x"].pad(length=6)
         except rf.ArgumentError:
             failed.append(batch.step)
         train()
     assert failed == sorted({row // 5 for row in range(600) if len(SEQUENCES[row]) > 6})
+
+
+def test_a_loop_that_stops_padding_is_not_padded_for_and_cannot_fail_by_it(preparer, monkeypatch):
+    tries, steps = [], in_blocks(preparer, sequences())
+    for batch, *_ in islice(steps, 10):
+        batch["x"].pad()
+        train()
+    monkeypatch.setattr(ragged, "_mask", lambda *_: tries.append(1) or 1 / 0)
+    lengths = []
+    for batch, *_ in steps:
+        train()
+        if batch.step > 40:
+            lengths += batch["x"].lengths.tolist()
+    assert lengths == list(map(len, SEQUENCES[205:]))
+    assert 0 < len(tries) < 60
+
+
+def test_what_collate_has_made_is_not_padded_early(preparer):
+    shared = ((batch, None, batch["x"].values) for batch, *_ in sequences())
+    for batch, _, values in in_blocks(preparer, shared):
+        values[:] = 7
+        assert batch["x"].pad()[0][0, 0] == 7
+        train()
+
+
+def test_a_slow_trainer_does_not_loosen_prefetch_steps(tmp_path):
+    def collate(batch):
+        (tmp_path / str(batch.step)).touch()
+        return batch.step
+
+    with numbers(40).batch(1).loader(1, collate=collate, prefetch_steps=3) as loader:
+        for step in loader:
+            time.sleep(0.03)
+            assert len(list(tmp_path.iterdir())) <= step + 1 + 3
+
+
+def test_a_wait_for_the_other_threads_fetch_counts_as_transfer(monkeypatch):
+    fetch, fetching = ThreadHost.fetch, threading.Event()
+
+    def slowly(*arguments):
+        if threading.current_thread().name == "raydata_feed preparer":
+            fetching.set()
+            time.sleep(0.5)
+        return fetch(*arguments)
+
+    monkeypatch.setattr(ThreadHost, "fetch", slowly)
+    with numbers(10_000).batch(1).loader(1, prefetch_bytes=2000) as loader:
+        batches = iter(loader)
+        while not fetching.wait(0.01):
+            next(batches)
+        list(islice(batches, 20))
+        seconds = loader.stats(show=False)["trainer_seconds"]
+    assert seconds["transfer"] > seconds["cutting batches"]
 
 
 def test_a_slow_trainer_gets_the_same_batches_and_state_and_leaves_no_thread():
@@ -108,15 +162,15 @@ def test_a_slow_trainer_gets_the_same_batches_and_state_and_leaves_no_thread():
                     state = loader.state_dict()
                 if len(got) == 45:
                     loader.load_state_dict(state)
-        (thread,) = (t for t in set(threading.enumerate()) - before if "cutter" in t.name)
+        (thread,) = (t for t in set(threading.enumerate()) - before if "preparer" in t.name)
     expected = epochs(feed, 2)
     assert got == expected[:45] + expected[40:]
-    wait_until(lambda: not thread.is_alive())
+    assert not thread.is_alive()
 
 
-def test_a_cutter_that_is_late_takes_nothing_of_the_next_epoch(monkeypatch):
-    late, steps = [], EarlyCutter.steps
-    monkeypatch.setattr(EarlyCutter, "steps", lambda *a: late.append(a[2]) or steps(*a))
+def test_a_preparer_that_is_late_takes_nothing_of_the_next_epoch(monkeypatch):
+    late, steps = [], Preparer.steps
+    monkeypatch.setattr(Preparer, "steps", lambda *a: late.append(a[2]) or steps(*a))
     feed = numbers(20).shuffle().batch(5)
     with feed.loader(1) as loader:
         got = list(map(record, loader))
