@@ -20,7 +20,7 @@ from raydata_feed.columns.types import Schema
 from raydata_feed.errors import DataError, SchemaError
 from raydata_feed.sources.hive import partition_columns
 from raydata_feed.sources.parquet_filter import RowFilter
-from raydata_feed.sources.parquet_footer import Footer, read_metadata
+from raydata_feed.sources.parquet_footer import Footer, RecentFooters
 from raydata_feed.sources.protocol import Chunked, Chunks, first_of
 from raydata_feed.storage.file import File, each_of
 
@@ -46,7 +46,7 @@ class Parquet(Chunked):
     ) -> None:
         self.files, self._declared = files, declared
         self._filter: RowFilter | None = None
-        self._open_metadata: dict[int, Any] = {}
+        self._footers = RecentFooters(files)
         first = Footer(files[0])
         partitions = partition_columns(files, declared.types)
         self._partitions = {key: v for key, v in partitions.items() if key not in first.fields}
@@ -70,9 +70,6 @@ class Parquet(Chunked):
     def __str__(self) -> str:
         return f"read_parquet({first_of(self.files)})"
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_open_metadata": {}}
-
     def identity(self) -> object:
         return self._identity
 
@@ -92,7 +89,7 @@ class Parquet(Chunked):
         with file.open() as handle:
             reader = pq.ParquetFile(
                 handle,
-                metadata=self._metadata(number),
+                metadata=self._footers.metadata(number),
                 pre_buffer=file.is_remote,
                 page_checksum_verification=True,
             )
@@ -111,12 +108,6 @@ class Parquet(Chunked):
         fields = {name: fields[name] for name in self.schema}
         columns = fit_columns(fields, self.schema, self._declared, lambda i: self.name_row(ids[i]))
         return Block(columns, ids)
-
-    def _metadata(self, number: int) -> Any:
-        """A large file's footer takes longer to parse than one of its row groups."""
-        metadata = self._open_metadata.pop(number, None) or read_metadata(self.files[number])
-        self._open_metadata = {**dict(list(self._open_metadata.items())[-7:]), number: metadata}
-        return metadata
 
     def _plan(self, first: Footer, names: list[str], every_field: bool) -> None:
         partitions = {name: self._partitions[name] for name in names if name in self._partitions}

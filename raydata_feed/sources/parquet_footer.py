@@ -1,5 +1,7 @@
 """What a Parquet file's footer tells: its fields, and the rows and size of each row group."""
 
+import functools
+import threading
 from collections.abc import Collection
 from typing import Any
 
@@ -12,18 +14,35 @@ from raydata_feed.storage.file import File
 
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
 _SAMPLED_ROWS = 256
+_FOOTERS_KEPT = 8
 
 
-def read_metadata(file: File) -> Any:
+def _read_metadata(file: File) -> Any:
     import pyarrow.parquet as pq
 
     with file.open() as handle:
         return pq.ParquetFile(handle).metadata
 
 
+class RecentFooters:
+    """A large file's footer takes longer to parse than a row group, so threads share one read."""
+
+    def __init__(self, files: list[File]) -> None:
+        self._files = files
+        self._read = functools.lru_cache(_FOOTERS_KEPT)(lambda n: _read_metadata(files[n]))
+        self._turns: dict[int, threading.Lock] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RecentFooters, (self._files,)
+
+    def metadata(self, number: int) -> Any:
+        with self._turns.setdefault(number, threading.Lock()):
+            return self._read(number)
+
+
 class Footer:
     def __init__(self, file: File) -> None:
-        self.file, self._metadata = file, read_metadata(file)
+        self.file, self._metadata = file, _read_metadata(file)
         self.schema = self._metadata.schema.to_arrow_schema()
         stored = self._metadata.schema
         self._paths = [stored.column(number).path for number in range(len(stored))]

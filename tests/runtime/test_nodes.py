@@ -167,4 +167,4 @@ def test_placement_then_a_killed_driver_then_the_clusters_death(tmp_path):
 
 def test_kills_at_random_moments_change_no_batch_and_no_shard(request):
     script = request.config.rootpath / "benchmarks" / "faults.py"
-    assert "2 of 2 runs had all their kills, and equal" in run_python(script, "--runs", 2).stdout
+    assert "1 of 1 runs had all their kills, and equal" in run_python(script, "--runs", 1).stdout

@@ -1,14 +1,18 @@
 import datetime
 import decimal
 import shutil
+import time
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
+from fsspec.implementations.local import LocalFileSystem
+from pyarrow import fs
 
 import raydata_feed as rf
+from raydata_feed.sources import parquet_footer
 from raydata_feed.sources.parquet import Parquet
 from tests.promises import check_promises, epochs, ids_of, read, write_parquet
 
@@ -239,3 +243,19 @@ def test_the_index_that_pandas_saves_is_no_field(tmp_path):
     columns = {"x": [1], "__index_level_0__": [7]}
     assert read(rf.read_parquet(write_parquet(tmp_path / "a", columns))) == {"x": [1]}
     assert read(rf.from_arrays(pa.table(columns))) == {"x": [1]}
+
+
+def test_threads_that_read_one_remote_file_fetch_its_footer_once(tmp_path, monkeypatch):
+    path, fetched, fetch = tmp_path / "a.parquet", [], parquet_footer._read_metadata
+    pq.write_table(pa.table({"n": range(400)}), path, row_group_size=10)
+    feed = rf.read_parquet(path, filesystem=fs.PyFileSystem(fs.FSSpecHandler(LocalFileSystem())))
+
+    def slowly(file):
+        fetched.append(file.name)
+        time.sleep(0.1)
+        return fetch(file)
+
+    monkeypatch.setattr(parquet_footer, "_read_metadata", slowly)
+    with feed.batch(400).loader(0) as loader:
+        assert [batch["n"].tolist() for batch in loader] == [list(range(400))]
+    assert fetched == ["a.parquet"]
