@@ -22,6 +22,7 @@ def doing(job: Job, program: Program) -> str:
             names, operations = [str(source)], program.load
         case Probe():
             names, operations = [str(source)], program.operations
+            text = "loading teachers and " * bool(program.consult_steps) + text
         case Transform():
             operations = program.stages[task.stage].operations
         case Assemble():

@@ -1,6 +1,7 @@
 """The figures of `stats()`, as plain data."""
 
 import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 from raydata_feed.engine.ledger import Report
@@ -14,17 +15,59 @@ _CACHES = {
 }
 
 
-def loader_figures(tally: Tally, report: Report, last_epoch: int) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Moment:
+    """A loader's totals at some time."""
+
+    steps: int
+    waits: dict[str, float]
+    train_seconds: float
+    report: Report
+
+    @classmethod
+    def of(cls, tally: Tally, report: Report) -> "Moment":
+        return cls(tally.steps, tally.waits(), tally.train_seconds, report)
+
+    def since(self, earlier: "Moment") -> "Moment":
+        """Of the times alone; the counts stay whole."""
+        new, old = self.report, earlier.report
+        report = replace(
+            new,
+            seconds=_less(new.seconds, old.seconds),
+            teachers={
+                name: (seconds - old.teachers.get(name, (0.0, 0))[0], replicas)
+                for name, (seconds, replicas) in new.teachers.items()
+            },
+            active_seconds=new.active_seconds - old.active_seconds,
+        )
+        trained = self.train_seconds - earlier.train_seconds
+        return Moment(self.steps - earlier.steps, _less(self.waits, earlier.waits), trained, report)
+
+
+def loader_figures(
+    tally: Tally, report: Report, last_epoch: int, first_epoch: Moment | None
+) -> dict[str, Any]:
     """Rows that the readers have skipped in later epochs do not count yet."""
-    waits = tally.waits()
-    waited = sum(waits.values())
-    seconds = waited + tally.train_seconds
+    now = Moment.of(tally, report)
+    figures = _figures(tally, now, last_epoch)
+    stage, text = judge_loader(figures, report.active_seconds)
+    if first_epoch and any(figures["cache_hit_share"].values()):
+        later = now.since(first_epoch)
+        judged = {**_figures(tally, later, last_epoch), "start_seconds": 0.0}
+        if (verdict := judge_loader(judged, later.report.active_seconds))[0]:
+            stage, text = verdict[0], f"{verdict[1]} That is since the first epoch."
+    return {**figures, "bottleneck": stage, "verdict": text}
+
+
+def _figures(tally: Tally, span: Moment, last_epoch: int) -> dict[str, Any]:
+    waited = sum(span.waits.values())
+    seconds = waited + span.train_seconds
     # The first step's rows were made before the clock started.
     rate = (
         tally.rows * (tally.steps - 1) / tally.steps / seconds if seconds and tally.steps else 0.0
     )
-    figures = {
-        "steps": tally.steps,
+    return {
+        "steps": span.steps,
         "rows": tally.rows,
         "start_seconds": tally.start_seconds,
         "seconds": seconds,
@@ -32,12 +75,10 @@ def loader_figures(tally: Tally, report: Report, last_epoch: int) -> dict[str, A
         "bytes_per_second": rate * tally.fetched_bytes / max(tally.fetched_rows, 1),
         "wait_seconds": waited,
         "wait_share": waited / seconds if seconds else 0.0,
-        "trainer_seconds": _largest_first(waits),
+        "trainer_seconds": _largest_first(span.waits),
         "lost_blocks": tally.lost_blocks,
-        **_pool_figures(report, last_epoch),
+        **_pool_figures(span.report, last_epoch),
     }
-    figures["bottleneck"], figures["verdict"] = judge_loader(figures, report.active_seconds)
-    return figures
 
 
 def service_figures(report: Report) -> dict[str, Any]:
@@ -73,6 +114,10 @@ def _pool_figures(report: Report, last_epoch: float) -> dict[str, Any]:
         "skipped_rows": sum(rows for epoch, rows in report.skipped.items() if epoch <= last_epoch),
         **{name: counts.get(name, 0) for name in _RETRIES},
     }
+
+
+def _less(seconds: dict[str, float], earlier: dict[str, float]) -> dict[str, float]:
+    return {name: left for name in seconds if (left := seconds[name] - earlier.get(name, 0)) > 0}
 
 
 def _largest_first(seconds: dict[str, float]) -> dict[str, float]:

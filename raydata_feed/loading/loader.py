@@ -152,7 +152,7 @@ class Loader:
         try:
             while iterator == self._iterator:
                 start = self._position
-                for value, self.last, self._position, rows in self._begin(endless):  # noqa: B020
+                for value, last, position, rows in self._begin(endless):
                     given, tally.waiting_since = perf_counter(), None
                     if tally.steps:
                         tally.wait_seconds += given - asked
@@ -160,6 +160,8 @@ class Loader:
                         tally.start_seconds = given - asked
                     tally.steps += 1
                     tally.rows += rows
+                    # With no call between this and the yield, Ctrl-C cannot skip a batch.
+                    self.last, self._position = last, position
                     yield value
                     asked = tally.waiting_since = perf_counter()
                     tally.train_seconds += asked - given

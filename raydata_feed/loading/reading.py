@@ -1,8 +1,10 @@
 """One consumer's side of a scheduler: it asks for blocks, fetches them and counts the wait."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
+from time import perf_counter
 from typing import Any
 
 from raydata_feed.engine.collating import Collation
@@ -11,15 +13,16 @@ from raydata_feed.engine.flow import EpochEnd
 from raydata_feed.engine.hosts import Supplier
 from raydata_feed.engine.jobs import MOST_LOSSES, BlockLostError
 from raydata_feed.engine.ledger import Notices, Report
-from raydata_feed.errors import FeedTimeoutError
-from raydata_feed.loading.figures import loader_figures
+from raydata_feed.errors import FeedError, FeedTimeoutError, ResourceError
+from raydata_feed.loading.figures import Moment, loader_figures
 from raydata_feed.loading.preparing import Preparer
 from raydata_feed.loading.steps import Step, steps_of
-from raydata_feed.loading.tally import BLOCKS, Tally
+from raydata_feed.loading.tally import BLOCKS, CUTTING, DEVICE, Tally
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
 from raydata_feed.timing import TRANSFER
 
+_HELD_UP_SECONDS = 2.0
 _AT_HAND_SECONDS = 0.02
 """A longer transfer is left to the trainer's thread, where it is timed and can be interrupted."""
 
@@ -37,6 +40,10 @@ class Reading:
         self._start_host, self._share, self._framework = start_host, share, framework
         self._by_device, self._timeout, self._collation = by_device, timeout, collation
         self._host: Supplier | None = None
+        self._pid = os.getpid()
+        """Of the process that started the host."""
+        self._first_epoch: Moment | None = None
+        """The totals at the end of the first whole epoch, which fills any cache."""
         self._consumer = -1
         self._resting_at: Position | None = None
         """Where that consumer stands, while it is between epochs."""
@@ -50,7 +57,12 @@ class Reading:
 
     def host(self) -> Supplier:
         if self._host is None:
-            self._host = self._start_host()
+            self._host, self._pid = self._start_host(), os.getpid()
+        elif self._pid != os.getpid() and not self._host.is_inline:
+            raise ResourceError(
+                "this process is a fork of the one that started the loader's readers, and cannot "
+                'reach them; start it with multiprocessing\'s "spawn" method, and give it the feed'
+            )
         return self._host
 
     def epoch(self, start: Position, repeats: bool, first_step: int = 0) -> Iterator[Step]:
@@ -78,21 +90,36 @@ class Reading:
             host.leave(consumer)
             raise
         self._resting_at = Position(start.epoch + 1)
+        if self._first_epoch is None and not start.step:
+            self._first_epoch = Moment.of(self.tally, self.report)
 
     def figures(self, fresh: bool = False) -> dict[str, Any]:
-        """Unless they are `fresh`, any thread may ask."""
-        if fresh and self._host:
+        """Any thread may ask, also while the consumer waits."""
+        since = self.tally.waiting_since
+        # With no readers, a consumer holds the scheduler for as long as it waits.
+        if fresh and self._host and not (self._host.is_inline and since):
             self.report = self._host.report(fresh=True)
-        return loader_figures(self.tally, self.report, self._epoch)
+        figures = loader_figures(self.tally, self.report, self._epoch, self._first_epoch)
+        waited = perf_counter() - since if since else 0.0
+        # A task is counted when it ends, so the stages know nothing of one that is stuck.
+        if waited > max(_HELD_UP_SECONDS, figures["wait_seconds"] / 2):
+            figures["bottleneck"] = figures["bottleneck"] and (self.tally.part or CUTTING)
+            figures["verdict"] = f"This batch has taken {waited:.0f} s so far: {self.activity()}."
+        return figures
 
     def activity(self) -> str:
         """What a consumer that waits is waiting for."""
         if self._host is None:
             return "Ray is starting, or the service is not there yet"
+        if self.tally.part == DEVICE:
+            return "it is being copied to the device"
         if self._is_fetching:
             return "a finished block is on its way to this process"
         who = "this process is" if self._host.is_inline else "the readers are"
-        return f"{who} {self._host.activity()}"
+        try:
+            return f"{who} {self._host.activity()}"
+        except FeedError as error:
+            return str(error).rstrip(".")
 
     def close(self) -> None:
         self.closed.set()
@@ -112,6 +139,7 @@ class Reading:
         timeout = self._timeout
 
         def awaited() -> Iterator[Step] | None:
+            host = self.host()
             with self.tally.timed(BLOCKS):
                 item = unfetched.pop() if unfetched else host.next(consumer, last_epoch, timeout)
                 self._hear(host)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from raydata_feed.columns.padding import PACKED
 from raydata_feed.loading.tally import BLOCKS, CUTTING, DEVICE
 from raydata_feed.timing import DECODING, GATHERING, STORAGE, TRANSFER
 
@@ -14,6 +15,7 @@ _KEEPS_UP = 0.05
 """The share of its time that a trainer may wait."""
 _IDLE = 0.6
 """Readers that are busy for less of the time would not be helped by more."""
+_MUCH_PADDING = 0.5
 _PER_ROW = "make it cheaper, work on columns with map_batches, or run it once with cache() after it"
 _ADVICE = {
     STORAGE: "read fewer fields with columns=, or keep the data on a local disk or in cache()",
@@ -49,7 +51,8 @@ def judge_loader(figures: Figures, active_seconds: float) -> Verdict:
 def _judge_waits(figures: Figures, active_seconds: float) -> Verdict:
     """Blocks that were made before the first step count, since small data has no others."""
     if figures["wait_share"] < _KEEPS_UP:
-        return "trainer", "The feed keeps up, and the trainer sets the pace. Change nothing."
+        advice = _for_trainer(figures["padding_share"])
+        return "trainer", f"The feed keeps up, and the trainer sets the pace. {advice}."
     waits, stages = dict(figures["trainer_seconds"]), figures["reader_seconds"]
     if figures["readers"]:
         early = min(max(active_seconds - figures["seconds"], 0), figures["start_seconds"])
@@ -59,6 +62,16 @@ def _judge_waits(figures: Figures, active_seconds: float) -> Verdict:
     if (stage := max(waits, key=waits.__getitem__)) == BLOCKS:
         return judge_pools(figures)
     return stage, f"The limit is {stage}, in the trainer's process: {_ADVICE[stage]}."
+
+
+def _for_trainer(padding: Mapping[str, float]) -> str:
+    for name, share in padding.items():
+        if share > _MUCH_PADDING and name != PACKED:
+            return (
+                f"If it pads {name}, {share:.0%} of what it works on is padding: use "
+                f"batch(weight={name!r}, bucket=True), or pack"
+            )
+    return "Change nothing"
 
 
 def judge_pools(figures: Figures) -> Verdict:

@@ -7,9 +7,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from raydata_feed.errors import FeedError
 from raydata_feed.loading.reading import Reading
-from raydata_feed.loading.tally import DEVICE
 
 STALL_SECONDS = 30.0
 """A wait is logged after this long, and again each time that it has doubled."""
@@ -37,7 +35,7 @@ def _run(reading: Reading, tags: dict[str, str]) -> None:
                 tags["rank"],
                 waited,
                 tags["feed"],
-                _activity(reading),
+                reading.activity(),
             )
         if publish is None and _is_on_ray():
             from raydata_feed.runtime.metrics import Metrics
@@ -51,12 +49,3 @@ def _is_on_ray() -> bool:
     """Without importing it, which a loader with no readers never does."""
     is_initialized = getattr(sys.modules.get("ray"), "is_initialized", None)
     return bool(is_initialized and is_initialized())
-
-
-def _activity(reading: Reading) -> str:
-    if reading.tally.part == DEVICE:
-        return "it is being copied to the device"
-    try:
-        return reading.activity()
-    except FeedError as error:
-        return str(error).rstrip(".")

@@ -27,6 +27,8 @@ _EMBEDDED = "RAYDATA_FEED_EMBEDDED"
 
 _starting = threading.Lock()
 _embedded: set[str] = set()
+_forked_from_ray = threading.Event()
+os.register_at_fork(after_in_child=lambda: _forked_from_ray.set() if ray.is_initialized() else None)
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,11 @@ def _identity() -> str:
 
 def connect() -> Session:
     """Ray stops an embedded cluster when the program exits, and also when it is killed."""
+    if _forked_from_ray.is_set():
+        raise ResourceError(
+            "this process is a fork of one that uses Ray, so Ray cannot work in it; start it with "
+            'multiprocessing\'s "spawn" method, or use num_workers=0'
+        )
     with _starting:
         if not ray.is_initialized():
             with _leaving_the_program_as_it_was():

@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+import threading
 import time
 
 import fsspec
@@ -12,8 +13,10 @@ import torch
 from pyarrow import csv, fs
 
 import raydata_feed as rf
+from raydata_feed.loading import reading
 from raydata_feed.loading.verdict import judge_pools
 from raydata_feed.storage import retries
+from tests.processes import wait_until
 from tests.promises import write_parquet
 from tests.teachers.echo import teacher_of
 
@@ -232,6 +235,43 @@ def test_a_slow_trainer_is_told_to_change_nothing():
     figures = figures_of(rows().batch(ROWS // 2), train=lambda: time.sleep(0.75))
     assert_verdict(figures, "trainer", "Change nothing")
     assert figures["trainer_seconds"].keys() >= {"waiting for blocks", "cutting batches"}
+
+
+def test_a_slow_trainer_whose_batches_are_mostly_padding_is_told_of_buckets():
+    feed = rf.from_arrays({"ids": [[7] * n for n in (1, 1, 1, 97) * 2]})
+    figures = figures_of(feed.batch(4), train=lambda: time.sleep(0.75))
+    assert_verdict(figures, "trainer", "74% of", "batch(weight='ids', bucket=True)")
+
+
+def test_the_epoch_that_filled_a_cache_is_left_out_of_the_verdict():
+    feed = rows().map(napping("parse", 2 * PLANTED / ROWS)).cache()
+    later = napping("scale", PLANTED / 8)
+    figures = figures_of(feed.map_batches(later, rows=32).batch(8), epochs=2)
+    assert next(iter(figures["reader_seconds"])) == "map(parse)"
+    assert_verdict(figures, "map_batches(scale)", "since the first epoch")
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_stats_from_another_thread_name_a_task_that_is_stuck(num_workers, tmp_path, monkeypatch):
+    def stuck(row):
+        while row["n"] == 399 and not (tmp_path / "go").exists():
+            time.sleep(0.01)
+        return row
+
+    def is_named():
+        seen.append(loader.stats(show=False))
+        return seen[-1]["steps"] > 1 and "with map(stuck)" in seen[-1]["verdict"]
+
+    monkeypatch.setattr(reading, "_HELD_UP_SECONDS", 0.2)
+    feed, seen = rf.from_arrays({"n": np.arange(400)}).map(stuck).batch(4), []
+    with feed.loader(num_workers, prefetch_steps=2) as loader:
+        (trainer := threading.Thread(target=list, args=[iter(loader)])).start()
+        try:
+            wait_until(is_named)
+        finally:
+            (tmp_path / "go").touch()
+            trainer.join()
+    assert seen[-1]["bottleneck"] == "waiting for blocks"
 
 
 @pytest.mark.parametrize(
