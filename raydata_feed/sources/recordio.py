@@ -2,6 +2,7 @@
 
 import hashlib
 import warnings
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -113,6 +114,12 @@ class RecordIO(Chunked):
         with part.file.open() as handle:
             block = part.read(handle, number, self.schema)[0]
         return Block(block.columns, block.ids + self.chunks.first_ids[chunk])
+
+    def read_each(self, chunks: Sequence[int]) -> Iterator[Block]:
+        # A shuffled window's chunks lie scattered, where the kernel cannot guess the next one.
+        for part, number in map(self._locate, chunks[1:]):
+            part.file.foretell(*part.chunks[number, :2].tolist())
+        return super().read_each(chunks)
 
     def _locate(self, chunk: int) -> tuple[RecordFile, int]:
         number = int(np.searchsorted(self._first_chunks, chunk, "right")) - 1

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -88,6 +89,17 @@ class File:
     def read(self) -> bytes:
         with self.open() as handle:
             return bytes(handle.read_at(self.size, 0))
+
+    def foretell(self, offset: int, size: int) -> None:
+        """Have a local disk fetch these bytes in the background. The read reports any failure."""
+        if self.is_remote or not hasattr(os, "posix_fadvise"):
+            return
+        with meter().timed(STORAGE), contextlib.suppress(OSError):
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+            finally:
+                os.close(descriptor)
 
     def _open(self) -> Any:
         handle = self.filesystem.open_input_file(self.path)

@@ -30,6 +30,22 @@ def test_one_large_shard_has_many_chunks(tmp_path):
         read(rf.read_recordio(tmp_path).shuffle())
 
 
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_the_disk_is_told_of_a_loads_later_chunks(is_refused, shards, tmp_path, monkeypatch):
+    told = []
+
+    def advise(descriptor, offset, size, advice):
+        told.append((os.fstat(descriptor).st_ino, offset, size, advice))
+        if is_refused:
+            raise OSError("not on this file system")
+
+    monkeypatch.setattr(os, "posix_fadvise", advise, raising=False)
+    monkeypatch.setattr(os, "POSIX_FADV_WILLNEED", 3, raising=False)
+    feed = rf.read_recordio(tmp_path / "set")
+    assert read(feed)["n"] == list(range(30))
+    assert told == [(file.st_ino, 0, file.st_size, 3) for file in map(os.stat, shards[1:])]
+
+
 def test_paths_may_name_data_sets_or_some_of_their_shards(shards, tmp_path):
     rf.from_arrays({"text": ["z"], "n": np.int8([30])}).write_recordio(
         tmp_path / "two", num_workers=0
