@@ -3,17 +3,17 @@ import re
 import threading
 import time
 import urllib.request
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
 import ray
 import torch
-from prometheus_client.parser import text_string_to_metric_families
 from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
 
 import raydata_feed as rf
 from raydata_feed.loading import watch
-from tests.processes import wait_until
+from tests.processes import missing, wait_until
 from tests.promises import write_parquet
 from tests.teachers.echo import teacher_of
 
@@ -91,6 +91,8 @@ def test_a_slow_trainer_is_no_stall_and_the_thread_ends_with_its_loader(stalls):
 
 def scraped(feed):
     """That feed's samples, from the Prometheus endpoint of this process's cluster."""
+    from prometheus_client.parser import text_string_to_metric_families
+
     (node,) = ray.nodes()
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     url = f"http://127.0.0.1:{node['MetricsExportPort']}/metrics"
@@ -106,6 +108,9 @@ def scraped(feed):
 
 
 def test_a_served_feed_logs_its_stall_and_gives_its_figures_to_prometheus(stalls, tmp_path):
+    if not find_spec("prometheus_client"):
+        missing("Ray's metrics need ray[default]")
+
     def parse(row):
         while row["n"] == 63 and not (tmp_path / "go").exists():
             time.sleep(0.02)
