@@ -49,7 +49,7 @@ def decompress_blocks(body: memoryview) -> memoryview:
             if _masked_crc(block) != checksum:
                 raise Damage(f"the checksum of snappy block {number} of the chunk is wrong")
     except DecompressionError as error:
-        raise Damage(f"the chunk does not decompress ({error})") from None
+        raise _undecodable(error) from None
     return plain
 
 
@@ -87,7 +87,7 @@ def decompress_frames(body: memoryview) -> memoryview:
         check_size("the decompressed chunk", total)
         return memoryview(_snappy.decompress(body))
     except DecompressionError as error:
-        raise Damage(f"the chunk does not decompress ({error})") from None
+        raise _undecodable(error) from None
 
 
 def decompress_gzip(body: memoryview) -> memoryview:
@@ -97,10 +97,14 @@ def decompress_gzip(body: memoryview) -> memoryview:
     try:
         plain = stream.decompress(body, size + 1)
     except zlib_ng.error as error:  # type: ignore[misc]
-        raise Damage(f"the chunk does not decompress ({error})") from None
+        raise _undecodable(error) from None
     if not stream.eof or stream.unused_data:
         raise Damage("the chunk's gzip stream has another length than it says")
     return memoryview(plain)
+
+
+def _undecodable(error: Exception) -> Damage:
+    return Damage(f"the chunk does not decompress ({error})")
 
 
 def _masked_crc(data: memoryview) -> int:
