@@ -28,6 +28,9 @@ def private_ray(tmp_path_factory):
         patch.setenv("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
         # Ray's workers yield to all other processes, so a test beside this one could starve them.
         patch.setenv("RAY_worker_niceness", "0")
+        # Ray's log thread asks the head how to print the autoscaler's first line. If a test has
+        # just killed the head, that holds the program's exit for a minute.
+        patch.setenv("RAY_SCHEDULER_EVENTS", "0")
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("RAY_ADDRESS", "local")
         yield
