@@ -53,7 +53,7 @@ class Csv:
         return bool(self._dialect.multiline)
 
     def identity(self) -> object:
-        return repr(self._dialect), self._names, list(self._types), self._decimal
+        return self._dialect.identity(), self._names, list(self._types), self._decimal
 
     def header_size(self, start: bytes, file: File) -> int:
         if not self._first:

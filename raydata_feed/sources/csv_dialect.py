@@ -1,7 +1,7 @@
 """How a CSV file parts its records and values: the delimiter, the quote and the header's place."""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -23,12 +23,19 @@ class Dialect:
     quote: str | None
     skip_rows: int
     multiline: bool | None
-    title_lines: int = field(default=0, repr=False)
+    title_lines: int = 0
     """The `skip_rows` that the start of the file seems to need, if it has a title."""
-    may_quote: bool = field(default=False, repr=False)
+    may_quote: bool = False
     """Whether this is TSV whose start had no value that shows if its writer quotes."""
-    seems_quoted: bool = field(default=False, repr=False)
+    seems_quoted: bool = False
     """Whether this is TSV whose start, and not the user, said that it has quotes."""
+
+    def identity(self) -> str:
+        """Saved state holds a digest of this text, so no character of it may change."""
+        return (
+            f"Dialect(delimiter={self.delimiter!r}, quote={self.quote!r}, "
+            f"skip_rows={self.skip_rows!r}, multiline={self.multiline!r})"
+        )
 
     @property
     def title_advice(self) -> str:

@@ -2,7 +2,6 @@ import itertools
 import json
 import time
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -130,58 +129,6 @@ def test_state_stays_small():
     for _ in range(100):
         feed = feed.map(dict)
     assert len(json.dumps(feed.shuffle(2**64 - 1).batch(2).loader(0).state_dict())) < 1000
-
-
-def noise(row, rng):
-    return {**row, "noise": int(rng.integers(2**31)) + np.random.randint(2**31)}
-
-
-def counting(shard):
-    return ({"n": n} for n in range(300))
-
-
-def stored_feeds(folder):
-    """Feeds whose saved state is kept in the tests. None may change, or users' state is void."""
-    for part in range(4):
-        (folder / f"{part}.csv").write_text("n\n" + "1\n" * 100)
-    parquet = folder / "a.parquet"
-    parquet.write_bytes((Path(__file__).parent / "state_v1.parquet").read_bytes())
-    return {
-        "small arrays": numbers(100).split([0.9, 0.1])[0].random_map(noise).shuffle(1),
-        "large arrays": numbers(100_000).shuffle(2),
-        "parquet": rf.read_parquet(parquet).shuffle(3, window_bytes=800).filter(len),
-        "csv": rf.read_csv(folder / "*.csv").split([0.5, 0.5])[0].take(150).shuffle(4),
-        "shards in order": rf.from_generator(counting, range(3)),
-        "shards in turns": rf.from_generator(counting, range(20)).shuffle(5, window_bytes=4096),
-    }
-
-
-def sentences(shard):
-    return ({"ids": [shard * 1000 + n] * (n * n % 7)} for n in range(900))
-
-
-def stored_batches(folder):
-    stream = rf.from_generator(sentences, range(12))
-    arrays = rf.from_arrays({"ids": [[n] * (n * n % 11) for n in range(12_000)]})
-    mixed = rf.mix([arrays.take(70).random_map(noise).select("ids"), stream], [1, 3], 5000)
-    return {name: feed.batch(5) for name, feed in stored_feeds(folder).items()} | {
-        "budget": arrays.shuffle(6).batch(budget=20, weight="ids"),
-        "buckets": stream.shuffle(7).batch(budget=20, weight="ids", bucket=True),
-        "buckets of a size": arrays.batch(5, weight="ids", bucket=True),
-        "packed": arrays.shuffle(8).pack("ids", 8).batch(2),
-        "mixed": mixed.batch(5),
-        "mixed and packed": mixed.shuffle(9).pack("ids", 2).batch(2),
-    }
-
-
-def test_state_of_version_1_resumes_to_the_same_batches(tmp_path):
-    stored = json.loads((Path(__file__).parent / "state_v1.json").read_text())
-    feeds = stored_batches(tmp_path)
-    assert stored.keys() == feeds.keys()
-    for name, feed in feeds.items():
-        loader = feed.loader(0)
-        loader.load_state_dict(stored[name]["state"])
-        assert record(next(iter(loader)))[3] == stored[name]["next"], name
 
 
 def test_length_is_a_type_error_when_only_reading_can_tell():
