@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed.columns.arrow import from_arrow, to_arrow
-from raydata_feed.columns.buffers import rows_of
+from raydata_feed.columns.buffers import Picks, rows_of
 from raydata_feed.columns.column import (
     Columns,
     Nested,
@@ -28,6 +28,7 @@ from raydata_feed.columns.values import values_of
 from raydata_feed.pickling import dumps_each
 
 _LOOSE = "\0samples"
+_TABLE_BITS = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,26 +121,38 @@ def gather(blocks: Sequence[Block], offsets: Array, rows: Array) -> Block:
         )
     if len(blocks) == 1 or not len(rows):
         return blocks[0].take(rows)
-    used = [block for block in blocks if len(block)]
-    starts = offsets[:-1][np.diff(offsets) > 0]
-    owners = starts.searchsorted(rows, "right") - 1
-    rows = rows - starts[owners]
+    places, parts = by_part(offsets, rows)
+    used = [blocks[number] for number, _ in parts]
+    picks = Picks(places, [(number, own) for number, (_, own) in enumerate(parts)])
     columns = {
-        name: take_from_each([block.columns[name] for block in used], owners, rows)
+        name: take_from_each([block.columns[name] for block in used], picks)
         for name in used[0].columns
     }
-    return Block(columns, rows_of([block.ids for block in used], owners, rows))
+    return Block(columns, rows_of([block.ids for block in used], picks))
 
 
-def by_part(offsets: Array, rows: Array) -> tuple[Array, list[tuple[int, Array]]]:
+def by_part(offsets: Array, rows: Array) -> Picks:
     """Rows of a join, as the rows of each part that has some; and where those stand in `rows`."""
-    # A small type makes the stable sort a radix sort.
-    parts = (np.searchsorted(offsets, rows, "right") - 1).astype(np.min_scalar_type(len(offsets)))
-    places = np.argsort(parts, kind="stable")
-    rows = rows[places]
-    bounds = pairwise(np.searchsorted(parts[places], np.arange(len(offsets))).tolist())
-    return places, [
-        (part, rows[start:stop] - offsets[part])
-        for part, (start, stop) in enumerate(bounds)
-        if stop > start
-    ]
+    owners = _owners(offsets, rows)
+    places = np.argsort(owners, kind="stable")
+    rows = rows.take(places)
+    numbers = np.arange(len(offsets), dtype=owners.dtype)
+    bounds = enumerate(pairwise(owners.searchsorted(numbers, sorter=places).tolist()))
+    parts = [(n, rows[start:stop] - offsets[n]) for n, (start, stop) in bounds if stop > start]
+    return Picks(places, parts)
+
+
+def _owners(offsets: Array, rows: Array) -> Array:
+    """The part that holds each row, in a small type, which makes a stable sort a radix sort."""
+    stops, small = offsets[1:], np.min_scalar_type(len(offsets))
+    if len(rows) < 2**_TABLE_BITS:
+        return stops.searchsorted(rows, "right").astype(small)
+    # A table answers for most rows, several times as fast as a binary search for each.
+    shift = max(int(offsets[-1]).bit_length() - _TABLE_BITS, 0)
+    firsts = np.arange(0, offsets[-1], 1 << shift)
+    table, lasts = (stops.searchsorted(at, "right") for at in (firsts, firsts + (1 << shift) - 1))
+    table[table != lasts] = len(offsets)
+    owners: Array = table.astype(small).take(rows >> shift)
+    unsure = np.flatnonzero(owners == len(offsets))
+    owners[unsure] = stops.searchsorted(rows[unsure], "right")
+    return owners

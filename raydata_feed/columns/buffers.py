@@ -1,58 +1,149 @@
-"""Copies from several arrays in one pass, each byte straight to its place.
+"""Copies from several arrays at once, with no copy of the arrays' join.
 
-NumPy and Arrow copy from one buffer only, so they get one that reaches from the first array to
-the last. They read only what they take, and never the memory between the arrays.
+NumPy copies from one array at a time. Arrow's binary views may point into any number of buffers,
+and their cast to plain binary values copies each straight to its place.
 """
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from itertools import chain, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from raydata_feed.columns.types import Array
 
+_NARROW = 1024
+"""Copying a row of up to this many bytes twice costs less than making a view of it."""
+_CACHED_BYTES = 2**17
+"""The first copy of narrow rows is kept this small, so that it stays in the processor's cache."""
+_WIDE = 2**15
+"""From this many bytes on, a Python slice for each row costs little beside its copy."""
+_PAGE_BITS = 30
+"""A view's offset and length have 31 bits, so an array is offered in overlapping pages."""
+_VIEW = np.dtype((np.void, 16))
+"""Four int32: the length, the first four bytes, the number of the buffer, and the offset."""
+_INLINE = 12
+"""A value of up to this many bytes follows the length instead, padded with zeros."""
+_INLINE_MASKS = np.array(
+    [
+        [size, *np.frombuffer((b"\xff" * size).ljust(_INLINE, b"\0"), np.int32)]
+        for size in range(13)
+    ],
+    np.int32,
+)
+
+
+class Picks(NamedTuple):
+    """Rows of several arrays, listed array by array."""
+
+    places: Array
+    """Where each row of the parts stands in the result."""
+    parts: list[tuple[int, Array]]
+    """Each is the number of an array, and rows of that array."""
+
+    @property
+    def owners(self) -> Array:
+        """The number of each row's array."""
+        return np.repeat([n for n, _ in self.parts], [len(rows) for _, rows in self.parts])
+
+    def placed(self, listed: Array) -> Array:
+        """Values that are listed as the rows are, in the order of the result."""
+        placed = np.empty_like(listed)
+        placed[self.places] = listed
+        return placed
+
 
 def as_buffer(array: Array) -> Any:
-    return pa.py_buffer(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+    return pa.py_buffer(_bytes_of(array))
 
 
-def rows_of(arrays: Sequence[Array], owners: Array, rows: Array) -> Array:
-    """`arrays[owners[i]][rows[i]]` for each i."""
+def rows_of(arrays: Sequence[Array], picks: Picks) -> Array:
+    """A copy of the picked rows, each in its place."""
     dtype, shape = arrays[0].dtype, arrays[0].shape[1:]
-    if not len(rows) or not (width := dtype.itemsize * math.prod(shape)):
-        return np.zeros((len(rows), *shape), dtype)
-    buffer, shifts = _around(arrays)
-    row = np.dtype((np.void, width))
-    if (shifts % width).any():  # Then a row may start at any byte, which `take` cannot follow.
-        overlapping: Array = np.ndarray(buffer.size - width + 1, row, buffer, strides=(1,))
-        taken = overlapping[shifts[owners] + rows * width]
+    if not (width := dtype.itemsize * math.prod(shape)):
+        return np.zeros((len(picks.places), *shape), dtype)
+    if width > _NARROW:
+        rows = np.concatenate([rows for _, rows in picks.parts])
+        return stretches_of(arrays, picks.owners, rows, rows + 1, picks.places)
+    row = np.dtype(f"u{width}" if width in (1, 2, 4, 8) else f"V{width}")
+    taken, done, step = np.empty(len(picks.places), row), 0, _CACHED_BYTES // width
+    for number, rows in picks.parts:
+        # NumPy copies the whole of an unaligned array before a `take`, unless it is of raw bytes.
+        source = _bytes_of(arrays[number]).view(f"V{width}")
+        for at in range(0, len(rows), step):
+            values = source.take(rows[at : at + step]).view(row)
+            taken[picks.places[done : done + len(values)]] = values
+            done += len(values)
+    return taken.view(dtype).reshape(len(taken), *shape)
+
+
+def stretches_of(
+    arrays: Sequence[Array], owners: Any, starts: Array, stops: Array, places: Array | None = None
+) -> Array:
+    """`arrays[owners[i]][starts[i]:stops[i]]` for each i, joined in order or by their `places`.
+
+    `owners` may be one number. The copy is fastest where an array's stretches are neighbours.
+    """
+    dtype, shape = arrays[0].dtype, arrays[0].shape[1:]
+    width = dtype.itemsize * math.prod(shape)
+    sizes, owners = (stops - starts) * width, np.broadcast_to(owners, len(starts))
+    if not (total := int(sizes.sum())):
+        return np.zeros((int((stops - starts).sum()), *shape), dtype)
+    if total >= _WIDE * len(sizes) or sizes.max() >> _PAGE_BITS:
+        order = slice(None) if places is None else np.argsort(places)
+        each = np.stack([owners, starts, stops], axis=1)[order].tolist()
+        return np.concatenate([arrays[owner][start:stop] for owner, start, stop in each])
+    views, pages = _views(arrays, owners, starts * width, sizes, math.gcd(width, 4))
+    if places is not None:
+        listed, views = views, np.empty_like(views)
+        views[places] = listed
+    array = pa.Array.from_buffers(pa.binary_view(), len(views), [None, as_buffer(views), *pages])
+    joined = np.frombuffer(array.cast(pa.large_binary()).buffers()[2], np.uint8, total)
+    return joined.view(dtype).reshape(total // width, *shape)
+
+
+def _views(
+    arrays: Sequence[Array], owners: Array, starts: Array, sizes: Array, unit: int
+) -> tuple[Array, list[Any]]:
+    """Binary views, and the buffers that they point into. `starts` and `sizes` count bytes."""
+    bounds = np.concatenate([[0], np.flatnonzero(owners[1:] != owners[:-1]) + 1, [len(starts)]])
+    sources = [_bytes_of(arrays[owner]) for owner in owners[bounds[:-1]].tolist()]
+    words, page = np.empty((len(starts), 4), np.int32), 1 << _PAGE_BITS
+    pages = [
+        [pa.py_buffer(data[at : at + 2 * page - 1]) for at in range(0, len(data), page)]
+        for data in sources
+    ]
+    words[:, 0], words[:, 1:2] = sizes, _first_bytes(sources, bounds, starts, 4, unit)
+    numbers = np.cumsum([0, *map(len, pages[:-1])]).repeat(np.diff(bounds))
+    if max(map(len, pages)) > 1:
+        words[:, 2], words[:, 3] = numbers + (starts >> _PAGE_BITS), starts & (page - 1)
     else:
-        taken = np.frombuffer(buffer, row).take((shifts // width)[owners] + rows)
-    return np.reshape(taken.view(dtype), (len(rows), *shape))
+        words[:, 2], words[:, 3] = numbers, starts
+    views = words.view(_VIEW).reshape(-1)
+    if (short := np.flatnonzero(sizes <= _INLINE)).size:
+        inline, bounds = _INLINE_MASKS.take(sizes[short], axis=0), short.searchsorted(bounds)
+        inline[:, 1:] &= _first_bytes(sources, bounds, starts[short], _INLINE, unit)
+        views[short] = inline.view(_VIEW).reshape(-1)
+    return views, list(chain.from_iterable(pages))
 
 
-def stretches_of(arrays: Sequence[Array], owners: Any, starts: Array, stops: Array) -> Array:
-    """`arrays[owners[i]][starts[i]:stops[i]]` for each i, joined."""
-    dtype, shape, count = arrays[0].dtype, arrays[0].shape[1:], int((stops - starts).sum())
-    if not count or not (width := dtype.itemsize * math.prod(shape)):
-        return np.zeros((count, *shape), dtype)
-    buffer, shifts = _around(arrays)
-    # Every other value is a gap between two stretches, and may even run backwards.
-    edges, shifts = np.zeros(2 * len(starts) + 2, np.int64), shifts[owners]
-    edges[1:-1:2], edges[2::2] = shifts + starts * width, shifts + stops * width
-    # Arrow reserves room by the mean size of a value, which it learns from the last edge.
-    edges[-1] = min(buffer.size, (count * width // len(starts) + 1) * len(edges))
-    buffers = [None, as_buffer(edges), buffer]
-    values = pa.Array.from_buffers(pa.large_binary(), len(edges) - 1, buffers)
-    taken = values.take(np.arange(1, len(edges) - 1, 2)).buffers()[2]
-    return np.frombuffer(taken, dtype).reshape(count, *shape)
+def _first_bytes(sources: list[Array], bounds: Array, starts: Array, size: int, unit: int) -> Array:
+    """`size` bytes from each start, as int32. Those beyond the end of a source are arbitrary.
+
+    `bounds` parts the starts by source. All are multiples of `unit`, which is 1, 2 or 4.
+    """
+    index = np.empty((len(starts), size // unit), np.int64)
+    np.right_shift(starts, unit // 2, out=index[:, 0])
+    for step in range(1, size // unit):
+        np.add(index[:, 0], step, out=index[:, step])
+    found = np.empty(index.shape, f"V{unit}")
+    for data, (first, stop) in zip(sources, pairwise(bounds.tolist()), strict=True):
+        if stop > first and len(data):
+            data.view(found.dtype).take(index[first:stop], out=found[first:stop], mode="clip")
+    return found.view(np.int32)
 
 
-def _around(arrays: Sequence[Array]) -> tuple[Any, Array]:
-    """The buffer, and where each array starts in it."""
-    arrays = list(map(np.ascontiguousarray, arrays))
-    starts = np.array([array.ctypes.data for array in arrays], np.int64)
-    base, end = int(starts.min()), int((starts + [array.nbytes for array in arrays]).max())
-    return pa.foreign_buffer(base, end - base, arrays), starts - base
+def _bytes_of(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

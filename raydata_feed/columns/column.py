@@ -13,8 +13,11 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
-from raydata_feed.columns.buffers import as_buffer, rows_of, stretches_of
+from raydata_feed.columns.buffers import Picks, as_buffer, rows_of, stretches_of
 from raydata_feed.columns.types import Array, Binary, CompoundType, Dense, FieldType, Sequence, Text
+
+_TINY = 16
+"""Rows of fewer bytes than this, on average, are gathered fastest by copying them thrice."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,21 +131,37 @@ def concat(columns: SequenceOf[Any]) -> Column:
     return Nested(first.kind, offsets, concat([column.items for column in columns]))
 
 
-def take_from_each(columns: SequenceOf[Any], owners: Array, rows: Array) -> Column:
-    """One copy of row `rows[i]` of `columns[owners[i]]` for each i."""
+def take_from_each(columns: SequenceOf[Any], picks: Picks) -> Column:
+    """One copy of the picked rows of columns of one type."""
     first = columns[0]
     if isinstance(first, Compound):
         each = {name: [column.parts[name] for column in columns] for name in first.parts}
-        return Compound(first.kind, {n: take_from_each(of, owners, rows) for n, of in each.items()})
+        return Compound(first.kind, {name: take_from_each(of, picks) for name, of in each.items()})
     if not isinstance(first, Nested):
-        return rows_of(columns, owners, rows)
-    bounds, items = [column.offsets for column in columns], [column.items for column in columns]
-    starts, stops = rows_of(bounds, owners, rows), rows_of(bounds, owners, rows + 1)
-    offsets = offsets_of(lengths := stops - starts)
+        return rows_of(columns, picks)
+    if sum(column.items.nbytes for column in columns) < _TINY * sum(map(len, columns)):
+        listed_rows = concat([take(columns[number], rows) for number, rows in picks.parts])
+        return take(listed_rows, picks.placed(np.arange(len(picks.places))))
+    ends = [_ends_of(columns[number].offsets, rows) for number, rows in picks.parts]
+    starts, stops = np.concatenate(ends).T
+    lengths, items = stops - starts, [column.items for column in columns]
+    offsets = offsets_of(picks.placed(lengths))
     if isinstance(first.items, np.ndarray):
-        return Nested(first.kind, offsets, stretches_of(items, owners, starts, stops))
-    inner = _items_of(starts, offsets)
-    return Nested(first.kind, offsets, take_from_each(items, owners.repeat(lengths), inner))
+        joined = stretches_of(items, picks.owners, starts, stops, picks.places)
+        return Nested(first.kind, offsets, joined)
+    listed = offsets_of(lengths)
+    bounds = listed[offsets_of([len(rows) for _, rows in picks.parts])]
+    inner = np.split(_items_of(starts, listed), bounds[1:-1])
+    parts = [(number, rows) for (number, _), rows in zip(picks.parts, inner, strict=True)]
+    places = _items_of(offsets[picks.places], listed)
+    return Nested(first.kind, offsets, take_from_each(items, Picks(places, parts)))
+
+
+def _ends_of(offsets: Array, rows: Array) -> Array:
+    """Each row's start and stop, read together so that they cost one miss of the cache."""
+    index = rows.repeat(2)
+    index[1::2] += 1
+    return (offsets.take(index) if offsets.flags.aligned else offsets[index]).reshape(-1, 2)
 
 
 def _items_of(starts: Array, offsets: Array) -> Array:
