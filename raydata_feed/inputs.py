@@ -22,9 +22,12 @@ from raydata_feed.sources.files import WholeFiles, chosen_files
 from raydata_feed.sources.generator import Generated
 from raydata_feed.sources.jsonl import JsonLines
 from raydata_feed.sources.parquet import Parquet
+from raydata_feed.sources.protocol import Source
 from raydata_feed.sources.text import text_source
 from raydata_feed.steps.fetch import Fetch, Items
-from raydata_feed.storage.listing import CLUTTER, Paths, list_files
+from raydata_feed.storage.changes import watch
+from raydata_feed.storage.clutter import CLUTTER
+from raydata_feed.storage.listing import Paths, list_files
 
 Names = str | Iterable[str] | None
 
@@ -89,7 +92,7 @@ def read_parquet(
     The members of a struct are the fields `struct.member`.
     """
     files, declared = list_files(paths, filesystem), Declared.of(schema, fill_null)
-    return Feed(Recipe(Parquet(files, _names("columns", columns), filters, declared)))
+    return _watched(Parquet(files, _names("columns", columns), filters, declared))
 
 
 def read_csv(
@@ -138,7 +141,7 @@ def read_csv(
     form = Csv(
         dialect, _names("names", names), _names("columns", columns), bool(header), decimal, declared
     )
-    return Feed(Recipe(text_source(list_files(paths, filesystem), form, declared, encoding)))
+    return _watched(text_source(list_files(paths, filesystem), form, declared, encoding))
 
 
 def read_jsonl(
@@ -156,7 +159,7 @@ def read_jsonl(
     """
     declared = Declared.of(schema, fill_null)
     form = JsonLines(_names("columns", columns), declared)
-    return Feed(Recipe(text_source(list_files(paths, filesystem), form, declared, encoding)))
+    return _watched(text_source(list_files(paths, filesystem), form, declared, encoding))
 
 
 def read_recordio(
@@ -199,7 +202,8 @@ def read_files(
     Args:
         label: Adds `label` from the name of each file's folder. True gives its place among all
             such names, sorted; a list of names gives its place there; "name" gives the name.
-        extensions: Only files that end so, in any case, as in `["jpg", "png"]`.
+        extensions: Only files that end so, as in `["jpg", "png"]`, in any case and any usual
+            spelling: "jpg" also takes `.JPEG`.
     """
     files = chosen_files(list_files(paths, filesystem, CLUTTER), _names("extensions", extensions))
     return Feed(Recipe(WholeFiles(files, _names("columns", columns), label, Declared.of(schema))))
@@ -210,18 +214,25 @@ def read_webdataset(
     columns: Names = None,
     *,
     rename: Mapping[str, str] | None = None,
+    key_until: str | None = None,
     schema: Declaration = None,
     fill_null: Declaration = None,
     filesystem: Any = None,
 ) -> Feed:
     """Tar archives, in which `a.jpg` and `a.cls` are the fields `jpg` and `cls` of the row `a`.
 
-    `__key__` is that name. `rename={"jpeg": "jpg", "png": "jpg"}` puts extensions into one field.
+    `__key__` is that name, and a member with no extension is the field `data`.
+
+    Args:
+        rename: Puts extensions into one field, as in `{"jpeg": "jpg", "png": "jpg"}`.
+        key_until: "last dot" makes `cat.1.jpg` the field `jpg` of the row `cat.1`, and "first dot"
+            the field `1.jpg` of the row `cat`. By default it is the first dot, and names that
+            leave a doubt are an error.
     """
     from raydata_feed.sources.webdataset import WebDataset
 
     files, declared = list_files(paths, filesystem), Declared.of(schema, fill_null)
-    return Feed(Recipe(WebDataset(files, _names("columns", columns), rename, declared)))
+    return _watched(WebDataset(files, _names("columns", columns), rename, key_until, declared))
 
 
 def read_graphs(
@@ -248,6 +259,12 @@ def read_graphs(
 
     options = Options.of(self_loops, one_hot, renumber, encoding)
     return Feed(Recipe(GraphFiles(paths, filesystem, options, Declared.of(schema))))
+
+
+def _watched(source: Source) -> Feed:
+    """Return a feed that fails if one of the source's files changes from now on."""
+    watch(source.files)
+    return Feed(Recipe(source))
 
 
 def _names(argument: str, names: Names) -> tuple[str, ...] | None:

@@ -10,8 +10,9 @@ from typing import Any
 import raydata_feed as rf
 from raydata_feed.cli import spelling
 from raydata_feed.formats import fluid, manifest, mxnet
+from raydata_feed.storage.clutter import CLUTTER
 from raydata_feed.storage.file import File
-from raydata_feed.storage.listing import CLUTTER, list_files
+from raydata_feed.storage.listing import list_files
 
 READERS: dict[str, Callable[..., rf.Feed]] = {
     "recordio": rf.read_recordio,
@@ -86,6 +87,7 @@ def add_input_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--extensions", type=spelling.names, metavar="A,B", help="of files: only those ending so")
     add("--rename", type=spelling.pair, metavar="EXT=NAME", help="of tar archives", **repeated)
+    add("--key-until", choices=("first dot", "last dot"), help="of tar archives: where keys end")
     add("--one-hot", choices=("tags", "degrees"), help="of graphs: add the node feature x")
     add("--self-loops", action="store_true", help="of graphs: add them")
     add("--no-renumber", dest="renumber", action="store_false", help="of graphs: keep the labels")

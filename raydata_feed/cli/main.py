@@ -11,7 +11,8 @@ import raydata_feed as rf
 from raydata_feed.cli import inputs, teaching
 from raydata_feed.cli.inspecting import inspect, size_text
 from raydata_feed.cli.spelling import printable, with_flags
-from raydata_feed.storage.listing import CLUTTER, list_files, resolve
+from raydata_feed.storage.clutter import CLUTTER
+from raydata_feed.storage.listing import list_files, resolve
 
 BAD_DATA, BAD_USE = 1, 2
 _PROGRAM = "raydata-feed"

@@ -15,7 +15,7 @@ _MAKERS: dict[str, Any] = {
 }
 _FLAGS = (
     "columns|names|schema|fill_null|delimiter|quote|skip_rows|header|multiline|decimal|encoding"
-    "|records|label|extensions|rename|overwrite"
+    "|records|label|extensions|rename|key_until|overwrite"
 )
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _ADVICE = re.compile(
@@ -88,6 +88,7 @@ def _as_flag(found: re.Match[str]) -> str:
     flag = "--" + option.replace("_", "-")
     try:
         if key:
+            keyed = json.loads(keyed) if option == "rename" else keyed
             return f"{flag} {shlex.quote(f'{json.loads(key)}={keyed}')}"
         value = ast.literal_eval(literal or "True")
     except (ValueError, SyntaxError):

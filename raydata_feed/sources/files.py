@@ -2,6 +2,7 @@
 
 import hashlib
 import posixpath
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,9 @@ from raydata_feed.columns.fit import Declared, fit_columns, schema_of_columns, w
 from raydata_feed.columns.types import Array, Binary, Schema, Text
 from raydata_feed.columns.values import values_of
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, DataError, PathNotFoundError
+from raydata_feed.sources.extensions import SPELLINGS
 from raydata_feed.sources.protocol import Indexed
+from raydata_feed.storage.changes import Originals
 from raydata_feed.storage.file import File, each_of, is_remote
 
 LARGEST_FILE = 2**30
@@ -32,9 +35,12 @@ class WholeFiles(Indexed):
         self._homes = np.array([numbers[id(file.filesystem)] for file in files], np.int32)
         self._paths = build([file.path for file in files], Text())
         self._sizes = np.array([file.size for file in files], np.int64)
+        self._times = np.array([file.modified or 0 for file in files], np.int64)
         self._listed: Columns = {"path": build([file.name for file in files], Text())}
+        self.label_names: list[str] | None = None
+        """The name of each number in the field `label`, if that holds numbers."""
         if label is not None and label is not False:
-            self._listed["label"] = _labels(files, label)
+            self._listed["label"], self.label_names = _labels(files, label)
         self._path_bytes = np.array([len(file.name) for file in files], np.int32)
         self.num_rows = self.id_range = len(files)
         types: Schema = {"path": Text(), "data": Binary()}
@@ -47,6 +53,7 @@ class WholeFiles(Indexed):
             raise DataError(f"{largest.path} is over the limit of {LARGEST_FILE:,} bytes for a row")
         self._shown = files[0].path[: -len(files[0].name)] or files[0].path
         self._identity = _digest([(f.name, f.size) for f in files], label, self.schema)
+        self._originals = Originals(files) if "data" in self.schema else None
 
     def __str__(self) -> str:
         return f"read_files({self._shown})"
@@ -58,8 +65,8 @@ class WholeFiles(Indexed):
     def identity(self) -> object:
         return self._identity
 
-    def stored_files(self) -> list[File]:
-        return self._files(np.arange(self.num_rows))
+    def stored_files(self) -> Sequence[File]:
+        return _Listing(self)
 
     def name_row(self, row_id: int) -> str:
         return f"row {row_id} ({values_of(cut(self._paths, row_id, row_id + 1))[0]})"
@@ -74,13 +81,34 @@ class WholeFiles(Indexed):
 
     def _files(self, ids: Array) -> list[File]:
         homes, sizes = self._homes[ids].tolist(), self._sizes[ids].tolist()
-        listed = zip(homes, values_of(take(self._paths, ids)), sizes, strict=True)
-        return [File(self._filesystems[home], path, size, "") for home, path, size in listed]
+        paths, times = values_of(take(self._paths, ids)), self._times[ids].tolist()
+        return [
+            File(self._filesystems[home], path, size, "", time or None, self._originals)
+            for home, path, size, time in zip(homes, paths, sizes, times, strict=True)
+        ]
 
     def _data(self, ids: Array) -> Nested:
         remote = any(map(is_remote, self._filesystems))
         data = b"".join(each_of(File.read, self._files(ids), remote))
         return Nested("binary", offsets_of(self._sizes[ids]), np.frombuffer(data, np.uint8))
+
+
+class _Listing(Sequence[File]):
+    """The source's files, made only as they are asked for."""
+
+    def __init__(self, source: WholeFiles) -> None:
+        self._source = source
+
+    def __len__(self) -> int:
+        return self._source.num_rows
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = range(len(self))[index]
+        files = self._source._files(np.array(chosen, np.int64, ndmin=1))
+        return files if isinstance(index, slice) else files[0]
+
+    def __iter__(self) -> Iterator[File]:
+        return iter(self._source._files(np.arange(len(self))))
 
 
 def chosen_files(files: list[File], extensions: tuple[str, ...] | None) -> list[File]:
@@ -94,7 +122,9 @@ def chosen_files(files: list[File], extensions: tuple[str, ...] | None) -> list[
         if SHARD_NAME.fullmatch(pair[1]) or pair[1].startswith(unfinished_name(""))
     }
     ours |= {(folder, NAME) for folder, _ in ours}
-    endings = tuple(f".{ending.lower().lstrip('.')}" for ending in extensions or ()) or ""
+    given = [extension.lower().lstrip(".") for extension in extensions or ()]
+    alike = [name for names in SPELLINGS if set(names) & set(given) for name in names]
+    endings = tuple(f".{name}" for name in dict.fromkeys(given + alike)) or ""
     chosen = [
         file
         for file, pair in zip(files, split, strict=True)
@@ -106,10 +136,10 @@ def chosen_files(files: list[File], extensions: tuple[str, ...] | None) -> list[
     return chosen
 
 
-def _labels(files: list[File], label: Any) -> Any:
+def _labels(files: list[File], label: Any) -> tuple[Any, list[str] | None]:
     folders = [posixpath.basename(posixpath.dirname(file.path)) for file in files]
     if isinstance(label, str) and label == "name":
-        return build(folders, Text())
+        return build(folders, Text()), None
     classes = sorted(set(folders)) if label is True else label
     if not isinstance(classes, list | tuple) or not all(isinstance(c, str) for c in classes):
         raise ArgumentTypeError(
@@ -122,8 +152,11 @@ def _labels(files: list[File], label: Any) -> Any:
         raise ArgumentError("label names a folder twice")
     for file, folder in zip(files, folders, strict=True):
         if folder not in numbers:
-            raise ArgumentError(f"{file.path} lies in a folder {folder!r}, which label= lacks")
-    return np.array([numbers[folder] for folder in folders], np.int64)
+            raise ArgumentError(
+                f"{file.path} lies in a folder {folder!r}, which label= lacks; add that name to "
+                "the end of the list, or leave the folder out with a pattern"
+            )
+    return np.array([numbers[folder] for folder in folders], np.int64), list(classes)
 
 
 def _check_depths(files: list[File], classes: Any) -> None:

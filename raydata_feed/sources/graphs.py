@@ -20,14 +20,15 @@ from raydata_feed.formats.graph_text import TU_PARTS, GraphSet, parse_gin, parse
 from raydata_feed.formats.number_lines import NumberLines
 from raydata_feed.sources.arrays import Arrays
 from raydata_feed.sources.text import compression_of
+from raydata_feed.storage.clutter import NOT_A_TABLE
 from raydata_feed.storage.file import File
-from raydata_feed.storage.listing import NOT_A_TABLE, Paths, list_files
+from raydata_feed.storage.listing import Paths, list_files
 
 LARGEST_TEXT = 2**31
 _MOST_ONE_HOT_VALUES = 2**30
 _TU_FILE = re.compile(rf"(.*)_({'|'.join(TU_PARTS)})\.txt(\.\w+)?")
-_NOT_GRAPHS = re.compile(rf"{NOT_A_TABLE.pattern}|10fold_idx|processed")
-"""The last two are the GIN paper's folds, and what PyG keeps beside the files."""
+_NOT_GRAPHS = NOT_A_TABLE.also(r"10fold_idx|.*\.(pth?|pkl)")
+"""The GIN paper's folds, and what PyG keeps in `processed/` beside the files."""
 _LABELS = ("label", "tag", "edge_label")
 _ENOUGH_UNDIRECTED = 8
 

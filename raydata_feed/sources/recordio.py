@@ -3,7 +3,7 @@
 import hashlib
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,14 +14,16 @@ from raydata_feed.columns.fit import Declared, declaration, fit_columns, wanted_
 from raydata_feed.columns.types import Array, Schema
 from raydata_feed.errors import ArgumentError, DataError, FeedWarning, SchemaError
 from raydata_feed.formats.damage import Damage, located
-from raydata_feed.formats.files import UNKNOWN, Extent, read_chunk
-from raydata_feed.formats.layouts import TENSORS, RecordLayout, UnevenRows
+from raydata_feed.formats.faces import find_images, images_among
+from raydata_feed.formats.files import MXNET, UNKNOWN, Extent, read_chunk
+from raydata_feed.formats.layouts import IMAGES, TENSORS, RecordLayout, UnevenRows
 from raydata_feed.formats.manifest import NAME, Shard
 from raydata_feed.plan.selection import INDEX_BITS
 from raydata_feed.sources.protocol import Chunked, Chunks
 from raydata_feed.sources.recordio_catalog import Listed, Scanned, orphan_problem, scan
 from raydata_feed.sources.recordio_foreign import Foreign
-from raydata_feed.storage.file import File
+from raydata_feed.storage.changes import watch
+from raydata_feed.storage.file import File, each_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +33,8 @@ class RecordFile:
     layout: RecordLayout
     chunks: Array
     """For each: the four numbers of its `Extent`, its rows if they are known, and its bytes."""
+    images: range | None = None
+    """Where the images lie, in a file that also has insightface's header and identities."""
 
     @classmethod
     def of_shard(cls, file: File, shard: Shard, layout: RecordLayout) -> "RecordFile":
@@ -46,10 +50,32 @@ class RecordFile:
         ]
         return cls(scanned.file, scanned.dialect, layout, np.array(chunks, np.int64).reshape(-1, 6))
 
+    def with_images_found(self) -> "RecordFile":
+        """Return the file with only its images as rows, if it is one of insightface.
+
+        An index counts all records, and so may a manifest, so the file itself is asked.
+        """
+        if self.dialect != MXNET or self.layout.kind != IMAGES:
+            return self
+        chunks, rows = self.chunks.copy(), self.chunks[:, 4]
+        with self.file.open() as handle:
+            images = find_images(self.file, handle, [Extent(*c[:4]) for c in chunks.tolist()])
+            if images is None:
+                return self
+            starts, stops = chunks[:, 0], chunks[:, 0] + chunks[:, 1]
+            chunks[(starts >= images.stop) | (stops <= images.start), 4] = 0
+            is_mixed = (starts < images.start) | (stops > images.stop)
+            for number in np.flatnonzero(is_mixed & (chunks[:, 4] != 0) & (rows != UNKNOWN)):
+                where = Extent(*chunks[number, :4].tolist())
+                records, found = read_chunk(self.file, handle, MXNET, where)
+                chunks[number, 4] = len(images_among(records, found.offset, found.size, images))
+        return replace(self, chunks=chunks, images=images)
+
     def read(self, handle: Any, number: int, wanted: Schema) -> tuple[Block, Extent, int]:
         """A chunk's rows with ids from 0, where it truly lies, and the size of its records."""
         *where, expected, _ = self.chunks[number].tolist()
         records, extent = read_chunk(self.file, handle, self.dialect, Extent(*where))
+        records = images_among(records, extent.offset, extent.size, self.images)
         blocks, rows = [], 0
 
         def name_row(row: int) -> str:
@@ -83,6 +109,8 @@ class RecordIO(Chunked):
         self._parts, layouts = _record_files(found, foreign)
         self._shown = next(iter(layouts))
         self.files = [part.file for part in self._parts]
+        # Any other file has a checksum for each chunk, which a replacement would not match.
+        watch([part.file for part in self._parts if (part.chunks[:, 2] == UNKNOWN).any()])
         self.schema = _common_schema(layouts, columns, foreign.declared)
         tables = [part.chunks for part in self._parts]
         table = np.concatenate([np.zeros((0, 6), np.int64), *tables])
@@ -97,7 +125,9 @@ class RecordIO(Chunked):
         # Sizes and checksums, and no names: the same rows written again get shards of other names.
         digest = hashlib.sha256(table.astype("<i8").tobytes()).hexdigest()
         kinds = [(layout.kind, list(layout.schema)) for layout in layouts.values()]
-        self._identity = digest, kinds, [(name, repr(kind)) for name, kind in self.schema.items()]
+        fields = [(name, repr(kind)) for name, kind in self.schema.items()]
+        images = [(part.images.start, part.images.stop) for part in self._parts if part.images]
+        self._identity = digest, kinds, fields, *images
 
     def __str__(self) -> str:
         return f"read_recordio({self._shown})"
@@ -160,7 +190,13 @@ def _record_files(
         elif guessed:
             layouts[loose[0].path] = guessed
             parts.append(RecordFile.of_scan(next(remaining), guessed, growth))
-    return parts, layouts
+    is_remote = any(part.file.is_remote and part.layout.kind == IMAGES for part in parts)
+    return list(each_of(_with_rows_only, parts, is_remote)), layouts
+
+
+def _with_rows_only(part: RecordFile) -> RecordFile:
+    part = part.with_images_found()
+    return replace(part, chunks=part.chunks[part.chunks[:, 4] != 0]) if part.images else part
 
 
 def _common_schema(

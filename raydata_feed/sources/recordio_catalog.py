@@ -2,13 +2,12 @@
 
 import posixpath
 import re
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any, TypeGuard
 
-from raydata_feed.errors import DataError, FeedWarning
+from raydata_feed.errors import DataError
 from raydata_feed.formats import manifest as manifests
 from raydata_feed.formats.files import (
     PADDLE,
@@ -18,14 +17,15 @@ from raydata_feed.formats.files import (
     paddle_extents,
 )
 from raydata_feed.formats.manifest import SHARD_NAME, Manifest, Shard, read_manifest
+from raydata_feed.storage.clutter import NOT_A_TABLE
 from raydata_feed.storage.file import File, each_of
 from raydata_feed.storage.folder import Folder
-from raydata_feed.storage.listing import NOT_A_TABLE, Paths, list_files, resolve
+from raydata_feed.storage.listing import Paths, list_files, resolve
 
 _BESIDE_RECORDS = (".idx", ".lst", "/property")
 """What MXNet's tools and face data sets keep beside a `.rec`."""
 _MARK = re.compile(manifests.unfinished_name(manifests.ATTEMPT))
-_NOT_RECORDS = re.compile(rf"(?!{_MARK.pattern}$)(?:{NOT_A_TABLE.pattern})")
+_NOT_RECORDS = replace(NOT_A_TABLE, marks=_MARK)
 _UNFINISHED = (
     "belongs to a job that has not finished, and is no data set yet; wait for the job, or run it "
     "again"
@@ -74,7 +74,7 @@ def find_recordio(paths: Paths, filesystem: Any) -> list[Listed | File]:
         picked: list[Listed | File] = []
         for file in files:
             if _is_manifest(file) and not roots & set(_folders_above(file.path)[1:]):
-                picked.append(_warned(_data_set(file), files))
+                picked.append(_complete(_data_set(file), files))
             elif not roots & set(_folders_above(file.path)):
                 picked.append(_as_shard(file, beside) or file)
         pattern = posixpath.basename(resolve(path, filesystem)[1])
@@ -168,20 +168,19 @@ def _is_same(file: File, other: File) -> bool:
     return (file.size, file.modified) == (other.size, other.modified)
 
 
-def _warned(data: Listed, files: list[File]) -> Listed:
+def _complete(data: Listed, files: list[File]) -> Listed:
+    """An index must list all files like its own, or those added since would not be read."""
     if data.manifest.attempt is None:
         named = {data.folder / name for name in (manifests.NAME, *(s.name for s in data.shards))}
         kinds = {posixpath.splitext(shard.name)[1] for shard in data.shards}
         for file in files:
             is_alike = posixpath.splitext(file.path)[1] in kinds
             if is_alike and file.path.startswith(data.folder / "") and file.path not in named:
-                warnings.warn(
-                    f"{file.path} is not read, since {data.folder / manifests.NAME} does not list "
-                    "it; to add it, index the folder again",
-                    FeedWarning,
-                    stacklevel=5,
+                raise DataError(
+                    f"{file.path} is not listed in {data.folder / manifests.NAME}. To read it too, "
+                    "index the folder again with overwrite=True; to read only the listed files, "
+                    "pass the manifest's path"
                 )
-                break
     return data
 
 

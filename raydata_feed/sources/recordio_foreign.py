@@ -9,6 +9,7 @@ from raydata_feed.columns.fit import Declared
 from raydata_feed.columns.types import Binary, Schema, Text
 from raydata_feed.errors import NamesNeededError, SchemaError
 from raydata_feed.formats.damage import Damage, located
+from raydata_feed.formats.faces import find_images, images_among
 from raydata_feed.formats.files import MXNET, read_chunk
 from raydata_feed.formats.layouts import (
     BYTES,
@@ -57,13 +58,18 @@ class Foreign:
             kind = self.kind or _kind(first.dialect, records[0], names, declared)
             if kind == IMAGES and not names:
                 raise _names_needed(path, kind, 2, names)
+            stored = sum(map(len, records))
+            if kind == IMAGES and first.dialect == MXNET:
+                with first.file.open() as handle:
+                    images = find_images(first.file, handle, first.extents)
+                records = images_among(records, extent.offset, extent.size, images) or records
             types = list(map(type_of, first_columns(kind, records)))
         if len(names) != len(types) or not names:
             raise _names_needed(path, kind, len(types), names)
         if kind == IMAGES and (names[0] == "data" or names[1] == "label"):
             names = names[::-1]
         schema = {n: declared.get(n, seen) for n, seen in zip(names, types, strict=True)}
-        return RecordLayout(kind, schema), sum(map(len, records)) / extent.size
+        return RecordLayout(kind, schema), stored / extent.size
 
 
 def _kind(dialect: str, record: memoryview, names: tuple[str, ...], types: Schema) -> str:

@@ -1,32 +1,38 @@
 """`read_webdataset`: tar archives in which neighbouring files of one name make a sample."""
 
-import re
 from collections.abc import Iterator, Mapping
-from itertools import groupby
-from operator import itemgetter
+from dataclasses import replace
 from typing import Any
 
+from raydata_feed.arguments import one_of
 from raydata_feed.columns.column import Columns
 from raydata_feed.columns.fit import Declared, Sample, declaration, fit_samples, wanted_fields
 from raydata_feed.columns.types import Binary, Dense, FieldType, Schema, Text, dense
-from raydata_feed.errors import ArgumentTypeError, DataError, SchemaError
-from raydata_feed.formats.tar import members
+from raydata_feed.errors import ArgumentTypeError, SchemaError
 from raydata_feed.plan.selection import INDEX_BITS
+from raydata_feed.sources.extensions import SPELLINGS
 from raydata_feed.sources.protocol import Streamed, first_of
+from raydata_feed.sources.tar_samples import (
+    DOTS,
+    KEY_ENDS,
+    LAST_DOT,
+    SORTING,
+    Members,
+    Naming,
+    Scatter,
+    refuse_dotted_names,
+)
 from raydata_feed.storage.file import File
-from raydata_feed.storage.listing import CLUTTER
 
 KEY = "__key__"
 _BESIDE_ARCHIVES = (".json", ".jsonl", ".parquet", ".csv", ".tsv", ".txt", ".md", ".idx", ".yaml")
 """The tables and statistics that tools leave there. Any other file must be an archive."""
 _GROUP_BYTES, _GROUP_ROWS = 2**20, 256
-_NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]+)", re.DOTALL)
-_METADATA = re.compile(r"__[^/]*__(/.*)?")
 _TYPES: dict[str, FieldType] = {
     **dict.fromkeys(["cls", "cls2", "class", "count", "index", "inx", "id"], dense("int64")),
     **dict.fromkeys(["txt", "text", "transcript", "json", "jsn"], Text()),
 }
-_SCATTERED = "If the archive's files are not in order, make it again with tar --sort=name"
+_SCATTERED = f"If the archive's files are not in order, {SORTING}"
 
 
 class WebDataset(Streamed):
@@ -38,6 +44,7 @@ class WebDataset(Streamed):
         files: list[File],
         columns: tuple[str, ...] | None,
         rename: Mapping[str, str] | None,
+        key_until: str | None,
         declared: Declared,
     ) -> None:
         rename = {} if rename is None else rename
@@ -48,10 +55,18 @@ class WebDataset(Streamed):
         files = [
             file for file in files if not file.path.lower().endswith(_BESIDE_ARCHIVES)
         ] or files
-        self.files, self._rename, self._given = files, dict(rename), declared
-        self.num_shards = len(files)
-        first = next((sample for file in files for sample in self._samples(file)), {KEY: ""})
-        named = [*first, *(() if len(first) > 1 else declared.types), *declared.fills]
+        self.files, self._given, self.num_shards = files, declared, len(files)
+        key_until = None if key_until is None else one_of("key_until", key_until, KEY_ENDS)
+        naming = Naming(key_until, dict(rename))
+        head = naming.head(files)
+        usual = naming.usual(head)
+        self._usual = first = list(usual[0].fields) if usual else []
+        spelt_out = {*(columns or ()), *declared.types, *declared.fills}
+        if usual and key_until is None and not any("." in name for name in spelt_out & {*first}):
+            refuse_dotted_names(usual, files[0].path)
+        named = [KEY, *(first or declared.types), *declared.fills]
+        self._naming = replace(naming, keeps_bare=not columns or naming.bare_field in named)
+        self._head = [sample for sample in head if not self._is_note(sample)]
         self._known = None if columns else set(named)
         """A sample with another field is an error, unless the user picked the fields."""
         declared.require_in(named, files[0].path)
@@ -59,7 +74,10 @@ class WebDataset(Streamed):
             name: declared.types.get(name) or _usual_type(name)
             for name in wanted_fields(columns, dict.fromkeys(named), files[0].path)
         }
-        self._identity = [(f.name, f.size) for f in files], repr((self.schema, rename, declared))
+        settings: list[Any] = [repr((self.schema, rename, declared))]
+        settings += [key_until] * (key_until == LAST_DOT)
+        settings += [sample.key for sample in self._head if sample.is_named_as_note]
+        self._identity = [(f.name, f.size) for f in files], *settings
 
     def __str__(self) -> str:
         return f"read_webdataset({first_of(self.files)})"
@@ -74,31 +92,42 @@ class WebDataset(Streamed):
     def open(self, shard: int) -> Iterator[dict[str, Any]]:
         file, nbytes = self.files[shard], 0
         group: list[Sample] = []
-        for sample in self._samples(file):
-            group.append(sample)
-            nbytes += sum(map(len, sample.values()))
+        for key, fields in self._samples(shard):
+            group.append({**fields, KEY: key})
+            nbytes += sum(map(len, fields.values())) + len(key)
             if nbytes >= _GROUP_BYTES or len(group) == _GROUP_ROWS:
                 yield self._columns(group, file)
                 group, nbytes = [], 0
         if group:
             yield self._columns(group, file)
 
-    def _samples(self, file: File) -> Iterator[Sample]:
-        for key, parts in groupby(self._parts(file), itemgetter(0)):
-            sample: Sample = {KEY: key}
-            for _, field, data in parts:
-                if field in sample:
-                    raise DataError(f"sample {key!r} of {file.path} has two files for {field!r}")
-                sample[field] = data
+    def _is_note(self, sample: Members) -> bool:
+        return sample.is_note(self._usual, self._given.fills)
+
+    def _samples(self, shard: int) -> Iterator[Members]:
+        file = self.files[shard]
+        samples = (sample for sample in self._naming.samples(file) if not self._is_note(sample))
+        if self._known and not self._given.fills:  # Each sample must have every field.
+            yield from samples
+            return
+        scatter, filled = self._scatter(shard), self.schema.keys() & self._given.fills.keys()
+        for number, sample in enumerate(samples):
+            scatter.add(sample)
+            if not number and not filled <= sample.fields.keys():
+                # No whole sample has shown that the files of a key lie together. The missing one
+                # may come later, so all names are checked before a value is filled in.
+                ahead = self._scatter(shard)
+                for later in self._naming.samples(file):
+                    if not self._is_note(later):
+                        ahead.add(later)
             yield sample
 
-    def _parts(self, file: File) -> Iterator[tuple[str, str, bytes]]:
-        """The key, field and bytes of each file."""
-        for name, data in members(file):
-            name = name.removeprefix("./")
-            is_clutter = CLUTTER.fullmatch(name.rpartition("/")[2]) or _METADATA.fullmatch(name)
-            if not is_clutter and (found := _NAME.fullmatch(name)):
-                yield found[1], self._rename.get(found[2].lower(), found[2].lower()), data
+    def _scatter(self, shard: int) -> Scatter:
+        """It knows the first archive's first keys, whose other files may fill a later archive."""
+        scatter = Scatter(self.files[shard].path)
+        for sample in self._head if shard else ():
+            scatter.add(sample)
+        return scatter
 
     def _columns(self, group: list[Sample], file: File) -> Columns:
         def name_row(row: int) -> str:
@@ -108,16 +137,8 @@ class WebDataset(Streamed):
         return fit_samples(samples, self.schema, self._given, name_row)
 
     def _decoded(self, sample: Sample, where: str) -> Sample:
-        for name in sample.keys() - (self._known or sample.keys()):
-            raise SchemaError(
-                f"{where} has a .{name} file, which the first sample lacks. {_SCATTERED}; "
-                "else pick fields with columns=, or join extensions with rename="
-            )
-        for name in self.schema.keys() - sample.keys() - self._given.fills.keys():
-            raise SchemaError(
-                f"{where} has no .{name} file. {_SCATTERED}; else give a value with fill_null=, "
-                "or join extensions with rename="
-            )
+        if sample.keys() != self.schema.keys():
+            self._check_fields(sample, where)
         values = {}
         for name, kind in self.schema.items():
             try:
@@ -128,6 +149,43 @@ class WebDataset(Streamed):
                     f"{kind!r}; to keep the bytes, pass {declaration(name, Binary())}"
                 ) from None
         return values
+
+    def _check_fields(self, sample: Sample, where: str) -> None:
+        missing = sorted(self.schema.keys() - sample.keys())
+        strange = sorted(sample.keys() - (self._known or {KEY, *self._usual, *self.schema}))
+        # With columns= and fill_null=, a file under a slightly other name would be lost unseen.
+        for name in missing:
+            for other in strange:
+                if self._naming.key_until is None and other.endswith(f".{name}"):
+                    raise SchemaError(f"{where} has a .{other} file, and no .{name} file. {DOTS}")
+                if any({name, other} <= set(names) for names in SPELLINGS):
+                    raise SchemaError(
+                        f"{where} has a .{other} file, and no .{name} file; pass "
+                        f'rename={{"{other}": "{name}"}}'
+                    )
+        for name in strange if self._known else ():
+            if name == self._naming.bare_field:
+                fields = ", ".join(f'"{field}"' for field in self.schema)
+                raise SchemaError(
+                    f"{where} has a file with no extension, which the first sample lacks; to "
+                    f"leave such files out pass columns=[{fields}], and to read them name their "
+                    'field, as in rename={"": "txt"}'
+                )
+            raise SchemaError(
+                f"{where} has a .{name} file, which the first sample lacks. {_SCATTERED}; "
+                "else pick fields with columns=, or join extensions with rename="
+                + self._about_dots(name)
+            )
+        for name in missing:
+            if name not in self._given.fills:
+                raise SchemaError(
+                    f"{where} has no .{name} file. {_SCATTERED}; else give a value with "
+                    "fill_null=, or join extensions with rename=" + self._about_dots(name)
+                )
+
+    def _about_dots(self, field: str) -> str:
+        is_possible = "." in field and self._naming.key_until is None
+        return '. If the dots are part of the names, pass key_until="last dot"' * is_possible
 
 
 def _usual_type(name: str) -> FieldType:

@@ -3,22 +3,24 @@
 import contextlib
 import io
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import pyarrow as pa
 
 from raydata_feed.errors import DataError, FeedError, PathNotFoundError, StorageError
-from raydata_feed.storage.retries import retrying
+from raydata_feed.storage.retries import may_pass, retrying
 from raydata_feed.timing import STORAGE, Spent, meter
 
 T = TypeVar("T")
 
 _REQUESTS_AT_ONCE = 16
+_STREAMED_AT_ONCE = 2**20
 
 
 def is_remote(filesystem: Any) -> bool:
@@ -52,7 +54,11 @@ def each_of(request: Callable[[Any], T], items: Sequence[Any], remote: bool) -> 
             yield earliest()
 
 
-@dataclass(frozen=True)
+class _Originals(Protocol):
+    def check(self, file: "File", handle: Any) -> None: ...
+
+
+@dataclass(slots=True)
 class File:
     filesystem: Any
     path: str
@@ -60,6 +66,8 @@ class File:
     name: str
     """The path below the folder that was asked for, which stays the same when data is moved."""
     modified: int | None = None
+    originals: _Originals | None = field(default=None, compare=False, repr=False)
+    """If it is set, as by `changes.watch`, what was read is checked against it before its use."""
 
     @classmethod
     def of(cls, filesystem: Any, info: Any) -> "File":
@@ -69,26 +77,49 @@ class File:
     def is_remote(self) -> bool:
         return is_remote(self.filesystem)
 
+    @property
+    def is_on_s3(self) -> bool:
+        return bool(self.filesystem.type_name == "s3")
+
     @contextlib.contextmanager
     def open(self) -> Iterator[Any]:
-        """A seekable handle. Any failure inside becomes an error that names the file."""
+        """A seekable handle. Any failure inside becomes an error that names the file.
+
+        What is read at an offset may be passed on once the block has ended, and what is read as a
+        stream at once.
+        """
         with self._naming_failures(), meter().timed(STORAGE):
-            handle = retrying(self._open)
-        with handle:
+            reads = (_RemoteReads if self.is_remote else _Reads)(self)
+        with contextlib.ExitStack() as stack:
+            stack.callback(reads.release)
             try:
-                yield _Handle(_Reads(self, handle), "r")
-            except FeedError:
-                raise
-            except (OSError, pa.ArrowException) as error:
+                yield _Handle(reads, "r")
+            except Exception as error:
+                # A parser fails in many ways on a file that was swapped. Only this names the cause.
+                if not may_pass(error.__cause__):
+                    with contextlib.suppress(StorageError):
+                        reads.confirm()
+                is_ours = isinstance(error, FeedError)
+                if is_ours or not isinstance(error, OSError | pa.ArrowException):
+                    raise
                 if getattr(error, "errno", None):
                     raise StorageError(f"{self.path} cannot be read: {error}") from error
                 raise DataError(
                     f"{self.path} is cut, damaged or in another format: {error}"
                 ) from error
+            reads.confirm()
+
+    @contextlib.contextmanager
+    def opened_plainly(self) -> Iterator[Any]:
+        """Arrow's own handle, whose reads are neither tried again nor checked."""
+        with self._naming_failures(), retrying(self._open) as handle:
+            yield handle
 
     def read(self) -> bytes:
-        with self.open() as handle:
-            return bytes(handle.read_at(self.size, 0))
+        with meter().timed(STORAGE), self.opened_plainly() as handle:
+            data: bytes = retrying(partial(handle.read_at, self.size, 0)) if self.size else b""
+            self._check(handle)
+        return data
 
     def foretell(self, offset: int, size: int) -> None:
         """Have a local disk fetch these bytes in the background. The read reports any failure."""
@@ -102,7 +133,8 @@ class File:
                 os.close(descriptor)
 
     def _open(self) -> Any:
-        handle = self.filesystem.open_input_file(self.path)
+        # Unlike the file system's own handle, this one has a descriptor to ask for a stamp.
+        handle = (self.filesystem.open_input_file if self.is_remote else pa.OSFile)(self.path)
         if handle.size() != self.size:
             raise DataError(
                 f"{self.path} has {handle.size()} bytes but had {self.size} when the feed was "
@@ -110,10 +142,16 @@ class File:
             )
         return handle
 
+    def _check(self, handle: Any) -> None:
+        if self.originals:
+            self.originals.check(self, handle)
+
     @contextlib.contextmanager
     def _naming_failures(self) -> Iterator[None]:
         try:
             yield
+        except FeedError:
+            raise
         except FileNotFoundError as error:
             raise PathNotFoundError.of(self.path) from error
         except (OSError, pa.ArrowException) as error:
@@ -121,10 +159,14 @@ class File:
 
 
 class _Reads(io.RawIOBase):
-    """Each read is a ranged request of its own, so one that fails can be sent again."""
+    """Each read is a ranged request of its own, so one that fails can be sent again.
 
-    def __init__(self, file: File, handle: Any) -> None:
-        self._file, self._handle, self._offset, self._meter = file, handle, 0, meter()
+    A local file is checked after each, which takes a microsecond.
+    """
+
+    def __init__(self, file: File) -> None:
+        self._file, self._offset, self._meter = file, 0, meter()
+        self._handle = self._open()
 
     def readable(self) -> bool:
         return True
@@ -136,16 +178,97 @@ class _Reads(io.RawIOBase):
         self._offset = offset + (0, self._offset, self._file.size)[whence]
         return self._offset
 
+    def tell(self) -> int:
+        return self._offset
+
     def read(self, size: int = -1) -> bytes:
-        data = self.read_at(self._file.size if size < 0 else size, self._offset)
+        data = self._next(self._file.size if size < 0 else size)
         self._offset += len(data)
         return data
 
     def read_at(self, size: int, offset: int) -> bytes:
         size = min(size, self._file.size - offset)
         with self._file._naming_failures(), self._meter.timed(STORAGE):
-            read = partial(self._handle.read_at, size, offset)
-            return retrying(read, self._meter) if size > 0 else b""
+            return self._fetch(size, offset) if size > 0 else b""
+
+    def confirm(self) -> None:
+        """Raise unless all that was read so far is of the original file."""
+
+    def release(self) -> None:
+        """End the reading. `close` does not, since Arrow calls it when it drops a stream."""
+        self._handle.close()
+
+    def _open(self) -> Any:
+        return retrying(self._file._open)
+
+    def _next(self, size: int) -> bytes:
+        return self.read_at(size, self._offset)
+
+    def _fetch(self, size: int, offset: int) -> bytes:
+        data: bytes = retrying(partial(self._handle.read_at, size, offset), self._meter)
+        self._file._check(self._handle)
+        return data
+
+
+class _RemoteReads(_Reads):
+    """An object may be replaced between two requests, so it is opened again after them, to check.
+
+    On S3 that handle then serves the next reader of the file, which makes up for its request.
+    """
+
+    def __init__(self, file: File) -> None:
+        self._is_checked, self._is_stream = True, True
+        self._ahead = io.BytesIO()
+        super().__init__(file)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._is_stream = False
+        return super().seek(offset, whence)
+
+    def confirm(self) -> None:
+        if self._file.originals and not self._is_checked:
+            with self._file._naming_failures(), self._meter.timed(STORAGE):
+                self._handle.close()
+                self._handle = retrying(self._file._open, self._meter)
+                self._file._check(self._handle)
+            self._is_checked = True
+
+    def release(self) -> None:
+        if self._file.originals and self._file.is_on_s3 and self._is_checked:
+            with _spares_lock:
+                _spares.append((self._file, self._handle))
+        else:
+            super().release()
+
+    def _open(self) -> Any:
+        with _spares_lock:
+            for place, (file, handle) in enumerate(_spares):
+                if file is self._file:
+                    del _spares[place]
+                    return handle
+        return super()._open()
+
+    def _next(self, size: int) -> bytes:
+        if not self._is_stream or not self._file.originals:
+            return super()._next(size)
+        data = self._ahead.read(size)
+        if missing := size - len(data):
+            # A decompressor asks for little at a time, and each request here needs a second one.
+            more = self.read_at(max(missing, _STREAMED_AT_ONCE), self._offset + len(data))
+            self.confirm()
+            self._ahead = io.BytesIO(more)
+            data += self._ahead.read(missing)
+        return data
+
+    def _fetch(self, size: int, offset: int) -> bytes:
+        self._is_checked = False
+        data: bytes = retrying(partial(self._handle.read_at, size, offset), self._meter)
+        return data
+
+
+_spares: deque[tuple[File, Any]] = deque(maxlen=256)
+"""Open handles on S3. One holds no connection, only the headers that opening it has fetched."""
+_spares_lock = threading.Lock()
 
 
 class _Handle(pa.PythonFile):  # type: ignore[misc]

@@ -6,7 +6,7 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 from urllib.parse import quote, urlsplit
@@ -20,6 +20,7 @@ from raydata_feed.errors import (
     PathNotFoundError,
     StorageError,
 )
+from raydata_feed.storage.clutter import NOT_A_TABLE, Clutter
 from raydata_feed.storage.file import File, is_remote
 from raydata_feed.storage.retries import retrying
 
@@ -30,29 +31,18 @@ _WILDCARD = re.compile(r"[*?\[]")
 _NUMBERS = re.compile(r"\{(\d{1,7})\.\.(\d{1,7})\}")
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s:]*:\S*@")
 
-CLUTTER = re.compile(
-    r"\..*|.*\.crc|.*_\$folder\$|(README|LICEN[CS]E)(\.\w+)?|_SUCCESS|__MACOSX|Thumbs\.db"
-    r"|[Dd]esktop\.ini"
-)
-"""The names that Hadoop, desktops, editors and people leave beside data."""
-NOT_A_TABLE = re.compile(rf"{CLUTTER.pattern}|_[^=]*")
-"""Spark's and our own working files too. `_key=value` is a Hive partition."""
 
-
-def list_files(
-    paths: Paths, filesystem: Any = None, skip: re.Pattern[str] = NOT_A_TABLE
-) -> list[File]:
+def list_files(paths: Paths, filesystem: Any = None, skip: Clutter = NOT_A_TABLE) -> list[File]:
     """The files of a path, folder, glob or URL, sorted; or of each item of a list in turn."""
     given = list(paths) if isinstance(paths, list | tuple) else [paths]
     if not given:
         raise ArgumentError("the list of paths is empty")
     found = [_expand(path, filesystem, skip) for path in given]
     depth = _common_depth([root.split("/") for root, _ in found])
-    return [
-        replace(file, name="/".join(file.path.split("/")[depth:]) or file.name)
-        for _, files in found
-        for file in files
-    ]
+    files = [file for _, each in found for file in each]
+    for file in files:
+        file.name = "/".join(file.path.split("/")[depth:]) or file.name
+    return files
 
 
 def one_file(path: PathLike, filesystem: Any) -> File:
@@ -151,7 +141,7 @@ def _common_depth(folders: list[list[str]]) -> int:
     return len(list(takewhile(lambda names: len(set(names)) == 1, zip(*folders, strict=False))))
 
 
-def _expand(given: Any, filesystem: Any, skip: re.Pattern[str]) -> tuple[str, list[File]]:
+def _expand(given: Any, filesystem: Any, skip: Clutter) -> tuple[str, list[File]]:
     """The folder that `given` starts from, and its files."""
     filesystem, path = resolve(given, filesystem)
     with naming_failures(path, "listed"):
@@ -168,7 +158,7 @@ def _expand(given: Any, filesystem: Any, skip: re.Pattern[str]) -> tuple[str, li
 @dataclass(frozen=True)
 class _Lister:
     filesystem: Any
-    skip: re.Pattern[str]
+    skip: Clutter
 
     def find(self, path: str) -> tuple[str, list[Any]]:
         from pyarrow import fs
@@ -177,7 +167,7 @@ class _Lister:
         if info.type == fs.FileType.File:
             return posixpath.dirname(path), [info]
         if info.type == fs.FileType.Directory:
-            return path, self._walk(path)
+            return path, self.skip.data_among(self._walk(path), path)
         if not (open_part := _NUMBERS.search(path) or _WILDCARD.search(path)):
             raise PathNotFoundError(
                 f"{path} does not exist"
@@ -185,14 +175,16 @@ class _Lister:
             )
         root = path[: open_part.start()].rpartition("/")[0]
         if open_part.re is _WILDCARD:
-            return root, self._glob(root, path[len(root) :].strip("/").split("/"))
+            parts = path[len(root) :].strip("/").split("/")
+            return root, self.skip.data_among(self._glob(root, parts), root, parts)
         first, last = open_part.groups()
         before, after = path[: open_part.start()], path[open_part.end() :]
         numbers = range(int(first), int(last) + 1)
         paths = (f"{before}{number:0{len(first)}}{after}" for number in numbers)
         return root, [info for path in paths for info in self.find(path)[1]]
 
-    def _children(self, folder: str, recursive: bool = False) -> list[Any]:
+    def _children(self, folder: str, recursive: bool = False, pattern: str = "") -> list[Any]:
+        """Clutter is left out, unless the pattern names it, or starts with a dot as in a shell."""
         infos = infos_in(self.filesystem, folder, recursive)
         if not is_remote(self.filesystem) and os.path.isdir(folder or "/"):
             inner = [i.path for i in infos if not i.is_file] if recursive else []
@@ -200,7 +192,9 @@ class _Lister:
         return [
             info
             for info in infos
-            if not any(map(self.skip.fullmatch, info.path[len(folder) :].split("/")))
+            if not any(map(self.skip.hides, info.path[len(folder) :].split("/")))
+            or pattern.startswith(".")
+            or pattern == info.base_name
         ]
 
     def _walk(self, folder: str) -> list[Any]:
@@ -211,7 +205,7 @@ class _Lister:
             return self._walk(folder)
         pattern, *rest = parts
         found = self._glob(folder, rest) if pattern == "**" else []
-        for child in self._children(folder):
+        for child in self._children(folder, pattern=pattern):
             if pattern == "**":
                 found += self._glob(child.path, parts) if rest and not child.is_file else []
             elif fnmatch.fnmatchcase(child.base_name, pattern):

@@ -29,7 +29,7 @@ def retrying(action: Callable[[], T], counted_by: Meter | None = None) -> T:
         try:
             return action()
         except OSError as error:
-            if isinstance(error, FeedError) or not _may_pass(error):
+            if isinstance(error, FeedError) or not may_pass(error):
                 raise
         (counted_by or meter()).spent.counts["storage_retries"] += 1
         # Apart, so that readers do not come back all at once; and not from the user's generator.
@@ -37,7 +37,9 @@ def retrying(action: Callable[[], T], counted_by: Meter | None = None) -> T:
     return action()
 
 
-def _may_pass(error: OSError) -> bool:
+def may_pass(error: BaseException | None) -> bool:
+    if not isinstance(error, OSError):
+        return False
     if isinstance(error, ConnectionError | TimeoutError) or error.errno in _ERRNOS:
         return True
     return bool(_WORDS.search(str(error)))

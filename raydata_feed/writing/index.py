@@ -36,7 +36,7 @@ def write_index(
     foreign.declared.require_in(layout.schema, files[0].path)
     with progress_bar(progress, "indexing", sum(file.size for file in files), "B") as bar:
         for found in scanned:
-            part, chunks = RecordFile.of_scan(found, layout, growth), []
+            part, chunks = RecordFile.of_scan(found, layout, growth).with_images_found(), []
             with part.file.open() as handle:
                 for number in range(len(part.chunks)):
                     block, extent, nbytes = part.read(handle, number, layout.schema)

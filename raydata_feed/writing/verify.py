@@ -49,7 +49,7 @@ def verify(
 
 def _check_shard(data: Listed, shard: Shard) -> Iterator[tuple[int, bool]]:
     layout = data.manifest.layout
-    part = RecordFile.of_shard(data.file_of(shard), shard, layout)
+    part = RecordFile.of_shard(data.file_of(shard), shard, layout).with_images_found()
     with part.file.open() as handle:
         for number in range(len(part.chunks)):
             yield part.read(handle, number, layout.schema)[1].size, True

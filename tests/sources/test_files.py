@@ -54,6 +54,22 @@ def test_labels_and_extensions(images):
             rf.read_files(images, **options)
 
 
+def test_an_extension_takes_its_other_spellings(tmp_path):
+    names = ["a.JPEG", "b.jpg", "c.tiff", "d.png"]
+    for name in names:
+        (tmp_path / name).touch()
+    for extensions, count in [("jpg", 2), (".JPEG", 2), (["jpg", "tif"], 3)]:
+        assert read(rf.read_files(tmp_path, extensions=extensions))["path"] == names[:count]
+
+
+def test_the_names_of_one_sets_labels_number_another_alike(images):
+    names = rf.read_files(images, label=True)._recipe.source.label_names
+    valid = rf.read_files(images / "dog", label=names)
+    assert names == valid._recipe.source.label_names == ["cat", "dog"]
+    assert read(valid)["label"] == [1, 1]
+    assert rf.read_files(images, label="name")._recipe.source.label_names is None
+
+
 def test_labels_that_could_not_be_meant_are_refused(images):
     (images / "labels.csv").touch()
     with pytest.raises(rf.ArgumentError, match=r"labels\.csv .*extensions="):

@@ -291,8 +291,9 @@ def test_an_index_gives_foreign_files_names_counts_and_checksums(tmp_path):
     with pytest.raises(FileExistsError, match="overwrite=True"):
         rf.index_recordio(tmp_path, **options)
     paddle_batches(tmp_path / "c", 1)
-    with pytest.warns(rf.FeedWarning, match="/c is not read"):
+    with pytest.raises(rf.DataError, match=r"/c is not listed.*overwrite=True.*manifest's path"):
         rf.read_recordio(tmp_path)
+    assert read(rf.read_recordio(tmp_path / "manifest.json")) == expected
     assert rf.index_recordio(tmp_path, overwrite=True, **options).num_rows == 39
     os.truncate(paths[0], rf.read_recordio(tmp_path)._recipe.source._parts[0].chunks[1, 0])
     with pytest.raises(rf.DataError, match="cut"):

@@ -8,11 +8,12 @@ from pyarrow import fs
 import raydata_feed as rf
 from raydata_feed import recordio
 from raydata_feed.cli.main import main
-from raydata_feed.storage import retries
+from raydata_feed.storage import changes, retries
 from raydata_feed.storage.folder import Folder
 from tests.files import contents, flip, write_tar
 from tests.promises import epochs, numbers, read, write_parquet
 from tests.storage.server import S3
+from tests.storage.test_changes import CHANGED, READERS, save
 from tests.teachers.echo import Spy, assert_aligned
 from tests.writing.test_crashes import interrupted
 
@@ -193,3 +194,55 @@ def test_a_knowledge_cache_is_copied_once_to_each_node(server, bucket, tmp_path,
         flip(copy, -(number % 2))
     assert_aligned(epochs(feed.batch(64)), range(400))
     assert spy.loads.values() == []
+
+
+def upload(server, key, data):
+    with server.filesystem().open_output_stream(key, compression=None) as stream:
+        stream.write(data)
+
+
+@pytest.mark.parametrize("form", READERS)
+def test_an_object_may_be_uploaded_again_but_not_replaced(form, server, bucket, tmp_path):
+    key, storage = f"{bucket}/data.{form}", server.filesystem()
+    data = save(form, tmp_path, range(100, 120)).read_bytes()
+    upload(server, key, data)
+    feed = READERS[form](key, filesystem=storage)
+    rows = read(feed)
+    upload(server, f"{bucket}/copy", data)
+    storage.copy_file(f"{bucket}/copy", key)  # A copy has an ETag of another form.
+    assert read(feed) == rows
+    upload(server, key, save(form, tmp_path, range(200, 220)).read_bytes())
+    with pytest.raises(rf.DataError, match=CHANGED):
+        read(feed)
+
+
+@pytest.mark.filterwarnings("ignore::raydata_feed.FeedWarning")
+@pytest.mark.parametrize("form", ["csv", "csv.gz"])
+def test_the_etag_shows_one_changed_value_in_mid_epoch(form, server, bucket, tmp_path):
+    key, values = f"{bucket}/data.{form}", list(range(10**17, 10**17 + 300_000))
+    upload(server, key, data := save(form, tmp_path, values).read_bytes())
+    feed = rf.read_csv(key, filesystem=server.filesystem()).shuffle(window_bytes=2**19)
+    with feed.batch(1000).loader(0, prefetch_bytes=2**18) as loader:
+        next(batches := iter(loader))
+        upload(server, key, data.replace(b"%d" % values[250_000], b"%d" % values[0]))
+        with pytest.raises(rf.DataError, match=CHANGED):
+            list(batches)
+
+
+def test_watching_costs_few_requests(server, bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr(changes, "MOST_REMOTE_FILES", 3)
+    storage = server.filesystem()
+    for number in range(12):
+        upload(server, f"{bucket}/files/{number}", b"x")
+    server.requests.clear()
+    feed = rf.read_files(f"{bucket}/files", filesystem=storage)
+    assert sum("/files/" in request[:-1] for request, _ in server.requests) == 2 * 3
+    server.requests.clear()
+    assert len(read(feed)["data"]) == 12 == len(server.requests) / 2
+    upload(server, f"{bucket}/a", save("parquet", tmp_path, range(3000)).read_bytes())
+    read(feed := rf.read_parquet(f"{bucket}/a", filesystem=storage))
+    server.requests.clear()
+    read(feed)
+    assert sorted(request.split()[0] for request, _ in server.requests) == 3 * ["GET"] + 3 * [
+        "HEAD"
+    ]
