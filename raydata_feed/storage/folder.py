@@ -1,6 +1,7 @@
 """`Folder`: a place where files are written, so that each appears whole or not at all."""
 
 import contextlib
+import errno
 import os
 import posixpath
 import re
@@ -52,7 +53,10 @@ class Folder:
             if info_of(self.filesystem, self.path).is_file:
                 raise StorageError(f"{self.path} is a file, where a folder is needed")
             if self.filesystem.type_name not in _OBJECT_STORES:
+                missing = _missing_folders(_on_disk(self.filesystem, self.path))
                 retrying(lambda: self.filesystem.create_dir(self.path))
+                for path in missing:
+                    _flush(os.path.dirname(path))
 
     def files(self, recursive: bool = False) -> dict[str, File]:
         """By their path below the folder."""
@@ -74,11 +78,15 @@ class Folder:
         with naming_failures(self / name, "deleted"), contextlib.suppress(FileNotFoundError):
             retrying(lambda: self.filesystem.delete_file(self / name))
 
-    def put(self, name: str, data: bytes | Callable[[Any], None], durable: bool = False) -> None:
-        """Whole or not at all, whatever happens. With `durable`, it is on the disk by then."""
+    def rename(self, name: str, new_name: str) -> None:
+        with naming_failures(self / name, "renamed"):
+            retrying(lambda: self.filesystem.move(self / name, self / new_name))
+
+    def put(self, name: str, data: bytes | Callable[[Any], None], durable: bool = True) -> None:
+        """Whole or not at all, whatever happens. If `durable`, it is on the disk by then."""
         self._write(lambda: self._renamed_at_end(name, durable), name, data)
 
-    def write(self, name: str, content: bytes | Callable[[Any], T]) -> T:
+    def write(self, name: str, content: bytes | Callable[[Any], T], durable: bool = True) -> T:
         """For a new name. A function fills the stream, and runs again after a passing failure.
 
         On an object store, an exception leaves the bytes so far under the name: pyarrow cannot
@@ -86,11 +94,11 @@ class Folder:
         """
         if self.filesystem.type_name in _OBJECT_STORES:
             return self._write(lambda: self._open(name), name, content)
-        return self._write(lambda: self._renamed_at_end(name), name, content)
+        return self._write(lambda: self._renamed_at_end(name, durable), name, content)
 
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[Any]:
-        """A stream for a file that is there when the block ends, unless it raises."""
+        """A stream for a file that is on the disk when the block ends, unless it raises."""
         # S3 cannot rename a file of over 5 GB, so that is done only to protect an older one.
         is_direct = self.filesystem.type_name in _OBJECT_STORES and not self.find(name)
         with contextlib.ExitStack() as stack:
@@ -102,16 +110,11 @@ class Folder:
                 stack.close()
 
     def sync(self, names: Iterable[str]) -> None:
-        """Have these local files, and the folder's entries, outlast a loss of power."""
-        if self.is_remote or os.name != "posix":
-            return
-        for path in [*(self / name for name in names), self.path]:
+        """Have these files, and the entries of their folders, outlast a loss of power."""
+        paths = [self / name for name in names]
+        for path in dict.fromkeys([*paths, *map(posixpath.dirname, paths), self.path]):
             with naming_failures(path, "written"):
-                descriptor = os.open(path, os.O_RDONLY)
-                try:
-                    os.fsync(descriptor)
-                finally:
-                    os.close(descriptor)
+                _flush(_on_disk(self.filesystem, path))
 
     def _write(
         self, opened: Callable[[], Any], name: str, content: bytes | Callable[[Any], T]
@@ -135,7 +138,7 @@ class Folder:
             with self._open(name) as stream:
                 yield stream
             if durable:
-                self.sync([name])
+                _flush(_on_disk(self.filesystem, self / name))
             if final:
                 self.filesystem.move(self / name, self / final)
         except BaseException:
@@ -145,5 +148,33 @@ class Folder:
         if durable:
             self.sync([])
 
-    def _renamed_at_end(self, name: str, durable: bool = False) -> Any:
+    def _renamed_at_end(self, name: str, durable: bool = True) -> Any:
         return self._deleted_on_failure(f".{name}.{secrets.token_hex(4)}.tmp", name, durable)
+
+
+def _on_disk(filesystem: Any, path: str) -> str | None:
+    """Return the path that the operating system knows, if the file system is its own."""
+    if filesystem.type_name == "subtree":
+        return _on_disk(filesystem.base_fs, filesystem.base_path + path.lstrip("/"))
+    return None if is_remote(filesystem) or os.name != "posix" else path or "/"
+
+
+def _missing_folders(path: str | None) -> list[str]:
+    if not path or os.path.exists(path):
+        return []
+    return [path.rstrip("/"), *_missing_folders(os.path.dirname(path.rstrip("/")))]
+
+
+def _flush(path: str | None) -> None:
+    if path is None:
+        return
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        # Some mounts cannot flush, and a folder may be open for writing but not for reading.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EROFS, errno.EACCES):
+            raise

@@ -87,18 +87,31 @@ def resolve(given: Any, filesystem: Any) -> tuple[Any, str]:
 
 
 def times_of_change(files: Sequence[File]) -> list[int | None]:
-    """As they are now. Where a folder has many of the files, one listing serves for them all."""
+    """As they are now. Where a folder has many of the files, one listing serves for them all.
+
+    For a local file it is the inode's time of change, which a copy cannot keep.
+    """
     by_folder: dict[tuple[int, str], list[File]] = {}
     for file in files:
         by_folder.setdefault((id(file.filesystem), posixpath.dirname(file.path)), []).append(file)
-    times = {}
+    times: dict[str, int | None] = {}
     for (_, folder), group in by_folder.items():
         filesystem = group[0].filesystem
         with naming_failures(folder, "listed"):
+            if not is_remote(filesystem):
+                times.update({file.path: _inode_time(file.path) for file in group})
+                continue
             few = (info_of(filesystem, file.path) for file in group)
             infos = infos_in(filesystem, folder) if len(group) > 4 else few
             times.update({info.path: info.mtime_ns for info in infos})
     return [times.get(file.path) for file in files]
+
+
+def _inode_time(path: str) -> int | None:
+    with contextlib.suppress(FileNotFoundError):
+        status = os.stat(path)
+        return status.st_ctime_ns if os.name == "posix" else status.st_mtime_ns
+    return None
 
 
 def like_given(given: PathLike, filesystem: Any, path: str) -> str:

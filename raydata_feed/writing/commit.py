@@ -73,7 +73,7 @@ class Destination:
     def begin(self, identity: str | None) -> None:
         mark = f"{_MARK}{identity or self.attempt}\n"
         self.folder.write(unfinished_name(self.attempt), mark.encode())
-        self.folder.put(_TURN, self.attempt.encode())
+        self.folder.put(_TURN, self.attempt.encode(), durable=False)
         found = self.folder.files()
         others = _marked(found) - {self.attempt}
         self.earlier = {name for name in others if self._text(unfinished_name(name)) == mark}
@@ -96,6 +96,11 @@ class Destination:
         is_taken, old = present_manifest(self.folder)
         if is_taken and not self._overwrite:
             raise refusal(self.folder)
+        if old and old.num_rows and not manifest.num_rows:
+            raise PathExistsError(
+                f"the feed has no rows, so the {old.num_rows:,} in {self.folder.path} were not "
+                "replaced; if an empty data set is meant, delete that folder first"
+            )
         self.check_turn()
         found = self.folder.files()
         for shard in manifest.shards:
@@ -104,15 +109,14 @@ class Destination:
                     f"{self.folder / shard.name} was written, but is not there whole; all nodes "
                     "must see the same folder, and nothing else may change it"
                 )
-        if old:  # The old shards must not be gone while the new ones are still only in memory.
-            self.folder.sync(manifest.by_name)
+        self.folder.sync(manifest.by_name)  # Also those that an earlier attempt wrote.
         old_names = old.by_name if old and old.attempt else {}
         replaced = set(filter(None, map(_attempt_of, old_names)))
         for attempt in replaced:
             self.folder.write(unfinished_name(attempt), _MARK.encode())
-        self.folder.write(unfinished_name(self.attempt) + _COMMITTING, b"")
+        self.folder.write(unfinished_name(self.attempt) + _COMMITTING, b"", durable=False)
         self.check_turn()
-        self.folder.put(NAME, data, durable=bool(old))
+        self.folder.put(NAME, data)
         if is_taken and not old:
             _log.warning(
                 "The manifest that was replaced in %s was damaged, so its shards could not be told "

@@ -47,6 +47,7 @@ def write_index(
                     bar.update(extent.size)
             shards.append(Shard.of(part.file.name, chunks, part.dialect))
     manifest = Manifest(layout, shards)
+    folder.sync(manifest.by_name)  # They may have been copied here just now.
     folder.put(NAME, manifest.encode())
     first: Any = paths[0] if isinstance(paths, list | tuple) else paths
     shown = [like_given(first, filesystem, file.path) for file in files]

@@ -1,7 +1,9 @@
 """The progress bar."""
 
 import shutil
-from typing import Any
+import threading
+import weakref
+from typing import Any, ClassVar
 
 from tqdm import tqdm
 
@@ -10,9 +12,17 @@ def progress_bar(
     shown: bool | None, doing: str, total: int | None, unit: str = " rows", initial: int = 0
 ) -> Any:
     """With `shown=None` it shows only on a terminal."""
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        """All other bars share a lock across processes, which a killed one never gives back."""
+
+        monitor_interval = 0
+        _instances: ClassVar[Any] = weakref.WeakSet()
+
+    Bar.set_lock(threading.RLock())
     # Left to itself, tqdm draws nothing on a terminal that reports no size, as a container's may.
     columns, lines = shutil.get_terminal_size()
-    return tqdm(
+    return Bar(
         desc=doing,
         total=total,
         unit=unit,

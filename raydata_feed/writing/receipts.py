@@ -59,7 +59,9 @@ class Series:
 
     def record(self, receipt: Receipt) -> None:
         if self.has_receipts:
-            self.folder.write(self.working(f"{receipt.start.step}.json"), receipt.encode())
+            # A receipt that a loss of power has damaged only has its file written again.
+            name = self.working(f"{receipt.start.step}.json")
+            self.folder.write(name, receipt.encode(), durable=False)
 
     def receipts(self, attempts: Collection[str]) -> list[Receipt]:
         """Those of these attempts whose file is there, at its size."""

@@ -13,7 +13,7 @@ from raydata_feed.formats.manifest import Shard
 from raydata_feed.plan.position import Position
 from raydata_feed.storage.folder import Folder
 from raydata_feed.writing.chunks import CHUNK_BYTES, cut_chunks, read_back, write_chunk
-from raydata_feed.writing.receipts import Receipt, Series
+from raydata_feed.writing.receipts import SHARDS, Receipt, Series
 
 _CHECKED_AT_ONCE = 16
 
@@ -52,7 +52,8 @@ class Write:
             series.record(receipt)
             return receipt
 
-        return series.folder.write(name, fill), Summary()
+        # Only the node that wrote a shard can flush it, on some network file systems.
+        return series.folder.write(name, fill, durable=series.kind == SHARDS), Summary()
 
 
 @dataclass(frozen=True)

@@ -252,11 +252,6 @@ def foreign(folder, n):
     return rf.read_recordio(path, ["a", "b"], names=["a", "b"][:: 3 - 2 * n])
 
 
-def same_feed(folder, n, feeds={}):  # noqa: B006
-    """The file changes after the feed was built."""
-    return feeds.setdefault(folder, from_file(folder, n))
-
-
 def timeless(folder, n):
     with fsspec.filesystem("memory").open("/rows.csv", "w") as file:
         file.write("n\n" + f"{n}\n" * 100)
@@ -268,7 +263,6 @@ def timeless(folder, n):
 CHANGES = {
     "the middle of a filter's list": (held_out, None, None),
     "the order of names": (foreign, None, None),
-    "a file under a feed": (same_feed, None, None),
     "a file with no time": (timeless, None, None),
     "the folder of shards": (
         lambda p, n: rf.from_generator(
@@ -292,6 +286,15 @@ CHANGES = {
     "the rows": (lambda p, n: numbers(200).split([0.5, 0.5])[n - 1], None, None),
     "a type": (lambda p, n: numbers(100).map(plus([0, 0.5][n - 1])), 1, 1),
 }
+
+
+def test_a_job_does_not_go_on_with_a_file_that_changed_under_its_feed(tmp_path):
+    feed, folder = from_file(tmp_path, 1), tmp_path / "out"
+    interrupted(feed, folder, rows_per_shard=10)
+    from_file(tmp_path, 2)
+    with pytest.raises(rf.DataError, match=r"a\.parquet has changed since the feed was built"):
+        feed.write_recordio(folder, num_workers=0, rows_per_shard=10)
+    assert not (folder / "manifest.json").exists()
 
 
 @pytest.mark.parametrize("change", CHANGES)
