@@ -242,6 +242,7 @@ def read_graphs(
     one_hot: str | None = None,
     renumber: bool = True,
     encoding: str = "utf-8-sig",
+    whole: bool = False,
     schema: Declaration = None,
     filesystem: Any = None,
 ) -> Feed:
@@ -254,10 +255,11 @@ def read_graphs(
         self_loops: Add an edge from each node to itself, where it has none.
         one_hot: "tags" or "degrees" adds the node feature `x`. Added self-loops do not count.
         renumber: Number labels, tags and edge labels from 0, in the order of their values.
+        whole: True confirms that a list of edges is complete, although its end looks cut.
     """
     from raydata_feed.sources.graphs import GraphFiles, Options
 
-    options = Options.of(self_loops, one_hot, renumber, encoding)
+    options = Options.of(self_loops, one_hot, renumber, encoding, whole)
     return Feed(Recipe(GraphFiles(paths, filesystem, options, Declared.of(schema))))
 
 

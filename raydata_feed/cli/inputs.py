@@ -90,6 +90,7 @@ def add_input_flags(parser: argparse.ArgumentParser) -> None:
     add("--key-until", choices=("first dot", "last dot"), help="of tar archives: where keys end")
     add("--one-hot", choices=("tags", "degrees"), help="of graphs: add the node feature x")
     add("--self-loops", action="store_true", help="of graphs: add them")
+    add("--whole", action="store_true", help="of graphs: the edges are complete, however they end")
     add("--no-renumber", dest="renumber", action="store_false", help="of graphs: keep the labels")
 
 

@@ -15,7 +15,7 @@ _MAKERS: dict[str, Any] = {
 }
 _FLAGS = (
     "columns|names|schema|fill_null|delimiter|quote|skip_rows|header|multiline|decimal|encoding"
-    "|records|label|extensions|rename|key_until|overwrite"
+    "|records|label|extensions|rename|key_until|whole|overwrite"
 )
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _ADVICE = re.compile(

@@ -2,7 +2,6 @@
 
 import posixpath
 import re
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,7 +14,7 @@ from raydata_feed.columns.column import offsets_of
 from raydata_feed.columns.fit import Declared
 from raydata_feed.columns.graph_batch import GraphBatch
 from raydata_feed.columns.types import Array
-from raydata_feed.errors import ArgumentError, DataError, FeedWarning, SchemaError
+from raydata_feed.errors import ArgumentError, DataError, SchemaError
 from raydata_feed.formats.graph_text import TU_PARTS, GraphSet, parse_gin, parse_tu
 from raydata_feed.formats.number_lines import NumberLines
 from raydata_feed.sources.arrays import Arrays
@@ -30,7 +29,7 @@ _TU_FILE = re.compile(rf"(.*)_({'|'.join(TU_PARTS)})\.txt(\.\w+)?")
 _NOT_GRAPHS = NOT_A_TABLE.also(r"10fold_idx|.*\.(pth?|pkl)")
 """The GIN paper's folds, and what PyG keeps in `processed/` beside the files."""
 _LABELS = ("label", "tag", "edge_label")
-_ENOUGH_UNDIRECTED = 8
+_ENOUGH_ALIKE = 8
 
 
 @dataclass(frozen=True)
@@ -39,17 +38,20 @@ class Options:
     one_hot: str | None
     renumber: bool
     encoding: str
+    whole: bool
 
     @classmethod
-    def of(cls, self_loops: Any, one_hot: Any, renumber: Any, encoding: Any) -> "Options":
+    def of(
+        cls, self_loops: Any, one_hot: Any, renumber: Any, encoding: Any, whole: Any
+    ) -> "Options":
         one_hot = None if one_hot is None else one_of("one_hot", one_hot, ("tags", "degrees"))
-        return cls(bool(self_loops), one_hot, bool(renumber), text_encoding(encoding))
+        return cls(bool(self_loops), one_hot, bool(renumber), text_encoding(encoding), bool(whole))
 
 
 class GraphFiles(Arrays):
     def __init__(self, paths: Paths, filesystem: Any, options: Options, declared: Declared) -> None:
         self.files = list_files(paths, filesystem, _NOT_GRAPHS)
-        sets = list(_read_sets(self.files, options.encoding))
+        sets = list(_read_sets(self.files, options))
         self._shown = sets[0][0] + f" and {len(sets) - 1} more" * (len(sets) > 1)
         graphs = _prepared(_joined(sets), options, self._shown)
         offsets = offsets_of(graphs.nodes), offsets_of(graphs.edge_counts)
@@ -62,7 +64,7 @@ class GraphFiles(Arrays):
         return f"read_graphs({self._shown})"
 
 
-def _read_sets(files: list[File], encoding: str) -> Iterator[tuple[str, GraphSet]]:
+def _read_sets(files: list[File], options: Options) -> Iterator[tuple[str, GraphSet]]:
     """Other files beside those of a TU data set are its notes."""
     matches = {file.path: _TU_FILE.fullmatch(file.path) for file in files}
     tu_folders = {posixpath.dirname(path) for path, match in matches.items() if match}
@@ -71,15 +73,27 @@ def _read_sets(files: list[File], encoding: str) -> Iterator[tuple[str, GraphSet
         if (match := matches[file.path]) and (path := match[1]) not in done:
             done.add(path)
             own = {m[2]: f for f in files if (m := matches[f.path]) and m[1] == path}
-            graphs = parse_tu({part: _numbers(f, encoding) for part, f in own.items()}, path)
-            _warn_if_cut(graphs, own["A"].path)
+            texts = {part: _text(f, options.encoding) for part, f in own.items()}
+            is_ended = _is_ended(texts.get("A", ""))
+            parts = {part: NumberLines.parse(texts.pop(part), own[part].path) for part in own}
+            graphs = parse_tu(parts, path)
+            # Labels or attributes of the edges show how many lines the list of edges must have.
+            if not options.whole and not (graphs.edge_feat and is_ended):
+                _refuse_if_cut(graphs, own["A"].path, is_counted=bool(graphs.edge_feat))
             yield path, graphs
         elif posixpath.dirname(file.path) not in tu_folders:
-            _warn_if_cut(graphs := parse_gin(_numbers(file, encoding)), file.path)
+            graphs = parse_gin(NumberLines.parse(text := _text(file, options.encoding), file.path))
+            if not options.whole and not _is_ended(text):
+                _refuse_if_cut(graphs, file.path, is_counted=True)
             yield file.path, graphs
 
 
-def _numbers(file: File, encoding: str) -> NumberLines:
+def _is_ended(text: str) -> bool:
+    """Whether the last number is surely whole."""
+    return text[-1:].isspace()
+
+
+def _text(file: File, encoding: str) -> str:
     pieces, size = [], 0
     with file.open() as handle:
         stream = pa.input_stream(handle, compression=compression_of(file))
@@ -92,7 +106,7 @@ def _numbers(file: File, encoding: str) -> NumberLines:
             "holds; split it, or yield its graphs from a generator"
         )
     try:
-        return NumberLines.parse(b"".join(pieces).decode(encoding), file.path)
+        return b"".join(pieces).decode(encoding)
     except UnicodeError as error:
         raise DataError(
             f"{file.path} is not text in {encoding} ({error}); pass encoding="
@@ -104,19 +118,29 @@ def _shifted(graphs: GraphSet) -> Array:
     return np.asarray(graphs.edges + shifts[:, None])
 
 
-def _warn_if_cut(graphs: GraphSet, path: str) -> None:
-    """No count shows a cut in a list of edges, but undirected graphs list each from both ends."""
+def _refuse_if_cut(graphs: GraphSet, path: str, is_counted: bool) -> None:
+    """Where no count shows a cut in a list of edges, an end that is unlike all before it does."""
     filled = np.flatnonzero(graphs.edge_counts)
-    if len(filled) <= _ENOUGH_UNDIRECTED:
+    if len(filled) <= _ENOUGH_ALIKE:
         return
-    edges, last = _shifted(graphs), int(graphs.edge_counts[filled[-1]])
-    if not _is_undirected(edges[-last:]) and _is_undirected(edges[:-last]):
-        warnings.warn(
-            f"{path} may be cut: all graphs list each edge from both ends, except graph "
-            f"{filled[-1]}, the last that has edges",
-            FeedWarning,
-            stacklevel=5,
-        )
+    edges, last = _shifted(graphs), int(filled[-1])
+    own, may_have_edges = int(graphs.edge_counts[last]), graphs.nodes > 1
+    is_lone = np.bincount(edges.ravel(), minlength=graphs.nodes.sum()) == 0
+    is_lone &= may_have_edges.repeat(graphs.nodes)
+    first, stop = offsets_of(graphs.nodes)[last : last + 2]
+    sign = None
+    if not _is_undirected(edges[-own:]) and _is_undirected(edges[:-own]):
+        sign = f"all graphs list each edge from both ends, except graph {last}, the last with edges"
+    elif is_counted:
+        return
+    elif (
+        may_have_edges[last + 1 :].any() and graphs.edge_counts[:last][may_have_edges[:last]].all()
+    ):
+        sign = f"all graphs have edges up to graph {last}, and none has after it"
+    elif is_lone[first:stop].any() and not is_lone[:first].any():
+        sign = f"every node has an edge, except in graph {last}, the last with edges"
+    if sign:
+        raise DataError(f"{path} seems to be cut: {sign}. If it is complete, pass whole=True")
 
 
 def _is_undirected(edges: Array) -> bool:

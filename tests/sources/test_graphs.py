@@ -153,15 +153,28 @@ def test_a_faulty_tu_file_names_the_line(parts, message, tmp_path):
         rf.read_graphs(tu(tmp_path, **parts))
 
 
-def test_a_cut_that_no_count_shows_is_noticed_in_undirected_graphs(tmp_path):
-    edges = [f"{n}, {n + 1}\n{n + 1}, {n}\n" for n in range(1, 24, 2)]
+@pytest.mark.parametrize("is_directed", [False, True])
+def test_a_cut_that_no_count_shows_is_noticed_by_the_graphs_before_it(is_directed, tmp_path):
+    """Each of the 14 graphs is a path of three nodes."""
+    pairs = [(n + k, n + k + 1) for n in range(1, 43, 3) for k in (0, 1)]
+    lines = [f"{a}, {b}\n" for pair in pairs for a, b in [pair, pair[::-1]][: 2 - is_directed]]
     parts = dict.fromkeys(TU) | {
-        "A": "".join(edges)[:-7],
-        "graph_indicator": "".join(f"{n}\n{n}\n" for n in range(1, 13)),
-        "graph_labels": "0\n" * 12,
+        "graph_indicator": "".join(f"{n}\n" * 3 for n in range(1, 15)),
+        "graph_labels": "0\n" * 14,
     }
-    with pytest.warns(rf.FeedWarning, match="SET_A.txt may be cut.* except graph 11"):
-        rf.read_graphs(tu(tmp_path, **parts))
+    assert rf.read_graphs(tu(tmp_path, **parts | {"A": "".join(lines)})).num_rows == 14
+    for kept in range(len(lines) * 10 // 14, len(lines)):
+        folder = tu(tmp_path, **parts | {"A": "".join(lines[:kept])})
+        with pytest.raises(rf.DataError, match=r"SET_A.txt seems to be cut.* whole=True"):
+            rf.read_graphs(folder)
+        assert rf.read_graphs(folder, whole=True).batch(14).batch_at(0)["graph"].num_edges == kept
+
+
+def test_a_gin_file_that_is_cut_inside_its_last_number(tmp_path):
+    star = "12 0\n" + "0 0\n" * 10 + "0 1 11\n0 1 10\n"
+    assert rf.read_graphs(gin(tmp_path, ("10\n" + star * 10)[:-1])).num_rows == 10
+    with pytest.raises(rf.DataError, match="seems to be cut"):
+        rf.read_graphs(gin(tmp_path, ("10\n" + star * 10)[:-2]))
 
 
 def test_any_damage_gives_graphs_or_our_error(tmp_path):
