@@ -15,6 +15,7 @@ import cloudpickle
 import raydata_feed as rf
 from raydata_feed.arguments import whole_number
 from raydata_feed.compat._ahead import ReadAhead
+from raydata_feed.compat._passes import first_pass, start_at
 from raydata_feed.errors import ArgumentTypeError
 
 __all__ = ["batch", "buffered", "multiprocess_reader", "shuffle"]
@@ -52,7 +53,8 @@ def shuffle(reader: _Reader, buf_size: int, seed: int | None = None) -> _Made:
     seed = None if seed is None else whole_number("seed", seed, bits=64)
 
     def shuffled() -> Iterator[Any]:
-        draws = random if seed is None else random.Random(next(passes) << 64 | seed)
+        number = first_pass() + next(passes)
+        draws = random if seed is None else random.Random(number << 64 | seed)
         for stretch in stretches():
             draws.shuffle(stretch)
             yield from stretch
@@ -83,15 +85,16 @@ def multiprocess_reader(
     whole_number("queue_size", queue_size)
     for reader in readers:
         _require_reader(reader)
-    feeds = [
-        rf.from_generator(partial(_pickled, reader), names="sample", schema={"sample": rf.binary()})
-        for reader in readers
-    ]
+    readers, passes, schema = list(readers), count(), {"sample": rf.binary()}
 
     def samples() -> Iterator[Any]:
+        # The actors get copies of the readers, so the originals never count a pass.
+        start = first_pass() + next(passes)
         with ExitStack() as loaders:
             turns: deque[Iterator[Any]] = deque()
-            for number, feed in enumerate(feeds):
+            for number, reader in enumerate(readers):
+                made = partial(_pickled, reader, start)
+                feed = rf.from_generator(made, names="sample", schema=schema)
                 loader = feed.batch(_SAMPLES_AT_ONCE).loader(
                     1, rank=0, world_size=1, reader_cpus=0, prefetch_bytes=_BYTES_AHEAD
                 )
@@ -106,8 +109,9 @@ def multiprocess_reader(
     return samples
 
 
-def _pickled(reader: _Reader) -> Iterator[bytes]:
+def _pickled(reader: _Reader, start: int) -> Iterator[bytes]:
     """A sample may be any object. It goes through the object store to the program that made it."""
+    start_at(start)
     return map(cloudpickle.dumps, reader())
 
 

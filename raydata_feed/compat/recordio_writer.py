@@ -2,12 +2,13 @@
 
 import enum
 import os
+import secrets
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from itertools import chain, islice
+from contextlib import contextmanager, suppress
+from itertools import chain, count, islice, takewhile
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,9 @@ import raydata_feed as rf
 from raydata_feed import recordio
 from raydata_feed.arguments import require_fields, whole_number
 from raydata_feed.compat.fluid import DataFeeder
-from raydata_feed.errors import ArgumentTypeError
+from raydata_feed.errors import ArgumentTypeError, PathExistsError
 from raydata_feed.storage.folder import Folder
-from raydata_feed.storage.listing import PathLike
+from raydata_feed.storage.listing import PathLike, like_given
 
 __all__ = [
     "Compressor",
@@ -119,7 +120,9 @@ def convert_reader_to_recordio_file(
     """Writes the reader's batches, and returns how many."""
     records = _records(reader_creator, feeder, feed_order)
     with create_recordio_writer(filename, compressor, max_num_records) as writer:
-        return _write(records, writer)
+        written = _write(records, writer)
+        _keep_if_empty(written, *Folder.around(filename, None))
+    return written
 
 
 def convert_reader_to_recordio_files(
@@ -136,7 +139,8 @@ def convert_reader_to_recordio_files(
     """Writes `PREFIX-00000`, `PREFIX-00001` and so on, and returns the number of batches.
 
     The prefix is the first argument, under either of its names. "name.recordio" gives
-    "name-00000.recordio". While one file is compressed, the next ones are filled.
+    "name-00000.recordio". While one file is compressed, the next ones are filled. Files
+    that replace an earlier run's all get their names at the end, so that the two never mix.
     """
     prefix = filename_suffix or filename
     if not prefix or (filename_suffix and filename) or reader_creator is None or feeder is None:
@@ -147,13 +151,23 @@ def convert_reader_to_recordio_files(
     records = _records(reader_creator, feeder, feed_order)
     at_once = min(max(os.cpu_count() or 1, 2), _MOST_FILES_AT_ONCE)
     writers: deque[_FileWriter] = deque()
-    written = 0
+    first_path = _numbered(prefix, 0)
+    folder, first_name = Folder.around(first_path, None)
+    stem = "".join(first_name.rsplit("-00000", 1))
+    names: list[str] = []
+    written, run, is_replacing = 0, secrets.token_hex(4), bool(folder.find(first_name))
+
+    def hidden(name: str) -> str:
+        return f".{name}.{run}"
+
     try:
         for first in records:
             if len(writers) == at_once:
                 writers[0].close()
                 writers.popleft()
-            path = _numbered(prefix, written // size)
+            names.append(_numbered(stem, len(names)))
+            name = hidden(names[-1]) if is_replacing else names[-1]
+            path = like_given(first_path, None, folder / name)
             writers.append(_FileWriter(path, compressor, max_num_records))
             written += _write(chain([first], islice(records, size - 1)), writers[-1])
             writers[-1]._finish()
@@ -162,16 +176,34 @@ def convert_reader_to_recordio_files(
     except BaseException as error:
         for writer in writers:
             writer._abandon(error)
+        for name in names if is_replacing else ():
+            with suppress(rf.StorageError):
+                folder.delete(hidden(name))
         raise
-    folder, following = Folder.around(_numbered(prefix, -(-written // size)), None)
-    if folder.find(following):
+    _keep_if_empty(written, folder, first_name)
+    for name in names if is_replacing else ():
+        folder.rename(hidden(name), name)
+    stale = list(takewhile(folder.find, (_numbered(stem, n) for n in count(len(names)))))
+    for name in reversed(stale):
+        folder.rename(name, hidden(name))
+    if names or stale:
+        folder.sync([])
+    if stale:
         warnings.warn(
-            f"{folder / following} is of an earlier, longer run; delete it and those after it, or "
-            "they will be read as part of this one",
+            f"{folder / stale[0]} is of an earlier, longer run. So that it is not read as part of "
+            f"this one, it and any after it now have hidden names, such as {hidden(stale[0])}",
             rf.FeedWarning,
             stacklevel=2,
         )
     return written
+
+
+def _keep_if_empty(written: int, folder: Folder, name: str) -> None:
+    if not written and (old := folder.find(name)) and old.size:
+        raise PathExistsError(
+            f"the reader gave no batch, so {old.path} was not replaced; if that is meant, delete "
+            "the old file first"
+        )
 
 
 def _records(
@@ -183,13 +215,13 @@ def _records(
 
 
 def _write(records: Iterable[list[Any]], writer: _FileWriter) -> int:
-    count = 0
+    written = 0
     for tensors in records:
         for tensor in tensors:
             writer.append_tensor(tensor)
         writer.complete_append_tensor()
-        count += 1
-    return count
+        written += 1
+    return written
 
 
 def _numbered(prefix: PathLike, number: int) -> str:

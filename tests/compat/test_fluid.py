@@ -157,6 +157,26 @@ def test_the_later_spelling_and_files_of_an_earlier_run(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["a-00000.recordio", "a-00001.recordio"]
     with pytest.warns(rf.FeedWarning, match=r"a-00001\.recordio is of an earlier"):
         convert(2)
+    assert [path.name for path in tmp_path.glob("a*")] == ["a-00000.recordio"]
+    assert [numbers_in(path) for path in tmp_path.glob(".a-00001*")] == [[2, 3]]
+
+
+def test_a_run_that_fails_or_is_empty_leaves_the_earlier_files(tmp_path):
+    batches, feeder = numbered(6)
+    convert_reader_to_recordio_files(tmp_path / "p", 2, batches, feeder)
+    before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+
+    def failing():
+        yield from islice(batches(), 1, None)
+        raise KeyError("the reader")
+
+    with pytest.raises(KeyError):
+        convert_reader_to_recordio_files(tmp_path / "p", 2, failing, feeder)
+    with pytest.raises(FileExistsError, match="gave no batch"):
+        convert_reader_to_recordio_files(tmp_path / "p", 2, list, feeder)
+    with pytest.raises(FileExistsError, match="gave no batch"):
+        convert_reader_to_recordio_file(tmp_path / "p-00001", list, feeder)
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_files_are_encoded_side_by_side(tmp_path, monkeypatch):
@@ -244,6 +264,13 @@ def test_multiprocess_reader_takes_any_samples_in_turn_and_ends_its_actors(tmp_p
     assert len({os.getpid(), one[0], other[0]}) == 3 and one[1] != other[1]
     del samples
     wait_until(lambda: not is_running(one[0]) and not is_running(other[0]))
+
+
+def test_a_seeded_shuffle_has_the_same_passes_inside_multiprocess_reader():
+    alone, inside = (reader.shuffle(lambda: range(30), 30, seed=1) for _ in range(2))
+    inside = reader.multiprocess_reader([inside])
+    first, second = list(inside()), list(inside())
+    assert first != second and [first, second] == [list(alone()), list(alone())]
 
 
 def test_multiprocess_reader_outlives_a_killed_child_and_keeps_its_exception(tmp_path):

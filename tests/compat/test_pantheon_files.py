@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+import textwrap
 from collections import OrderedDict
 from pathlib import Path
 
@@ -189,6 +190,70 @@ def test_a_dump_with_no_close_is_finished_by_the_programs_end_unless_it_crashes(
         [sys.executable, "-c", code, tmp_path / "cut"], capture_output=True
     ).returncode
     assert os.listdir(tmp_path) == ["whole"] and read(tmp_path / "whole")[0]["x"].tolist() == [1, 2]
+
+
+ENDINGS = {
+    "whole, exit 0": "t = dump(); sys.exit(0)",
+    "whole, raised 0": "t = dump(); raise SystemExit",
+    "whole, main": "sys.exit(dump() and 0)",
+    "whole, dropped": "dump(); assert os.path.exists(name); sys.exit(1)",
+    "whole, closed": "t = dump(); t.close(); sys.exit(1)",
+    "whole, handled": "try: dump(KeyboardInterrupt)\nexcept KeyboardInterrupt: pass",
+    "whole, end of data": "try: dump(EOFError, True)\nexcept EOFError: sys.exit(1)",
+    "whole, in a thread": "threading.Thread(target=dump).start()",
+    "exit 1": "t = dump(); sys.exit(1)",
+    "exit with a message": "t = dump(); sys.exit('failed')",
+    "raised 2": "t = dump(); raise SystemExit(2)",
+    "caught": "try: dump(KeyError)\nexcept KeyError: sys.exit(1)",
+    "caught and dropped": "try: dump(KeyError)\nexcept KeyError: pass\ngc.collect(); sys.exit(1)",
+    "closed in finally": "dump(KeyError, True)",
+    "main returns 1": "def main():\n t = dump(); t.dump({'x': [3]}); return 1\nsys.exit(main())",
+    "thread fails": "threading.Thread(target=dump, args=[KeyError]).start()",
+    "under a debugger": "sys.settrace(lambda *_: None); dump(); sys.exit(1)",
+}
+
+
+def test_a_dump_appears_only_if_its_program_ends_well(tmp_path):
+    """Each program runs in a fork of one interpreter, to the interpreter's own end."""
+    start = """if True:
+        import gc, os, sys, threading
+        from raydata_feed.compat.pantheon import Teacher
+        def dump(error=None, closes=False):
+            teacher = Teacher(out_path=name)
+            teacher.start()
+            try:
+                teacher.dump({"x": [1, 2]})
+                if error:
+                    raise error
+            finally:
+                if closes:
+                    teacher.close()
+            return teacher
+        for name in sys.argv[1:]:
+            if not os.fork():
+                break
+            os.wait()
+        else:
+            sys.exit()
+    """
+    programs = "".join(
+        f"\nif name == {name!r}:\n{textwrap.indent(code, ' ')}" for name, code in ENDINGS.items()
+    )
+    dumped(tmp_path / "caught", {"x": [9]})
+    result = run_python("-c", start + programs, *ENDINGS, cwd=tmp_path)
+    assert {path.name: read(path)[0]["x"].tolist() for path in tmp_path.iterdir()} == {
+        "caught": [9],
+        **{name: [1, 2] for name in ENDINGS if name.startswith("whole")},
+    }
+    assert "exit 1 was not written" in result.stderr
+
+
+def test_closing_ends_the_tracing(tmp_path):
+    before, teacher = sys.gettrace(), Teacher(out_path=tmp_path / "a")
+    teacher.start()
+    teacher.dump({"x": [1]})
+    teacher.close()
+    assert sys.gettrace() is before and read(tmp_path / "a")[0]["x"].tolist() == [1]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from sklearn.model_selection import StratifiedKFold
 import raydata_feed as rf
 from raydata_feed.compat import pgl
 from raydata_feed.compat.pgl import Graph, GraphDataloader, MultiGraph
-from tests.processes import Tally, is_running, wait_until
+from tests.processes import Tally, is_running, run_python, wait_until, write_script
 from tests.promises import plain_graph
 
 
@@ -117,6 +117,46 @@ def test_the_workers_of_the_iterators_cover_the_data_once(workers):
     assert each(pgl.batch_iter, epoch=5) == each(pgl.batch_iter, epoch=5)
     with pytest.raises(ValueError, match="fid must be from 0"):
         pgl.batch_iter(data, 4, workers, workers)
+
+
+def test_workers_that_are_started_for_each_pass_do_not_repeat_its_order(tmp_path):
+    script = """
+        import multiprocessing
+        from raydata_feed.compat.pgl import batch_iter
+
+        def work(fid, answers):
+            try:
+                answers.put(list(batch_iter(range(40), 4, fid, 2)))
+            except ValueError as error:
+                answers.put(str(error))
+
+        def share(method, fid):
+            context = multiprocessing.get_context(method)
+            answers = context.SimpleQueue()
+            (worker := context.Process(target=work, args=(fid, answers))).start()
+            worker.join()
+            return answers.get()
+
+        if __name__ == "__main__":
+            passes = [[share("fork", fid) for fid in range(2)] for _ in range(3)]
+            assert passes[0] != passes[1] != passes[2]
+            for epoch, shares in enumerate(passes):
+                assert shares == [list(batch_iter(range(40), 4, n, 2, epoch=epoch)) for n in (0, 1)]
+            assert "epoch=" in share("spawn", 0)
+    """
+    run_python(write_script(tmp_path, script))
+
+
+def test_workers_last_until_the_data_set_changes():
+    class Own(GraphDataloader):
+        def batch_fn(self, batch_examples):
+            return os.getpid(), batch_examples
+
+    with Own(data := [1, 2], 2, num_workers=2, shuffle=False) as loader:
+        [(worker, examples)] = loader
+        assert [each for _, each in loader] == [examples] == [[1, 2]] and is_running(worker)
+        data[0] = 7
+        assert [each for _, each in loader] == [[7, 2]]
 
 
 def gin(folder, text, **options):

@@ -1,11 +1,10 @@
 """Knowledge files: RecordIO of a header, a record for each batch, and a mark of the end."""
 
 import json
+import logging
 import mmap
 import os
-import weakref
 from collections.abc import Generator, Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ import raydata_feed as rf
 from raydata_feed import recordio
 from raydata_feed.compat.pantheon._ending import at_end
 from raydata_feed.compat.pantheon._knowledge import Header, Rows, Stream, decode, restored
+from raydata_feed.compat.pantheon._outcome import Outcome
 from raydata_feed.compat.pantheon._pickles import read_pickles
 from raydata_feed.formats.fluid import MAGIC
 from raydata_feed.storage.listing import PathLike, one_file
@@ -21,28 +21,29 @@ from raydata_feed.storage.listing import PathLike, one_file
 _FORMAT, _VERSION = "raydata_feed knowledge", 1
 _END = b"end of raydata_feed knowledge"
 
-_open: weakref.WeakValueDictionary[str, "KnowledgeWriter"] = weakref.WeakValueDictionary()
+_open: dict[str, "KnowledgeWriter"] = {}
+_log = logging.getLogger("raydata_feed")
 
 
 class KnowledgeWriter:
-    """`dump` has no end, so the file is also finished when this is dropped or the program ends."""
+    """`dump` has no end, so the file is also finished when the program ends well."""
 
     def __init__(self, path: PathLike) -> None:
         # Uncompressed, so that the file ends with the very bytes of its mark.
         self._writer = recordio.Writer(path, "none", max_num_records=1)
-        self._headers: list[Header] = []
-        self._finish = at_end(self, partial(_close, self._writer, self._headers))
-        _open[os.path.abspath(path)] = self
-
-    @property
-    def header(self) -> Header | None:
-        return next(iter(self._headers), None)
+        self._path, self._process = os.path.abspath(path), os.getpid()
+        self.header: Header | None = None
+        self.outcome = Outcome()
+        if self._path in _open:  # Its teacher left it in doubt, and this is the second try.
+            _open[self._path].close(rf.FeedError())
+        self._finish = at_end(self, self._at_end)
+        _open[self._path] = self
 
     def write(self, header: Header, record: bytes) -> None:
         if not self._finish.alive:
             raise rf.ArgumentError("the file is finished; more knowledge needs another Teacher")
-        if not self._headers:
-            self._headers.append(header)
+        if self.header is None:
+            self.header = header
             first = {"format": _FORMAT, "version": _VERSION, **vars(header)}
             self._writer.write(json.dumps(first).encode())
         self._writer.write(record)
@@ -50,15 +51,33 @@ class KnowledgeWriter:
     def close(self, error: BaseException | None = None) -> None:
         """After an error, no file appears."""
         if self._finish.detach():
-            _close(self._writer, self._headers, error)
+            self._close(is_whole=error is None)
 
+    def close_unless_in_doubt(self) -> None:
+        """For a teacher that is dropped. After an exception, the end of the program decides."""
+        if not self.outcome.is_doubtful and not self.outcome.is_blind:
+            self.close()
 
-def _close(writer: recordio.Writer, headers: list[Header], error: BaseException | None) -> None:
-    if headers and error is None:
-        writer.write(_END)
-        writer.close()
-    else:
-        writer.__exit__(rf.FeedError, rf.FeedError(), None)
+    def _at_end(self, error: BaseException | None) -> None:
+        is_whole = error is None and not self.outcome.has_failed()
+        if self.header and not is_whole and os.getpid() == self._process:
+            _log.warning(
+                "%s was not written, since the program did not end well and the knowledge may be "
+                "incomplete. To keep it whatever happens later, call close() after the last dump.",
+                self._path,
+            )
+        self._close(is_whole)
+
+    def _close(self, is_whole: bool) -> None:
+        self.outcome.stop()
+        if os.getpid() != self._process:  # The file is that of the process that forked this one.
+            return
+        del _open[self._path]
+        if self.header and is_whole:
+            self._writer.write(_END)
+            self._writer.close()
+        else:
+            self._writer.__exit__(rf.FeedError, rf.FeedError(), None)
 
 
 class KnowledgeFile:

@@ -1,5 +1,7 @@
 """Pantheon's `Teacher`."""
 
+import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, Self
@@ -13,6 +15,7 @@ from raydata_feed.compat.pantheon._files import KnowledgeWriter
 from raydata_feed.compat.pantheon._knowledge import Header, Rows, as_column, describe, encode
 from raydata_feed.compat.pantheon._lesson import Lesson
 from raydata_feed.compat.pantheon._messages import pack, unpack
+from raydata_feed.compat.pantheon._outcome import is_end_of_data
 from raydata_feed.compat.pantheon._post import Post
 from raydata_feed.errors import ArgumentTypeError
 from raydata_feed.storage.listing import PathLike
@@ -28,6 +31,9 @@ class Teacher:
     """
 
     address: str | None = None
+    _is_in_block = False
+    _handled: int | None = None
+    """The `id` of the exception that was being handled at the last `dump`, which is no failure."""
 
     def __init__(
         self,
@@ -50,11 +56,14 @@ class Teacher:
             self._close_post = at_end(self, self._post.close)
 
     def __enter__(self) -> Self:
+        self._is_in_block = True
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
         if (failure := failure_of(error)) is not None:
             self._fail(failure)
+        elif self._file is not None:
+            self._file.close()
         self.close()
 
     def start(self) -> None:
@@ -65,11 +74,18 @@ class Teacher:
             self._post.meet()
         elif self._path:
             self._file = KnowledgeWriter(self._path)
+            weakref.finalize(self, self._file.close_unless_in_doubt).atexit = False
         self._is_started = True
 
     def close(self) -> None:
-        """Finish the file, or hand over the last messages and hang up, as at the program's end."""
-        if self._file is not None:
+        """Finish the file, or hand over the last messages and hang up, as at the program's end.
+
+        In a `finally` or `except` block after an exception, the file is left to the end of the
+        program, and appears only if that ends well.
+        """
+        error = failure_of(sys.exception())
+        is_failing = error is not None and id(error) != self._handled and not is_end_of_data(error)
+        if self._file is not None and not is_failing:
             self._file.close()
         if self._post is not None and self._close_post.detach():
             self._post.close(None)
@@ -97,6 +113,9 @@ class Teacher:
         if found != header.description:
             raise rf.SchemaError(f"the knowledge was {header.description}, but is now {found}")
         self._file.write(header, encode(rows, header, use_fp16=False))
+        self._handled = id(sys.exception())
+        if not self._is_in_block:  # A block sees each failure by itself.
+            self._file.outcome.follow(sys._getframe(1))
 
     def start_knowledge_service(
         self,

@@ -1,27 +1,28 @@
 """`GraphDataloader`: a feed of the examples' numbers, whose collate fetches and joins them."""
 
 import copy
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import islice
+from types import SimpleNamespace
 from typing import Any, Self
 
+import cloudpickle
 import numpy as np
+import xxhash
 
 import raydata_feed as rf
 from raydata_feed.arguments import whole_number
+from raydata_feed.compat._passes import next_pass
 from raydata_feed.compat.pgl._graphs import MultiGraph
-
-_passes: Counter[tuple[int, ...]] = Counter()
-"""How often `batch_iter` has been called for each worker, since its signature has no epoch."""
 
 
 class GraphDataloader:
     """Each `for` is an epoch of `(MultiGraph, labels)`, the same for any `num_workers`.
 
     One worker is this process. More are reader actors, which start with the first batch and get a
-    copy of the loader as it is then. They stop when it is closed or dropped, or a loop ends early.
+    copy of the loader as it is then. They stop when it is closed or dropped, or a loop ends early,
+    and start anew for an epoch if the loader or its data set has changed.
     """
 
     _loader: rf.Loader | None = None
@@ -51,8 +52,7 @@ class GraphDataloader:
         return graphs, labels.reshape(len(labels), -1)
 
     def __iter__(self) -> Iterator[Any]:
-        sizes = len(self.dataset), self.batch_size, self.num_workers, self.buf_size
-        settings = id(self.dataset), self.seed, self.shuffle, sizes
+        settings = self._digest() if self.num_workers > 1 else None
         if settings != self._settings:
             self.close()
         # Taken out, so that a loop inside this one gets a loader of its own.
@@ -66,6 +66,16 @@ class GraphDataloader:
             raise
         if self.num_workers > 1:
             self._loader, self._settings = loader, settings
+
+    def _digest(self) -> object:
+        """Return a checksum of all that the workers get a copy of."""
+        state = {k: v for k, v in vars(self).items() if k not in ("_loader", "_settings", "_epoch")}
+        digest = xxhash.xxh3_128()
+        try:
+            cloudpickle.dump(state, SimpleNamespace(write=digest.update), protocol=4)
+        except Exception:  # The new loader names what cannot be pickled.
+            return object()
+        return digest.digest()
 
     def _new_loader(self) -> rf.Loader:
         is_remote = self.num_workers > 1
@@ -120,13 +130,14 @@ def batch_iter(
 ) -> Iterator[list[Any]]:
     """Worker `fid`'s share of the shuffled batches, each a list of examples.
 
-    `epoch` defaults to the number of earlier calls in this process for the same worker, sizes and
-    seed. So workers that are called equally often agree on an order, and each pass has another.
+    `epoch` defaults to the number of earlier calls for the same worker, sizes and seed, in this
+    process and in the workers that its parent forked before. So workers that are called equally
+    often agree on an order, and each pass has another.
     """
     fid, num_workers = _worker(fid, num_workers)
     if epoch is None:
-        key = len(data), batch_size, fid, num_workers, seed
-        epoch, _passes[key] = _passes[key], _passes[key] + 1
+        key = len(data), whole_number("batch_size", batch_size, 1), fid, num_workers
+        epoch = next_pass((*key, whole_number("seed", seed, bits=64)))
     return _share(data, _numbers(data, batch_size, seed), fid, num_workers, epoch)
 
 
