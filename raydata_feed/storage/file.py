@@ -111,7 +111,7 @@ class File:
 
     @contextlib.contextmanager
     def opened_plainly(self) -> Iterator[Any]:
-        """Arrow's own handle, whose reads are neither tried again nor checked."""
+        """A handle with `read_at`, whose reads are neither tried again nor checked."""
         with self._naming_failures(), retrying(self._open) as handle:
             yield handle
 
@@ -133,8 +133,7 @@ class File:
                 os.close(descriptor)
 
     def _open(self) -> Any:
-        # Unlike the file system's own handle, this one has a descriptor to ask for a stamp.
-        handle = (self.filesystem.open_input_file if self.is_remote else pa.OSFile)(self.path)
+        handle = (self.filesystem.open_input_file if self.is_remote else _LocalHandle)(self.path)
         if handle.size() != self.size:
             raise DataError(
                 f"{self.path} has {handle.size()} bytes but had {self.size} when the feed was "
@@ -156,6 +155,26 @@ class File:
             raise PathNotFoundError.of(self.path) from error
         except (OSError, pa.ArrowException) as error:
             raise StorageError(f"{self.path} cannot be read: {error}") from error
+
+
+class _LocalHandle(io.FileIO):
+    """Arrow's own handle does not give out its descriptor, which checking the file needs."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self._lock = threading.Lock()
+
+    def size(self) -> int:
+        return os.fstat(self.fileno()).st_size
+
+    def read_at(self, size: int, offset: int) -> bytes:
+        parts = []
+        with self._lock:
+            self.seek(offset)
+            while size and (part := self.read(size)):
+                parts.append(part)
+                size -= len(part)
+        return b"".join(parts)
 
 
 class _Reads(io.RawIOBase):

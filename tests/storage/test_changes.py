@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import raydata_feed as rf
-from raydata_feed.storage import changes
+from raydata_feed.storage import changes, file
 from tests.files import flip, image_record, write_fluid, write_mxnet, write_tar
 from tests.promises import read
 
@@ -165,9 +165,9 @@ def test_the_sampled_files_give_away_a_set_that_was_swapped(many):
 
 
 def test_building_opens_a_bounded_number_of_files_and_reading_each_once(many, monkeypatch):
-    opened, open_file = [], pa.OSFile
+    opened, open_file = [], file._LocalHandle
     monkeypatch.setattr(changes, "_CLOCK_TICK", 0)
-    monkeypatch.setattr(pa, "OSFile", lambda path: opened.append(path) or open_file(path))
+    monkeypatch.setattr(file, "_LocalHandle", lambda path: opened.append(path) or open_file(path))
     feed = rf.read_files(many[0])
     assert len(opened) == 4
     assert len(read(feed)["data"]) == 40 == len(opened) - 4
