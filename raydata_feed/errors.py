@@ -44,6 +44,13 @@ class SlotTypeError(SchemaError, RuntimeError):
 class DataError(FeedError, ValueError):
     """A file is damaged, or is not in the format that it is read as."""
 
+    @classmethod
+    def all_skipped(cls, count: int, first: str) -> "DataError":
+        return cls(
+            f'no row is left, since on_error="skip" dropped the {count:,} on which a function '
+            f'raised; at first, {first}. Leave on_error="skip" out to see the traceback'
+        )
+
 
 class StorageError(FeedError, OSError):
     """Storage could not be listed, read or written."""
@@ -68,6 +75,13 @@ class PathExistsError(StorageError, FileExistsError):
 
 class StateError(FeedError, ValueError):
     """Saved state is malformed, or belongs to another feed."""
+
+    @classmethod
+    def past_the_end(cls, source: object) -> "StateError":
+        return cls(
+            f"{source} now ends before the saved position, so it has other rows than when the "
+            "state was saved. Restore the data, or call set_epoch to begin an epoch anew"
+        )
 
 
 class OutOfRangeError(ArgumentError, IndexError):

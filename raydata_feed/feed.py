@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any, NoReturn
 
 from raydata_feed.arguments import field_names, one_of, whole_number
@@ -23,7 +24,7 @@ from raydata_feed.engine.recipe import Recipe
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, FeedWarning, OutOfRangeError
 from raydata_feed.loading.loader import Loader
 from raydata_feed.loading.options import Options
-from raydata_feed.loading.ranks import find_rank, require_group_of_launcher
+from raydata_feed.loading.ranks import RankFinder
 from raydata_feed.loading.reading import Reading
 from raydata_feed.loading.supply import private_supply, shared_supply
 from raydata_feed.plan.batches import Share
@@ -80,6 +81,16 @@ class Feed:
     def num_rows(self) -> int | None:
         """The rows of an epoch, or None when only reading can tell."""
         return self._recipe.num_rows
+
+    @property
+    def label_names(self) -> list[str] | None:
+        """The names that `read_files` has numbered as `label`, or None if it has numbered none.
+
+        Pass them as `label=` of another set, so that it gets the same numbers.
+        """
+        plain = (member.source for member in self._recipe.family() if not member.parts)
+        first, *others = (source.label_names for source in plain)
+        return list(first) if first and all(names == first for names in others) else None
 
     @property
     def schema(self) -> Schema:
@@ -157,19 +168,22 @@ class Feed:
         code, rows = UserCode(fn, "map_batches"), whole_number("rows", rows, 1)
         return self._then(GroupStep(code=code, rows=rows, declared=Declared.of(schema)))
 
-    def cache(self) -> "Feed":
-        """A loader keeps the rows made so far, so that its later epochs skip the steps before."""
+    def cache(self, *, freeze_draws: bool = False) -> "Feed":
+        """A loader keeps the rows made so far, so that its later epochs skip the steps before.
+
+        Code before it that draws at random is an error, since every epoch would get the same
+        draws. `freeze_draws=True` asks for just that.
+        """
         if isinstance(source := self._recipe.source, Composed):
             raise ArgumentError(
                 f"cache() after {source.word} would repeat one epoch's rows for ever; put cache() "
                 "before it"
             )
-        if random := next((step for step in self._recipe.steps if step.seed is not None), None):
-            raise ArgumentError(
-                f"cache() after {random} would repeat one epoch's draws for ever; put cache() "
-                "before it"
-            )
-        return self._then(Cache())
+        uncached = takewhile(lambda step: not isinstance(step, Cache), self._recipe.steps[::-1])
+        random = next((step for step in uncached if step.seed is not None), None)
+        if random and not freeze_draws:
+            raise ArgumentError(Cache.refusal(random))
+        return self._then(Cache(freeze_draws=bool(freeze_draws)))
 
     def distill(
         self,
@@ -251,7 +265,7 @@ class Feed:
             num_workers: Reader actors. 0 runs in this process, with no Ray; None picks up to 8.
             framework: "numpy", "torch" or "arrow".
             device: A torch device; or a list of them, for a list with a batch on each.
-            rank, world_size, group: By default those of an initialised `torch.distributed`.
+            rank, world_size, group: By default those of `torch.distributed` when the loop starts.
             collate: Runs in the readers on this rank's batch, and may return anything.
             micro_batch_size: Makes each step a list of batches, equally long on all ranks.
             shared: One pool of readers and one teacher for all ranks of a torch job, which must
@@ -266,17 +280,13 @@ class Feed:
         """
         recipe = self._batched("loader")
         crew = Crew.of("reader", num_workers, reader_cpus, reader_resources, reader_labels)
-        if shared and world_size is None:
-            require_group_of_launcher()
-        rank, world_size = find_rank(rank, world_size, group)
+        ranks = RankFinder(rank, world_size, group)
         options = Options.of(
             framework, device, collate, micro_batch_size, timeout, crew.size != 0, prefetch_steps
         )
-        if shared and world_size > 1:
-            return Loader(
-                shared_supply(recipe, crew, prefetch_bytes, world_size), rank, world_size, options
-            )
-        return Loader(private_supply(recipe, crew, prefetch_bytes), rank, world_size, options)
+        if shared and not (ranks.known and ranks.known[1] == 1):
+            return Loader(shared_supply(recipe, crew, prefetch_bytes, ranks), ranks, None, options)
+        return Loader(private_supply(recipe, crew, prefetch_bytes), ranks, None, options)
 
     def serve(
         self,
@@ -406,20 +416,34 @@ class Feed:
         return self._recipe
 
 
-def mix(feeds: Sequence[Feed], weights: Sequence[float], rows: int | None = None) -> Feed:
-    """Rows of feeds with one schema, which take turns evenly in proportion to their weights.
+def mix(
+    feeds: Sequence[Feed] | Mapping[str, Feed],
+    weights: Sequence[float] | Mapping[str, float],
+    rows: int | None = None,
+) -> Feed:
+    """Return the rows of feeds with one schema, which take turns in proportion to their weights.
 
-    An epoch has `rows` rows; by default, as many as the feeds have together. A feed that runs out
-    starts again, in a fresh order and with fresh random draws.
+    Each feed is one endless stream. An epoch goes on where the last one stopped, and a feed that
+    runs out starts again, in a fresh order and with fresh random draws. If any feed is shuffled,
+    the turns are drawn anew in each epoch.
+
+    Args:
+        feeds: A list, or a dict whose names key each feed's seed and its part of saved state.
+        weights: A number for each feed, in a list or a dict as `feeds` is.
+        rows: The rows of an epoch. By default it has as many as the feeds have together.
     """
+    given = list(feeds.values()) if isinstance(feeds, Mapping) else feeds
     if (
-        not isinstance(feeds, list | tuple)
-        or not feeds
-        or not all(isinstance(f, Feed) for f in feeds)
+        not isinstance(given, list | tuple)
+        or not given
+        or not all(isinstance(f, Feed) for f in given)
     ):
-        raise ArgumentTypeError(f"mix needs a list of one or more feeds, not {repr(feeds)[:80]}")
-    parts = [feed._open("mix") for feed in feeds]
-    return Feed(Recipe(Mixed.of(parts, weights, rows)))
+        raise ArgumentTypeError(
+            f"mix needs a list or a dict of one or more feeds, not {repr(feeds)[:80]}"
+        )
+    parts = [feed._open("mix") for feed in given]
+    named = dict(zip(feeds, parts, strict=True)) if isinstance(feeds, Mapping) else parts
+    return Feed(Recipe(Mixed.of(named, weights, rows)))
 
 
 def _skips(on_error: str) -> bool:

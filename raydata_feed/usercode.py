@@ -7,6 +7,7 @@ import pickle
 from contextlib import suppress
 from typing import Any
 
+from raydata_feed.bound_values import bound_values
 from raydata_feed.errors import ArgumentTypeError, FeedError, ReaderError
 from raydata_feed.pickling import dumps
 
@@ -18,6 +19,8 @@ class UserCode:
         if not callable(fn):
             raise ArgumentTypeError(f"{role} needs a function or a class, not {repr(fn)[:80]}")
         self.fn, self.role = fn, role
+        self.bound = bound_values(fn)
+        """They are taken now, since calls of the function may change them."""
 
     def __str__(self) -> str:
         return f"{self.role}({self.name})"
@@ -58,7 +61,7 @@ class UserCode:
     def __reduce__(self) -> tuple[Any, ...]:
         data = dumps(self.fn, f"the function of {self}")
         # The label goes along, since a function that is pickled by value loses its file's name.
-        return _load, (data, self.role, str(self)), {"label": self.label}
+        return _load, (data, self.role, str(self)), {"label": self.label, "bound": self.bound}
 
     @property
     def is_class(self) -> bool:

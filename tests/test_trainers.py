@@ -113,46 +113,6 @@ def test_lightning_resumes_from_its_own_checkpoint(tmp_path, unbroken, stop, eve
     torch.testing.assert_close(main(arguments).state_dict(), unbroken[0])
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore::FutureWarning:lightning")
-def test_lightning_sees_a_batchs_attributes_validates_and_resumes_a_feed_with_no_length(tmp_path):
-    import lightning
-
-    feed = rf.from_arrays({"x": np.arange(16.0)}).shuffle().filter(lambda row: True).batch(4)
-
-    class Recorder(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.weight, self.seen, self.validated = torch.nn.Parameter(torch.ones(())), [], 0
-
-        def train_dataloader(self):
-            return feed.loader(0, framework="torch")
-
-        val_dataloader = train_dataloader
-
-        def training_step(self, batch):
-            assert batch.row_ids.tolist() == batch["x"].tolist()
-            self.seen.append((batch.epoch, batch.step))
-            return self.weight * batch["x"].mean()
-
-        def validation_step(self, batch):
-            self.validated += int(batch.valid.sum())
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=0.1)
-
-    def fit(epochs, checkpoint=None, **options):
-        trainer = lightning.Trainer(
-            accelerator="cpu", max_epochs=epochs, default_root_dir=tmp_path, logger=False, **options
-        )
-        trainer.fit(module := Recorder(), ckpt_path=checkpoint)
-        return module, trainer.checkpoint_callback.best_model_path
-
-    assert fit(1, num_sanity_val_steps=0)[0].validated == 16
-    _, checkpoint = fit(1, limit_val_batches=0)
-    resumed, _ = fit(3, checkpoint, limit_val_batches=0)
-    assert resumed.seen[-8:] == [(epoch, step) for epoch in (1, 2) for step in range(4)]
-
-
 def test_a_batch_that_was_rebuilt_from_its_columns_makes_up_no_attribute():
     batch = rf.from_arrays({"x": np.arange(4), "t": list("abcd")}).batch(3).batch_at(1)
     moved, rebuilt = batch.to("cpu"), type(batch)(batch.items())

@@ -91,11 +91,32 @@ def position_of(recipe: Recipe, epoch: int, row: int, step: int = 0) -> Position
     """Of that row of the epoch, in a feed that knows its number of rows."""
     if not isinstance(recipe.source, Chunked):
         return Position(epoch, step, 0, row)
-    plan = ChunkPlan(recipe)
-    windows = plan.windows(epoch)
-    starts = offsets_of(plan.rows[windows.order])[windows.offsets]
+    starts = _window_starts(recipe, epoch)
     window = int(np.searchsorted(starts, row, "right")) - 1
     return Position(epoch, step, window, row - int(starts[window]))
+
+
+def is_at_step(recipe: Recipe, position: Position) -> bool | None:
+    """Tell whether the position's place is that of its step, or None if only reading can."""
+    rows, batching = recipe.num_rows, recipe.batching
+    if rows is None or batching is None or not batching.size:
+        return None
+    starts = np.array([0, rows])
+    if isinstance(recipe.source, Chunked):
+        starts = _window_starts(recipe, position.epoch)
+    if position.step > batching.steps(rows) or position.window >= len(starts):
+        return False
+    row = int(starts[position.window]) + position.place
+    # A last span of buckets also uses up the rows that `drop_last` leaves out.
+    is_end = row == rows and position.step == batching.steps(rows)
+    return is_end or row == (position.step - position.emitted) * batching.size
+
+
+def _window_starts(recipe: Recipe, epoch: int) -> Ints:
+    plan = ChunkPlan(recipe)
+    windows = plan.windows(epoch)
+    starts: Ints = offsets_of(plan.rows[windows.order])[windows.offsets]
+    return starts
 
 
 def needs_spilling(recipe: Recipe) -> bool:

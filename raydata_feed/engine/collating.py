@@ -90,7 +90,7 @@ class Collation:
                     raise
             return values
 
-        return Collated(block.ids, context.draws(_COLLATE, eager=True).run(work), travels)
+        return Collated(block.ids, context.seeded(_COLLATE, label, work), travels)
 
     def _code(self, context: Context) -> UserCode:
         if isinstance(self.code, UserCode):

@@ -1,12 +1,13 @@
 """From a recipe to a program: which steps run in which task."""
 
 import math
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
 
 from raydata_feed.engine.composed import Composed
 from raydata_feed.engine.consulting import Consulting, ConsultStep
-from raydata_feed.engine.context import Context, Facts, Memory
+from raydata_feed.engine.context import SOURCE, Context, Facts, Memory
 from raydata_feed.engine.operations import Grouping, Operation, RowChain, Selecting
 from raydata_feed.engine.recipe import Recipe
 from raydata_feed.sources.arrays import Arrays
@@ -60,9 +61,13 @@ class Program:
     """Of the feeds behind a composed source."""
     salt: tuple[int, ...] = ()
     """Keeps its draws apart from those of the other programs of a composed source."""
+    refusals: Mapping[int, str] = field(default_factory=dict)
+    cacheable_places: int = 0
+    """These two are as in `Context`."""
 
     def context(self, memory: Memory, facts: Facts, epoch: int) -> Context:
-        return Context(self.recipe.source, self.seed, memory, facts, epoch, self.salt)
+        rules = self.salt, self.refusals, self.cacheable_places
+        return Context(self.recipe.source, self.seed, memory, facts, epoch, *rules)
 
     @property
     def operations(self) -> tuple[Operation, ...]:
@@ -120,9 +125,9 @@ def compile_recipe(
     if isinstance(source, Composed):
         parts = [
             compile_recipe(
-                replace(part, scale=source.scale), salt=salt + (n,) * source.repeats_rows
+                replace(part, scale=source.scale), salt=salt + (key,) * source.repeats_rows
             )
-            for n, part in enumerate(source.parts)
+            for key, part in zip(source.part_keys, source.parts, strict=True)
         ]
         seed, salt = parts[0].seed, (*salt, -1 - source.depth)
     return Program(
@@ -137,7 +142,34 @@ def compile_recipe(
         seed=seed,
         parts=tuple(parts),
         salt=salt,
+        refusals=_refusals(recipe),
+        cacheable_places=0
+        if parts
+        else min((p for p, step in placed(steps) if step.seed is not None), default=len(steps)),
     )
+
+
+def placed(steps: Sequence[Step]) -> list[tuple[int, Step]]:
+    """Return each step with its place, which keys its random draws.
+
+    A step that runs no user code must not shift the others.
+    """
+    places = accumulate((not isinstance(step, Select | Cache) for step in steps), initial=0)
+    return list(zip(places, steps, strict=False))
+
+
+def _refusals(recipe: Recipe) -> dict[int, str]:
+    """Code must not draw if the next `cache()` would keep its draws, and was not asked to."""
+    source, refusals = recipe.source, {}
+    pending: dict[int, object] = {SOURCE: source} if source.code else {}
+    for place, step in placed(recipe.steps):
+        if isinstance(step, Cache):
+            for at, code in () if step.freeze_draws else pending.items():
+                refusals[at] = step.refusal(f"{code}, which draws from a global generator,")
+            pending = {}
+        elif not isinstance(step, Select):
+            pending[place] = step
+    return refusals
 
 
 def _is_early(step: Step) -> bool:
@@ -171,10 +203,9 @@ def _operations(
 ) -> tuple[Operation, ...]:
     operations: list[Operation] = []
     chain: list[tuple[int, RowStep]] = []
+    with_places = placed(steps)
     for number in numbers:
-        step = steps[number]
-        # A step's place keys its random draws; one that runs no user code must not shift others.
-        place = sum(not isinstance(earlier, Select) for earlier in steps[:number])
+        place, step = with_places[number]
         if isinstance(step, GroupStep):
             operations.append(Grouping(step, place, number, span))
         elif isinstance(step, ConsultStep):

@@ -5,7 +5,7 @@ source can follow it, and a position in it needs only a bookmark for the feeds b
 """
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Self
 
 from raydata_feed.columns.block import Block
@@ -20,10 +20,16 @@ if TYPE_CHECKING:
     from raydata_feed.engine.recipe import Recipe
 
 
+Planner = Callable[[Position], Iterator[Run | None]]
+"""It cuts the rest of an epoch, from a position or some place before it."""
+
+
 class Composed(Source):
     word: str
     """What users call it."""
     parts: tuple["Recipe", ...]
+    part_keys: tuple[int, ...] = (0,)
+    """They keep the seeds and draws of its parts apart."""
     scale: Scale | None = None
     """Weighs the rows of its parts, if it needs that."""
 
@@ -41,10 +47,6 @@ class Composed(Source):
     def settings(self) -> str:
         raise NotImplementedError
 
-    def fingerprint(self, steps: str) -> dict[str, str]:
-        """The parts of a recipe's fingerprint that describe rows. `steps` are those after it."""
-        raise NotImplementedError
-
     def schema_of(self, schemas: Sequence[Schema]) -> Schema:
         """From those of its parts. One that made no row has an empty one."""
         raise NotImplementedError
@@ -53,6 +55,6 @@ class Composed(Source):
         """For the probe: rows like its own, from the first rows of its parts."""
         raise NotImplementedError
 
-    def runs(self, cursor: "Cursor", start: Position) -> Iterator[Run | None]:
-        """A cutter for the rest of an epoch, from `start` or some place before it."""
+    def planner(self, cursor: "Cursor") -> Planner:
+        """Return the planner that this cursor calls for each of its epochs in turn."""
         raise NotImplementedError

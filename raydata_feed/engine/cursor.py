@@ -14,7 +14,6 @@ from raydata_feed.engine.context import Facts, Survey
 from raydata_feed.engine.flow import Ahead, Pace, wait_for
 from raydata_feed.engine.jobs import Job
 from raydata_feed.engine.tasks import Probe
-from raydata_feed.errors import StateError
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.permutation import Ints, Permutation
 from raydata_feed.plan.position import Bookmark, Position
@@ -87,15 +86,18 @@ class Cursor:
     """Whether it may read another epoch, so that keeping blocks can pay."""
     collation: Collation | None = None
     first_pass: int | None = None
-    """For a branch of a mix, whose later epochs repeat the feed within one of the mix."""
+    """For a branch of a mix: the epochs after this one repeat the feed, in a fresh order."""
     priority: tuple[int, ...] = ()
     """A branch's jobs count to the consumer's epoch, and yield to the consumer's own."""
+    is_migrated: bool = False
+    """Whether it is a branch of a mix in an epoch that was begun under state version 1."""
     closed: bool = False
     installed: tuple[Job, ...] = ()
     """The job whose result is the collation, if there is one."""
     chain: list[Ahead] = field(default_factory=list)
     branches: list["Cursor"] = field(default_factory=list)
     _bookmarks: dict[int, deque[Bookmark | None]] = field(default_factory=dict)
+    _branch_priority: tuple[int, ...] = ()
 
     @property
     def program(self) -> Program:
@@ -165,17 +167,26 @@ class Cursor:
         shuffle = self.program.recipe.shuffle or (Shuffle(0) if self.is_repeat(epoch) else None)
         return shuffle.row_order(epoch, window, rows) if shuffle else None
 
+    @property
+    def ordering(self) -> Hashable:
+        """Cursors for which this is equal have the same rows at the same places."""
+        return self.is_migrated or self.start.is_migrated
+
+    def rank_branches(self, epoch: int) -> None:
+        """Count its branches' further jobs to the consumer's epoch, which may be this one."""
+        self._branch_priority = self.priority or (epoch, _AFTER_ALL_WINDOWS)
+        for branch in self.branches:
+            branch.priority = self._branch_priority
+            branch.rank_branches(epoch)
+
     def open_branch(
-        self, part: int, epoch: int, start: Position, first_pass: int | None
+        self, part: int, start: Position, first_pass: int | None, is_migrated: bool
     ) -> "Cursor":
-        """For this cursor's `epoch`."""
-        number, priority = (
-            self.common.board.new_consumer(self.number),
-            self.priority or (epoch, _AFTER_ALL_WINDOWS),
-        )
+        number = self.common.board.new_consumer(self.number)
         branch = Cursor(self.common.part(part), number, start, Share(), 0, start.epoch)
         branch.rereads = self.rereads or first_pass is not None
-        branch.first_pass, branch.priority = first_pass, priority
+        branch.first_pass, branch.is_migrated = first_pass, is_migrated
+        branch.priority = self._branch_priority
         self.common.start_branch(branch)
         self.branches.append(branch)
         return branch
@@ -195,14 +206,9 @@ class Cursor:
         for branch in self.branches:
             yield from branch.queues()
 
-    def first_bookmark(self, start: Position, parts: int) -> Bookmark | None:
-        if start.bookmark and len(start.bookmark.parts) != parts:
-            raise StateError(f"the state's bookmark is not for the {parts} feed(s) that need one")
-        self._bookmarks[start.epoch] = deque([start.bookmark])
-        return start.bookmark
-
-    def mark(self, epoch: int, bookmark: Bookmark) -> None:
-        self._bookmarks[epoch].append(bookmark)
+    def mark(self, epoch: int, bookmark: Bookmark | None) -> None:
+        """Note the epoch's next bookmark. The first must serve for the first row that is cut."""
+        self._bookmarks.setdefault(epoch, deque()).append(bookmark)
 
     def marks_after(self, runs: Sequence[Run], counts: Ints) -> Marks:
         """Where reading goes on after each of these rising counts of one epoch's rows.
@@ -218,5 +224,5 @@ class Cursor:
         for window, place in zip(windows, places, strict=True):
             while len(trail) > 1 and trail[1] and trail[1].place <= place - place % span:
                 trail.popleft()
-            bookmarks.append(None if window else trail[0])
+            bookmarks.append(trail[-1] if window else trail[0])
         return windows, places, [0] * len(places), bookmarks

@@ -16,6 +16,7 @@ from raydata_feed.engine.gather import Gather
 from raydata_feed.engine.holding import Holding
 from raydata_feed.engine.jobs import Job
 from raydata_feed.engine.tasks import Assemble, Install
+from raydata_feed.errors import ArgumentError, StateError
 from raydata_feed.plan.batches import Batching, Layout
 from raydata_feed.plan.keys import Use, key_of
 from raydata_feed.plan.permutation import Ints
@@ -122,6 +123,7 @@ def _by_weight(cursor: Cursor, upstream: Ahead, batching: Batching) -> Cutter:
         max(cursor.start.step, cursor.first_step),
     )
     board = cursor.common.board
+    is_all_heavy = None if not cursor.start.step else False
     while True:
         # Spans that are there already go together, since each block costs milliseconds.
         planned = _Planned()
@@ -132,13 +134,22 @@ def _by_weight(cursor: Cursor, upstream: Ahead, batching: Batching) -> Cutter:
             if cursor.share.rank % board.ranks == 0:  # Each rank of a service cuts the same rows.
                 board.ledger.skipped[epoch] += cut.skipped
             planned.add(held, cut, batching.bucket)
+            is_all_heavy = cut.skipped == cut.rows and is_all_heavy is not False
         if planned.runs:
             yield from _assemblies(cursor, pace, planned, step, max(first_made - step, 0))
             step += len(planned.sizes)
         elif held.end:
+            if epoch == cursor.start.epoch and step < cursor.start.step:
+                raise StateError.past_the_end(cursor.program.recipe.source)
+            if is_all_heavy:
+                raise ArgumentError(
+                    f"no row is left, since each weighs more than budget={batching.budget} and "
+                    'heavy="skip" drops those; raise the budget'
+                )
             yield EpochEnd(held.next_epoch().epoch, step)
+            is_all_heavy = None
             epoch, step, first_made = epoch + 1, 0, cursor.first_step
-            held.position = Position(epoch)
+            held.position = held.position.start_of(epoch)
         else:
             yield from held.more()
 

@@ -70,8 +70,11 @@ def _steps_of(recipe: Recipe) -> list[str]:
         lines = [*_steps_of(parts[0]), lines[0].removeprefix(f"{parts[0]}.")]
     elif isinstance(source, Mixed):
         lines = ["mix"]
-        for part, rows in zip(parts, source.shares, strict=True):
+        for part, rows, name, label in zip(
+            parts, source.shares, source.names, source.labels, strict=True
+        ):
             first, *rest = _steps_of(part)
+            first = first if name == label else f"{label}: {first}"
             lines += [f"  {rows:,} rows of {first}", *(f"    {line}" for line in rest)]
     else:
         lines += _row_set(recipe.selection)

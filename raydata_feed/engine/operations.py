@@ -142,7 +142,9 @@ class Grouping:
                         return fn(batch)
 
                 try:
-                    made = self._checked(context.draws(self.slot, eager=True).run(work), len(ids))
+                    made = self._checked(
+                        context.seeded(self.place, self.step.label, work), len(ids)
+                    )
                 except Exception as error:
                     first = context.source.name_row(int(ids[0]))
                     blame(error, self, f"the group of {len(ids)} rows that starts with {first}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -9,16 +10,17 @@ from raydata_feed.columns.block import Block
 from raydata_feed.columns.segments import with_marks
 from raydata_feed.columns.types import Array, Schema
 from raydata_feed.columns.weights import weights_of
-from raydata_feed.engine.composed import Composed
+from raydata_feed.engine.composed import Composed, Planner
 from raydata_feed.engine.cursor import Cursor
 from raydata_feed.engine.cutting import inputs_of
 from raydata_feed.engine.gather import Gather
 from raydata_feed.engine.holding import Holding
 from raydata_feed.engine.probe import plain_schema
-from raydata_feed.engine.recipe import Recipe, shortened
+from raydata_feed.engine.recipe import Recipe
 from raydata_feed.engine.tasks import Worker
+from raydata_feed.errors import StateError
 from raydata_feed.plan.packing import Pieces, pack, pack_span_rows
-from raydata_feed.plan.position import Bookmark, Position
+from raydata_feed.plan.position import PackBookmark, Position
 from raydata_feed.plan.runs import Run, Window
 from raydata_feed.plan.selection import NO_STOP
 from raydata_feed.steps.pack import Packing
@@ -39,11 +41,6 @@ class Packed(Composed):
     def settings(self) -> str:
         return self._packing.settings()
 
-    def fingerprint(self, steps: str) -> dict[str, str]:
-        packed = self.parts[0].rows_fingerprint()
-        earlier = f"{packed['pack']}, " if "pack" in packed else ""
-        return {**packed, "pack": shortened(f"{earlier}{self.settings()}, then {steps}", 120)}
-
     def name_row(self, row_id: int) -> str:
         return f"packed row {row_id}"
 
@@ -59,12 +56,26 @@ class Packed(Composed):
                 yield with_marks(Block(columns, made + np.arange(len(pieces))))
                 made += len(pieces)
 
-    def runs(self, cursor: Cursor, start: Position) -> Iterator[Run | None]:
-        place, (at,) = cursor.first_bookmark(start, 1) or (0, (Position(),))
+    def planner(self, cursor: Cursor) -> Planner:
+        """The branch stays open from epoch to epoch, since the feeds of a mix behind it go on."""
+        start, saved = cursor.start, cursor.start.bookmark
+        at = saved.source if isinstance(saved, PackBookmark) else Position()
+        cursor.rank_branches(start.epoch)
         branch = cursor.open_branch(
-            0, start.epoch, at._replace(epoch=start.epoch), cursor.first_pass
+            0, at._replace(epoch=start.epoch), cursor.first_pass, cursor.is_migrated
         )
-        held, window = Holding(branch, branch.chain[-1]), Window(start.epoch, 0, NO_STOP, 1)
+        return partial(self._runs, cursor, branch, Holding(branch, branch.chain[-1]))
+
+    def _runs(
+        self, cursor: Cursor, branch: Cursor, held: Holding, start: Position
+    ) -> Iterator[Run | None]:
+        first = start.bookmark
+        if held.end:
+            held.next_epoch()
+            held.position, branch.last_epoch = held.position.start_of(start.epoch), start.epoch
+            first = held.position.bookmark and PackBookmark(0, held.position._replace(epoch=0))
+        cursor.mark(start.epoch, first)
+        place, window = first.place if first else 0, Window(start.epoch, 0, NO_STOP, 1)
         while held.rows or not held.end:
             rows = pack_span_rows(self._packing.length, held.totals, held.span_bytes)
             if rows is None and not held.end:
@@ -75,9 +86,11 @@ class Packed(Composed):
             if len(pieces):
                 maker = _Span(self._packing, Gather.of(branch.facts, runs), pieces, place)
                 places, place = range(place, place + len(pieces)), place + len(pieces)
-                cursor.mark(start.epoch, Bookmark(place, (held.position._replace(epoch=0),)))
+                cursor.mark(start.epoch, PackBookmark(place, held.position._replace(epoch=0)))
                 yield Run(window, places, range(len(pieces)), inputs_of(runs), maker=maker)
             del runs
+        if place < start.place:
+            raise StateError.past_the_end(self)
 
     def _pack(self, tokens: Array) -> Pieces:
         return pack(tokens, self._packing.length, self._packing.long != "cut")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -10,17 +11,24 @@ from raydata_feed.columns.block import Block
 from raydata_feed.columns.fit import Declared, Sample, schema_of_columns, schema_of_samples
 from raydata_feed.columns.infer import PROBE_LIMIT, PROBE_ROWS, Evidence
 from raydata_feed.columns.types import Array, Schema
-from raydata_feed.engine.compiler import Program, compile_recipe
+from raydata_feed.engine.compiler import Program, compile_recipe, placed
 from raydata_feed.engine.composed import Composed
 from raydata_feed.engine.consulting import Consulting
 from raydata_feed.engine.context import SOURCE, Context, Facts, Memory
+from raydata_feed.engine.kept_types import KeptTypes
 from raydata_feed.engine.operations import Grouping, Operation, RowChain, Rows, Selecting, apply_all
 from raydata_feed.engine.recipe import Limit, Recipe
 from raydata_feed.engine.shards import Chunk, ChunkRule, ShardReader, chunk_block
+from raydata_feed.errors import ArgumentError, DataError
 from raydata_feed.plan.selection import INDEX_BITS, NO_STOP, Selection
 from raydata_feed.sources.protocol import Chunked, Indexed, Streamed
+from raydata_feed.steps.cache import Cache
+from raydata_feed.steps.filter import Filter
+from raydata_feed.steps.protocol import GroupStep
 
 _MOST_AT_ONCE = 1024
+_SHIFT = 5
+"""A scan that cuts this many rows off each block gives `map_batches` other groups."""
 
 
 def find_facts(program: Program, memory: Memory, stop: int | None = None) -> tuple[Facts, Context]:
@@ -34,6 +42,8 @@ def _probe_of(program: Program, memory: Memory, stop: int | None = None) -> "_Pr
         stop = NO_STOP
         for limit in program.recipe.limits:
             stop = min(stop, _find_stop(program, limit, memory, stop))
+            if not limit.selection.is_named and (selection := program.recipe.selection).is_named:
+                selection.require_none_between(stop, NO_STOP)
     probe = _Probe(program, memory, program.recipe.unsplit or program.recipe.selection.before(stop))
     probe.facts.stop = stop
     return probe
@@ -60,18 +70,46 @@ def final_schema(program: Program, facts: Facts, stages: int | None = None) -> S
 
 
 def _find_stop(whole: Program, limit: Limit, memory: Memory, stop: int) -> int:
+    """Return the id after the last row that `take` keeps, which must be the same in every epoch."""
     if not limit.rows:
         return 0
     steps = whole.recipe.steps[: limit.steps]
     recipe = replace(whole.recipe, steps=steps, selection=limit.selection, limits=(), scale=None)
     program = replace(compile_recipe(recipe, ends_loose=True), seed=whole.seed, salt=whole.salt)
-    left = limit.rows
+    later = whole.recipe.steps[max(limit.steps - 1, 0) :]
+    is_frozen = not steps or any(isinstance(step, Cache) for step in later)
+    cached = max((n for n, step in enumerate(steps) if isinstance(step, Cache)), default=0)
+    refusals = {
+        place: _unsteady_take(limit, f"{step}, which draws from a global generator,")
+        for place, step in ([] if is_frozen else placed(steps)[cached:])
+        if isinstance(step, Filter)
+    }
+    program = replace(program, refusals={**whole.refusals, **refusals})
     probe = _Probe(program, memory, limit.selection.before(stop))
+    left, found = limit.rows, NO_STOP
+    first_ids: list[int] = []
     for block, _ in probe.scan(program.operations):
+        first_ids += block.ids[: min(left, PROBE_LIMIT - len(first_ids))].tolist()
         if len(block) >= left:
-            return int(block.ids[left - 1]) + 1
+            found = int(block.ids[left - 1]) + 1
+            break
         left -= len(block)
-    return NO_STOP
+    may_draw = memory.has_drawn and not is_frozen and not program.cached
+    if steps and (may_draw or any(isinstance(step, GroupStep) for step in steps)):
+        probe.context.epoch = int(may_draw)
+        again = probe.scan(program.operations, shift=_SHIFT)
+        ids = chain.from_iterable(block.ids.tolist() for block, _ in again)
+        if list(islice(ids, len(first_ids))) != first_ids:
+            cause = "a step that drops rows by random draws or by their map_batches group"
+            raise ArgumentError(_unsteady_take(limit, cause))
+    return found
+
+
+def _unsteady_take(limit: Limit, cause: str) -> str:
+    return (
+        f"take({limit.rows}) after {cause} would not give {limit.rows} rows in each epoch; move "
+        "take before it, or use split() for a random part"
+    )
 
 
 class _Probe:
@@ -90,11 +128,11 @@ class _Probe:
             self.facts.schemas[SOURCE] = source.schema_of(schemas)
         operations = program.operations
         for number, operation in enumerate(operations):
-            if isinstance(operation, Grouping) or (
-                isinstance(operation, RowChain) and operation.typed
-            ):
+            if isinstance(operation, Grouping):
                 rows = self.scan(operations[:number])
-                self.facts.schemas[operation.slot] = self._step_schema(operation, rows)
+                self.facts.schemas[operation.slot] = self._group_schema(operation, rows)
+            elif isinstance(operation, RowChain) and operation.typed:
+                self.facts.schemas[operation.slot] = self._chain_schema(operations[: number + 1])
             elif isinstance(operation, Consulting):
                 self._survey(operation, self.scan(operations[:number]))
         for part in self._parts:
@@ -102,13 +140,14 @@ class _Probe:
         if (scale := program.recipe.scale) and program.recipe.batching:
             scale.require_in(final_schema(program, self.facts))
 
-    def scan(self, operations: tuple[Operation, ...]) -> Iterator[Rows]:
+    def scan(self, operations: tuple[Operation, ...], shift: int = 0) -> Iterator[Rows]:
         """The selected rows after `operations`, a few at first. Blocks may be empty."""
         seen = 0
         for block in self._blocks():
             block, start = block.where(self._selection.mask(block.ids)), 0
             while start < len(block):
-                stop = min(start + min(max(seen, PROBE_ROWS), _MOST_AT_ONCE), len(block))
+                rows = shift if shift and not start else min(max(seen, PROBE_ROWS), _MOST_AT_ONCE)
+                stop = min(start + rows, len(block))
                 places = np.arange(seen, seen + stop - start)
                 yield apply_all(operations, block.cut(start, stop), places, self.context)
                 seen, start = seen + stop - start, stop
@@ -161,13 +200,40 @@ class _Probe:
                 self.facts.surveys[operation.slot] = survey
                 return
 
-    def _step_schema(self, operation: RowChain | Grouping, rows: Iterator[Rows]) -> Schema:
+    def _group_schema(self, operation: Grouping, rows: Iterator[Rows]) -> Schema:
         context = self.context
-        if isinstance(operation, Grouping):
-            made = (c for part in rows if len(part[0]) for c, _ in operation.make(*part, context))
-            return _first_columns(made, operation.declared, str(operation))
-        parts = ((operation.make(*part, context)[0], _cost(part[0].ids)) for part in rows)
-        return _first_samples(parts, operation.declared, str(operation))
+        made = (c for part in rows if len(part[0]) for c, _ in operation.make(*part, context))
+        return _first_columns(made, operation.declared, str(operation))
+
+    def _chain_schema(self, operations: tuple[Operation, ...]) -> Schema:
+        """Return the schema after the last operation, which makes columns of its samples."""
+        *earlier, operation = operations
+        assert isinstance(operation, RowChain)
+        # The functions before it join in, back to where the rows were columns and had types.
+        while earlier and isinstance(last := earlier[-1], RowChain) and last.loose:
+            operation = replace(operation, steps=last.steps + operation.steps)
+            earlier.pop()
+        kept, context, has_rows = KeptTypes(), self.context, False
+        context.skipped.clear()
+
+        def parts() -> Iterator[tuple[list[Sample], int]]:
+            nonlocal has_rows
+            for block, places in self.scan(tuple(earlier)):
+                samples, rows = operation.make(block, places, context)
+                if samples:
+                    has_rows = True
+                    kept.add(block.take(rows), samples)
+                yield samples, _cost(block.ids)
+
+        declared = operation.declared
+        schema = _first_samples(parts(), declared, str(operation))
+        if context.skipped and not has_rows:
+            raise DataError.all_skipped(len(context.skipped), context.skipped[0])
+        return schema | {
+            n: kind
+            for n, kind in kept.types().items()
+            if n in schema.keys() - declared.types.keys()
+        }
 
 
 def _cost(ids: Array) -> int:

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from raydata_feed.engine.chunks import CACHE_BLOCKS, ChunkPlan, mixing_warning
-from raydata_feed.engine.composed import Composed
+from raydata_feed.engine.composed import Composed, Planner
 from raydata_feed.engine.consulting import Consulting
 from raydata_feed.engine.cursor import Cursor
 from raydata_feed.engine.cutting import inputs_of
@@ -35,7 +35,7 @@ def read_epochs(cursor: Cursor) -> Cutter:
     if isinstance(source, Indexed):
         windows = _cached_rows if cursor.program.cached else _indexed_rows
     elif isinstance(source, Composed):
-        windows = partial(_composed_rows, source)
+        windows = partial(_composed_rows, source.planner(cursor))
     elif isinstance(source, Chunked):
         common = cursor.common
         plan = common.plan or ChunkPlan(recipe, cursor.facts.stop, common.board.readers.size)
@@ -58,10 +58,11 @@ def _all_rows(cursor: Cursor, epoch: int) -> Run:
     return Run(Window(epoch, 0, rows, 1), range(rows), range(rows), order=order)
 
 
-def _composed_rows(source: Composed, cursor: Cursor, start: Position) -> Cutter:
+def _composed_rows(planner: Planner, cursor: Cursor, start: Position) -> Cutter:
     """Runs end with whole spans, since no stage could join them."""
     span, held = widest_span(cursor), []
-    for run in source.runs(cursor, start):
+    cursor.rank_branches(start.epoch)
+    for run in planner(start):
         if run is None:
             yield None
             continue
@@ -71,7 +72,6 @@ def _composed_rows(source: Composed, cursor: Cursor, start: Position) -> Cutter:
             yield Pending((), partial(_joined, cursor, whole), alone=True)
             del whole
         del run
-    cursor.close_branches()
     if held:
         yield Pending((), partial(_joined, cursor, held), alone=True)
 

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from raydata_feed.engine.composed import Composed
 from raydata_feed.plan.batches import Batching
@@ -11,6 +12,9 @@ from raydata_feed.plan.windows import Shuffle
 from raydata_feed.sources.protocol import Chunked, Source
 from raydata_feed.steps.protocol import Step
 from raydata_feed.steps.scale import Scale
+
+if TYPE_CHECKING:
+    from raydata_feed.engine.fingerprint import Fingerprint
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,24 +83,10 @@ class Recipe:
         limits = [(limit.rows, limit.steps, limit.selection.identity()) for limit in self.limits]
         return self.selection.identity(), limits
 
-    def fingerprint(self) -> dict[str, str]:
-        """What must be equal for saved state to apply. Each part is kept short."""
-        assert self.batching is not None
-        batch = self.batching.settings() + (f" {self.scale}" if self.scale else "")
-        return {**self.rows_fingerprint(), "batch": shortened(batch, 120)}
+    def fingerprint(self) -> "Fingerprint":
+        from raydata_feed.engine.fingerprint import Fingerprint
 
-    def rows_fingerprint(self) -> dict[str, str]:
-        steps, shuffle = ", ".join(step.settings() for step in self.steps) or "none", self.shuffle
-        if isinstance(self.source, Composed):
-            return self.source.fingerprint(steps)
-        return {
-            "data": digest(self.source.identity()),
-            "subset, take or split": digest(self.row_set()),
-            "steps": shortened(steps),
-            "shuffle": shortened(
-                f"seed={shuffle.seed} window_bytes={shuffle.window_bytes}" if shuffle else "none"
-            ),
-        }
+        return Fingerprint.of(self)
 
 
 def digest(value: object) -> str:

@@ -1,6 +1,7 @@
 """The one loop over rows, which calls users' per-row functions."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain, count, repeat
 from time import perf_counter
 from typing import Any, TypeVar
@@ -16,6 +17,8 @@ from raydata_feed.errors import SchemaError
 from raydata_feed.plan.keys import keys_of
 from raydata_feed.steps.draws import Seed
 from raydata_feed.steps.protocol import RowCall, RowStep
+from raydata_feed.steps.threads import own_turn
+from raydata_feed.steps.witness import Witness
 from raydata_feed.timing import Spent, meter
 from raydata_feed.usercode import blame
 
@@ -34,6 +37,7 @@ class RowLoop:
         self, steps: Sequence[tuple[int, RowStep]], block: Block, places: Array, context: Context
     ) -> None:
         self._block, self._ids, self._context = block, block.ids.tolist(), context
+        self._places = [place for place, _ in steps]
         drawn_by = context.drawn_by(block.ids, places)
         self._calls: list[_Call] = [
             (
@@ -58,22 +62,50 @@ class RowLoop:
         def work(seed: Seed) -> list[T]:
             self._skipped = []
             plans = chain(repeat(clocked, clocked_rows), repeat(self._calls))
-            return [
-                finish(*self._some(start, plans, seed if draws.is_seeding else None))
-                for start in range(0, max(rows, 1), _AT_ONCE)
-            ]
+            finished = []
+            for start in range(0, max(rows, 1), _AT_ONCE):
+                some = range(start, min(start + _AT_ONCE, rows))
+                if draws.is_seeding:
+                    finished.append(finish(*self._seeded(some, plans, seed)))
+                else:
+                    finished.append(finish(*self._some(some, plans, None)))
+            return finished
 
         began = perf_counter()
-        with meter().split(label) as spent:
+        with own_turn(), meter().split(label) as spent:
             clocked = [(s, _clocked(call, s.label, spent), keys) for s, call, keys in self._calls]
             finished = draws.run(work)
         history[slot] = (perf_counter() - began) / max(rows, 1)
         context.skipped += self._skipped
+        for place, (step, _, _) in zip(self._places, self._calls, strict=True):
+            context.count_call(place, step.label)
         return finished
 
-    def _some(self, start: int, plans: Any, seed: Seed | None) -> tuple[list[Sample], Array]:
+    def _seeded(self, some: range, plans: Any, seed: Seed) -> tuple[list[Sample], Array]:
+        """Run `_some` for code that uses a global generator, and find out which step draws."""
+        context = self._context
+        witness = Witness(seed, sum(map(context.calls_to_note, self._places)))
+        made, rows = self._some(some, plans, witness if witness.is_needed else seed)
+        if not (notes := witness.notes()):
+            return made, rows
+        by_row, skipped = dict(zip(rows.tolist(), made, strict=True)), list(self._skipped)
+        who = " or ".join(str(step) for step, _, _ in self._calls)
+        for row in some:
+            places = {keys[row]: p for p, (*_, keys) in zip(self._places, self._calls, strict=True)}
+            own = {key: notes[key] for key in places if key in notes}
+            if own and (not witness.is_alone or any(places[k] in context.refusals for k in own)):
+                own = witness.confirm(own, by_row.get(row), partial(self._one, row), who)
+            for key in own:
+                context.drew(places[key])
+        self._skipped = skipped
+        return made, rows
+
+    def _one(self, row: int, seed: Seed) -> Sample | None:
+        return next(iter(self._some(range(row, row + 1), [self._calls], seed)[0]), None)
+
+    def _some(self, some: range, plans: Any, seed: Seed | None) -> tuple[list[Sample], Array]:
         ids, may_reuse, made, dropped = self._ids, self._may_reuse, [], []
-        stop = min(start + _AT_ONCE, len(ids))
+        start, stop = some.start, some.stop
         sample: Any
         for row, sample, plan in zip(count(start), self._block.cut(start, stop).samples(), plans):
             for step, call, keys in plan:

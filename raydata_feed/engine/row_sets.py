@@ -13,8 +13,10 @@ from raydata_feed.engine.composed import Composed
 from raydata_feed.engine.recipe import Limit, Recipe
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from raydata_feed.plan.keys import key_of
-from raydata_feed.plan.selection import NO_STOP, Selection, split_alike
+from raydata_feed.plan.selection import INDEX_BITS, NO_STOP, Selection, split_alike
 from raydata_feed.plan.windows import Shuffle
+from raydata_feed.sources.protocol import Chunked, Streamed
+from raydata_feed.steps.cache import Cache
 
 
 def shuffled(recipe: Recipe, shuffle: Shuffle) -> Recipe:
@@ -24,7 +26,7 @@ def shuffled(recipe: Recipe, shuffle: Shuffle) -> Recipe:
     if not isinstance(source := recipe.source, Composed):
         return replace(recipe, shuffle=shuffle)
     # With one seed, feeds of one length would go in lockstep.
-    seeds = [shuffle.seed, *(key_of(shuffle.seed, n) for n in range(1, len(source.parts)))]
+    seeds = [key_of(shuffle.seed, key) if key else shuffle.seed for key in source.part_keys]
     parts = [
         part if _is_shuffled(part) else shuffled(part, replace(shuffle, seed=seed))
         for part, seed in zip(source.parts, seeds, strict=True)
@@ -47,7 +49,14 @@ def subset(recipe: Recipe, row_ids: Any) -> Recipe:
         has = "" if id_range is None else f", whose source has the ids 0 to {id_range - 1}"
         raise OutOfRangeError(f"subset names row {ids[~known][0]}, which is not in the feed{has}")
     stop = int(ids[-1]) + 1 if ids.size else 0
-    return replace(recipe, selection=replace(selection, ids=ids).before(stop))
+    selection = replace(selection, ids=ids, is_named=True).before(stop)
+    if isinstance(source, Chunked):
+        chunk = source.chunks.stop_ids.searchsorted(ids, "right")
+        is_held = np.append(source.chunks.first_ids, NO_STOP)[chunk] <= ids
+        selection.require_among(ids[is_held], 0, NO_STOP)
+    elif isinstance(source, Streamed):
+        selection.require_none_between(source.num_shards << INDEX_BITS, NO_STOP)
+    return replace(recipe, selection=selection)
 
 
 def taken(recipe: Recipe, n: int) -> Recipe:
@@ -67,7 +76,9 @@ def taken(recipe: Recipe, n: int) -> Recipe:
     if rows is not None and rows == recipe.selection.count_below(source.id_range):
         return replace(recipe, selection=recipe.selection.first(n))
     deciding = max((at + 1 for at, step in enumerate(recipe.steps) if step.drops_rows), default=0)
-    if random := next((step for step in recipe.steps[:deciding] if step.seed is not None), None):
+    frozen = max((at for at, step in enumerate(recipe.steps) if isinstance(step, Cache)), default=0)
+    drawing = (step for step in recipe.steps[frozen:deciding] if step.seed is not None)
+    if random := next(drawing, None):
         raise ArgumentError(
             f"take after {random} and a step that drops rows would give other rows in each "
             "epoch; move take, or the filter, before it"

@@ -45,6 +45,8 @@ class Chunk(NamedTuple):
     nbytes: int
     """From the values alone, so that it may decide where windows end."""
     ended: bool
+    is_past_end: bool = False
+    """Whether the shard had ended with an earlier chunk."""
 
 
 class ShardReader:
@@ -67,11 +69,14 @@ class ShardReader:
             set_states(self._states)
             chunk = self._next_chunk()
             while self._chunk <= number:
+                if chunk.ended:
+                    return Chunk([], self._next_id, 0, True, is_past_end=True)
                 chunk = self._next_chunk()
             self._states = get_states()
             return chunk
 
-        chunk = context.draws(SOURCE, eager=True).run(work)
+        # To repeat a chunk is to read the shard again, so that is done ever more rarely.
+        chunk = context.seeded(SOURCE, self._source.label, work, not number & (number + 1))
         if (self._shard, number, context.epoch) == (0, 0, 0):
             _check_repeatable(chunk, context)
         return chunk

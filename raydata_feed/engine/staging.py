@@ -1,6 +1,6 @@
 """The cutter of a stage: runs into the tasks that run its steps."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,8 @@ from raydata_feed.engine.flow import Ahead, Cutter, EpochEnd, Pending, wait_for
 from raydata_feed.engine.gather import Gather
 from raydata_feed.engine.jobs import Job
 from raydata_feed.engine.operations import Grouping, Operation, drops_rows
-from raydata_feed.engine.tasks import Transform
+from raydata_feed.engine.tasks import Summary, Transform
+from raydata_feed.errors import DataError
 from raydata_feed.plan.runs import Run
 from raydata_feed.plan.selection import NO_STOP
 
@@ -36,17 +37,21 @@ def cut_stage(cursor: Cursor, stage: int, upstream: Ahead) -> Cutter:
     pace = cursor.pace((stage, sharer), first_rows, *limit)
     backlog = Backlog(upstream, start, start.step * batching.size if batching else 0, widest)
     unremembered: list[Job] = []
+    # A pass over a small feed of a mix may lose all its rows now and then.
+    is_checked = cursor.first_pass is None and any(s.skips_errors for s in program.recipe.steps)
+    losses = _Losses()
     is_served = cursor.common.board.ranks > 1
     yield from backlog.begin()
     while True:
         # Other stages get whole spans from the cutter before them.
         run = yield from backlog.front(span if consulting else 1)
         if isinstance(run, EpochEnd):
-            yield run
+            is_whole = run.epoch > start.epoch or not (start.window or start.place)
+            yield Pending((), partial(losses.checked, run, is_whole)) if is_checked else run
             # Or the next epoch would ask again what this one is still asking.
             yield from wait_for(unremembered)
             continue
-        key = (stage, sharer, span, *priority_of(run, stage))
+        key = (stage, sharer, span, cursor.ordering, *priority_of(run, stage))
         count = run.whole_spans(pace.rows, span)
         # Another consumer may have cut here already; its block serves if it ends within reach.
         if (known := cursor.find(key)) and isinstance(known.task, Transform):
@@ -75,7 +80,27 @@ def cut_stage(cursor: Cursor, stage: int, upstream: Ahead) -> Cutter:
             cursor.common.cuts[key] = job
         if consulting and consulting.step.remembers:
             unremembered = [*(earlier for earlier in unremembered if not earlier.done), job]
-        yield Pending((job,), partial(_staged, job, run if program.stages[stage].peeks else None))
+        peeked = run if program.stages[stage].peeks else None
+        yield Pending((job,), partial(_staged, job, peeked, losses))
+
+
+@dataclass
+class _Losses:
+    """The rows that a stage has kept in this epoch, and those that it has skipped for errors."""
+
+    kept: int = 0
+    skipped: int = 0
+    first_skip: str = ""
+
+    def add(self, summary: Summary) -> None:
+        self.kept, self.skipped = self.kept + summary.rows, self.skipped + summary.skipped
+        self.first_skip = self.first_skip or summary.first_skip
+
+    def checked(self, end: EpochEnd, is_whole: bool) -> EpochEnd:
+        if is_whole and self.skipped and not self.kept:
+            raise DataError.all_skipped(self.skipped, self.first_skip)
+        self.kept, self.skipped, self.first_skip = 0, 0, ""
+        return end
 
 
 def _rows_to_next_cut(cursor: Cursor, key: tuple[Any, ...], run: Run) -> int:
@@ -123,8 +148,9 @@ def _whole_spans(needed: Array, run: Run, span: int) -> Array:
     return np.isin(spans, spans[needed])
 
 
-def _staged(job: Job, peeked: Run | None) -> Run:
+def _staged(job: Job, peeked: Run | None, losses: _Losses) -> Run:
     task, summary = job.task, job.summary
+    losses.add(summary)
     if peeked is not None:
         return replace(peeked, sizes=summary.sizes)
     assert isinstance(task, Transform)

@@ -17,6 +17,7 @@ from raydata_feed.engine.flow import Cutter, Pending, wait_for
 from raydata_feed.engine.jobs import Job
 from raydata_feed.engine.shards import ChunkRule
 from raydata_feed.engine.tasks import LoadShard
+from raydata_feed.errors import StateError
 from raydata_feed.plan.permutation import Permutation, Reordering
 from raydata_feed.plan.position import Position
 from raydata_feed.plan.runs import Run, Window
@@ -36,9 +37,14 @@ def whole_window(
     order: Permutation | Reordering | None = None,
 ) -> Run:
     """The rows of these finished jobs, in the epoch's order."""
+    is_past_end = bool(jobs) and all(job.summary.is_past_end for job in jobs)
     jobs = tuple(job for job in jobs if job.summary.rows)
     offsets = offsets_of([job.summary.rows for job in jobs])
-    rows = range(offsets[-1])
+    rows, start = range(offsets[-1]), cursor.start
+    if (epoch, number) == (start.epoch, start.window) and (
+        is_past_end or start.place >= max(len(rows), 1)
+    ):
+        raise StateError.past_the_end(cursor.program.recipe.source)
     window = Window(epoch, number, len(rows), following)
     shuffled = order or cursor.row_order(epoch, number, len(rows))
     return Run(window, rows, rows, jobs, offsets, shuffled)

@@ -18,6 +18,7 @@ from raydata_feed.engine.probe import find_facts
 from raydata_feed.engine.shards import ChunkRule, chunk_block, read_chunk
 from raydata_feed.plan.batches import Layout, Share
 from raydata_feed.plan.permutation import Permutation
+from raydata_feed.plan.selection import INDEX_BITS
 from raydata_feed.sources.arrays import Arrays
 from raydata_feed.sources.protocol import Chunked, Indexed
 from raydata_feed.steps.scale import Scale
@@ -45,6 +46,8 @@ class Summary:
     stream_bytes: int = 0
     ended: bool = False
     """Whether the shard has no more chunks."""
+    is_past_end: bool = False
+    """Whether the shard had ended before this chunk."""
     found: Any = None
     """A small answer that a cutter waits for, such as the probe's facts."""
     skipped: int = 0
@@ -141,9 +144,13 @@ class Load:
         else:
             assert isinstance(source, Chunked)
             with meter().timed(source.label):
-                block = join(
-                    [_loaded(read, program, context) for read in source.read_each(self.chunks)]
-                )
+                blocks, bounds = [], source.chunks
+                for chunk, read in zip(self.chunks, source.read_each(self.chunks), strict=True):
+                    selection.require_among(
+                        read.ids, bounds.first_ids[chunk], bounds.stop_ids[chunk]
+                    )
+                    blocks.append(_loaded(read, program, context))
+                block = join(blocks)
         return block, _summary(block, context)
 
 
@@ -164,8 +171,13 @@ class LoadShard:
         with meter().timed(context.source.label):
             chunk = read_chunk(self.shard, self.chunk, self.rule, stop, context)
             block = chunk_block(chunk, program.loose_source, context)
+        if chunk.ended:
+            end = min((self.shard + 1) << INDEX_BITS, stop)
+            program.recipe.selection.require_none_between(chunk.first_id + len(block), end)
         block = _loaded(block, program, context)
-        return block, _summary(block, context, stream_bytes=chunk.nbytes, ended=chunk.ended)
+        summary = _summary(block, context, stream_bytes=chunk.nbytes, ended=chunk.ended)
+        summary.is_past_end = chunk.is_past_end
+        return block, summary
 
 
 def _loaded(block: Block, program: Program, context: Context) -> Block:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+from raydata_feed.engine.context import NOT_CACHEABLE
 from raydata_feed.engine.ledger import Report
 from raydata_feed.loading.tally import Tally
 from raydata_feed.loading.verdict import judge_loader, judge_pools
@@ -50,10 +51,10 @@ def loader_figures(
     """Rows that the readers have skipped in later epochs do not count yet."""
     now = Moment.of(tally, report)
     figures = _figures(tally, now, last_epoch)
-    stage, text = judge_loader(figures, report.active_seconds)
+    stage, text = judge_loader(figures | _for_advice(report), report.active_seconds)
     if first_epoch and any(figures["cache_hit_share"].values()):
         later = now.since(first_epoch)
-        judged = {**_figures(tally, later, last_epoch), "start_seconds": 0.0}
+        judged = {**_figures(tally, later, last_epoch), "start_seconds": 0.0, **_for_advice(report)}
         if (verdict := judge_loader(judged, later.report.active_seconds))[0]:
             stage, text = verdict[0], f"{verdict[1]} That is since the first epoch."
     return {**figures, "bottleneck": stage, "verdict": text}
@@ -83,8 +84,13 @@ def _figures(tally: Tally, span: Moment, last_epoch: int) -> dict[str, Any]:
 
 def service_figures(report: Report) -> dict[str, Any]:
     figures = {"loaders": report.loaders, **_pool_figures(report, math.inf)}
-    figures["bottleneck"], figures["verdict"] = judge_pools(figures)
+    figures["bottleneck"], figures["verdict"] = judge_pools(figures | _for_advice(report))
     return figures
+
+
+def _for_advice(report: Report) -> dict[str, Any]:
+    names = (name for name in report.counts if name.startswith(NOT_CACHEABLE))
+    return {"not_cacheable": {name.removeprefix(NOT_CACHEABLE) for name in names}}
 
 
 def _pool_figures(report: Report, last_epoch: float) -> dict[str, Any]:

@@ -13,7 +13,9 @@ from raydata_feed.errors import (
     PicklingError,
     ReaderError,
 )
+from raydata_feed.loading.lightning import LookAhead, begin_epoch_anew
 from raydata_feed.loading.options import Options
+from raydata_feed.loading.ranks import RankFinder
 from raydata_feed.loading.reading import Reading
 from raydata_feed.loading.state import load_state, save_state
 from raydata_feed.loading.steps import Step
@@ -33,19 +35,16 @@ class Loader:
     block or is no longer referenced.
     """
 
-    rank: int
-    world_size: int
     last: Any
     """The attributes (`row_ids`, `loss_scale`, ...) of the latest step's batch or batches."""
 
     batch_sampler = None
     """Lightning reads it from whatever has a `sampler`."""
 
-    def __init__(self, supply: Supply, rank: int, world_size: int, options: Options) -> None:
-        self.rank, self.world_size, self._to_device = rank, world_size, options.to_device
-        share = Share(
-            rank, world_size, options.devices or 1, options.micro_batch_size, options.most_ahead
-        )
+    def __init__(self, supply: Supply, ranks: Any, world_size: Any, options: Options) -> None:
+        self._ranks = ranks if world_size is None else RankFinder(ranks, world_size, None)
+        self._to_device = options.to_device
+        share = Share(0, 1, options.devices or 1, options.micro_batch_size, options.most_ahead)
         self._reading = Reading(
             supply.start,
             share,
@@ -58,15 +57,17 @@ class Loader:
         if supply.is_started:
             self._reading.host()
         self._steps_of, self._fingerprint = supply.steps, supply.fingerprint
+        self._is_at_step = supply.is_at_step
         self._position = Position()
         self._is_begun = False
         """Whether a `for` has started at, or come through, this position's epoch."""
         self._is_restored = self._is_cycling = False
         self._iterator = 0
         """The number of the only iterator that may still yield."""
+        self._look_ahead: LookAhead | None = None
         self._has_run = False
         self._runs_on = supply.runs_on and not options.collation
-        self._tags = {"feed": supply.name, "rank": str(rank), "loader": str(next(_numbers))}
+        self._tags = {"feed": supply.name, "loader": str(next(_numbers))}
         self.last = None
 
     def __enter__(self) -> Self:
@@ -78,6 +79,16 @@ class Loader:
     def close(self) -> None:
         """Stop the readers. The position can still be read and saved."""
         self._close()
+
+    @property
+    def rank(self) -> int:
+        """The rank that was given, or else that of `torch.distributed`."""
+        return self._ranks.find()[0]
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks that share each global batch."""
+        return self._ranks.find()[1]
 
     @property
     def epoch(self) -> int:
@@ -114,7 +125,8 @@ class Loader:
         epoch = whole_number("epoch", epoch)
         if not (self._is_restored and epoch == self.epoch):
             self._iterator += self._is_begun and not self._is_cycling
-            self._position, self._is_begun, self._is_restored = Position(epoch), False, False
+            self._position = self._position.start_of(epoch)
+            self._is_begun, self._is_restored, self._look_ahead = False, False, None
 
     @property
     def sampler(self) -> "_Sampler":
@@ -123,12 +135,19 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the latest step, as plain JSON data that is equal on all ranks."""
-        return save_state(self._position, self._fingerprint, self._reading.stop)
+        position = self._look_ahead.trained if self._look_ahead else self._position
+        return save_state(position, self._fingerprint, self._reading.stop)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from there, with any number of readers and ranks. A loop under way jumps there."""
-        self._position, stop = load_state(state, self._fingerprint)
-        self._is_begun, self._is_restored = False, True
+    def load_state_dict(self, state: dict[str, Any], *, same_feed: bool = False) -> None:
+        """Go on from there, with any number of readers and ranks. A loop under way jumps there.
+
+        Args:
+            state: What `state_dict` returned. State of another feed is a `StateError`.
+            same_feed: Says that this feed has the same rows as the state's, although the sample of
+                its data or its functions' bound values differ. All else is still checked.
+        """
+        self._position, stop = load_state(state, self._fingerprint, same_feed, self._is_at_step)
+        self._is_begun, self._is_restored, self._look_ahead = False, True, None
         if self._reading.stop is None:
             self._reading.stop = stop
 
@@ -145,8 +164,8 @@ class Loader:
         return figures
 
     def _iterate(self, iterator: int, endless: bool) -> Iterator[Any]:
-        if iterator == self._iterator and self._is_begun:
-            self._position = Position(self.epoch + 1)
+        if iterator == self._iterator:
+            self._start_loop()
         tally = self._reading.tally
         asked = tally.waiting_since = perf_counter()
         try:
@@ -160,6 +179,8 @@ class Loader:
                         tally.start_seconds = given - asked
                     tally.steps += 1
                     tally.rows += rows
+                    if self._look_ahead:
+                        self._look_ahead.advance(position)
                     # With no call between this and the yield, Ctrl-C cannot skip a batch.
                     self.last, self._position = last, position
                     yield value
@@ -176,10 +197,20 @@ class Loader:
                 tally.wait_seconds += (perf_counter() - asked) * bool(tally.steps)
                 tally.waiting_since = None
 
+    def _start_loop(self) -> None:
+        earlier = self._look_ahead
+        if earlier and earlier.is_unused:
+            self._position = earlier.start
+        elif self._is_begun:
+            self._position = self._position.start_of(self.epoch + 1)
+        self._look_ahead = LookAhead.of_caller(self._position)
+
     def _end_epoch(self, start: Position, endless: bool) -> None:
+        if self._look_ahead:
+            self._look_ahead.advance(self._position)
         if endless and not self.step:
             raise ArgumentError(f"cycle() cannot go on, since epoch {start.epoch} has no batch")
-        self._position, self._is_begun = Position(start.epoch + 1), False
+        self._position, self._is_begun = self._position.start_of(start.epoch + 1), False
 
     def _require_open(self) -> None:
         if not self._close.alive:
@@ -187,9 +218,10 @@ class Loader:
 
     def _begin(self, endless: bool) -> Iterator[Step]:
         self._require_open()
+        self._reading.set_rank(*self._ranks.find())
         self._is_begun, self._is_restored, self._is_cycling = True, False, endless
         if not self._has_run:
-            watch(self._reading, self._tags)
+            watch(self._reading, {**self._tags, "rank": str(self.rank)})
         # A loader that is read once, as for a test set, must not start on a second epoch.
         steps = self._reading.epoch(self._position, endless or self._has_run or self._runs_on)
         self._has_run = True
@@ -202,7 +234,15 @@ class _Sampler:
 
     def set_epoch(self, epoch: int) -> None:
         """A loop under way goes on, or jumps there: Lightning may have begun it by now."""
-        if epoch != (loader := self.loader).epoch:
+        loader, ahead = self.loader, self.loader._look_ahead
+        if ahead and ahead.is_unused:
+            # On a resume it has taken a batch before it says which epoch it wants.
+            if epoch != ahead.start.epoch:
+                begin_epoch_anew()
+                loader.set_epoch(epoch)
+                ahead.fetch_again()
+        elif epoch != loader.epoch:
+            begin_epoch_anew()
             iterator = loader._iterator
             loader.set_epoch(epoch)
             loader._iterator = iterator

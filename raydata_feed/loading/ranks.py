@@ -11,6 +11,40 @@ from raydata_feed.arguments import whole_number
 from raydata_feed.errors import ArgumentError
 
 _log = logging.getLogger("raydata_feed")
+_PROCESS_COUNTS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+"""These are set by torchrun, Accelerate and DeepSpeed; by srun; and by two kinds of mpirun."""
+
+
+class RankFinder:
+    """A loader's rank and world size. It may be made before the process group is."""
+
+    def __init__(self, rank: int | None, world_size: int | None, group: Any) -> None:
+        self._given = rank, world_size, group
+        self.known: tuple[int, int] | None = None
+        """They are set once nothing can change them."""
+        if self._is_settled() or group is not None or not _launcher():
+            self.find()
+        else:
+            whole_number("rank", rank or 0)
+            whole_number("world_size", 1 if world_size is None else world_size, 1)
+
+    def find(self) -> tuple[int, int]:
+        if self.known:
+            return self.known
+        if self._is_settled():
+            self.known = find_rank(*self._given)
+            return self.known
+        if launcher := _launcher():
+            raise ArgumentError(
+                f"{launcher} is {os.environ[launcher]}, but torch.distributed is not initialised, "
+                "so each process would get the same rows. Call init_process_group or Accelerator() "
+                "before the loop, or pass rank= and world_size=; world_size=1 gives all rows"
+            )
+        return find_rank(*self._given)
+
+    def _is_settled(self) -> bool:
+        rank, world_size, _ = self._given
+        return world_size == 1 or None not in (rank, world_size) or _distributed() is not None
 
 
 def find_rank(
@@ -47,13 +81,12 @@ def find_rank(
     return rank, world_size
 
 
-def require_group_of_launcher() -> None:
-    """Or each of a launcher's ranks would take itself for the only one, and get all rows."""
-    if not _distributed() and (ranks := os.environ.get("WORLD_SIZE", "1")) != "1":
-        raise ArgumentError(
-            f"WORLD_SIZE is {ranks}, but torch.distributed is not initialised; make a shared "
-            "loader after init_process_group, or pass rank= and world_size="
-        )
+def _launcher() -> str | None:
+    """Return the variable by which a launcher says that it has started several processes."""
+    if os.environ.get("WORLD_SIZE") == "1":  # It overrides the launchers around it.
+        return None
+    counts = ((name, os.environ.get(name, "")) for name in _PROCESS_COUNTS)
+    return next((name for name, count in counts if count.isdecimal() and int(count) > 1), None)
 
 
 def job_name() -> str:

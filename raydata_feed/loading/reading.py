@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -65,6 +66,11 @@ class Reading:
             )
         return self._host
 
+    def set_rank(self, rank: int, world_size: int) -> None:
+        """Make the next call of `epoch` give that rank's rows."""
+        if (share := replace(self._share, rank=rank, world_size=world_size)) != self._share:
+            self._share, self._resting_at = share, None
+
     def epoch(self, start: Position, repeats: bool, first_step: int = 0) -> Iterator[Step]:
         """The rest of an epoch. With `repeats`, the readers go on into the next one meanwhile."""
         host, position, losses, self._epoch = self.host(), start, 0, start.epoch
@@ -89,7 +95,7 @@ class Reading:
         except BaseException:  # An error, or a loop that was left early.
             host.leave(consumer)
             raise
-        self._resting_at = Position(start.epoch + 1)
+        self._resting_at = position.start_of(start.epoch + 1)
         if self._first_epoch is None and not start.step:
             self._first_epoch = Moment.of(self.tally, self.report)
 

@@ -1,49 +1,107 @@
 """Saved loader state: a position, and a fingerprint of the feed that it is a position in."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from raydata_feed.engine.fingerprint import BOUND_VALUES, CONTENT, Fingerprint, Nesting
+from raydata_feed.engine.recipe import digest
 from raydata_feed.errors import StateError
-from raydata_feed.plan.position import PLAN_VERSION, Position
+from raydata_feed.loading.migration import from_version_1
+from raydata_feed.plan.position import PLAN_VERSION, Bookmark, MixBookmark, PackBookmark, Position
 
 _HINTS = {
-    "data": " (a digest of the files' names and sizes, or of the rows' count and types)",
-    "feed ": " (digests of its data, its set of rows, its steps, its shuffle and its packing)",
+    "data": "a digest of the files' names and sizes, or of the rows' count and types",
+    CONTENT: "a digest of a sample of the data",
+    BOUND_VALUES: "a digest of the functions' bound arguments, defaults and closures",
 }
 
 
-def save_state(position: Position, fingerprint: dict[str, str], stop: int | None) -> dict[str, Any]:
+def save_state(position: Position, fingerprint: Fingerprint, stop: int | None) -> dict[str, Any]:
     """`stop` is where the feed's `take` ends, which spares a resumed run the search for it."""
     state = {"version": PLAN_VERSION, **position.to_json(), "feed": dict(fingerprint)}
-    # As text, since it may be too large for readers of JSON that keep numbers as doubles.
-    return state if stop is None else {**state, "take": str(stop)}
+    if stop is not None:
+        state["take"] = str(stop)  # Some readers of JSON keep numbers as doubles.
+    return {**state, "check": _check_of(position, stop)}
 
 
-def load_state(state: Any, fingerprint: dict[str, str]) -> tuple[Position, int | None]:
+def load_state(
+    state: Any, fingerprint: Fingerprint, same_feed: bool, is_at_step: Callable[[Position], Any]
+) -> tuple[Position, int | None]:
+    """Return the state's position and the end of the feed's `take`, or raise `StateError`.
+
+    `is_at_step` tells whether a position's place is that of its step, or None if it cannot.
+    """
     if not isinstance(state, Mapping) or not isinstance(state.get("feed"), Mapping):
         raise StateError(f"this is not what a loader's state_dict() returns: {repr(state)[:200]}")
-    if state.get("version") != PLAN_VERSION:
+    if (version := state.get("version")) not in (1, PLAN_VERSION):
         raise StateError(
-            f"the state has version {state.get('version')!r}, but this release reads version "
+            f"the state has version {version!r}, but this release reads versions up to "
             f"{PLAN_VERSION}; upgrade raydata_feed"
         )
-    theirs = state["feed"]
-    differences = [
-        f"{name}{_HINTS.get(str(name).rstrip('0123456789'), '')} is "
-        f"{fingerprint.get(name, 'absent')} here but was {theirs.get(name, 'absent')}"
-        for name in {**fingerprint, **theirs}
-        if theirs.get(name) != fingerprint.get(name)
-    ]
-    if differences:
-        raise StateError(
-            f"the state is of another feed: {'; '.join(differences)}. To go on with this feed from "
-            "the start of an epoch, call set_epoch instead"
-        )
+    if version == 1:
+        state = from_version_1(state, fingerprint)
+    _require_same_feed(fingerprint, state["feed"], same_feed)
     try:
         position = Position.from_json(state)
     except (ValueError, RecursionError) as error:
         raise StateError(f"the state's {error}") from None
+    if not _fits(position.bookmark, fingerprint.nesting, position):
+        raise StateError("the state's bookmark does not fit its place, or the feeds that need one")
     stop = state.get("take")
     if stop is not None and not (isinstance(stop, str) and stop.isdecimal() and int(stop) < 2**63):
         raise StateError(f"the state's take must be a row id, not {stop!r}")
-    return position, None if stop is None else int(stop)
+    stop = None if stop is None else int(stop)
+    if state.get("check") != _check_of(position, stop):
+        is_right = is_at_step(position)
+        if is_right is False or (version != 1 and (not is_right or position.bookmark)):
+            raise StateError(
+                f"the state was changed after it was saved, so step {position.step} of epoch "
+                f"{position.epoch} may not be the batch that it leads to. Load it as state_dict() "
+                "returned it, and call set_epoch to choose another epoch"
+            )
+    return position, stop
+
+
+def _check_of(position: Position, stop: int | None) -> str:
+    return digest(json.dumps([position.to_json(), stop], sort_keys=True))[:8]
+
+
+def _require_same_feed(ours: Mapping[str, str], theirs: Mapping[str, Any], same_feed: bool) -> None:
+    settings: list[str] = []
+    samples: list[str] = []
+    for name in {**ours, **theirs}:
+        here, there = ours.get(name, "absent"), str(theirs.get(name, "absent"))
+        if here == there:
+            continue
+        hint, is_sample = _HINTS.get(name), name in (CONTENT, BOUND_VALUES)
+        if str(name).startswith("feed ") and "absent" not in (here, there):
+            is_sample = here.split()[:1] == there.split()[:1]
+            hint = "digests of its data, set of rows, steps, shuffle and packing; then of a sample "
+            hint += "of its content, and of its functions' bound values"
+        text = f"{name}{f' ({hint})' if hint else ''} is {here} here but was {there}"
+        (samples if is_sample else settings).append(text)
+    if settings:
+        raise StateError(
+            f"the state is of another feed: {'; '.join(settings)}. To go on with this feed from "
+            "the start of an epoch, call set_epoch instead"
+        )
+    if samples and not same_feed:
+        raise StateError(
+            f"the state is of another feed: {'; '.join(samples)}. If this feed has the same rows "
+            "after all, call load_state_dict(state, same_feed=True). To go on with it from the "
+            "start of an epoch, call set_epoch instead"
+        )
+
+
+def _fits(bookmark: Bookmark | None, nesting: Nesting, at: Position) -> bool:
+    match bookmark, nesting:
+        case None, _:
+            return True
+        case PackBookmark(place, source), [inner]:
+            return place <= at.place and _fits(source.bookmark, inner, source)
+        case MixBookmark(place, feeds, epochs_ago), dict() as named:
+            is_earlier = bool(epochs_ago or at.window) or place <= at.place
+            is_whole = dict(feeds).keys() == named.keys() or not (feeds or place)
+            return is_earlier and is_whole and all(_fits(p.bookmark, named[n], p) for n, p in feeds)
+    return False

@@ -5,16 +5,20 @@ import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from raydata_feed.arguments import whole_number
-from raydata_feed.engine.chunks import check_shuffle
+from raydata_feed.engine.chunks import check_shuffle, is_at_step
 from raydata_feed.engine.compiler import compile_recipe
 from raydata_feed.engine.counting import StepCounter
+from raydata_feed.engine.fingerprint import Fingerprint, bound_values_of
 from raydata_feed.engine.hosts import Supplier
 from raydata_feed.engine.recipe import Recipe, digest, shortened
 from raydata_feed.engine.scheduler import DEFAULT_BUDGET
 from raydata_feed.errors import ArgumentError, FeedWarning
-from raydata_feed.loading.ranks import job_name
+from raydata_feed.loading.ranks import RankFinder, job_name
+from raydata_feed.plan.position import Position
 from raydata_feed.runtime.offer import Offer
 from raydata_feed.runtime.staffing import Crew
 from raydata_feed.runtime.starting import host_starter, shipped
@@ -31,41 +35,51 @@ _shared_teachers: dict[str, int] = {}
 class Supply:
     name: str
     start: Callable[[], Supplier]
-    fingerprint: dict[str, str]
+    fingerprint: Any
     steps: Callable[[int], int]
     """Of an epoch."""
     is_started: bool = False
     runs_on: bool = False
     """Whether readers may start on the second epoch before the loop asks for it."""
+    is_at_step: Callable[[Position], bool | None] = lambda position: None
+    """Whether a position's place is that of its step, where that can be computed."""
 
 
 def private_supply(recipe: Recipe, crew: Crew, prefetch_bytes: int | None) -> Supply:
     warn_of_shuffle(recipe)
     start = host_starter(compile_recipe(recipe), crew, budget_for(prefetch_bytes, 1))
-    return _supply(recipe, start)
+    return _supply(recipe, start, recipe.fingerprint())
 
 
 def shared_supply(
-    recipe: Recipe, crew: Crew, prefetch_bytes: int | None, world_size: int
+    recipe: Recipe, crew: Crew, prefetch_bytes: int | None, ranks: RankFinder
 ) -> Supply:
-    require_readers(crew, "shared=True")
+    """If the process turns out to be the only rank, it gets readers of its own."""
+    if ranks.known:
+        require_readers(crew, "shared=True")
     warn_of_shuffle(recipe)
-    job, program, fingerprint = job_name(), compile_recipe(recipe), recipe.fingerprint()
+    program, fingerprint = compile_recipe(recipe), recipe.fingerprint()
+    early_job, own_budget = ranks.known and job_name(), budget_for(prefetch_bytes, 1)
+    start_alone = None if ranks.known else host_starter(program, crew, own_budget)
+    shipment = shipped(program) if crew.size != 0 else None
     teachers = {
         service.key: f"{step} {_shared_teachers.setdefault(service.key, len(_shared_teachers))}"
         for step in program.consult_steps
         for service in step.services
     }
-    offer = Offer(
-        shipped(program), crew, budget_for(prefetch_bytes, world_size), world_size, teachers
-    )
-    kind = digest((_likeness(recipe), world_size))
+    kind = digest(_likeness(recipe))
     _shared_feeds[kind] += 1
-    key = f"{kind} {_shared_feeds[kind]}"
+    number = _shared_feeds[kind]
 
     def start() -> Supplier:
+        _, world_size = ranks.find()
+        if start_alone and world_size == 1:
+            return start_alone()
+        require_readers(crew, "shared=True")
         from raydata_feed.runtime.connection import Connection
 
+        offer = Offer(shipment, crew, budget_for(prefetch_bytes, world_size), world_size, teachers)
+        job, key = early_job or job_name(), f"{kind} {world_size} {number}"
         connection, card = Connection.share(job, key, offer)
         if unlike := [p for p, own in fingerprint.items() if card.fingerprint.get(p) != own]:
             connection.close()
@@ -76,12 +90,13 @@ def shared_supply(
             )
         return connection
 
-    return _supply(recipe, start)
+    return _supply(recipe, start, fingerprint)
 
 
-def _supply(recipe: Recipe, start: Callable[[], Supplier]) -> Supply:
+def _supply(recipe: Recipe, start: Callable[[], Supplier], fingerprint: Fingerprint) -> Supply:
     name, steps = shortened(str(recipe.source), 120), StepCounter(recipe).steps
-    return Supply(name, start, recipe.fingerprint(), steps, runs_on=_runs_on(recipe))
+    at_step = partial(is_at_step, recipe)
+    return Supply(name, start, fingerprint, steps, runs_on=_runs_on(recipe), is_at_step=at_step)
 
 
 def _runs_on(recipe: Recipe) -> bool:
@@ -103,7 +118,8 @@ def _likeness(recipe: Recipe) -> object:
     steps = [step for part in recipe.family() for step in part.steps]
     caller = sys._getframe(3)  # That of `Feed.loader`.
     functions = [(str(step), step.code and step.code.captured()) for step in steps]
-    return caller.f_code.co_name, caller.f_lineno, functions
+    bound = [own for part in recipe.family() for own in bound_values_of(part)]
+    return caller.f_code.co_name, caller.f_lineno, functions, bound
 
 
 def budget_for(prefetch_bytes: int | None, ranks: int) -> int:

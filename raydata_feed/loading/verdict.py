@@ -16,7 +16,7 @@ _KEEPS_UP = 0.05
 _IDLE = 0.6
 """Readers that are busy for less of the time would not be helped by more."""
 _MUCH_PADDING = 0.5
-_PER_ROW = "make it cheaper, work on columns with map_batches, or run it once with cache() after it"
+_PER_ROW = "make it cheaper, or work on columns with map_batches"
 _ADVICE = {
     STORAGE: "read fewer fields with columns=, or keep the data on a local disk or in cache()",
     DECODING: "read fewer fields with columns=, or decode the data once with cache()",
@@ -27,15 +27,16 @@ _ADVICE = {
     CUTTING: "raise the batch size, or drop unused fields with select; text and bytes cost most",
     DEVICE: "drop the fields that the model does not use with select, or send narrower types",
     "map": _PER_ROW,
-    "filter": "make it cheaper, put it before slower steps, or run it once with cache() after it",
+    "filter": "make it cheaper, or put it before slower steps",
     "random_map": "make it cheaper, or move what does not draw into a map with cache() after it",
-    "map_batches": "make it cheaper, raise its rows=, or run it once with cache() after it",
-    "from_items": "pass arrays to from_arrays, or look the items up once with cache() after it",
-    "from_generator": "yield batches with batched=True, or run it once with cache() after it",
+    "map_batches": "make it cheaper, or raise its rows=",
+    "from_items": "pass arrays to from_arrays",
+    "from_generator": "yield batches with batched=True",
     "weight": "name a field as the weight",
-    "collate": "make it cheaper, or move its work on rows into a map with cache() after it",
+    "collate": "make it cheaper, or move its work on rows into a map",
     "distill": "keep the knowledge cache on a fast disk, or store less with outputs=",
 }
+_CACHEABLE = ("map", "filter", "map_batches", "from_items", "from_generator")
 
 
 def judge_loader(figures: Figures, active_seconds: float) -> Verdict:
@@ -88,7 +89,9 @@ def judge_pools(figures: Figures) -> Verdict:
     if stage.startswith("teacher "):
         first = "raise its replicas" if readers else "set num_workers, so that it runs on replicas"
         return stage, _of_teacher(stage, first, figures)
-    advice = _ADVICE.get(stage.partition("(")[0], _PER_ROW)
+    advice = _ADVICE.get(kind := stage.partition("(")[0], _PER_ROW)
+    if kind in _CACHEABLE and stage not in figures.get("not_cacheable", ()):
+        advice += ", or run it once with cache() after it"
     if stage == TRANSFER:
         return stage, f"The limit is {stage}, of blocks between processes: {advice}."
     return stage, f"The limit is {stage}: {_more_hands(stage, figures)}. Or {advice}."

@@ -5,6 +5,7 @@ generators, whose streams may change between releases.
 """
 
 import enum
+import hashlib
 
 import numpy as np
 import numpy.typing as npt
@@ -23,6 +24,8 @@ class Use(enum.IntEnum):
     BUILD = 5
     BUCKETS = 6
     BATCHES = 7
+    TURNS = 8
+    SAMPLE = 9
 
 
 def key_of(*parts: int) -> int:
@@ -38,8 +41,18 @@ def key_of(*parts: int) -> int:
     return key
 
 
-def keys_of(key: int, numbers: npt.NDArray[np.int64]) -> npt.NDArray[np.uint64]:
-    """A key for each number. Distinct numbers get distinct keys."""
+def key_of_name(name: str) -> int:
+    """Return a key of 63 bits that depends on the name alone."""
+    return (
+        int.from_bytes(hashlib.sha256(name.encode("utf-8", "surrogatepass")).digest()[:8], "little")
+        >> 1
+    )
+
+
+def keys_of(
+    key: int | npt.NDArray[np.uint64], numbers: npt.NDArray[np.int64]
+) -> npt.NDArray[np.uint64]:
+    """A key for each number. Under one key, distinct numbers get distinct keys."""
     keys = (numbers.astype(np.uint64) + np.uint64(1)) * np.uint64(_GAMMA) + np.uint64(key)
     keys = (keys ^ keys >> np.uint64(30)) * np.uint64(_FIRST)
     keys = (keys ^ keys >> np.uint64(27)) * np.uint64(_SECOND)

@@ -1,13 +1,14 @@
-"""The mix cutter: whose turn each place is, and which passes over a feed an epoch reads."""
+"""The arithmetic of a mix: each feed's share of an epoch, and whose turn each place is."""
 
 from collections.abc import Sequence
 from fractions import Fraction
 
 import numpy as np
+import numpy.typing as npt
 
+from raydata_feed.plan.keys import keys_of
 from raydata_feed.plan.permutation import Ints
-
-_MOST_PASSES = 2**40
+from raydata_feed.plan.weights import stretches
 
 
 def shares_of(weights: Sequence[float], rows: int) -> tuple[int, ...]:
@@ -19,33 +20,35 @@ def shares_of(weights: Sequence[float], rows: int) -> tuple[int, ...]:
     return tuple(int(share) + (part in rounded_up) for part, share in enumerate(exact))
 
 
-def turns_between(shares: Sequence[int], start: int, stop: int) -> tuple[Ints, Ints]:
-    """How many rows each feed has given before place `start`, and the feed at each place from it.
+def turns_between(
+    shares: Sequence[int], start: int, stop: int, keys: npt.NDArray[np.uint64] | None = None
+) -> tuple[Ints, Ints]:
+    """Return how many rows each feed has given before place `start`, and the feed at each place.
 
-    A feed's rows lie evenly over the epoch: its row k is due at the time (k + 1/2) / share.
+    A feed's row k is due between the times k / share and (k + 1) / share of the epoch, so its count
+    keeps close to its share in every stretch. With a key for each feed that time is drawn at
+    random, and with none it is the middle.
     """
     counts, margin = np.array(shares, np.int64), len(shares) + 1
     early, late = (start - margin) / counts.sum(), (stop + margin) / counts.sum()
-    firsts, lasts = (
-        np.clip(np.ceil(time * counts - 0.5), 0, counts).astype(np.int64) for time in (early, late)
-    )
-    times = [(np.arange(a, b) + 0.5) / n for a, b, n in zip(firsts, lasts, counts, strict=True)]
-    turns = np.arange(len(counts)).repeat(lasts - firsts)[
-        np.concatenate(times).argsort(kind="stable")
-    ]
+    firsts = np.clip(np.floor(early * counts), 0, counts).astype(np.int64)
+    sizes = np.clip(np.ceil(late * counts), 0, counts).astype(np.int64) - firsts
+    feeds, rows = np.arange(len(counts)).repeat(sizes), stretches(firsts, sizes)
+    phases = 0.5 if keys is None else (keys_of(keys[feeds], rows) >> np.uint64(32)) / 2.0**32
+    turns = feeds[((rows + phases) / counts[feeds]).argsort(kind="stable")]
     skipped = start - int(firsts.sum())
     before = firsts + np.bincount(turns[:skipped], minlength=len(counts))
     return before, turns[skipped : skipped + stop - start]
 
 
-def first_row(share: int, rows: int | None, epoch: int) -> tuple[int, int]:
-    """The pass over a feed with which an epoch begins, and the row of it.
+def start_in_version_1(share: int, rows: int | None, epoch: int) -> tuple[int, int]:
+    """Return the pass over a feed, and the row of it, with which state version 1 began an epoch.
 
-    Epochs that need only part of a feed divide a pass among them. The last of them starts early
-    enough to end with the pass, so that it repeats no row of its own.
+    Only the epoch that such a state was saved in starts there. `rows` is None for a feed whose
+    positions cannot be computed.
     """
     if rows is None:
-        return epoch * _MOST_PASSES, 0
+        return epoch * 2**40, 0
     if share >= rows:
         return epoch * -(-share // rows), 0
     number, turn = divmod(epoch, -(-rows // share))

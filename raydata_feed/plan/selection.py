@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from raydata_feed.errors import OutOfRangeError
 from raydata_feed.plan.keys import Use, key_of, keys_of
 from raydata_feed.plan.permutation import Ints, Permutation
 
@@ -26,6 +27,8 @@ class Selection:
     stop: int = NO_STOP
     bands: tuple[tuple[int, float, float], ...] = ()
     """A key and a part of [0, 1) that a row's hash must fall in: a split of unknown rows."""
+    is_named: bool = False
+    """Whether `subset` named the ids, so that each must exist."""
 
     def before(self, stop: int) -> "Selection":
         return replace(self, stop=min(stop, self.stop))
@@ -43,6 +46,22 @@ class Selection:
         """How many selected ids are below `bound`: at most that many, if ids may not exist."""
         bound = np.minimum(bound, self.stop)
         return bound if self.ids is None else np.searchsorted(self.ids, bound)
+
+    def require_none_between(self, start: int, stop: int) -> None:
+        """Raise if `subset` named an id in this range, in which the feed has no row."""
+        if self.is_named and self.ids is not None:
+            self.require_among(self.ids[:0], start, stop)
+
+    def require_among(self, found: Ints, start: int, stop: int) -> None:
+        """Raise if `subset` named an id in this range that is not one of those `found` there."""
+        if self.is_named and self.ids is not None:
+            named = self.ids[slice(*self.ids.searchsorted([start, stop]))]
+            if (missing := named[self.mask(named) & ~np.isin(named, found)]).size:
+                raise OutOfRangeError(
+                    f"subset names row {missing[0]}, which is not in the feed. Take the ids from "
+                    "batch.row_ids: where a source does not know its number of rows, they do not "
+                    "count from 0 up. For the first n rows, use take(n)"
+                )
 
     def at(self, index: Ints) -> Ints:
         """The ids of the selected rows with these numbers, where rows are numbered from 0."""

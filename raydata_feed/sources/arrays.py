@@ -9,7 +9,10 @@ from raydata_feed.columns.block import Block
 from raydata_feed.columns.column import Compound, Nested, checksums, cut, is_stretch, take
 from raydata_feed.columns.fit import Declared, as_columns, fit_columns, schema_of_columns
 from raydata_feed.columns.types import Array, Schema
+from raydata_feed.sampling import sampled_places
 from raydata_feed.sources.protocol import Indexed
+
+_SAMPLED_BYTES, _SAMPLED_ROWS = 4 * 2**20, 1024
 
 
 class Arrays(Indexed):
@@ -40,6 +43,14 @@ class Arrays(Indexed):
 
     def content(self) -> object:
         return self._identity, list(map(checksums, self.columns.values()))
+
+    def sample(self) -> object:
+        """Small data counts whole. Saved state holds a digest of this, so it must not change."""
+        most = self.num_rows
+        if (nbytes := self.nbytes) > _SAMPLED_BYTES:
+            most = max(min(most * _SAMPLED_BYTES // nbytes, _SAMPLED_ROWS), 3)
+        rows = sampled_places(self.num_rows, most)
+        return [checksums(take(column, rows)) for column in self.columns.values()]
 
     def project(self, names: tuple[str, ...]) -> Self:
         narrow = super().project(names)

@@ -65,6 +65,9 @@ class WholeFiles(Indexed):
     def identity(self) -> object:
         return self._identity
 
+    def sample(self) -> object:
+        return super().sample() if "data" in self.schema else None
+
     def stored_files(self) -> Sequence[File]:
         return _Listing(self)
 

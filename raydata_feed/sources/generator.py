@@ -9,12 +9,18 @@ from raydata_feed.columns.fit import Declared, as_columns
 from raydata_feed.columns.samples import as_sample, detached
 from raydata_feed.errors import ArgumentError, ArgumentTypeError
 from raydata_feed.plan.selection import INDEX_BITS
+from raydata_feed.sampling import sample_of_value
 from raydata_feed.sources.protocol import Streamed
-from raydata_feed.storage.listing import below_common_folder
+from raydata_feed.storage.listing import below_common_folder, one_file
+from raydata_feed.storage.sampling import content_sample, spread
 from raydata_feed.usercode import UserCode
+
+_SAMPLED_FILES = 16
 
 
 class Generated(Streamed):
+    code: UserCode
+
     def __init__(
         self,
         fn: Any,
@@ -30,7 +36,7 @@ class Generated(Streamed):
             )
         if isinstance(shards, str | bytes | Set) or not isinstance(shards, Iterable | None):
             raise ArgumentTypeError(f"shards must be a list, in a fixed order, not {shards!r}")
-        self._code = UserCode(fn, "from_generator")
+        self.code = UserCode(fn, "from_generator")
         self.shards = None if shards is None else list(shards)
         self._names, self.batched, self.declared = names, batched, declared
         self.num_shards = 1 if self.shards is None else len(self.shards)
@@ -39,11 +45,11 @@ class Generated(Streamed):
         self._opened: Iterator[Any] | None = None
 
     def __str__(self) -> str:
-        return str(self._code)
+        return str(self.code)
 
     @property
     def label(self) -> str:
-        return self._code.label
+        return self.code.label
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_opened": None}
@@ -52,6 +58,15 @@ class Generated(Streamed):
         shards = self.shards and _identities(self.shards)
         return str(self), shards, self._names, self.batched, repr(self.declared)
 
+    def sample(self) -> object:
+        """Return a sample of the shards, and of the local files that they name. `fn` is not run."""
+        shards = self.shards or []
+        chosen = [shards[number] for number in spread(len(shards), _SAMPLED_FILES)]
+        paths = [s for s in chosen if isinstance(s, str | os.PathLike) and os.path.isfile(s)]
+        if all(isinstance(shard, str | os.PathLike) for shard in chosen):
+            return content_sample([one_file(path, None) for path in paths])
+        return sample_of_value(shards)
+
     def name_row(self, row_id: int) -> str:
         shard, row = divmod(row_id, 2**INDEX_BITS)
         if self.shards is None:
@@ -59,7 +74,7 @@ class Generated(Streamed):
         return f"row {row} of shard {repr(self.shards[shard])[:200]}"
 
     def open(self, shard: int) -> Iterator[dict[str, Any]]:
-        made = self._code.fn(*([] if self.shards is None else [self.shards[shard]]))
+        made = self.code.fn(*([] if self.shards is None else [self.shards[shard]]))
         try:
             items = iter(made)
         except TypeError:

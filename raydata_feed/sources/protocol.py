@@ -9,7 +9,9 @@ from raydata_feed.columns.block import Block
 from raydata_feed.columns.fit import Declared
 from raydata_feed.columns.types import Array, Schema
 from raydata_feed.storage.file import File, each_of
+from raydata_feed.storage.sampling import content_sample
 from raydata_feed.timing import DECODING
+from raydata_feed.usercode import UserCode
 
 
 class Source:
@@ -21,6 +23,8 @@ class Source:
     id_range: int | None = None
     """Row ids run from 0 to this. None where an id encodes a chunk or shard and an index."""
     files: Sequence[File] = ()
+    code: UserCode | None = None
+    label_names: list[str] | None = None
     is_packed = False
     repeats_rows = False
     """Whether an epoch may hold a row twice. Draws are then keyed by places, not by ids."""
@@ -37,6 +41,11 @@ class Source:
     def content(self) -> object:
         """`identity`, with checksums of the values that it holds in memory. It may take time."""
         return self.identity()
+
+    def sample(self) -> object:
+        """Return plain data from a cheap sample of its values, wherever they are stored."""
+        files = self.stored_files()
+        return content_sample(files) if files else None
 
     def stored_files(self) -> Sequence[File]:
         return self.files

@@ -135,6 +135,10 @@ class RecordIO(Chunked):
     def identity(self) -> object:
         return self._identity
 
+    def sample(self) -> object:
+        """The identity has each chunk's checksum already, but for MXNet's, which store none."""
+        return super().sample() if any(part.dialect == MXNET for part in self._parts) else None
+
     def name_row(self, row_id: int) -> str:
         chunk = int(np.searchsorted(self.chunks.stop_ids, row_id, "right"))
         return f"row {row_id} (in {self._locate(chunk)[0].file.path})"

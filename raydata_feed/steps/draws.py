@@ -85,6 +85,11 @@ class Draws:
         """If not, the work may leave out its calls of `seed`."""
         return bool(self._seeds)
 
+    @property
+    def has_learned(self) -> bool:
+        """Whether it seeds a generator because that was used."""
+        return self.is_seeding and not self._eager
+
     def run(self, work: Callable[[Seed], T]) -> T:
         before = get_states()
         if self._eager:

@@ -1,5 +1,6 @@
 """The step behind `from_items`: looking an item up is user code, run on each row."""
 
+import hashlib
 import pickle
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +11,7 @@ from raydata_feed.columns.column import Columns
 from raydata_feed.columns.pyg import names_of_nodes, sample_of
 from raydata_feed.columns.samples import as_sample
 from raydata_feed.pickling import dumps_apart
+from raydata_feed.sampling import sample_of_data_set
 from raydata_feed.steps.draws import states_kept
 from raydata_feed.steps.lists import PlainList, stored_list
 from raydata_feed.steps.protocol import RowCall, RowStep
@@ -52,11 +54,21 @@ def _load(data: bytes, buffers: list[Any]) -> Items:
 class Fetch(RowStep):
     data: Items
     names: tuple[str, ...] | None
+    content: str = ""
+    """A digest of a sample of the items, as they were before any was looked up."""
 
     rewrites = True
 
+    def __post_init__(self) -> None:
+        if not self.content:
+            sample = ascii(sample_of_data_set(self.data.items)).encode()
+            object.__setattr__(self, "content", hashlib.sha256(sample).hexdigest())
+
     def __str__(self) -> str:
         return "from_items"
+
+    def sample(self) -> str:
+        return self.content
 
     def settings(self) -> str:
         return super().settings() + (f" names={self.names}" if self.names else "")

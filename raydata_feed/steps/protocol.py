@@ -45,6 +45,10 @@ class Step:
         )
         return f"{self}{extras}"
 
+    def sample(self) -> str | None:
+        """Return a digest of a sample of the data that the step holds, if it holds any."""
+        return None
+
 
 class RowStep(Step):
     """Sees one sample at a time. Neighbours run fused, passing samples on as they are."""

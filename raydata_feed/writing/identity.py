@@ -1,8 +1,11 @@
 """Whether two jobs write the same rows, so that one may keep what the other has finished."""
 
+from dataclasses import astuple
+
 from raydata_feed.columns.block import pickled
 from raydata_feed.columns.column import checksums
 from raydata_feed.engine.composed import Composed
+from raydata_feed.engine.fingerprint import bound_values_of
 from raydata_feed.engine.recipe import Recipe, digest
 from raydata_feed.errors import PicklingError
 from raydata_feed.plan.position import PLAN_VERSION
@@ -14,12 +17,13 @@ from raydata_feed.version import __version__
 
 def identity_of(recipe: Recipe, version: str | int | None, settings: object) -> str | None:
     """None where it cannot be told. Nothing here can see into a function, so `version` must."""
-    source = recipe.source
+    source, shuffle = recipe.source, recipe.shuffle and astuple(recipe.shuffle)
+    steps = [step.settings() for step in recipe.steps], list(bound_values_of(recipe))
     if isinstance(source, Composed):
         parts = [identity_of(part, version, settings) for part in source.parts]
         if None in parts or (version is None and any(step.code for step in recipe.steps)):
             return None
-        return digest((parts, source.settings(), [step.settings() for step in recipe.steps]))
+        return digest((parts, source.settings(), source.part_keys, steps))
     lists = [step.data.items for step in recipe.steps if isinstance(step, Fetch)]
     lists += [source.shards] if isinstance(source, Generated) else []
     if version is None and (lists or any(step.code for step in recipe.steps)):
@@ -37,7 +41,7 @@ def identity_of(recipe: Recipe, version: str | int | None, settings: object) -> 
         (
             (__version__, PLAN_VERSION, settings),
             (source.content(), source.schema, items, [file.path for file in files], times),
-            (recipe.row_set(), recipe.unsplit and recipe.unsplit.identity(), recipe.shuffle),
-            [step.settings() for step in recipe.steps],
+            (recipe.row_set(), recipe.unsplit and recipe.unsplit.identity(), shuffle),
+            steps,
         )
     )

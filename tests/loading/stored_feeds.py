@@ -1,14 +1,21 @@
 """The feeds whose saved state is kept in `stored/`. None may change, or users' state is void."""
 
+import json
 import shutil
+import zlib
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 import raydata_feed as rf
-from tests.promises import numbers
+from tests.promises import numbers, rows_of
 
 STORED = Path(__file__).parent / "stored"
+
+
+def checksum_of(batch):
+    return zlib.crc32(json.dumps(rows_of(batch)).encode())
 
 
 def noise(row, rng):
@@ -25,6 +32,21 @@ def sentences(shard):
 
 def is_kept(row):
     return row["n"] % 3
+
+
+def is_near(centres, row, by):
+    return any(abs(row["n"] - centre) < by for centre in centres)
+
+
+class Squares:
+    def __init__(self):
+        self.numbers, self.squares = np.arange(500), [n * n for n in range(500)]
+
+    def __len__(self):
+        return 500
+
+    def __getitem__(self, row):
+        return self.numbers[row], self.squares[row]
 
 
 def sums(batch):
@@ -100,7 +122,14 @@ def mixed_feeds():
     stream = rf.from_generator(sentences, range(12))
     arrays = rf.from_arrays({"ids": [[n] * (n * n % 11) for n in range(12_000)]})
     mixed = rf.mix([arrays.take(70).random_map(noise).select("ids"), stream], [1, 3], 5000)
-    return {
+    named = {"web": arrays.pack("ids", 8), "code": stream.pack("ids", 8)}
+    # Version 1 has no state of these.
+    later = {
+        "mixed by names": rf.mix(named, {"web": 3, "code": 1}, 1500).shuffle(24).batch(5),
+        "bound values": numbers(90).filter(partial(is_near, [5, 50], by=20.0)).batch(5),
+        "data set": rf.from_items(Squares(), ["n", "square"]).batch(5),
+    }
+    return later | {
         "mixed": mixed.batch(5),
         "mixed and packed": mixed.shuffle(9).pack("ids", 2).batch(2),
     }

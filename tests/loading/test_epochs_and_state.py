@@ -118,7 +118,7 @@ def test_the_state_of_another_feed_is_refused(other, message):
         other.loader(0).load_state_dict(FEED.loader(0).state_dict())
 
 
-@pytest.mark.parametrize("change", [{"version": 2}, {"step": -1}, {"epoch": "1"}, {"feed": None}])
+@pytest.mark.parametrize("change", [{"version": 3}, {"step": -1}, {"epoch": "1"}, {"feed": None}])
 def test_malformed_state_is_refused(change):
     with pytest.raises(rf.StateError):
         FEED.loader(0).load_state_dict(FEED.loader(0).state_dict() | change)

@@ -95,11 +95,16 @@ def test_ranks_come_from_torch_distributed_and_ddp_gets_the_global_gradient(tmp_
 
         def work(rank, store):
             os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+            feed = rf.from_arrays({"x": torch.arange(4.0)[:, None]}).batch(3)
+            peeked = feed.loader(0)
+            assert next(iter(peeked)).num_rows == 3
+            os.environ["WORLD_SIZE"] = "2"
+            early = feed.loader(0, framework="torch")
             torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
             model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
-            feed = rf.from_arrays({"x": torch.arange(4.0)[:, None]}).batch(3)
+            assert next(iter(peeked)).num_rows == 2 - rank
             gradients = []
-            for batch in feed.loader(0, framework="torch"):
+            for batch in early:
                 model.zero_grad()
                 (model(batch["x"]).mean() * batch.loss_scale).backward()
                 gradients.append(round(model.module.weight.grad.item(), 5))
@@ -115,3 +120,16 @@ def test_ranks_come_from_torch_distributed_and_ddp_gets_the_global_gradient(tmp_
     )
     output = run_python(script, tmp_path / "store").stdout
     assert json.loads(output.splitlines()[-1]) == [[1.0, 3.0], 1, 0]
+
+
+@pytest.mark.parametrize("launcher", ["WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE"])
+def test_under_a_launcher_a_loader_with_no_group_is_refused_at_its_first_use(launcher, monkeypatch):
+    monkeypatch.setenv(launcher, "2")
+    feed = numbers(4).batch(4)
+    for options in ({}, {"rank": 1}, {"world_size": 2}, {"shared": True}):
+        loader = feed.loader(0, **options)
+        assert len(loader) == 1 and loader.state_dict()["step"] == 0
+        with pytest.raises(rf.ArgumentError, match=f"{launcher} is 2, but.*init_process_group"):
+            next(iter(loader))
+    assert ids_of(feed.loader(0, rank=1, world_size=2)) == [2, 3]
+    assert ids_of(feed.loader(0, world_size=1)) == [0, 1, 2, 3]

@@ -7,11 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.loading.stored_feeds import STORED, mixed_feeds, plain_feeds
+import raydata_feed as rf
+from tests.loading.stored_feeds import STORED, checksum_of, mixed_feeds, plain_feeds
 from tests.processes import run_python
-from tests.promises import rows_of
+from tests.promises import numbers, record, rows_of
+from tests.samples import random_mix
 
-VERSION_1 = json.loads((STORED / "state_v1.json").read_text())
+VERSIONS = {n: json.loads((STORED / f"state_v{n}.json").read_text()) for n in (1, 2)}
+MIXES = json.loads((STORED / "mixes_v1.json").read_text())
 
 
 @pytest.fixture(scope="module")
@@ -23,16 +26,45 @@ def as_json(value):
     return json.loads(json.dumps(value, default=bytes.hex))
 
 
-@pytest.mark.parametrize("name", VERSION_1)
-def test_state_of_version_1_resumes_to_the_same_batches(feeds, name):
-    loader, expected = feeds[name].loader(0), VERSION_1[name]["next"]
-    loader.load_state_dict(VERSION_1[name]["state"])
-    batches = itertools.islice(loader.cycle(), len(expected))
-    assert as_json(list(map(rows_of, batches))) == expected
+@pytest.mark.parametrize(("version", "name"), [(n, name) for n in VERSIONS for name in VERSIONS[n]])
+def test_stored_state_resumes_to_the_same_batches(feeds, version, name):
+    loader, stored = feeds[name].loader(0), VERSIONS[version][name]
+    loader.load_state_dict(stored["state"])
+    batches = itertools.islice(loader.cycle(), len(stored["next"]))
+    assert as_json(list(map(rows_of, batches))) == stored["next"]
 
 
-def test_every_feed_has_a_stored_state(feeds):
-    assert feeds.keys() == VERSION_1.keys()
+def test_every_feed_has_a_stored_state_of_this_version(feeds):
+    assert feeds.keys() == VERSIONS[numbers(1).batch(1).loader(0).state_dict()["version"]].keys()
+
+
+@pytest.mark.parametrize("stored", MIXES, ids=lambda stored: str(stored["seed"]))
+def test_a_mix_ends_the_epoch_of_a_version_1_state_as_it_began_and_then_is_like_any_other(stored):
+    """The release has recorded a checksum of each batch in the rest of the epoch."""
+    feed, epoch = random_mix(stored["seed"], stored["scale"]), stored["state"]["epoch"]
+    loader, rest, states = feed.loader(0), [], []
+    loader.load_state_dict(stored["state"])
+    for batch in loader:
+        rest.append(checksum_of(batch))
+        states.append(loader.state_dict())
+    assert rest == stored["rest"]
+    following = record(feed.batch_at(0, epoch + 1))
+    assert record(next(iter(loader))) == following
+    loader = feed.loader(0)
+    loader.load_state_dict(as_json(states[len(states) // 2]))
+    assert list(map(checksum_of, loader)) == rest[len(states) // 2 + 1 :]
+    assert record(next(iter(loader))) == following
+
+
+def test_state_of_version_1_is_still_refused_for_another_feed(feeds):
+    with pytest.raises(rf.StateError, match="seed=2"):
+        numbers(100_000).shuffle(3).batch(5).loader(0).load_state_dict(
+            VERSIONS[1]["large arrays"]["state"]
+        )
+    for name, entry in (("mixed", "feed 1"), ("mixed", "mix"), ("tar", "data")):
+        state = VERSIONS[1][name]["state"]
+        with pytest.raises(rf.StateError, match=f"another feed: {entry}"):
+            feeds[name].loader(0).load_state_dict(state | {"feed": state["feed"] | {entry: "x"}})
 
 
 def test_no_digest_depends_on_the_name_of_a_private_class(tmp_path):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from raydata_feed.plan.batches import Batching, Share
-from raydata_feed.plan.mixing import first_row, shares_of, turns_between
+from raydata_feed.plan.mixing import shares_of, turns_between
 from raydata_feed.plan.packing import pack
 from raydata_feed.plan.weights import cut_buckets, cut_in_order
 
@@ -122,24 +122,22 @@ def test_packing_is_first_fit_and_places_each_token_once(seed, splits):
         assert sorted(used) == sorted(bins)
 
 
+@pytest.mark.parametrize("is_drawn", [False, True])
 @pytest.mark.parametrize("seed", SEEDS)
-def test_turns_are_even_and_the_same_from_any_start(seed):
+def test_turns_are_even_and_the_same_from_any_start(seed, is_drawn):
     rng = np.random.default_rng(seed)
     for _ in range(100):
         weights = [1.0, *(rng.integers(4, size=rng.integers(6)) * rng.random()).tolist()]
         rows = int(rng.integers(1, 400))
         shares = shares_of(weights, rows)
         assert np.abs(np.array(weights) / sum(weights) * rows - shares).max() < 1
-        turns = turns_between(shares, 0, rows)[1]
+        keys = rng.integers(2**64, size=len(shares), dtype=np.uint64) if is_drawn else None
+        turns = turns_between(shares, 0, rows, keys)[1]
         assert np.bincount(turns, minlength=len(shares)).tolist() == list(shares)
         start, stop = np.sort(rng.integers(rows + 1, size=2)).tolist()
-        before, part = turns_between(shares, start, stop)
+        before, part = turns_between(shares, start, stop, keys)
         assert part.tolist() == turns[start:stop].tolist()
         assert before.tolist() == np.bincount(turns[:start], minlength=len(shares)).tolist()
         due = np.array(shares) * (stop - start) / rows
-        assert np.abs(np.bincount(part, minlength=len(shares)) - due).max() <= 1 + len(shares) / 2
-
-
-def test_epochs_that_need_part_of_a_feed_go_through_all_of_it():
-    assert [first_row(4, 10, epoch) for epoch in range(4)] == [(0, 0), (0, 4), (0, 6), (1, 0)]
-    assert [first_row(25, 10, epoch) for epoch in range(2)] == [(0, 0), (3, 0)]
+        most = (1 + len(shares) / 2) * (1 + is_drawn)
+        assert np.abs(np.bincount(part, minlength=len(shares)) - due).max() <= most

@@ -63,11 +63,11 @@ def test_an_extension_takes_its_other_spellings(tmp_path):
 
 
 def test_the_names_of_one_sets_labels_number_another_alike(images):
-    names = rf.read_files(images, label=True)._recipe.source.label_names
+    names = rf.read_files(images, label=True).label_names
     valid = rf.read_files(images / "dog", label=names)
-    assert names == valid._recipe.source.label_names == ["cat", "dog"]
+    assert names == valid.label_names == ["cat", "dog"]
     assert read(valid)["label"] == [1, 1]
-    assert rf.read_files(images, label="name")._recipe.source.label_names is None
+    assert rf.read_files(images, label="name").label_names is None
 
 
 def test_labels_that_could_not_be_meant_are_refused(images):

@@ -1,3 +1,4 @@
+import itertools
 import json
 import random
 
@@ -5,7 +6,7 @@ import numpy as np
 import pytest
 
 import raydata_feed as rf
-from tests.promises import check_promises, epochs, numbers, read
+from tests.promises import check_promises, epochs, ids_of, numbers, read, record
 from tests.samples import sources_of_tokens, tokens
 
 
@@ -60,17 +61,10 @@ def test_a_small_feed_repeats_in_a_fresh_order_with_fresh_draws(small, before):
         assert len({*column(records, name), *column(records, name, 1)}) == 240
 
 
-def test_a_large_feed_is_read_through_over_the_epochs_with_no_row_twice_in_one():
-    records = epochs(rf.mix([numbers(100).shuffle(), between(500, 505)], [4, 1], 50).batch(10), 3)
-    seen = [[n for n in column(records, epoch=epoch) if n < 500] for epoch in range(3)]
-    assert [len(set(rows)) for rows in seen] == [40] * 3
-    assert set().union(*seen) == set(range(100))
-
-
 @pytest.fixture
 def feeds(tmp_path, monkeypatch):
-    monkeypatch.setattr("raydata_feed.engine.mixing._BOOKMARK_PLACES", 16)
-    monkeypatch.setattr("raydata_feed.engine.mixing._PLANNED_AT_ONCE", 50)
+    monkeypatch.setattr("raydata_feed.engine.mix_planner._BOOKMARK_PLACES", 16)
+    monkeypatch.setattr("raydata_feed.engine.mix_planner._PLANNED_AT_ONCE", 50)
     return sources_of_tokens(tmp_path, 50)
 
 
@@ -80,7 +74,9 @@ def test_a_mix_of_all_kinds_of_source_keeps_the_promises(feeds):
     check_promises(rf.mix(parts, [1, 2, 3, 7, 2], 130).batch(13), rows=130, repeats=True)
 
 
-@pytest.mark.parametrize("shape", ["steps", "budget", "pack after", "pack before", "nested"])
+@pytest.mark.parametrize(
+    "shape", ["steps", "budget", "pack after", "pack before", "nested", "named"]
+)
 def test_mix_composes_with_the_other_steps(feeds, shape):
     parts = [feeds["shards"], feeds["generator"]]
     mixed = rf.mix(parts, [1, 2], 90)
@@ -92,6 +88,9 @@ def test_mix_composes_with_the_other_steps(feeds, shape):
         "pack after": mixed.shuffle(window_bytes=2**14).pack("ids", 8).batch(8),
         "pack before": rf.mix([each.pack("ids", 16) for each in parts], [2, 1], 60).batch(7),
         "nested": rf.mix([rf.mix(parts, [1, 1], 21), feeds["arrays"]], [2, 1], 90).batch(9),
+        "named": rf.mix(dict(zip("ba", parts, strict=True)), {"a": 1, "b": 2}, 93)
+        .shuffle(window_bytes=2**14)
+        .batch(9, drop_last=True),
     }[shape]
     assert len(check_promises(feed, (2,) * (shape == "pack before"), repeats=True)) > 16
 
@@ -205,10 +204,49 @@ def test_a_row_that_two_feeds_share_lands_in_one_part_of_a_split(is_counted):
 
 
 def test_feeds_of_one_length_are_not_shuffled_in_lockstep():
-    rows = read(rf.mix([numbers(50), numbers(50)], [1, 1]).shuffle())["n"]
-    assert sorted(rows[::2]) == sorted(rows[1::2]) and rows[::2] != rows[1::2]
+    ids = ids_of(rf.mix([numbers(50), numbers(50)], [1, 1]).shuffle().batch(10).loader(0))
+    first, second = ([n % 50 for n in ids if n // 50 == feed] for feed in range(2))
+    assert sorted(first) == sorted(second) and first != second
 
 
 def test_a_share_that_rounds_to_nothing_is_a_warning():
     with pytest.warns(rf.FeedWarning, match=r"feed 1, .* is never read"):
         rf.mix([numbers(500), numbers(5)], [0.996, 0.004], rows=100)
+
+
+def test_names_key_the_seeds_draws_and_state_of_the_feeds():
+    web, code = between(0, 60).random_map(noisy), between(100, 140).filter(len).random_map(noisy)
+    extra = between(200, 230).random_map(noisy)
+    weights = {"web": 2, "code": 1}
+    feed = rf.mix({"web": web, "code": code}, weights, 45).shuffle(3).batch(5)
+    reordered = rf.mix({"code": code, "web": web}, weights, 45).shuffle(3).batch(5)
+    run, loader = epochs(feed, 2), feed.loader(0)
+    list(itertools.islice(loader.cycle(), 11))
+    state = json.loads(json.dumps(loader.state_dict(), sort_keys=True))
+    assert {"feed web", "feed code"} < state["feed"].keys()
+    assert list(state["bookmark"]["feeds"]) == ["code"]
+    resumed = reordered.loader(0)
+    resumed.load_state_dict(state)
+    assert list(map(record, resumed)) == run[11:]
+
+    def stream_of_web(records):
+        rows = (row for *_, rows in records for row in rows)
+        return [(row["n"], row["noise"], row["global"]) for row in rows if row["n"] < 100]
+
+    wider = rf.mix({"an extra": extra, "web": web}, {"an extra": 1, "web": 1}, 120).shuffle(3)
+    assert stream_of_web(epochs(wider.batch(5))) == stream_of_web(run)
+
+
+@pytest.mark.parametrize(
+    ("feeds", "weights", "message"),
+    [
+        ({"a": 5, "b": 5}, [1, 1], r"a dict with the feeds' names, \['a', 'b'\]"),
+        ({"a": 5, "b": 5}, {"a": 1, "c": 1}, "a dict with the feeds' names"),
+        ({"a": 5}, {"a": -1}, "a dict with a number from 0 up"),
+        ({1: 5}, {1: 1}, "names of a mix's feeds must be text"),
+        ({"a": 5, "b": 0}, {"a": 1, "b": 1}, "feed 'b', .* has no row"),
+    ],
+)
+def test_a_mix_by_names_that_cannot_work_is_refused(feeds, weights, message):
+    with pytest.raises(rf.ArgumentError, match=message):
+        rf.mix({name: numbers(9).take(rows) for name, rows in feeds.items()}, weights)

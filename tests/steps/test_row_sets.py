@@ -89,7 +89,8 @@ def test_a_cache_changes_no_batch_and_later_epochs_skip_the_steps(feed, tmp_path
 def test_a_cache_of_filtered_and_grouped_rows(feed):
     made = feed.filter(lambda row: np.random.rand() < 0.7)
     made = made.map_batches(lambda batch: {"n": batch["n"] * 1000 + batch["n"].min()}, rows=10)
-    for cached in (made.cache(), made.cache().map_batches(dict, 7).shuffle()):
+    frozen = made.cache(freeze_draws=True)
+    for cached in (frozen, frozen.map_batches(dict, 7).shuffle()):
         records = check_promises(cached.batch(48), readers=())
         assert values(records, 0) == values(records, 1)
 

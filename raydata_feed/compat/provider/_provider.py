@@ -113,7 +113,8 @@ class Provider:
             raise rf.ArgumentError(f"cache must be a CacheType, not {settings.cache!r}")
         if _shuffles(settings.should_shuffle if shuffle is None else shuffle, is_train):
             rows = rows.shuffle(seed, window_bytes=_pool_bytes(rows, settings, size))
-        return _batched(rows.cache() if settings.cache else rows, settings, size)
+        # Paddle's cache keeps the draws of the first pass too.
+        return _batched(rows.cache(freeze_draws=True) if settings.cache else rows, settings, size)
 
 
 def _slots(types: Any, order: list[str]) -> dict[str, InputType]:

@@ -1,0 +1,57 @@
+"""The types of the fields that a function passes on unchanged."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import numpy as np
+
+from raydata_feed.columns.block import Block
+from raydata_feed.columns.fit import Sample
+from raydata_feed.columns.sparse import SparseRow
+from raydata_feed.columns.types import FieldType, Schema, Sequence
+
+
+class KeptTypes:
+    """Finds the results that equal a sequence field of the input in every row so far.
+
+    Only a sequence needs that. Its first rows may be equally long or empty, and so hide its type.
+    """
+
+    def __init__(self) -> None:
+        self._candidates: dict[str, set[FieldType]] = {}
+
+    def add(self, given: Block, made: Iterable[Sample]) -> None:
+        """`made` has a sample for each row of `given`."""
+        kinds = given.schema
+        kinds = {name: kind for name, kind in kinds.items() if isinstance(kind, Sequence)}
+        if not kinds:
+            return
+        inputs = Block({name: given.columns[name] for name in kinds}, given.ids).samples()
+        for before, after in zip(inputs, made, strict=True):
+            by_value: dict[Hashable, set[FieldType]] = {}
+            for name, value in before.items():
+                by_value.setdefault(_key(value), set()).add(kinds[name])
+            for name, value in after.items():
+                if self._candidates.get(name, True):
+                    equal = by_value.get(_key(value), set())
+                    if name in before and _key(before[name]) == _key(value):
+                        equal = {kinds[name]}
+                    self._candidates[name] = self._candidates.get(name, equal) & equal
+
+    def types(self) -> Schema:
+        return {
+            name: next(iter(kinds)) for name, kinds in self._candidates.items() if len(kinds) == 1
+        }
+
+
+def _key(value: Any) -> Hashable:
+    """Return something that is equal for equal values of one type."""
+    if isinstance(value, str | bytes):
+        return value
+    if isinstance(value, list):
+        return "list", *map(_key, value)
+    if isinstance(value, SparseRow):
+        return value.kind
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return value.dtype, value.shape, value.tobytes()
+    return object()
