@@ -23,7 +23,6 @@ class Student(lightning.LightningModule):
         self.model, self.feed, self.readers = task.make_model(), feed, readers
 
     def train_dataloader(self) -> rf.Loader:
-        """Made here, since only now does Lightning know the rank."""
         return self.feed.loader(
             self.readers,
             framework="torch",

@@ -68,8 +68,8 @@ class Memory:
     row_seconds: dict[int, float] = field(default_factory=dict)
     """What a row of its latest block took, for each chain of per-row steps."""
     open_shards: OrderedDict[Any, Any] = field(default_factory=OrderedDict)
-    first_item: bytes | None = None
-    """A digest of what a stream yielded first, to notice one that does not start afresh."""
+    first_item: str | None = None
+    """A sample of what a stream yielded first, to notice one that does not start afresh."""
     parts: dict[int, "Memory"] = field(default_factory=dict)
 
     @property

@@ -1,6 +1,5 @@
 """Chunks of a streamed source. A task names a shard and a chunk; an iterator is only a cache."""
 
-import hashlib
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,9 +10,10 @@ from raydata_feed.columns.fit import fit_columns
 from raydata_feed.columns.samples import size_of
 from raydata_feed.engine.context import SOURCE, Context
 from raydata_feed.engine.operations import row_namer, schema_in, typed_block
-from raydata_feed.errors import FeedError
+from raydata_feed.errors import DataError, FeedError
 from raydata_feed.plan.selection import INDEX_BITS
 from raydata_feed.plan.windows import UNSHUFFLED_WINDOW_BYTES, Shuffle
+from raydata_feed.sampling import sample_of_value
 from raydata_feed.sources.protocol import Streamed
 from raydata_feed.steps.draws import Seed, States, get_states, set_states
 from raydata_feed.usercode import blame
@@ -77,8 +77,8 @@ class ShardReader:
 
         # To repeat a chunk is to read the shard again, so that is done ever more rarely.
         chunk = context.seeded(SOURCE, self._source.label, work, not number & (number + 1))
-        if (self._shard, number, context.epoch) == (0, 0, 0):
-            _check_repeatable(chunk, context)
+        if (self._shard, number) == (0, 0):
+            _require_fresh_start(chunk, context)
         return chunk
 
     def _next_chunk(self) -> Chunk:
@@ -105,19 +105,21 @@ class ShardReader:
         return Chunk(items, first_id, nbytes, True)
 
 
-def _check_repeatable(first_chunk: Chunk, context: Context) -> None:
-    digest = hashlib.sha256()
-    for value in first_chunk.items[0].values() if first_chunk.items else ():
-        if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-            digest.update(value.tobytes())
-        elif isinstance(value, int | float | str | bytes | list):
-            digest.update(ascii(value).encode())
-    earlier, context.memory.first_item = context.memory.first_item, digest.digest()
-    if earlier not in (None, digest.digest()):
-        context.warn(
-            f"{context.source} began with other values when it was called again, so rows may be "
-            "lost and batches will not repeat; open files and make iterators inside the function"
+def _require_fresh_start(first_chunk: Chunk, context: Context) -> None:
+    """Raise if the first shard begins otherwise than when this reader opened it before."""
+    items, memory = first_chunk.items, context.memory
+    began = ascii(sample_of_value(items[0])) if items else ""
+    # Later epochs have other draws, so of those only an iterator that is used up can be told.
+    is_other = memory.first_item not in (None, began) and (context.epoch == 0 or not began)
+    if is_other:
+        raise DataError(
+            f"{context.source} began with {'other values' if began else 'no row'} when it was "
+            "called again, so rows would be lost and batches would not repeat. Open files and make "
+            "iterators inside the function, and draw only from the global generators of random, "
+            "NumPy and torch, which are seeded for it"
         )
+    if context.epoch == 0:
+        memory.first_item = began
 
 
 def read_chunk(shard: int, number: int, rule: ChunkRule, stop: int, context: Context) -> Chunk:

@@ -169,6 +169,27 @@ def test_the_verdict_names_other_slow_user_code(make, stage, setting, tmp_path):
     assert_verdict(figures_of(make(tmp_path)), stage, "num_workers", setting)
 
 
+@pytest.mark.parametrize("draws", ["itself", "an earlier step", "random_map", "a later step"])
+def test_the_verdict_advises_no_cache_that_would_be_refused(draws):
+    nap = napping("parse", PLANTED / ROWS)
+
+    def parse(row):
+        return nap(flip(row) if draws == "itself" else row)
+
+    def flip(row, rng=None):
+        return row if np.random.rand() < 2 else None
+
+    feed = {
+        "itself": rows().map(parse),
+        "an earlier step": rows().map(flip).map(parse),
+        "random_map": rows().random_map(lambda row, rng: row).map(parse),
+        "a later step": rows().map(parse).map(flip),
+    }[draws]
+    figures = figures_of(feed.batch(8))
+    assert_verdict(figures, "map(parse)", "num_workers")
+    assert ("cache()" in figures["verdict"]) == (draws == "a later step")
+
+
 def test_the_verdict_names_a_slow_collate():
     figures = figures_of(rows().batch(8), collate=napping("stack", PLANTED / 8))
     assert_verdict(figures, "collate(stack)", "num_workers")

@@ -93,8 +93,13 @@ def test_a_generator_that_cannot_repeat_is_refused():
     with pytest.raises(rf.ArgumentError, match="same iterator"):
         read(rf.from_generator(lambda: once))
     source = iter(range(100))
-    with pytest.warns(rf.FeedWarning, match="rows may be lost"):
+    with pytest.raises(rf.DataError, match=r"other values.*make iterators inside the function"):
         epochs(rf.from_generator(lambda: ({"n": n} for n in source)).batch(9))
+    declared = {"names": ["n"], "schema": {"n": "int64"}}  # So no probe uses up the first rows.
+    loader = rf.from_generator(lambda: ((n,) for n in source), **declared).batch(9).loader(0)
+    assert list(loader)
+    with pytest.raises(rf.DataError, match="began with no row"):
+        list(loader)
     with pytest.raises(rf.ArgumentError, match="fixed order"):
         rf.from_generator(samples, {"a", "b"})
 
