@@ -7,6 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import raydata_feed as rf
+from raydata_feed.engine.chunks import is_at_step
+from raydata_feed.plan.position import Position
 
 
 def plain(column):
@@ -75,6 +77,8 @@ def check_promises(feed, readers=(2,), rows=None, repeats=False):
                 assert list(batch) == list(feed.schema)
                 expected.append(record(batch))
                 states.append((len(expected), loader.state_dict()))
+    for _, state in states:  # State of version 1 has no checksum, and is judged by this alone.
+        assert is_at_step(feed._recipe, Position.from_json(state)) is not False
     for epoch in range(2):
         ids = [row["id"] for at, *_, batch in expected if at == epoch for row in batch]
         assert repeats or len(set(ids)) == len(ids)

@@ -1,5 +1,6 @@
 """The planner of a mix. Each feed has its own cutters; its last steps run where rows are needed."""
 
+import logging
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -31,6 +32,12 @@ _BOOKMARK_PLACES = 1024
 _MOST_HELD_RUNS, _MOST_HELD_BYTES = 64, 4 * 2**20
 _MOST_EMPTY_PASSES = 32
 _PASSES_AHEAD = 8
+_LONG_REPLAY_ROWS = 2**18
+_LONG_REPLAY = (
+    "Reading %s rows of %s to find where epoch %d starts, since its feeds do not know their "
+    "lengths. If you have only looked at a first batch, call set_epoch(0) before the loop."
+)
+_log = logging.getLogger("raydata_feed")
 
 
 class MixPlanner:
@@ -107,6 +114,8 @@ class MixPlanner:
                 behind[number] = saved.epochs_ago * share + now[number] - then[number]
             branch = self._cursor.open_branch(number, start, fresh_after, is_migrated)
             self._streams[number] = _Stream(mix, number, branch, base, row if rows else None)
+        if (total := sum(behind.values())) > _LONG_REPLAY_ROWS:
+            _log.warning(_LONG_REPLAY, f"{total:,}", mix, epoch)
         for number, count in behind.items():
             yield from self._streams[number].pass_over(count)
 

@@ -87,6 +87,15 @@ def test_state_at_an_epochs_end_resumes_without_reading_earlier_epochs():
     assert len(calls) < 20_000
 
 
+def test_a_long_replay_says_why_it_takes_time(caplog):
+    stream = rf.from_generator(lambda: ({"n": np.arange(10**5)} for _ in range(9)), batched=True)
+    loader = rf.mix([stream], [1], 300_000).batch(10).loader(0)
+    next(iter(loader))
+    assert not caplog.text
+    next(iter(loader))
+    assert "Reading 300,000 rows" in caplog.text and "set_epoch(0)" in caplog.text
+
+
 def test_epochs_of_one_whole_pass_keep_the_order_of_a_feed_with_no_shuffle():
     feed = rf.mix([numbers(6), FILLER], [2, 1]).batch(9)
     assert [values([epoch]) for epoch in epochs(feed, 3)] == [[0, -1, 1, 2, -2, 3, 4, -3, 5]] * 3
