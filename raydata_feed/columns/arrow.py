@@ -23,10 +23,15 @@ from raydata_feed.columns.types import (
     Sequence,
     SparseType,
     Text,
+    dtypes_in,
 )
+from raydata_feed.errors import SchemaError
 
 _is = pa.types
 _VENDOR = "raydata_feed"
+_NULL_MEANS = b"raydata_feed.null"
+_NAT = object()
+"""The fill that replaces only the nulls of times."""
 _UNITS = ("s", "ms", "us", "ns")
 _ARROW_TYPES: dict[np.dtype[Any], Any] = {
     **{
@@ -45,27 +50,29 @@ _DTYPES = {
 }
 
 
-def to_arrow(column: Column) -> Any:
-    """Dense rows become fixed-size lists, and sequences large lists.
+def to_arrow(column: Column, *, raw: bool = False) -> Any:
+    """Dense rows become fixed-size lists, sequences large lists, and NaT a null.
 
     Sparse rows and graphs become structs of their parts, in an opaque type that tells which.
+    With `raw`, which is for `from_arrow` alone, times keep their bits. Without it, a date that
+    Arrow cannot hold raises `Misfit`.
     """
     if isinstance(column, Compound):
         parts = pa.StructArray.from_arrays(
-            list(map(to_arrow, column.parts.values())), list(column.parts)
+            [to_arrow(part, raw=raw) for part in column.parts.values()], list(column.parts)
         )
         name = f"sparse {column.kind.dim}" if isinstance(column.kind, SparseType) else "graph"
         return pa.ExtensionArray.from_storage(pa.opaque(parts.type, name, _VENDOR), parts)
     if isinstance(column, Nested):
         offsets = as_buffer(column.offsets)
         if column.kind == "sequence":
-            items = to_arrow(column.items)
+            items = to_arrow(column.items, raw=raw)
             kind = pa.large_list(items.type)
             return pa.Array.from_buffers(kind, len(column), [None, offsets], children=[items])
         kind = pa.large_string() if column.kind == "text" else pa.large_binary()
         data: Any = column.items
         return pa.Array.from_buffers(kind, len(column), [None, offsets, as_buffer(data)])
-    array = _flat_to_arrow(column.reshape(-1))
+    array = _flat_to_arrow(column.reshape(-1), raw)
     for axis in range(column.ndim - 1, 0, -1):
         kind = pa.list_(array.type, column.shape[axis])
         array = pa.Array.from_buffers(
@@ -74,20 +81,55 @@ def to_arrow(column: Column) -> Any:
     return array
 
 
-def _flat_to_arrow(values: Array) -> Any:
+def _flat_to_arrow(values: Array, raw: bool) -> Any:
     kind = _ARROW_TYPES.get(values.dtype)
-    if kind is None:  # Complex numbers and long doubles, for which Arrow has no type.
+    # Arrow has no complex numbers, long doubles or other units of time, and its dates are narrower.
+    if kind is None or (raw and _is.is_date32(kind)):
         stored = pa.binary(values.itemsize)
         storage = pa.Array.from_buffers(stored, len(values), [None, as_buffer(values)])
         return pa.ExtensionArray.from_storage(
             pa.opaque(stored, str(values.dtype), "numpy"), storage
         )
-    data = values
+    data, valid = values, None
     if _is.is_boolean(kind):
         data = np.packbits(values, bitorder="little")
-    elif _is.is_date32(kind):
-        data = values.astype(np.int32)
-    return pa.Array.from_buffers(kind, len(values), [None, as_buffer(data)])
+    elif values.dtype.kind in "mM" and not raw:
+        if not (is_time := ~np.isnat(values)).all():
+            valid = as_buffer(np.packbits(is_time, bitorder="little"))
+        if _is.is_date32(kind):
+            data = values.view(np.int64).astype(np.int32)
+            if (lost := is_time & (data != values.view(np.int64))).any():
+                raise Misfit(0, f"the date {values[lost.argmax()]}")
+    return pa.Array.from_buffers(kind, len(values), [valid, as_buffer(data)])
+
+
+def exported(name: str, column: Column) -> Any:
+    """`to_arrow` for a field that leaves the library."""
+    try:
+        return to_arrow(column)
+    except Misfit as misfit:
+        raise SchemaError(
+            f"field {name!r} has {misfit.found}, but Arrow's dates end 5.8 million years from "
+            '1970; turn them into whole numbers in a map, with astype("int64")'
+        ) from None
+
+
+def exported_field(name: str, kind: FieldType) -> Any:
+    """One that holds times is marked, so that its nulls are read back as NaT."""
+    marks = {_NULL_MEANS: b"NaT"} if any(d.kind in "mM" for d in dtypes_in(kind)) else None
+    return pa.field(name, to_arrow(empty(kind)).type, metadata=marks)
+
+
+def is_marked(field: Any) -> bool:
+    return _NULL_MEANS in (field.metadata or ())
+
+
+def with_nat(array: Any) -> Any:
+    """The column of a marked field. An array with other nulls is returned as it is."""
+    try:
+        return from_arrow(array, _NAT) if field_type(array.type) else array
+    except Misfit:
+        return array
 
 
 def field_type(kind: Any) -> FieldType | None:
@@ -166,7 +208,8 @@ def from_arrow(array: Any, fill: Any = None, *, trusted: bool = False) -> Column
     if (dtype := _dtype(kind)) is not None:
         return _flat_from_arrow(array, dtype)
     if isinstance(target, CompoundType) and _is.is_struct(array.storage.type):
-        parts = {name: from_arrow(array.storage.field(name)) for name in target.parts}
+        inner = fill if fill is _NAT else None
+        parts = {name: from_arrow(array.storage.field(name), inner) for name in target.parts}
         return Compound(target, parts)
     if isinstance(kind, pa.BaseExtensionType):
         stored = from_arrow(array.storage, fill)
@@ -214,6 +257,9 @@ def _from_chunks(array: Any, fill: Any) -> Column:
 def _fill_nulls(array: Any, target: FieldType, fill: Any) -> Column:
     valid = _flat_from_arrow(array.is_valid(), np.dtype(bool))
     first_null = int(valid.argmin())
+    if fill is _NAT:
+        dtype = _dtype(array.type)
+        fill = np.array("NaT", dtype)[()] if dtype is not None and dtype.kind in "mM" else None
     value = None if fill is None else filler(target, fill)
     if value is None:
         raise Null(first_null, "a null")

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from raydata_feed.columns.arrow import to_arrow
+from raydata_feed.columns.arrow import exported, exported_field, with_nat
+from raydata_feed.columns.column import type_of
 from raydata_feed.columns.fit import (
     as_columns,
     fit_inferred,
@@ -82,8 +83,10 @@ class Batch(BatchInfo, dict[str, Any]):
 
     def to_arrow(self) -> Any:
         """The columns as a `pyarrow.Table`, which `rf.from_arrays` reads back."""
-        columns = fit_inferred(as_columns(self, "the batch"), "the batch", "row {}".format)
-        return pa.Table.from_arrays(list(map(to_arrow, columns.values())), list(columns))
+        given = {n: with_nat(c) if isinstance(c, pa.Array) else c for n, c in self.items()}
+        columns = fit_inferred(as_columns(given, "the batch"), "the batch", "row {}".format)
+        schema = pa.schema([exported_field(n, type_of(column)) for n, column in columns.items()])
+        return pa.Table.from_arrays(list(map(exported, columns, columns.values())), schema=schema)
 
 
 def _outline(column: Any) -> str:

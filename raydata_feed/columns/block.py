@@ -46,7 +46,7 @@ class Block:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Built from the columns' own rows, so a block cut from a larger one does not carry it.
-        arrays = [to_arrow(column) for column in (self.ids, *self.columns.values())]
+        arrays = [to_arrow(column, raw=True) for column in (self.ids, *self.columns.values())]
         return _from_record_batch, (pa.RecordBatch.from_arrays(arrays, ["", *self.columns]),)
 
     @property

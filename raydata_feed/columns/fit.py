@@ -11,11 +11,12 @@ import pyarrow as pa
 
 from raydata_feed.arguments import require_fields
 from raydata_feed.columns.arrays import as_array, is_foreign_sparse
-from raydata_feed.columns.arrow import field_type, from_arrow, leaves
+from raydata_feed.columns.arrow import field_type, from_arrow, is_marked, leaves, with_nat
 from raydata_feed.columns.build import build
 from raydata_feed.columns.cast import cast
 from raydata_feed.columns.column import Column, Columns, Compound, Nested, cut, type_of
 from raydata_feed.columns.compound import graph_column, sparse_column
+from raydata_feed.columns.decimals import from_decimals
 from raydata_feed.columns.graph_batch import GraphBatch
 from raydata_feed.columns.infer import NoType, guess, infer, widen
 from raydata_feed.columns.misfit import Invalid, Misfit, Null
@@ -101,14 +102,19 @@ def as_columns(table: Any, holder: str) -> dict[str, Any]:
     if not isinstance(table, Mapping):
         if len(set(table.schema.names)) < table.num_columns:
             raise SchemaError(f"{holder} has two columns of one name: {table.schema.names}")
-        table = {name: table[name] for name in wanted_fields(None, table.schema.names, holder)}
+        table = {
+            name: with_nat(table[name]) if is_marked(table.schema.field(name)) else table[name]
+            for name in wanted_fields(None, table.schema.names, holder)
+        }
     _require_names(table, holder)
     columns: dict[str, Any] = {}
     for name, values in table.items():
-        if isinstance(values, pa.Array | pa.ChunkedArray):
-            columns.update(leaves(name, values))
-        else:
-            columns[name] = _as_column(name, values, holder)
+        is_arrow = isinstance(values, pa.Array | pa.ChunkedArray)
+        parts = leaves(name, values) if is_arrow else [(name, _as_column(name, values, holder))]
+        for leaf, column in parts:
+            if leaf in columns:
+                raise SchemaError(f"{holder} has two columns named {leaf!r}; rename one of them")
+            columns[leaf] = column
     if len({len(values) for values in columns.values()}) > 1:
         lengths = ", ".join(f"{name!r} has {len(values)}" for name, values in columns.items())
         raise SchemaError(f"the columns of {holder} differ in their number of rows: {lengths}")
@@ -116,6 +122,8 @@ def as_columns(table: Any, holder: str) -> dict[str, Any]:
 
 
 def _as_column(name: str, values: Any, holder: str) -> Any:
+    if isinstance(values, Nested | Compound):
+        return values
     if isinstance(values, Ragged):
         column = _as_column(name, values.values, holder)
         if isinstance(column, list):
@@ -221,7 +229,11 @@ _OTHER_FIX = "turn it into numbers, arrays, lists or strings in a map, or declar
 
 def _from_file(array: Any, kind: FieldType, fill: Any) -> Any:
     if pa.types.is_decimal(array.type) and isinstance(kind, Dense | Text):
-        array = array.cast(pa.string() if isinstance(kind, Text) else pa.float64())
+        if isinstance(array, pa.ChunkedArray):
+            array = array.combine_chunks()
+        array = (
+            array.cast(pa.string()) if isinstance(kind, Text) else from_decimals(array, kind.dtype)
+        )
     # What has no field type is all nulls, as a rule, and takes the type of the other files.
     return from_arrow(array, fill) if field_type(array.type) else array.to_pylist()
 

@@ -19,6 +19,7 @@ from raydata_feed.columns.types import (
     Sequence,
     SparseType,
     Text,
+    innermost,
 )
 
 PROBE_ROWS = 32
@@ -196,6 +197,9 @@ def widen(kind: FieldType, value: Any) -> FieldType | None:
         wider = settle(merge(_as_guess(kind), guess(value)))
     except NoType:
         return None
+    have, want = innermost(kind), innermost(settle(guess(value)))
+    if wider == kind and have != want and isinstance(want, Dense) and want.dtype.kind in "mM":
+        return settle(guess(value))  # The finer unit of time is the one with the shorter range.
     return None if wider == kind else wider
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata_feed.columns.arrow import to_arrow
+from raydata_feed.columns.arrow import exported
 from raydata_feed.columns.batch import Batch
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.column import Column, Compound, Nested, cut, offsets_of, take
@@ -79,7 +79,7 @@ def batch_cutter(block: Block, framework: str, kind: type = Batch) -> Callable[[
 
 def _cutter(name: str, column: Column, framework: str) -> _Cut:
     if framework == "arrow":
-        return lambda start, stop: to_arrow(take(column, np.arange(start, stop)))
+        return lambda start, stop: exported(name, take(column, np.arange(start, stop)))
     if isinstance(column, Compound):
         if isinstance(column.kind, SparseType):
             return _sparse_cutter(name, column, column.kind.dim, framework)

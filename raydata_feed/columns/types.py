@@ -169,6 +169,13 @@ def innermost(kind: FieldType) -> FieldType:
     return innermost(kind.item) if isinstance(kind, Sequence) else kind
 
 
+def dtypes_in(kind: FieldType) -> list[np.dtype[Any]]:
+    kind = innermost(kind)
+    if isinstance(kind, CompoundType):
+        return [dtype for part in kind.parts.values() for dtype in dtypes_in(part)]
+    return [kind.dtype] if isinstance(kind, Dense) else []
+
+
 def declared_schema(schema: Mapping[str, Any] | None) -> Schema:
     """The `schema=` that a user gave. A bare dtype stands for a dense scalar."""
     if schema is None:

@@ -6,16 +6,21 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from raydata_feed.columns.types import Schema, Text
+from raydata_feed.columns.decimals import whole_number, widest_integer
+from raydata_feed.columns.types import Dense, Schema
 from raydata_feed.storage.file import File
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
-_INTEGER = re.compile(r"-?\d{1,18}")
-_DECIMAL = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d+)?")
+_PLAIN = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_TWO_DIGITS = re.compile(r"[0-9]{2}")
+_DECIMAL = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 
 
 def partition_columns(files: list[File], declared: Schema) -> dict[str, Any]:
-    """For each key, an Arrow array with each file's value: int64 if all are whole, else text."""
+    """For each key, an Arrow array with each file's value: int64 if all are whole, else text.
+
+    A leading zero makes a code, and so text, but for the two digits of a month, day or hour.
+    """
     found = list(map(_pairs, files))
     keys = dict.fromkeys(key for pairs in found for key in pairs)
     return {
@@ -25,16 +30,25 @@ def partition_columns(files: list[File], declared: Schema) -> dict[str, Any]:
 
 def _pairs(file: File) -> dict[str, str]:
     parts = (folder.partition("=") for folder in file.name.split("/")[:-1])
-    return {unquote(key): unquote(value) for key, equals, value in parts if equals}
+    return {_unquoted(key): _unquoted(value) for key, equals, value in parts if equals}
+
+
+def _unquoted(text: str) -> str:
+    """Bytes that are not UTF-8 stay apart, where the usual replacement would make them equal."""
+    return unquote(text, errors="backslashreplace")
 
 
 def _typed(texts: list[str], declared: Any) -> Any:
     values = pa.array([None if text == _NULL else text for text in texts], pa.string())
     present = [text for text in texts if text != _NULL]
-    if isinstance(declared, Text):
+    if declared is None:
+        is_whole = all(map(_PLAIN.fullmatch, present)) or all(map(_TWO_DIGITS.fullmatch, present))
+        return values.cast(pa.int64()) if is_whole else values
+    if not isinstance(declared, Dense) or not all(map(_DECIMAL.fullmatch, present)):
         return values
-    if all(map(_INTEGER.fullmatch, present)):
-        return values.cast(pa.int64())
-    if declared is not None and all(map(_DECIMAL.fullmatch, present)):
-        return values.cast(pa.float64())
-    return values
+    dtype = widest_integer(declared.dtype)
+    numbers = {text: whole_number(text, dtype) for text in present}
+    if None not in numbers.values():
+        return pa.array(list(map(numbers.get, texts)), pa.from_numpy_dtype(dtype))
+    # As a float, a value that is not quite whole could pass for a whole one.
+    return values.cast(pa.float64()) if declared.dtype.kind in "fc" else values

@@ -1,11 +1,12 @@
 """`read_parquet`: a chunk for each row group."""
 
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from raydata_feed.columns.arrow import from_arrow, leaves, to_arrow
+from raydata_feed.columns.arrow import field_type, from_arrow, leaves, to_arrow
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.column import offsets_of
 from raydata_feed.columns.fit import (
@@ -17,10 +18,12 @@ from raydata_feed.columns.fit import (
 )
 from raydata_feed.columns.infer import infer
 from raydata_feed.columns.types import Schema
-from raydata_feed.errors import DataError, SchemaError
+from raydata_feed.errors import SchemaError
 from raydata_feed.sources.hive import partition_columns
+from raydata_feed.sources.parquet_decoding import Decoder, RowGroup, columns_beside
 from raydata_feed.sources.parquet_filter import RowFilter
-from raydata_feed.sources.parquet_footer import Footer, RecentFooters
+from raydata_feed.sources.parquet_footer import Footer, decoding
+from raydata_feed.sources.parquet_pruning import Pruning
 from raydata_feed.sources.protocol import Chunked, Chunks, first_of
 from raydata_feed.storage.file import File, each_of
 
@@ -37,6 +40,10 @@ class _Group(NamedTuple):
     string_bytes: int
     is_kept: bool
 
+    @property
+    def stored(self) -> RowGroup:
+        return RowGroup(self.file, self.number, self.rows)
+
 
 class Parquet(Chunked):
     schema: Schema
@@ -46,7 +53,7 @@ class Parquet(Chunked):
     ) -> None:
         self.files, self._declared = files, declared
         self._filter: RowFilter | None = None
-        self._footers = RecentFooters(files)
+        self._decoder = Decoder(files, declared.types)
         first = Footer(files[0])
         partitions = partition_columns(files, declared.types)
         self._partitions = {key: v for key, v in partitions.items() if key not in first.fields}
@@ -59,7 +66,7 @@ class Parquet(Chunked):
             self._filter = RowFilter(
                 filters, types | {k: v.type for k, v in self._partitions.items()}
             )
-        self._identity = (
+        self._identity: tuple[object, ...] = (
             [(file.name, file.size) for file in files],
             names,
             self._filter and self._filter.identity,
@@ -79,51 +86,54 @@ class Parquet(Chunked):
         return f"{name} (row id {row_id})" if number else name
 
     def read(self, chunk: int) -> Block:
-        import pyarrow.parquet as pq
-
         number, group = self._groups[chunk].tolist()
-        file = self.files[number]
         ids: Any = np.arange(self.chunks.first_ids[chunk], self.chunks.stop_ids[chunk])
-        tested = self._filter.columns if self._filter else []
-        stored = [self._stored_as.get(name, name) for name in (*self.schema, *tested)]
-        with file.open() as handle:
-            reader = pq.ParquetFile(
-                handle,
-                metadata=self._footers.metadata(number),
-                pre_buffer=file.is_remote,
-                page_checksum_verification=True,
-            )
-            wanted = [name for name in dict.fromkeys(stored) if name not in self._partitions]
-            table = reader.read_row_group(group, wanted, use_threads=False)
-        if wanted and table.num_rows != len(ids):
-            raise DataError(f"row group {group} of {file.path} has other rows than its footer says")
-        arrays = dict(zip(table.schema.names, table.columns, strict=True))
-        for key in self._partitions.keys() & stored:
-            arrays[key] = pa.repeat(self._partitions[key][number], len(ids))
+        stored = [self._stored_as.get(name, name) for name in self.schema]
+        arrays = self._arrays(RowGroup(number, group, len(ids)), [*stored, *self._tested])
         if self._filter:
-            table = pa.table({**arrays, _IDS: to_arrow(ids)}).filter(self._filter.expression)
+            table = self._filter.rows({**arrays, _IDS: to_arrow(ids)}, self.files[number].path)
             arrays = dict(zip(table.schema.names, table.columns, strict=True))
             ids = from_arrow(arrays.pop(_IDS))
         fields = dict(leaf for name, array in arrays.items() for leaf in leaves(name, array))
-        fields = {name: fields[name] for name in self.schema}
+        fields = {name: self._decoder.restored(number, name, fields[name]) for name in self.schema}
         columns = fit_columns(fields, self.schema, self._declared, lambda i: self.name_row(ids[i]))
         return Block(columns, ids)
+
+    @property
+    def _tested(self) -> list[str]:
+        return self._filter.columns if self._filter else []
+
+    def _arrays(self, group: RowGroup, stored: list[str]) -> dict[str, Any]:
+        """Those columns of a row group, and of its file's partitions."""
+        wanted = [name for name in dict.fromkeys(stored) if name not in self._partitions]
+        arrays = self._decoder.arrays(group, wanted)
+        for key in self._partitions.keys() & stored:
+            arrays[key] = pa.repeat(self._partitions[key][group.file], group.rows)
+        return arrays
 
     def _plan(self, first: Footer, names: list[str], every_field: bool) -> None:
         partitions = {name: self._partitions[name] for name in names if name in self._partitions}
         types = schema_of_columns(partitions, self._declared, "the partitions")
         origins: dict[str, str] = {}
-        groups, file_rows = [], []
-        matching = self._matching_files()
+        groups: list[_Group] = []
+        micros: dict[str, Any] = {}
+        file_rows, doubtful = [], []
+        matching, columns = self._matching_files(), set(self._stored_as.values())
         for number, footer in enumerate(each_of(Footer, self.files, self.files[0].is_remote)):
             self._check_fields(footer, first, every_field)
             self._check_types(footer, types, origins)
-            sizes = footer.row_groups(set(self._stored_as.values()))
-            kept = set(self._kept_groups(number, footer, len(sizes)) if number in matching else [])
-            groups += [
-                _Group(number, n, *size, n in kept and size[0] > 0) for n, size in enumerate(sizes)
-            ]
+            self._decoder.note(number, footer)
+            micros |= footer.int96
+            footer.require_readable(list(dict.fromkeys([*self._stored_as.values(), *self._tested])))
+            sizes = footer.row_groups(columns)
+            filled = {n for n, size in enumerate(sizes) if size[0] and number in matching}
+            kept, unsure = self._pruned(number, footer, filled)
+            doubtful += [len(groups) + n for n in sorted(unsure)]
+            groups += [_Group(number, n, *size, n in kept) for n, size in enumerate(sizes)]
             file_rows.append(sum(size[0] for size in sizes))
+        self._keep_matching(groups, doubtful)
+        for name in self._far_fields(groups):
+            types[name] = field_type(micros[name].type) or types[name]
         fills = self._declared.fills
         self.schema = {name: types.get(name) or infer([], fills.get(name)) for name in names}
         all_groups = np.array(groups, np.int64).reshape(-1, len(_Group._fields))
@@ -137,6 +147,30 @@ class Parquet(Chunked):
         self._file_offsets, self.id_range = offsets_of(file_rows), int(offsets[-1])
         self.chunks = Chunks(offsets[chunks], offsets[chunks + 1], nbytes[chunks])
         self.num_rows = None if self._filter else int(rows[chunks].sum())
+
+    def _far_fields(self, groups: list[_Group]) -> set[str]:
+        """The undeclared INT96 fields whose dates need microseconds."""
+        undeclared = {n: c for n, c in self._stored_as.items() if n not in self._declared.types}
+        columns = list(dict.fromkeys([*undeclared.values(), *self._tested]))
+        far = self._decoder.find_far_fields([g.stored for g in groups if g.is_kept], columns)
+        if columns_beside(far, self._tested):
+            # A filter that saw these dates wrapped round kept other rows, so its state is refused.
+            self._identity += ("far dates",)
+        return far & undeclared.keys()
+
+    def _keep_matching(self, groups: list[_Group], doubtful: list[int]) -> None:
+        """Keep those of the doubtful row groups that have a match."""
+
+        def has_match(at: int) -> bool:
+            assert self._filter is not None
+            arrays = self._arrays(groups[at].stored, self._tested)
+            return bool(self._filter.rows(arrays, self.files[groups[at].file].path).num_rows)
+
+        answers = each_of(has_match, doubtful, self.files[0].is_remote)
+        if found := list(compress(doubtful, answers)):
+            self._identity += (found,)  # So state that was saved without these rows is refused.
+        for at in found:
+            groups[at] = groups[at]._replace(is_kept=True)
 
     def _string_bytes_per_row(self, groups: list[_Group]) -> int:
         """From a few row groups, leaving out those too large to open for a glance."""
@@ -152,18 +186,21 @@ class Parquet(Chunked):
         numbers = np.arange(len(self.files))
         if self._filter is None or not self._partitions.keys() >= set(self._filter.columns):
             return set(numbers.tolist())
-        table = pa.table({**self._partitions, _IDS: numbers}).filter(self._filter.expression)
+        table = self._filter.rows({**self._partitions, _IDS: numbers}, "the partitions")
         self._filter = None
         return set(table[_IDS].to_pylist())
 
-    def _kept_groups(self, number: int, footer: Footer, count: int) -> list[int]:
+    def _pruned(self, number: int, footer: Footer, groups: set[int]) -> tuple[set[int], set[int]]:
+        """Those of a file's row groups that the statistics keep, and those left in doubt."""
         if self._filter is None:
-            return list(range(count))
-        partition = {key: values[number] for key, values in self._partitions.items()}
-        try:
-            return self._filter.row_groups(footer.file, footer.schema, partition)
-        except pa.ArrowException as error:
-            raise SchemaError(f"filters= does not fit {footer.file.path}: {error}") from error
+            return groups, set()
+        pruning = Pruning(footer, {key: values[number] for key, values in self._partitions.items()})
+        with decoding(footer.file):
+            try:
+                kept = groups & pruning.kept(self._filter.expression)
+                return kept, pruning.doubtful(self._filter.expression, self._tested, groups - kept)
+            except pa.ArrowException as error:
+                raise SchemaError(f"filters= does not fit {footer.file.path}: {error}") from error
 
     def _check_fields(self, footer: Footer, first: Footer, every_field: bool) -> None:
         others = wanted_fields(None, footer.fields, footer.file.path) if every_field else []

@@ -1,16 +1,13 @@
 """`filters=` of `read_parquet`. It needs `pyarrow.dataset`, which is slow to import."""
 
-import functools
 import hashlib
-import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pyarrow as pa
 
 from raydata_feed.arguments import require_fields
-from raydata_feed.errors import ArgumentError
-from raydata_feed.storage.file import File
+from raydata_feed.errors import ArgumentError, SchemaError
 
 
 class RowFilter:
@@ -30,7 +27,10 @@ class RowFilter:
             named = [term[0] for term in terms if isinstance(term[0], str)]
             require_fields(named, types, "filters=", "the files")
         if problem := self._problem(types):
-            raise ArgumentError(f"filters= does not fit the files' columns: {problem}")
+            raise ArgumentError(
+                f"filters= does not fit the files' columns: {problem}; compare each column with "
+                "values of its type, which for a partition can be declared with schema="
+            )
         # An expression does not tell its columns, but it fails to bind without one of them.
         self.columns = [
             name for name in types if self._problem({n: t for n, t in types.items() if n != name})
@@ -46,20 +46,12 @@ class RowFilter:
             return str(error).partition("\n")[0]
         return None
 
-    def row_groups(self, file: File, schema: Any, partition: Mapping[str, Any]) -> list[int]:
-        """Those that may hold a match, by the file's folders and its statistics."""
-        import pyarrow.dataset as ds
-
-        known = [
-            ds.field(key) == value if value.is_valid else ds.field(key).is_null()
-            for key, value in partition.items()
-        ]
-        fragment = ds.ParquetFileFormat().make_fragment(
-            file.path, file.filesystem, functools.reduce(operator.and_, known, ds.scalar(True))
-        )
-        for key, value in partition.items():
-            schema = schema.append(pa.field(key, value.type))
-        return [group.id for group in fragment.subset(self.expression, schema).row_groups]
+    def rows(self, arrays: Mapping[str, Any], path: str) -> Any:
+        """A table of the rows that match."""
+        try:
+            return pa.table(arrays).filter(self.expression)
+        except pa.ArrowException as error:
+            raise SchemaError(f"filters= does not fit {path}: {error}") from error
 
 
 def _identity(filters: Any) -> object:

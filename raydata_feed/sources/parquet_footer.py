@@ -1,15 +1,19 @@
 """What a Parquet file's footer tells: its fields, and the rows and size of each row group."""
 
+import base64
+import contextlib
 import functools
+import io
+import math
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import pyarrow as pa
 
-from raydata_feed.columns.arrow import field_type, leaves
+from raydata_feed.columns.arrow import field_type, is_marked, leaves
 from raydata_feed.columns.types import Binary, Text
-from raydata_feed.errors import SchemaError
+from raydata_feed.errors import DataError, FeedError, SchemaError
 from raydata_feed.storage.file import File
 
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
@@ -17,10 +21,21 @@ _SAMPLED_ROWS = 256
 _FOOTERS_KEPT = 8
 
 
+@contextlib.contextmanager
+def decoding(file: File) -> Iterator[None]:
+    """A damaged footer can hold names that are not UTF-8, and numbers that point nowhere."""
+    try:
+        yield
+    except FeedError:
+        raise
+    except (OSError, ValueError, LookupError, OverflowError, pa.ArrowException) as error:
+        raise DataError(f"{file.path} is cut, damaged or in another format: {error}") from error
+
+
 def _read_metadata(file: File) -> Any:
     import pyarrow.parquet as pq
 
-    with file.open() as handle:
+    with decoding(file), file.open() as handle:
         return pq.ParquetFile(handle).metadata
 
 
@@ -42,20 +57,78 @@ class RecentFooters:
 
 class Footer:
     def __init__(self, file: File) -> None:
-        self.file, self._metadata = file, _read_metadata(file)
-        self.schema = self._metadata.schema.to_arrow_schema()
-        stored = self._metadata.schema
-        self._paths = [stored.column(number).path for number in range(len(stored))]
-        self.fields: dict[str, Any] = {}
-        """An empty array for each field, with structs taken apart."""
-        self.stored_as: dict[str, str] = {}
+        self.file, self.metadata = file, _read_metadata(file)
+        with decoding(file):
+            self.schema = self.metadata.schema.to_arrow_schema()
+            stored = self.metadata.schema
+            columns = list(map(stored.column, range(len(stored))))
+            self._paths = [column.path for column in columns]
+            self.marked = self._marked_types()
+            """The type that each of `write_parquet`'s fields of times had before it was stored."""
+            self.fields = self._fields_of(self.schema)
+            """An empty array for each field, with structs taken apart."""
+            self.int96: dict[str, Any] = {}
+            """The same for the fields that hold INT96 timestamps, in microseconds."""
+            if any(column.physical_type == "INT96" for column in columns):
+                self.schema = self._closed_reader(coerce_int96_timestamp_unit="us").schema_arrow
+                coarse = self._fields_of(self.schema)
+                self.int96 = {n: a for n, a in coarse.items() if a.type != self.fields[n].type}
+        self.stored_as = {
+            name: name if name in self._paths else column.name
+            for column in self.schema
+            for name, _ in leaves(column.name, pa.nulls(0, column.type))
+        }
         """For each field, the column to ask pyarrow for."""
-        for column in self.schema:
-            for name, array in leaves(column.name, pa.nulls(0, column.type)):
-                if name in self.fields:
-                    raise SchemaError(f"{file.path} has two columns named {name!r}")
-                self.fields[name] = array
-                self.stored_as[name] = name if name in self._paths else column.name
+
+    def _marked_types(self) -> dict[str, Any]:
+        if not any(map(is_marked, self.schema)):
+            return {}
+        written = pa.py_buffer(base64.b64decode(self.metadata.metadata[b"ARROW:schema"]))
+        return {f.name: f.type for f in pa.ipc.read_schema(written) if is_marked(f)}
+
+    def _fields_of(self, schema: Any) -> dict[str, Any]:
+        fields = {}
+        for column in schema:
+            empty = pa.nulls(0, self.marked.get(column.name, column.type))
+            for name, array in leaves(column.name, empty):
+                if name in fields:
+                    raise SchemaError(f"{self.file.path} has two columns named {name!r}")
+                fields[name] = array
+        return fields
+
+    def require_readable(self, columns: Collection[str]) -> None:
+        """This must come before any look at what the footer says of these columns' chunks.
+
+        For an encrypted or damaged chunk, such a look ends the process, since pyarrow lets the C++
+        exception escape. Its reader looks at the same chunks, and catches it.
+        """
+        if not self._fault(columns):
+            return
+        column, fault = next((c, fault) for c in columns if (fault := self._fault([c])))
+        if "decrypt" in fault:
+            raise DataError(
+                f"column {column!r} of {self.file.path} is encrypted, and keys cannot be given; "
+                "leave it out with columns=, or read a decrypted copy"
+            )
+        raise DataError(f"the footer of {self.file.path} is damaged in column {column!r}: {fault}")
+
+    def _fault(self, columns: Collection[str]) -> str | None:
+        """The reader plans all its reads first. The first of them then finds the file closed."""
+        groups = map(self.metadata.row_group, range(self.metadata.num_row_groups))
+        numbers = [number for number, group in enumerate(groups) if group.num_rows]
+        leaf_numbers = self._leaves(columns, False) + self._leaves(columns, True)
+        try:
+            reader = self._closed_reader(pre_buffer=True).reader
+            reader.read_row_groups(numbers, sorted(leaf_numbers), use_threads=False)
+        except (OSError, pa.ArrowException) as error:
+            return None if "closed" in str(error) else str(error)
+        return None
+
+    def _closed_reader(self, **options: Any) -> Any:
+        import pyarrow.parquet as pq
+
+        with pa.PythonFile(_Sized(self.file.size), "r") as nothing:
+            return pq.ParquetFile(nothing, metadata=self.metadata, **options)
 
     def row_groups(self, columns: Collection[str]) -> list[tuple[int, int, int]]:
         """For each: its rows, and the bytes of these columns' numbers and of their strings.
@@ -63,41 +136,73 @@ class Footer:
         The last is a lower bound, since a footer counts a repeated string once.
         """
         numbers, strings = self._leaves(columns, False), self._leaves(columns, True)
-        stored = self._metadata.schema
+        stored = self.metadata.schema
         widths = {
             n: _WIDTHS.get(stored.column(n).physical_type) or stored.column(n).length
             for n in numbers
         }
         return [
-            (
+            (0, 0, 0)
+            if not group.num_rows
+            else (
                 group.num_rows,
                 sum(group.column(n).num_values * width for n, width in widths.items()),
                 sum(
                     c.total_uncompressed_size + 8 * c.num_values for c in map(group.column, strings)
                 ),
             )
-            for group in map(self._metadata.row_group, range(self._metadata.num_row_groups))
+            for group in map(self.metadata.row_group, range(self.metadata.num_row_groups))
         ]
+
+    def ranges(self, path: str, groups: Collection[int]) -> dict[int, tuple[float, float]]:
+        """The least and greatest value of a column of floats in each of these row groups."""
+        number, ranges = self._paths.index(path), {}
+        for group in groups:
+            found = self.metadata.row_group(group).column(number).statistics
+            is_known = found is not None and found.has_min_max
+            ranges[group] = (found.min, found.max) if is_known else (-math.inf, math.inf)
+        return ranges
+
+    def stored_bytes(self) -> bytes:
+        """The end of the file from the footer on, which pyarrow opens as it would the file."""
+        with self.file.open() as handle:
+            size = int.from_bytes(handle.read_at(4, self.file.size - 8), "little") + 8
+            return b"PAR1" + bytes(handle.read_at(size, self.file.size - size))
 
     def string_bytes_per_row(self, group: int, columns: Collection[str]) -> int:
         """Measured on the first rows of a row group."""
         import pyarrow.parquet as pq
 
         paths = [self._paths[number] for number in self._leaves(columns, True)]
-        with self.file.open() as handle:
-            reader = pq.ParquetFile(handle, metadata=self._metadata, pre_buffer=False)
-            rows = next(reader.iter_batches(_SAMPLED_ROWS, [group], paths, use_threads=False))
+        with decoding(self.file), self.file.open() as handle:
+            reader = pq.ParquetFile(handle, metadata=self.metadata, pre_buffer=False)
+            batches = reader.iter_batches(_SAMPLED_ROWS, [group], paths, use_threads=False)
+            if not (rows := next(batches, None)):
+                raise DataError(f"row group {group} of {self.file.path} lacks its rows")
             arrays = [leaf for array in rows.columns for _, leaf in leaves("", array)]
             return sum(map(_string_bytes, arrays)) // int(rows.num_rows)
 
     def _leaves(self, columns: Collection[str], strings: bool) -> list[int]:
-        prefixes, stored = tuple(f"{column}." for column in columns), self._metadata.schema
+        prefixes, stored = tuple(f"{column}." for column in columns), self.metadata.schema
         return [
             number
             for number, path in enumerate(self._paths)
             if f"{path}.".startswith(prefixes)
             and (stored.column(number).physical_type == "BYTE_ARRAY") == strings
         ]
+
+
+class _Sized(io.RawIOBase):
+    """A file of which only the size is asked."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._size
 
 
 def _string_bytes(array: Any) -> int:

@@ -5,11 +5,13 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raydata_feed.columns.arrow import to_arrow
-from raydata_feed.columns.cast import empty
+from raydata_feed.columns.arrow import exported, exported_field
+from raydata_feed.columns.column import Column, Nested
+from raydata_feed.columns.flat import flatten
 from raydata_feed.columns.segments import with_marks
 from raydata_feed.engine.chunks import check_shuffle
 from raydata_feed.engine.compiler import compile_recipe
@@ -28,6 +30,7 @@ from raydata_feed.writing.progress import progress_bar
 from raydata_feed.writing.written import Written
 
 _ROW_GROUP_BYTES = 8 * 2**20
+_MOST_SECONDS = (2**63 - 1) // 1000
 _STEP_ROWS = 32
 """Blocks hold whole steps, so this is the fewest rows that are fetched at once."""
 
@@ -54,7 +57,7 @@ def write_parquet(
     try:
         passes = Passes(host)
         fields = final_schema(program, passes.facts())
-        schema = pa.schema({name: to_arrow(empty(kind)).type for name, kind in fields.items()})
+        schema = pa.schema(map(exported_field, fields, fields.values()))
         blocks = map(with_marks, passes.blocks())
         with (
             folder.create(name) as stream,
@@ -63,7 +66,7 @@ def write_parquet(
         ):
             for group in cut_chunks(blocks, recipe.source.name_row, _ROW_GROUP_BYTES):
                 table = pa.Table.from_arrays(
-                    list(map(to_arrow, group.columns.values())), schema=schema
+                    list(map(_storable, group.columns, group.columns.values())), schema=schema
                 )
                 with naming_failures(folder / name, "written"):
                     writer.write_table(table)
@@ -77,6 +80,21 @@ def write_parquet(
     file = folder.find(name)
     shown = like_given(path, filesystem, folder / name)
     return Written(rows, [shown], file.size if file else 0, skipped_rows=skipped)
+
+
+def _storable(name: str, column: Column) -> Any:
+    """Parquet holds seconds as milliseconds, and some releases of pyarrow let those overflow."""
+    items: Any
+    for items in flatten(column):
+        while isinstance(items, Nested):
+            items = items.items
+        # NaT is the one value that stays negative.
+        if items.dtype == "M8[s]" and np.abs(items.view(np.int64)).max(initial=0) > _MOST_SECONDS:
+            raise SchemaError(
+                f"field {name!r} has a time over 292 million years from 1970, which Parquet cannot "
+                'hold; turn the times into whole numbers in a map, with astype("int64")'
+            )
+    return exported(name, column)
 
 
 def _writer(stream: Any, schema: Any) -> Any:
