@@ -2,16 +2,26 @@
 
 import codecs
 import re
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from raydata_feed.columns.arrow import field_type
 from raydata_feed.columns.fit import Declared, declaration, schema_of_columns, wanted_fields
-from raydata_feed.columns.types import Dense, Schema, Text
+from raydata_feed.columns.misfit import Misfit
+from raydata_feed.columns.types import Dense, FieldType, Schema, Text
 from raydata_feed.errors import SchemaError
 from raydata_feed.sources.csv_dialect import Dialect
+from raydata_feed.sources.csv_numbers import (
+    GROUPED,
+    numbers_of,
+    refuse_unclear_points,
+    shows_decimal_point,
+)
 from raydata_feed.sources.csv_types import (
     NULLS,
     NUMBER,
@@ -21,6 +31,7 @@ from raydata_feed.sources.csv_types import (
     may_hold_code,
     refuse_codes,
     refuse_rounded,
+    refuse_total,
 )
 from raydata_feed.sources.text import BadLine
 from raydata_feed.storage.file import File
@@ -28,6 +39,8 @@ from raydata_feed.storage.file import File
 _UNNAMED = "unnamed column "
 _OTHER_HEADER = "else pick columns with columns=, or name them with names= and skip_rows=1"
 _NO_HEADER = "if the file has no header pass names="
+_THREE_PLACES = re.compile(rb"\.\d{3}(?!\d)")
+_HEXADECIMAL = re.compile(rb"0[xX]")
 _TRUE, _FALSE = ["True", "TRUE", "true"], ["False", "FALSE", "false"]
 
 
@@ -40,11 +53,13 @@ class Csv:
         names: tuple[str, ...] | None,
         columns: tuple[str, ...] | None,
         header: bool,
-        decimal: str,
+        decimal: str | None,
         declared: Declared,
     ) -> None:
         self._dialect, self._names, self._columns = dialect, names, columns
-        self._is_sure, self._decimal, self._declared = header, decimal, declared
+        self._is_sure, self._decimal, self._declared = header, decimal or ".", declared
+        self._knows_decimal = decimal is not None
+        self._has_null_rows = False
         self._types: dict[str, Any] = {}
         self._first = ""
 
@@ -53,12 +68,17 @@ class Csv:
         return bool(self._dialect.multiline)
 
     def identity(self) -> object:
-        return self._dialect.identity(), self._names, list(self._types), self._decimal
+        parts = self._dialect.identity(), self._names, list(self._types), self._decimal
+        # State that was saved while such rows were passed over counts other rows, and is refused.
+        return (*parts, "rows of nulls") if self._has_null_rows else parts
 
     def header_size(self, start: bytes, file: File) -> int:
         if not self._first:
             self._dialect = self._dialect.settled(start, file.path, self._names)
-        return self._dialect.header_size(start, has_names=self._names is None)
+        return self._dialect.header_size(start, self._names is None, bool(self._declared.fills))
+
+    def is_empty(self, piece: bytes) -> bool:
+        return not (piece if self._dialect.null_row else piece.strip())
 
     def whole_records(self, data: bytes) -> int:
         return self._dialect.whole_records(data)
@@ -75,13 +95,17 @@ class Csv:
         self._declared.require_in(_named(names), file.path)
         texts = self._read(names, piece, dict.fromkeys(wanted, pa.string()))
         inferred = self._read(names, piece, dict.fromkeys(wanted))
+        line_of = partial(self.line_of, piece)
         self._types = {
-            n: column_type(
-                n, inferred[n].type, texts[n], self._declared, partial(self.line_of, piece)
-            )
+            n: column_type(n, self._kind(inferred[n], texts[n]), texts[n], self._declared, line_of)
             for n in wanted
         }
         self._refuse_numbers_as_names(names)
+        self._knows_decimal |= self._dialect.delimiter == "," or any(
+            shows_decimal_point(texts[name]) for name in self._numbers()
+        )
+        self._refuse_unclear_points(names, piece)
+        self._keep_null_rows(names, piece)
         arrays = {name: pa.nulls(0, kind) for name, kind in self._types.items()}
         return schema_of_columns(arrays, self._declared, file.path)
 
@@ -94,7 +118,9 @@ class Csv:
                     f"field {name!r} is in {has} but not in {lacks}; read the fields that all "
                     "files have with columns="
                 )
-        columns = self._read(names, piece, self._types)
+        self._refuse_unclear_points(names, piece)
+        columns = self._typed(names, piece)
+        refuse_total(columns, self._declared, partial(self.line_of, piece))
         numbers = self._guessed_numbers()
         if numbers and may_hold_code(
             piece, f"{self._dialect.delimiter}{self._dialect.quote or ''}"
@@ -110,9 +136,53 @@ class Csv:
                 refuse_rounded(name, vast, partial(self.line_of, piece))
         return columns
 
+    def _kind(self, inferred: Any, texts: Any) -> Any:
+        """Beside decimal commas, pyarrow takes a number with points for text."""
+        if self._decimal == "," and inferred.type == pa.string() and matches(texts, GROUPED).any():
+            for kind in (pa.int64(), pa.float64()):
+                with suppress(Misfit):
+                    return numbers_of(texts, kind, self._decimal, is_declared=False).type
+        return inferred.type
+
+    def _keep_null_rows(self, names: list[str], piece: bytes) -> None:
+        """A line of empty values is a row if `fill_null` has a value for each of its nulls."""
+        nullable = {name for name, kind in self._types.items() if kind != pa.string()}
+        if self._declared.fills and nullable <= self._declared.fills.keys():
+            before, self._dialect = self._dialect, replace(self._dialect, null_row=len(names))
+            self._has_null_rows = self._dialect.count_rows(piece) > before.count_rows(piece)
+
+    def _refuse_unclear_points(self, names: list[str], piece: bytes) -> None:
+        if not self._knows_decimal and self._numbers() and _THREE_PLACES.search(piece):
+            texts = self._read(names, piece, dict.fromkeys(self._numbers(), pa.string()))
+            refuse_unclear_points(
+                texts, self._dialect.delimiter or ",", partial(self.line_of, piece)
+            )
+
+    def _typed(self, names: list[str], piece: bytes) -> dict[str, Any]:
+        """pyarrow parses the numbers itself, unless it cannot, or would let a hexadecimal wrap."""
+        numbers, declared = self._numbers(), self._declared.types
+        has_integers = any(pa.types.is_integer(self._types[n]) for n in declared.keys() & numbers)
+        if not (has_integers and _HEXADECIMAL.search(piece)):
+            with suppress(BadLine):
+                return self._read(names, piece, self._types)
+        columns = self._read(names, piece, self._types | dict.fromkeys(numbers, pa.string()))
+        for name in numbers:
+            texts = columns[name]
+            try:
+                columns[name] = numbers_of(
+                    texts, self._types[name], self._decimal, name in declared
+                )
+            except Misfit as misfit:
+                line = self.line_of(piece, misfit.row)
+                raise self._misfit(line, name, texts[misfit.row].as_py()) from None
+        return columns
+
+    def _numbers(self) -> list[str]:
+        kinds = pa.int64(), pa.uint64(), pa.float64()
+        return [name for name, kind in self._types.items() if kind in kinds]
+
     def _guessed_numbers(self) -> list[str]:
-        guessed = {n: kind for n, kind in self._types.items() if n not in self._declared.types}
-        return [name for name, kind in guessed.items() if kind in (pa.int64(), pa.float64())]
+        return [name for name in self._numbers() if name not in self._declared.types]
 
     def _refuse_numbers_as_names(self, names: list[str]) -> None:
         """A file with no header would lose its first row. pandas numbers unnamed columns from 0."""
@@ -142,8 +212,8 @@ class Csv:
     def _read(self, names: list[str], piece: bytes, types: dict[str, Any]) -> dict[str, Any]:
         from pyarrow import csv
 
-        piece = self._dialect.without_blank_rows(piece)
-        if not piece.strip():
+        piece = self._dialect.tidied(piece)
+        if self.is_empty(piece):
             return {name: pa.nulls(0, kind or pa.null()) for name, kind in types.items()}
         self._dialect.check_quotes(piece)
         # A delimiter at the end of each line makes a column with no name, which must be empty.
@@ -182,20 +252,29 @@ class Csv:
                 + f"mend the line, or check {self._dialect}",
             )
         if value := re.search(r"column #(\d+).*?'(.*)'", message, re.DOTALL):
-            name = names[int(value[1])]
-            if value[2].strip() == name:
-                return BadLine(
-                    line, "repeats the header; remove it, or read the joined files apart"
-                )
-            is_number = re.fullmatch(NUMBER, value[2]) and self._types[name] == pa.int64()
-            wider = Dense(np.dtype(np.float64)) if is_number else Text()
-            return BadLine(
-                line,
-                f"has {value[2][:60]!r} in field {name!r}, which is read as {self._types[name]}; "
-                f"declare it with {declaration(name, wider)}",
-                SchemaError,
-            )
+            return self._misfit(line, names[int(value[1])], value[2])
         return BadLine(line, f"cannot be read: {message}")
+
+    def _misfit(self, line: int, name: str, text: str) -> BadLine:
+        if text.strip() == name:
+            return BadLine(line, "repeats the header; remove it, or read the joined files apart")
+        return BadLine(
+            line,
+            f"has {text[:60]!r} in field {name!r}, which is read as {self._types[name]}; "
+            f"declare it with {declaration(name, self._wider(name, text))}",
+            SchemaError,
+        )
+
+    def _wider(self, name: str, text: str) -> FieldType:
+        """A type that keeps the value, which a float does not for a long whole number."""
+        if not pa.types.is_integer(self._types[name]):
+            return Text()
+        for kind in (pa.int64(), pa.uint64(), pa.float64()):
+            if kind != pa.float64() or not re.fullmatch(r"\s*[-+]?\d{16,}\s*", text):
+                with suppress(Misfit):
+                    numbers_of(pa.array([text]), kind, self._decimal, is_declared=True)
+                    return field_type(kind) or Text()
+        return Text()
 
 
 def _named(names: list[str]) -> list[str]:

@@ -1,13 +1,14 @@
 """How a CSV file parts its records and values: the delimiter, the quote and the header's place."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
 import pyarrow as pa
 
-from raydata_feed.sources.csv_shape import DELIMITERS, find_title, steady_delimiters
+from raydata_feed.sources.csv_shape import DELIMITERS, find_title, is_spaced, steady_delimiters
 from raydata_feed.sources.text import BadLine, count_lines
 
 AUTO = "auto"
@@ -29,6 +30,10 @@ class Dialect:
     """Whether this is TSV whose start had no value that shows if its writer quotes."""
     seems_quoted: bool = False
     """Whether this is TSV whose start, and not the user, said that it has quotes."""
+    spaced: bool = False
+    """Whether a space follows each delimiter, and is no part of the value."""
+    null_row: int = 0
+    """If a line of empty values is a row of nulls, how many values it has."""
 
     def identity(self) -> str:
         """Saved state holds a digest of this text, so no character of it may change."""
@@ -71,6 +76,7 @@ class Dialect:
                     f"has one value, but later lines are parted by {title[1]!r}; "
                     f"{dialect.title_advice}, or if the file has one column, delimiter={usual!r}",
                 )
+        dialect = replace(dialect, spaced=is_spaced(body, dialect.delimiter or ","))
         if dialect.quote == AUTO:
             try:
                 quote = dialect._usual_quote(body)
@@ -107,11 +113,14 @@ class Dialect:
         from pyarrow import csv
 
         return csv.ParseOptions(
-            delimiter=self.delimiter, quote_char=self.quote or False, newlines_in_values=True
+            delimiter=self.delimiter,
+            quote_char=self.quote or False,
+            newlines_in_values=True,
+            ignore_empty_lines=self.null_row != 1,
         )
 
-    def header_size(self, start: bytes, has_names: bool) -> int:
-        skipped = self._skipped(start)
+    def header_size(self, start: bytes, has_names: bool, keeps_blanks: bool) -> int:
+        skipped = self._skipped(start, passes_blanks=has_names or not keeps_blanks)
         if not has_names or skipped == len(start):
             return skipped
         header = self._record().match(start, skipped)
@@ -121,7 +130,7 @@ class Dialect:
     def names(self, header: bytes) -> list[str]:
         from pyarrow import csv
 
-        line = header[self._skipped(header) :]
+        line = self._unspaced(header[self._skipped(header) :])
         if not line:
             return []
         read = csv.ReadOptions(use_threads=False, block_size=len(line) + 2)
@@ -159,24 +168,50 @@ class Dialect:
                 + ("" if self.multiline else ", or multiline=True if values hold line breaks"),
             )
 
-    def without_blank_rows(self, piece: bytes) -> bytes:
-        """Lines of only spaces and delimiters made empty, as spreadsheets mean them."""
+    def tidied(self, piece: bytes) -> bytes:
+        """Lines of only spaces and delimiters made empty, as spreadsheets mean them.
+
+        A row of nulls stays. So does the number of each line.
+        """
+        piece = self._unspaced(piece)
         if not self._pattern(rb"[\r\n][ \tD]++(?![^\r\n])").search(b"\n" + piece):
             return piece
-        quoted = rb"(?<![^D\r\n])Q(?:[^Q]++|QQ)*+Q" if self.quote else rb"(?!)"
+        mark = (self.delimiter or ",").encode()
+
+        def kept(found: re.Match[bytes]) -> bytes:
+            marks = found[0].count(mark)
+            return found[1] or mark * (marks if marks + 1 == self.null_row else 0)
+
         blank = rb"(?<![^\r\n])[ \tD]++(?![^\r\n])"
-        return self._pattern(rb"(%b)|%b" % (quoted, blank)).sub(
-            lambda found: found[1] or b"", piece
-        )
+        return self._pattern(rb"(%b)|%b" % (self._quoted(), blank)).sub(kept, piece)
+
+    def _unspaced(self, piece: bytes) -> bytes:
+        mark = (self.delimiter or ",").encode()
+        if not self.spaced:
+            return piece
+        if not self.quote or self.quote.encode() not in piece:
+            return piece.replace(mark + b" ", mark)
+        value = rb"Q(?:[^Q]++|QQ)*+Q"
+        return self._pattern(rb"(%b)|(?<=D) (%b)?" % (self._quoted(), value)).sub(rb"\1\2", piece)
+
+    def _quoted(self) -> bytes:
+        return rb"(?<![^D\r\n])Q(?:[^Q]++|QQ)*+Q" if self.quote else rb"(?!)"
+
+    def count_rows(self, piece: bytes) -> int:
+        return sum(1 for _ in self._rows(self.tidied(piece)))
+
+    def _rows(self, piece: bytes) -> Iterator[re.Match[bytes]]:
+        ends = b"" if self.null_row == 1 else b"\r\n"
+        return (found for found in self._record().finditer(piece) if found[0].strip(ends))
 
     def line_of(self, piece: bytes, row: int) -> int:
-        piece = self.without_blank_rows(piece)
-        records = (found for found in self._record().finditer(piece) if found[0].strip(b"\r\n"))
-        found = next(islice(records, row, None), None)
+        piece = self.tidied(piece)
+        found = next(islice(self._rows(piece), row, None), None)
         return count_lines(piece[: found.start()] if found else piece)
 
-    def _skipped(self, start: bytes) -> int:
-        found = re.match(rb"(?:%b){%d}(?:[ \t]*+[\r\n])*+" % (_LINE, self.skip_rows), start)
+    def _skipped(self, start: bytes, passes_blanks: bool = True) -> int:
+        blanks = rb"(?:[ \t]*+[\r\n])*+" * passes_blanks
+        found = re.match(rb"(?:%b){%d}%b" % (_LINE, self.skip_rows, blanks), start)
         assert found is not None
         return found.end()
 

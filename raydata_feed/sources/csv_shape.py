@@ -35,5 +35,13 @@ def steady_delimiters(body: bytes, marks: list[str]) -> list[str]:
     return [mark for mark in marks if len({line.count(mark.encode()) for line in lines}) == 1]
 
 
+def is_spaced(body: bytes, mark: str) -> bool:
+    """Whether a space follows every delimiter of the first lines, and so belongs to it."""
+    lines = [line for line in _first_lines(body) if line.replace(mark.encode(), b"").strip()]
+    text = b"\n".join(lines[: max(len(lines) - 1, 2)])
+    is_table = len(lines) > 1 and mark.encode() in lines[0] and not mark.isspace()
+    return is_table and text.count(mark.encode()) == text.count(f"{mark} ".encode())
+
+
 def _first_lines(body: bytes) -> list[bytes]:
     return re.sub(rb'"[^"\r\n]*"', b"x", body[: 2**16]).splitlines()[:_LINES_SEEN]

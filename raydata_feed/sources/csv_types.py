@@ -1,6 +1,8 @@
 """Which type a CSV column is parsed as, and the values that parsing so would change."""
 
-from collections.abc import Callable
+import math
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,7 @@ import pyarrow as pa
 
 from raydata_feed.columns.arrow import field_type, from_arrow, to_arrow
 from raydata_feed.columns.cast import empty
+from raydata_feed.columns.decimals import EXACT_FLOATS, widest_integer
 from raydata_feed.columns.fit import Declared, declaration
 from raydata_feed.columns.infer import infer
 from raydata_feed.columns.types import Array, Dense, FieldType, Text
@@ -16,12 +19,15 @@ from raydata_feed.sources.text import BadLine
 
 # Those of pyarrow, less the spellings of NaN, which is a float like any other.
 NULLS = ["", "NA", "N/A", "n/a", "#N/A", "#NA", "NULL", "null", "None"]
+IS_NULL = "^(" + "|".join(NULLS) + ")$"
 NUMBER = r"^\s*[-+]?\d*\.?\d+([eE][-+]?\d+)?\s*$"
 # Codes that parsing as a number would change: a leading zero, hexadecimal, a telephone number.
 _CODE = r"^\s*([-+]?0\d+|0[xX]\w+|\+\d{7,})\s*$"
 _WHOLE = r"^\s*-?\d+\s*$"
-_EXACT_FLOATS = 2**53
 _DECIMAL_COMMA = r"^\s*[-+]?[\d.'\pZ]+,[\d.,]+\s*$"
+_TOTAL = re.compile(r"\s*((grand )?totals?|sum):?\s*", re.IGNORECASE)
+_COMMA_THOUSANDS = r"^\s*[-+]?[1-9]\d{0,2},\d{3}((,\d{3})+|(,\d{3})*\.\d+)\s*$"
+_NANOS = Dense(np.dtype("M8[ns]"))
 
 LineOf = Callable[[int], int]
 """From a row of a piece to its line there."""
@@ -33,8 +39,10 @@ def column_type(name: str, kind: Any, texts: Any, declared: Declared, line_of: L
     if wanted is None and pa.types.is_null(kind):
         wanted = infer([], declared.fills.get(name, ""))
     if wanted is not None:
+        if _is_nanos(kind) and wanted != _NANOS and not matches(texts, r"\.\d{7}").any():
+            kind = pa.timestamp("us", kind.tz)  # Nanoseconds end in the year 2262.
         return _parsed_as(wanted, kind)
-    is_null = matches(texts, "^(" + "|".join(NULLS) + ")$")
+    is_null = matches(texts, IS_NULL)
     if pa.types.is_string(kind):
         _refuse_spoilt_numbers(name, texts, is_null, line_of)
     elif pa.types.is_integer(kind) or pa.types.is_floating(kind):
@@ -44,13 +52,19 @@ def column_type(name: str, kind: Any, texts: Any, declared: Declared, line_of: L
     return kind
 
 
+def _is_nanos(kind: Any) -> bool:
+    return bool(pa.types.is_timestamp(kind) and kind.unit == "ns")
+
+
 def _refuse_spoilt_numbers(name: str, texts: Any, is_null: Array, line_of: LineOf) -> None:
     """A column of numbers must not turn into text for a decimal comma or a few stray cells."""
     is_number = matches(texts, NUMBER)
     is_other = ~is_number & ~is_null
     if not is_other.any():
         return
-    if (matches(texts, _DECIMAL_COMMA) | ~is_other).all():
+    if (matches(texts, _COMMA_THOUSANDS) & is_other).any():
+        fix = "save the numbers without commas between their thousands"
+    elif (matches(texts, _DECIMAL_COMMA) | ~is_other).all():
         fix = 'pass decimal="," if that is a decimal comma'
     elif is_number.any() and not is_other[1:].any():
         fix = (
@@ -96,19 +110,41 @@ def refuse_codes(name: str, kind: Any, texts: Any, line_of: LineOf) -> None:
 def has_vast_floats(column: Any) -> bool:
     import pyarrow.compute as pc
 
-    return column.type == pa.float64() and (pc.max(pc.abs(column)).as_py() or 0) >= _EXACT_FLOATS
+    return column.type == pa.float64() and (pc.max(pc.abs(column)).as_py() or 0) >= EXACT_FLOATS
 
 
 def refuse_rounded(name: str, texts: Any, line_of: LineOf) -> None:
-    """A whole number that a float cannot hold is more likely an id than a measure."""
-    for row in np.flatnonzero(matches(texts, r"^\s*[-+]?\d{16,300}\s*$")).tolist():
-        if float(text := texts[row].as_py()) != int(text):
+    """A number that a float cannot hold is more likely an id than a measure."""
+    for row in np.flatnonzero(
+        matches(texts, r"^\s*[-+]?(\d{16,}|[\d.]+[eE]\+?\d{3,})\s*$")
+    ).tolist():
+        number = float(text := texts[row].as_py())
+        if math.isinf(number) or ("e" not in text.lower() and number != int(text)):
             raise BadLine(
                 line_of(row),
                 f"has {text[:60]} in field {name!r}, whose other values make it floats, which "
                 f"would round that; keep it with {declaration(name, Text())}, or accept that with "
                 + declaration(name, Dense(np.dtype(np.float64))),
                 SchemaError,
+            )
+
+
+def refuse_total(columns: Mapping[str, Any], declared: Declared, line_of: LineOf) -> None:
+    """A spreadsheet's last row may say "Total", and hold the sums of the rows above it."""
+    import pyarrow.compute as pc
+
+    rows = len(next(iter(columns.values()), ()))
+    lasts = {name: column[-1].as_py() for name, column in columns.items()} if rows > 2 else {}
+    labels = [n for n, last in lasts.items() if isinstance(last, str) and _TOTAL.fullmatch(last)]
+    if not labels or labels[0] in declared.types:
+        return
+    for name, last in lasts.items():
+        is_number = last and type(last) in (int, float)
+        if is_number and math.isclose(last, pc.sum(columns[name][:-1]).as_py() or 0, rel_tol=1e-6):
+            raise BadLine(
+                line_of(rows - 1),
+                f"holds the total of field {name!r}; remove the line, or if it is a row like the "
+                f"others, say so with {declaration(labels[0], Text())}",
             )
 
 
@@ -122,10 +158,10 @@ def _parsed_as(declared: FieldType, inferred: Any) -> Any:
     """The widest type of the declared kind, so that the cast to it can name what does not fit."""
     if not isinstance(declared, Dense):
         return pa.string()
-    if declared.dtype.kind in "fc" or (declared.dtype.kind in "iu" and inferred == pa.float64()):
-        return pa.uint64() if declared.dtype == np.uint64 else pa.float64()
+    if declared.dtype.kind in "fc":
+        return pa.float64()
     if declared.dtype.kind in "iu":
-        return pa.uint64() if declared.dtype == np.uint64 else pa.int64()
+        return pa.from_numpy_dtype(widest_integer(declared.dtype))
     if pa.types.is_temporal(inferred) and declared.dtype.kind in "mM":
         return inferred
     return to_arrow(empty(Dense(declared.dtype))).type

@@ -2,7 +2,10 @@
 
 import json
 import re
+from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
+from decimal import Decimal
 from itertools import islice
 from typing import Any
 
@@ -10,14 +13,27 @@ import pyarrow as pa
 
 from raydata_feed.columns.arrow import leaves, to_arrow
 from raydata_feed.columns.cast import empty
+from raydata_feed.columns.decimals import widest_integer
 from raydata_feed.columns.fit import Declared, declaration, schema_of_columns, wanted_fields
 from raydata_feed.columns.infer import infer, widen
-from raydata_feed.columns.types import Binary, Dense, FieldType, Schema, Sequence, SparseType, dense
+from raydata_feed.columns.types import (
+    Binary,
+    Dense,
+    FieldType,
+    Schema,
+    Sequence,
+    SparseType,
+    dense,
+    innermost,
+)
 from raydata_feed.errors import SchemaError
+from raydata_feed.sources.jsonl_numbers import Inexact, exact, may_be_rounded, retyped, vast_number
 from raydata_feed.sources.text import BadLine
 from raydata_feed.storage.file import File
 
 _HALF_PAIR = re.compile(rb"\\u[dD][89a-fA-F]")
+_OBJECT_FIRST = re.compile(rb"(?:\xef\xbb\xbf)?[ \t\r\n]*+\{")
+_NULL_LINE = re.compile(rb"null[ \t]*+(?![^\r\n{])")
 _NOT_CONVERTED = (pa.ArrowException, OverflowError, UnicodeError)
 
 
@@ -29,6 +45,12 @@ class JsonLines:
         self._columns, self._declared = columns, declared
         self._types: dict[str, Any] = {}
         self._schema: Schema = {}
+        self._integers = {
+            name: widest_integer(item.dtype)
+            for name, kind in declared.types.items()
+            if isinstance(item := innermost(kind), Dense) and item.dtype.kind in "iu"
+        }
+        """The fields that are declared as integers."""
 
     def identity(self) -> object:
         return list(self._schema)
@@ -38,6 +60,9 @@ class JsonLines:
 
     def whole_records(self, data: bytes) -> int:
         return data.rfind(b"\n") + 1
+
+    def is_empty(self, piece: bytes) -> bool:
+        return not piece.strip()
 
     def line_of(self, piece: bytes, row: int) -> int:
         lines = (number for number, line in enumerate(piece.splitlines()) if line.strip())
@@ -66,18 +91,68 @@ class JsonLines:
         return self._schema
 
     def parse(self, header: bytes, piece: bytes, file: File) -> dict[str, Any]:
+        # Some releases of pyarrow end the process at a `null` that comes before any object.
+        if not _OBJECT_FIRST.match(piece):
+            raise self._explained(piece, "it starts with no object")
+        try:
+            table = self._table(piece, self._types)
+        except pa.ArrowException as error:
+            table = self._table_with_floats(piece, str(error))
+        # A later `null` becomes a row of nulls, so Python's parser must look for it.
+        if all(column.null_count for column in table.columns) and _NULL_LINE.search(piece):
+            deque(_records(piece, parse_constant=float), 0)
+        fields: dict[str, Any] = {}
+        for key in self._types:
+            arrays = dict(leaves(key, table[key]))
+            if any(self._is_in_doubt(name, array, piece) for name, array in arrays.items()):
+                arrays = dict(leaves(key, self._exactly(key, table[key].type, piece)))
+            fields |= arrays
+        return fields
+
+    def _table(self, piece: bytes, types: dict[str, Any]) -> Any:
         from pyarrow import json as arrow_json
 
         read = arrow_json.ReadOptions(use_threads=False, block_size=len(piece) + 1)
         options = arrow_json.ParseOptions(
-            explicit_schema=pa.schema(self._types),
+            explicit_schema=pa.schema(types),
             unexpected_field_behavior="ignore" if self._columns else "error",
         )
-        try:
-            table = arrow_json.read_json(pa.BufferReader(piece), read, options)
-        except pa.ArrowException as error:
-            raise self._explained(piece, str(error)) from None
-        return dict(leaf for key in self._types for leaf in leaves(key, table[key]))
+        return arrow_json.read_json(pa.BufferReader(piece), read, options)
+
+    def _table_with_floats(self, piece: bytes, message: str) -> Any:
+        """A field that is declared as integers may have `1.0`, which pyarrow reads as a float."""
+        types = {
+            key: retyped(key, kind, self._integers, lambda _: pa.float64())
+            for key, kind in self._types.items()
+        }
+        if types != self._types:
+            with suppress(pa.ArrowException):
+                return self._table(piece, types)
+        raise self._explained(piece, message, types) from None
+
+    def _is_in_doubt(self, name: str, array: Any, piece: bytes) -> bool:
+        """Whether parsing as floats may have changed a number that must stay exact."""
+        if name in self._integers:
+            return may_be_rounded(array, piece, as_integers=True)
+        return self._refuses_rounding(name) and may_be_rounded(array, piece, as_integers=False)
+
+    def _refuses_rounding(self, name: str) -> bool:
+        """To declare a field as floats is to accept that its numbers round."""
+        declared = self._declared.types.get(name)
+        item = declared and innermost(declared)
+        is_floats = isinstance(item, Dense) and item.dtype.kind in "fc"
+        return name in self._schema and not is_floats
+
+    def _exactly(self, key: str, kind: Any, piece: bytes) -> Any:
+        """The values of a key from Python's parser, which is slow but keeps every digit."""
+        kind = retyped(key, kind, self._integers, pa.from_numpy_dtype)
+        values = []
+        for line, record in _records(piece, parse_float=Decimal, parse_constant=Decimal):
+            try:
+                values.append(exact(key, record.get(key), kind, self._refuses_rounding))
+            except Inexact as inexact:
+                raise BadLine(line, inexact.problem(self._schema), SchemaError) from None
+        return pa.array(values, kind)
 
     def _first_type(self, key: str, records: list[tuple[int, dict[str, Any]]]) -> Any:
         """Where a key's values clash, the type of the earliest, so that parsing names the line."""
@@ -89,21 +164,27 @@ class JsonLines:
                 values = values[: len(values) // 2]
         return pa.null()
 
-    def _resolved(self, name: str, kind: Any) -> Any:
-        """`kind`, with the user's word put in for what is declared or not yet known."""
+    def _resolved(self, name: str, kind: Any, depth: int = 0) -> Any:
+        """`kind`, with the user's word put in for what is declared or not yet known.
+
+        `depth` counts the lists around it, which are levels of a declared sequence too.
+        """
         if pa.types.is_struct(kind):
-            return pa.struct([(m.name, self._resolved(f"{name}.{m.name}", m.type)) for m in kind])
+            members = [(m.name, self._resolved(f"{name}.{m.name}", m.type, depth)) for m in kind]
+            return pa.struct(members)
         declared = self._declared.types.get(name)
-        if pa.types.is_list(kind):
-            inner = self._resolved(name, kind.value_type)
-            if declared is None or "struct" in str(kind):
-                return pa.list_(inner)
+        if pa.types.is_list(kind) and (declared is None or "struct" in str(kind)):
+            return pa.list_(self._resolved(name, kind.value_type, depth + 1))
+        for _ in range(depth):
+            declared = declared.item if isinstance(declared, Sequence) else declared
         if declared is None and pa.types.is_null(kind):
             fill = self._declared.fills.get(name)
             return _parsed_as(infer([], fill), kind) if not isinstance(fill, list) else pa.int64()
         return kind if declared is None else _parsed_as(declared, kind)
 
-    def _explained(self, piece: bytes, message: str) -> BadLine:
+    def _explained(
+        self, piece: bytes, message: str, types: dict[str, Any] | None = None
+    ) -> BadLine:
         for line, record in _records(piece):
             for key, value in record.items():
                 if key not in self._types:
@@ -111,7 +192,7 @@ class JsonLines:
                         problem = f"has the key {key!r}, which the first lines lack; declare it "
                         problem += "with schema= and fill_null=, or pick fields with columns="
                         return BadLine(line, problem, SchemaError)
-                elif not _fits(value, self._types[key]):
+                elif not _fits(value, (types or self._types)[key]):
                     known = self._schema.get(key)
                     wider = known and widen(known, value)
                     fix = f"declare it with {declaration(key, wider)}" if wider else _LEAVE_OUT
@@ -119,18 +200,22 @@ class JsonLines:
                     return BadLine(
                         line, f"{problem}{known or self._types[key]}; {fix}", SchemaError
                     )
+            if "BIGINT" in message and (vast := vast_number(record)):
+                problem = f"has {vast}, which pyarrow cannot parse, and a float would round; "
+                return BadLine(line, f"{problem}write it as a string", SchemaError)
         return BadLine(0, f"starts a stretch that cannot be read: {message}")
 
 
 _LEAVE_OUT = "mend the line, or leave the field out with columns="
 
 
-def _records(piece: bytes) -> Iterator[tuple[int, dict[str, Any]]]:
+def _records(piece: bytes, **options: Any) -> Iterator[tuple[int, dict[str, Any]]]:
+    decoder = json.JSONDecoder(**{"parse_constant": _refuse_constant, **options})
     for number, line in enumerate(piece.splitlines()):
         if not line.strip():
             continue
         try:
-            record = json.loads(line, parse_constant=_refuse_constant)
+            record = decoder.decode(line.decode().removeprefix("\ufeff"))
         except (ValueError, RecursionError) as error:
             problem = (
                 f"is not JSON ({getattr(error, 'msg', error)}); each line must be one whole object"
@@ -141,12 +226,13 @@ def _records(piece: bytes) -> Iterator[tuple[int, dict[str, Any]]]:
         if _HALF_PAIR.search(line) and not _is_text(record):
             raise BadLine(number, "has half of a surrogate pair, such as a cut emoji; mend it")
         if not isinstance(record, dict):
-            raise BadLine(number, f"holds a {type(record).__name__}; each line must be one object")
+            found = "null" if record is None else f"a {type(record).__name__}"
+            raise BadLine(number, f"holds {found}; each line must be one object")
         yield number, record
 
 
 def _is_text(record: Any) -> bool:
-    return not re.search("[\ud800-\udfff]", json.dumps(record, ensure_ascii=False))
+    return not re.search("[\ud800-\udfff]", json.dumps(record, ensure_ascii=False, default=str))
 
 
 def _refuse_constant(name: str) -> None:

@@ -50,6 +50,9 @@ class Format(Protocol):
     def whole_records(self, data: bytes) -> int:
         """How many bytes of `data`, which starts with a record, are whole records."""
 
+    def is_empty(self, piece: bytes) -> bool:
+        """Whether a piece is known to hold no record without parsing it."""
+
     def learn(self, header: bytes, piece: bytes, file: File) -> Schema:
         """Fix the columns and their types, from the first piece that has records."""
 
@@ -143,7 +146,7 @@ class _Text(Source):
         def name_row(row: int) -> str:
             return f"line {lines_before() + self._form.line_of(piece, row) + 1} of {file.path}"
 
-        if not piece.strip():
+        if self._form.is_empty(piece):
             fields: dict[str, Any] = {name: [] for name in self.schema}
         else:
             with _naming_lines(file, lines_before):

@@ -147,8 +147,6 @@ def test_late_surprises_in_a_csv_are_errors(save):
     assert read(rf.read_csv(save(start + "x,1.5\n"), schema={"n": "float32"}))["n"][-1] == 1.5
     with pytest.raises(rf.DataError, match=r"line 102 .*repeats the header"):
         read(rf.read_csv(save(start + start)))
-    with pytest.raises(rf.SchemaError, match=r"line 3 .*would round"):
-        read(rf.read_csv(save("n\n1.0\n9007199254740993\n"), schema={"n": "int64"}))
     with pytest.raises(rf.DataError, match="multiline=True"):
         read(rf.read_csv(save(start + '"' + "long\n" * 100 + '",1\n')))
 

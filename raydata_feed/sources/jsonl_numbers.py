@@ -1,0 +1,97 @@
+"""JSON numbers that pyarrow parses as floats, although they must keep every digit."""
+
+from collections.abc import Callable, Mapping
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raydata_feed.columns.decimals import EXACT_FLOATS, whole_number
+from raydata_feed.columns.fit import declaration
+from raydata_feed.columns.types import Dense, FieldType, Schema, Sequence
+
+_FINE_FLOATS = 2**32
+"""Below this, a fraction is lost in a float only if it starts with five zeros or five nines."""
+
+
+class Inexact(Exception):
+    """A number that its field's type does not hold."""
+
+    def problem(self, schema: Schema) -> str:
+        name, number = self.args
+        found = f"has {str(number)[:60]} in field {name!r}, whose type is {schema[name]!r}"
+        floats = declaration(name, _as_floats(schema[name]))
+        if _as_floats(schema[name]) != schema[name]:
+            return f"{found}; mend the line, or read the field as floats with {floats}"
+        return (
+            f"{found}, which would round it; if all its numbers are whole, declare an integer "
+            f"type with schema=, or else accept that with {floats}"
+        )
+
+
+def _as_floats(kind: FieldType) -> FieldType:
+    floats = np.dtype(np.float64)
+    if isinstance(kind, Sequence):
+        return Sequence(_as_floats(kind.item))
+    return Dense(floats, kind.shape) if isinstance(kind, Dense) else Sequence(Dense(floats, (2,)))
+
+
+def retyped(name: str, kind: Any, dtypes: Mapping[str, Any], arrow: Callable[[Any], Any]) -> Any:
+    """An Arrow type with `arrow(dtype)` for the numbers of each field that has a dtype."""
+    if pa.types.is_struct(kind):
+        return pa.struct(
+            [(m.name, retyped(f"{name}.{m.name}", m.type, dtypes, arrow)) for m in kind]
+        )
+    if pa.types.is_list(kind):
+        return pa.list_(retyped(name, kind.value_type, dtypes, arrow))
+    is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind)
+    return arrow(dtypes[name]) if is_number and name in dtypes else kind
+
+
+def may_be_rounded(array: Any, piece: bytes, as_integers: bool) -> bool:
+    """False for nearly all floats that are just the whole numbers which the piece has.
+
+    With `as_integers`, a fraction that was rounded away counts too.
+    """
+    import pyarrow.compute as pc
+
+    while pa.types.is_nested(array.type):
+        array = pc.list_flatten(array)
+    if array.type != pa.float64():
+        return False
+    least, most = (end or 0 for end in pc.min_max(array).as_py().values())
+    if not as_integers:
+        return bool(max(-least, most) >= EXACT_FLOATS)
+    return max(-least, most) >= _FINE_FLOATS or b".00000" in piece or b".99999" in piece
+
+
+def vast_number(value: Any) -> int | None:
+    """The first whole number in a parsed value that 64 bits do not hold."""
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return next(filter(None, map(vast_number, items)), None)
+    return value if type(value) is int and not -(2**63) <= value < 2**64 else None
+
+
+def exact(name: str, value: Any, kind: Any, refuses_rounding: Callable[[str], bool]) -> Any:
+    """A parsed value, whose fractions are `Decimal`, as one of an Arrow type. Raises `Inexact`."""
+    if value is None:
+        return None
+    if pa.types.is_struct(kind):
+        return {
+            m.name: exact(f"{name}.{m.name}", value.get(m.name), m.type, refuses_rounding)
+            for m in kind
+        }
+    if pa.types.is_list(kind):
+        return [exact(name, item, kind.value_type, refuses_rounding) for item in value]
+    if pa.types.is_integer(kind):
+        if (number := whole_number(str(value), np.dtype(str(kind)))) is None:
+            raise Inexact(name, value)
+        return number
+    if pa.types.is_floating(kind):
+        nearest = float(Decimal(value))
+        if isinstance(value, int) and nearest != value and refuses_rounding(name):
+            raise Inexact(name, value)
+        return nearest
+    return pa.scalar(value).cast(kind).as_py() if pa.types.is_temporal(kind) else value
