@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 
 def as_array(value: Any) -> Any:
@@ -16,6 +17,25 @@ def as_array(value: Any) -> Any:
     if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
         return np.asarray(value)
     return value
+
+
+def with_nones(value: Any) -> Any:
+    """A list for an array with missing values, which NumPy would unmask or turn into floats.
+
+    Other values are returned as they are.
+    """
+    if isinstance(value, np.ma.MaskedArray):
+        return value.tolist() if np.ma.is_masked(value) else value
+    array = pa.array(value) if is_pandas_with_nulls(value) else value
+    has_nulls = isinstance(array, pa.Array | pa.ChunkedArray) and array.null_count
+    return array.to_pylist() if has_nulls else value
+
+
+def is_pandas_with_nulls(value: Any) -> bool:
+    """Whether it is a column of one of pandas' own types, such as Int64, with a missing value."""
+    if not hasattr(value, "isna") or isinstance(getattr(value, "dtype", None), np.dtype | None):
+        return False
+    return bool(value.isna().any())
 
 
 def are_offsets(array: Any, total: int | None = None) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from raydata_feed.columns.arrays import as_array, is_foreign_sparse, is_pyg
+from raydata_feed.columns.arrays import as_array, is_foreign_sparse, is_pyg, with_nones
 from raydata_feed.columns.cast import cast, cast_numbers, empty
 from raydata_feed.columns.column import Column, Compound, Nested, concat, offsets_of
 from raydata_feed.columns.graph import Graph
@@ -24,7 +24,8 @@ from raydata_feed.columns.types import (
     Text,
 )
 
-_PLAIN = {bool, int, float, complex, list, tuple, range, np.ndarray, SparseRow}
+_LISTS = {list, tuple, range, SparseRow}
+_PLAIN = {bool, int, float, complex, np.ndarray, *_LISTS}
 
 
 def build(values: list[Any], target: FieldType, fill: Any = None) -> Column:
@@ -58,6 +59,8 @@ def filler(target: FieldType, fill: Any) -> Any:
 
 
 def _filled(value: Any, target: FieldType, fill: Any) -> Any:
+    if type(value) not in _PLAIN:
+        value = with_nones(value)
     if value is None:
         return filler(target, fill)
     if isinstance(value, list | tuple):
@@ -81,7 +84,7 @@ def _build(values: list[Any], target: FieldType) -> Column:
     if not isinstance(target, Dense | Sequence):
         return _strings(values, kinds, isinstance(target, Text))
     if not all(kind in _PLAIN or issubclass(kind, np.generic) for kind in kinds):
-        values = [_rows_of(v) if is_foreign_sparse(v) else as_array(v) for v in values]
+        values = [_rows_of(v) if is_foreign_sparse(v) else as_array(with_nones(v)) for v in values]
         kinds = set(map(type, values))
     if isinstance(target, Dense):
         return _dense(values, kinds, target)
@@ -105,6 +108,8 @@ def _dense(values: list[Any], kinds: set[type], target: Dense) -> Array:
         array = np.array(values)
     except ValueError:
         raise Misfit(0, "items of unequal length") from None
+    except OverflowError:
+        raise Misfit(0, "times that no one unit holds") from None
     if array.dtype == object:
         if any(item is None for item in array.flat):
             raise Null(0, "a null")
@@ -113,16 +118,30 @@ def _dense(values: list[Any], kinds: set[type], target: Dense) -> Array:
         raise Misfit(
             0, f"shape {array.shape[1:]}" if array.ndim > 1 else _wrong_kind(values[0]).found
         )
-    if len(values) > 1 and (target.dtype.kind in "iu" or int in kinds):
-        _refuse_rounded(array, target.dtype)
+    if _may_differ(values, kinds) and _may_have_changed(array, target.dtype):
+        if len(values) > 1:
+            raise Misfit(0, "values of several types")
+        items: Any = build(list(values[0]), Dense(target.dtype, target.shape[1:]))
+        return np.expand_dims(items, 0)
     return cast_numbers(array, target.dtype)
 
 
-def _refuse_rounded(joined: Array, dtype: np.dtype[Any]) -> None:
-    """Joining integers with floats, or int64 with uint64, hides that the large ones round."""
+def _may_differ(values: list[Any], kinds: set[type]) -> bool:
+    """Whether NumPy may have had to find one type for numbers of several."""
+    if len(kinds) > 1 or kinds & _LISTS:
+        return True
+    if kinds <= {np.ndarray, np.datetime64, np.timedelta64}:
+        return len({value.dtype for value in values}) > 1
+    return kinds == {int}  # Some may need uint64.
+
+
+def _may_have_changed(joined: Array, dtype: np.dtype[Any]) -> bool:
+    """Beside floats, large integers round. Beside a finer unit, far times wrap round."""
+    if joined.dtype.kind not in "fc":
+        return joined.dtype.kind in "mM"
     exact = 2.0 ** min(np.finfo(dtype).nmant + 1 if dtype.kind in "fc" else 53, 53)
-    if joined.dtype.kind == "f" and (np.abs(joined) >= np.float64(exact)).any():
-        raise Misfit(0, "large integers among floats")
+    with np.errstate(invalid="ignore"):
+        return bool((np.abs(joined) >= np.float64(exact)).any())
 
 
 def _sequence(values: list[Any], kinds: set[type], target: Sequence) -> Nested:

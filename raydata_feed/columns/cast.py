@@ -127,19 +127,28 @@ def cast_numbers(array: Array, dtype: np.dtype[Any]) -> Array:
     if have not in DENSE_KINDS or clash:
         raise Misfit(0, f"the value {_shown(array.flat[0])}")
     with np.errstate(all="ignore"):
-        result = _convert(array, dtype)
+        try:
+            result = _convert(array, dtype)
+        except OverflowError:  # NumPy finds no factor between units of time that lie far apart.
+            raise Misfit(0, f"a value of type {array.dtype}") from None
         if kinds <= set("fc"):
             lost = np.isfinite(array) & ~np.isfinite(result)
             if have == "c" and want == "f":
                 lost |= array.imag != 0
         elif kinds & set("mM"):
             lost = _convert(result, array.dtype).astype(np.int64) != array.astype(np.int64)
+            if "u" in kinds:  # Such a cast wraps round both ways.
+                lost |= array.astype(np.int64) < 0
         else:
             lost = (_convert(result, array.dtype) != array) | (
                 (result.real < 0) != (array.real < 0)
             )
             if want in "fc":
                 lost |= ~np.isfinite(result)
+            if kinds & set("fc") and kinds & set("iu"):
+                # Some processors clip a float beyond the integers, which the way back hides.
+                floats, whole = (result, array) if want in "fc" else (array, result)
+                lost |= floats.real >= np.float64(np.iinfo(whole.dtype).max + 1)
     if lost.any():
         at = int(lost.argmax())
         raise Misfit(at // math.prod(array.shape[1:]), f"the value {_shown(array.flat[at])}")

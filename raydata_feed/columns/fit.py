@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed.arguments import require_fields
-from raydata_feed.columns.arrays import as_array, is_foreign_sparse
+from raydata_feed.columns.arrays import as_array, is_foreign_sparse, is_pandas_with_nulls
 from raydata_feed.columns.arrow import field_type, from_arrow, is_marked, leaves, with_nat
 from raydata_feed.columns.build import build
 from raydata_feed.columns.cast import cast
@@ -109,6 +109,7 @@ def as_columns(table: Any, holder: str) -> dict[str, Any]:
     _require_names(table, holder)
     columns: dict[str, Any] = {}
     for name, values in table.items():
+        values = pa.array(values) if is_pandas_with_nulls(values) else values
         is_arrow = isinstance(values, pa.Array | pa.ChunkedArray)
         parts = leaves(name, values) if is_arrow else [(name, _as_column(name, values, holder))]
         for leaf, column in parts:

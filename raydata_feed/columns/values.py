@@ -9,7 +9,7 @@ from raydata_feed.columns.column import Column, Compound, Nested
 from raydata_feed.columns.compound import features_of
 from raydata_feed.columns.graph import Graph
 from raydata_feed.columns.sparse import SparseRow
-from raydata_feed.columns.types import SparseType
+from raydata_feed.columns.types import Array, SparseType
 
 
 def values_of(column: Column) -> Any:
@@ -36,9 +36,16 @@ def _sparse_rows(column: Compound, kind: SparseType) -> list[SparseRow]:
     parts: Any = column.parts
     items = parts["indices"].items.tolist()
     if kind.value:
-        items = list(zip(items, parts["values"].items.tolist(), strict=True))
+        items = list(zip(items, _numbers(parts["values"].items), strict=True))
     bounds = pairwise(parts["indices"].offsets.tolist())
     return [SparseRow(items[start:stop], kind) for start, stop in bounds]
+
+
+def _numbers(values: Array) -> list[Any]:
+    """Python's own, unless those would lose a time's unit or the bits of a NaN."""
+    is_narrow = values.dtype.char in "efF"
+    keeps_type = values.dtype.kind in "mM" or (is_narrow and np.isnan(values).any())
+    return list(values) if keeps_type else values.tolist()
 
 
 def _graphs(column: Compound) -> list[Graph]:

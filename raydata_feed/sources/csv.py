@@ -26,6 +26,7 @@ from raydata_feed.sources.csv_types import (
     NULLS,
     NUMBER,
     column_type,
+    first_far_date,
     has_vast_floats,
     matches,
     may_hold_code,
@@ -33,6 +34,7 @@ from raydata_feed.sources.csv_types import (
     refuse_rounded,
     refuse_total,
 )
+from raydata_feed.sources.far_dates import is_far_date, is_nanos, may_hold_far_date
 from raydata_feed.sources.text import BadLine
 from raydata_feed.storage.file import File
 
@@ -40,7 +42,6 @@ _UNNAMED = "unnamed column "
 _OTHER_HEADER = "else pick columns with columns=, or name them with names= and skip_rows=1"
 _NO_HEADER = "if the file has no header pass names="
 _THREE_PLACES = re.compile(rb"\.\d{3}(?!\d)")
-_HEXADECIMAL = re.compile(rb"0[xX]")
 _TRUE, _FALSE = ["True", "TRUE", "true"], ["False", "FALSE", "false"]
 
 
@@ -121,6 +122,7 @@ class Csv:
         self._refuse_unclear_points(names, piece)
         columns = self._typed(names, piece)
         refuse_total(columns, self._declared, partial(self.line_of, piece))
+        self._refuse_far_dates(names, piece)
         numbers = self._guessed_numbers()
         if numbers and may_hold_code(
             piece, f"{self._dialect.delimiter}{self._dialect.quote or ''}"
@@ -148,8 +150,8 @@ class Csv:
         """A line of empty values is a row if `fill_null` has a value for each of its nulls."""
         nullable = {name for name, kind in self._types.items() if kind != pa.string()}
         if self._declared.fills and nullable <= self._declared.fills.keys():
-            before, self._dialect = self._dialect, replace(self._dialect, null_row=len(names))
-            self._has_null_rows = self._dialect.count_rows(piece) > before.count_rows(piece)
+            self._dialect = replace(self._dialect, null_row=len(names))
+            self._has_null_rows = self._dialect.has_null_row(piece)
 
     def _refuse_unclear_points(self, names: list[str], piece: bytes) -> None:
         if not self._knows_decimal and self._numbers() and _THREE_PLACES.search(piece):
@@ -158,11 +160,18 @@ class Csv:
                 texts, self._dialect.delimiter or ",", partial(self.line_of, piece)
             )
 
+    def _refuse_far_dates(self, names: list[str], piece: bytes) -> None:
+        times = {name: pa.string() for name, kind in self._types.items() if is_nanos(kind)}
+        if times and may_hold_far_date(piece):
+            for name, texts in self._read(names, piece, times).items():
+                if (row := first_far_date(texts)) is not None:
+                    raise self._misfit(self.line_of(piece, row), name, texts[row].as_py())
+
     def _typed(self, names: list[str], piece: bytes) -> dict[str, Any]:
         """pyarrow parses the numbers itself, unless it cannot, or would let a hexadecimal wrap."""
         numbers, declared = self._numbers(), self._declared.types
         has_integers = any(pa.types.is_integer(self._types[n]) for n in declared.keys() & numbers)
-        if not (has_integers and _HEXADECIMAL.search(piece)):
+        if not (has_integers and (b"0x" in piece or b"0X" in piece)):
             with suppress(BadLine):
                 return self._read(names, piece, self._types)
         columns = self._read(names, piece, self._types | dict.fromkeys(numbers, pa.string()))
@@ -267,6 +276,9 @@ class Csv:
 
     def _wider(self, name: str, text: str) -> FieldType:
         """A type that keeps the value, which a float does not for a long whole number."""
+        is_inferred = name not in self._declared.types
+        if is_nanos(self._types[name]) and is_far_date(text) and is_inferred:
+            return Dense(np.dtype("M8[us]"))
         if not pa.types.is_integer(self._types[name]):
             return Text()
         for kind in (pa.int64(), pa.uint64(), pa.float64()):

@@ -13,6 +13,7 @@ from raydata_feed.sources.text import BadLine, count_lines
 
 AUTO = "auto"
 _TSV = re.compile(r".*\.(tsv|tab)(\.\w+)?", re.IGNORECASE)
+_BLANK = rb"[\r\n][ \tD]++(?![^\r\n])"
 _LINE = rb"[^\r\n]*+(?:\r\n?|\n|\Z)"
 
 
@@ -174,7 +175,7 @@ class Dialect:
         A row of nulls stays. So does the number of each line.
         """
         piece = self._unspaced(piece)
-        if not self._pattern(rb"[\r\n][ \tD]++(?![^\r\n])").search(b"\n" + piece):
+        if not self._pattern(_BLANK).search(b"\n" + piece):
             return piece
         mark = (self.delimiter or ",").encode()
 
@@ -197,8 +198,12 @@ class Dialect:
     def _quoted(self) -> bytes:
         return rb"(?<![^D\r\n])Q(?:[^Q]++|QQ)*+Q" if self.quote else rb"(?!)"
 
-    def count_rows(self, piece: bytes) -> int:
-        return sum(1 for _ in self._rows(self.tidied(piece)))
+    def has_null_row(self, piece: bytes) -> bool:
+        empty = rb"\n[ \t]*+[\r\n]|\r[ \t]*+\r" if self.null_row == 1 else _BLANK
+        if not self._pattern(empty).search(b"\n" + piece):
+            return False
+        marks = b"\r\n" + (self.delimiter or ",").encode()
+        return any(not row[0].strip(marks) for row in self._rows(self.tidied(piece)))
 
     def _rows(self, piece: bytes) -> Iterator[re.Match[bytes]]:
         ends = b"" if self.null_row == 1 else b"\r\n"

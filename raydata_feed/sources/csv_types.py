@@ -15,6 +15,7 @@ from raydata_feed.columns.fit import Declared, declaration
 from raydata_feed.columns.infer import infer
 from raydata_feed.columns.types import Array, Dense, FieldType, Text
 from raydata_feed.errors import SchemaError
+from raydata_feed.sources.far_dates import FAR_DATE, is_far_date, is_nanos
 from raydata_feed.sources.text import BadLine
 
 # Those of pyarrow, less the spellings of NaN, which is a float like any other.
@@ -39,10 +40,12 @@ def column_type(name: str, kind: Any, texts: Any, declared: Declared, line_of: L
     if wanted is None and pa.types.is_null(kind):
         wanted = infer([], declared.fills.get(name, ""))
     if wanted is not None:
-        if _is_nanos(kind) and wanted != _NANOS and not matches(texts, r"\.\d{7}").any():
+        if is_nanos(kind) and wanted != _NANOS and not matches(texts, r"\.\d{7}").any():
             kind = pa.timestamp("us", kind.tz)  # Nanoseconds end in the year 2262.
         return _parsed_as(wanted, kind)
     is_null = matches(texts, IS_NULL)
+    if is_nanos(kind) and first_far_date(texts) is not None:
+        return pa.string()
     if pa.types.is_string(kind):
         _refuse_spoilt_numbers(name, texts, is_null, line_of)
     elif pa.types.is_integer(kind) or pa.types.is_floating(kind):
@@ -52,8 +55,9 @@ def column_type(name: str, kind: Any, texts: Any, declared: Declared, line_of: L
     return kind
 
 
-def _is_nanos(kind: Any) -> bool:
-    return bool(pa.types.is_timestamp(kind) and kind.unit == "ns")
+def first_far_date(texts: Any) -> int | None:
+    rows = np.flatnonzero(matches(texts, FAR_DATE)).tolist()
+    return next((row for row in rows if is_far_date(texts[row].as_py())), None)
 
 
 def _refuse_spoilt_numbers(name: str, texts: Any, is_null: Array, line_of: LineOf) -> None:
@@ -134,7 +138,8 @@ def refuse_total(columns: Mapping[str, Any], declared: Declared, line_of: LineOf
     import pyarrow.compute as pc
 
     rows = len(next(iter(columns.values()), ()))
-    lasts = {name: column[-1].as_py() for name, column in columns.items()} if rows > 2 else {}
+    kinds = (pa.string(), pa.int64(), pa.float64()) if rows > 2 else ()
+    lasts = {name: column[-1].as_py() for name, column in columns.items() if column.type in kinds}
     labels = [n for n, last in lasts.items() if isinstance(last, str) and _TOTAL.fullmatch(last)]
     if not labels or labels[0] in declared.types:
         return

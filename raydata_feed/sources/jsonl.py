@@ -27,6 +27,7 @@ from raydata_feed.columns.types import (
     innermost,
 )
 from raydata_feed.errors import SchemaError
+from raydata_feed.sources.far_dates import may_hold_far_date
 from raydata_feed.sources.jsonl_numbers import Inexact, exact, may_be_rounded, retyped, vast_number
 from raydata_feed.sources.text import BadLine
 from raydata_feed.storage.file import File
@@ -131,7 +132,9 @@ class JsonLines:
         raise self._explained(piece, message, types) from None
 
     def _is_in_doubt(self, name: str, array: Any, piece: bytes) -> bool:
-        """Whether parsing as floats may have changed a number that must stay exact."""
+        """Whether pyarrow may have changed a value that must stay exact."""
+        if "timestamp[ns" in str(array.type):
+            return may_hold_far_date(piece)
         if name in self._integers:
             return may_be_rounded(array, piece, as_integers=True)
         return self._refuses_rounding(name) and may_be_rounded(array, piece, as_integers=False)

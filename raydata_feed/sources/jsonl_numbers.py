@@ -10,17 +10,20 @@ import pyarrow as pa
 from raydata_feed.columns.decimals import EXACT_FLOATS, whole_number
 from raydata_feed.columns.fit import declaration
 from raydata_feed.columns.types import Dense, FieldType, Schema, Sequence
+from raydata_feed.sources.far_dates import is_far_date, is_nanos
 
 _FINE_FLOATS = 2**32
 """Below this, a fraction is lost in a float only if it starts with five zeros or five nines."""
 
 
 class Inexact(Exception):
-    """A number that its field's type does not hold."""
+    """A number or a date that its field's type does not hold."""
 
     def problem(self, schema: Schema) -> str:
         name, number = self.args
         found = f"has {str(number)[:60]} in field {name!r}, whose type is {schema[name]!r}"
+        if isinstance(number, str):
+            return f"{found}, which ends in the years 1677 and 2262; declare a coarser unit"
         floats = declaration(name, _as_floats(schema[name]))
         if _as_floats(schema[name]) != schema[name]:
             return f"{found}; mend the line, or read the field as floats with {floats}"
@@ -94,4 +97,6 @@ def exact(name: str, value: Any, kind: Any, refuses_rounding: Callable[[str], bo
         if isinstance(value, int) and nearest != value and refuses_rounding(name):
             raise Inexact(name, value)
         return nearest
-    return pa.scalar(value).cast(kind).as_py() if pa.types.is_temporal(kind) else value
+    if is_nanos(kind) and is_far_date(value):
+        raise Inexact(name, value)
+    return pa.scalar(value).cast(kind).value if pa.types.is_temporal(kind) else value

@@ -120,12 +120,13 @@ class Parquet(Chunked):
         file_rows, doubtful = [], []
         matching, columns = self._matching_files(), set(self._stored_as.values())
         for number, footer in enumerate(each_of(Footer, self.files, self.files[0].is_remote)):
-            self._check_fields(footer, first, every_field)
-            self._check_types(footer, types, origins)
-            self._decoder.note(number, footer)
+            with decoding(footer.file):
+                self._check_fields(footer, first, every_field)
+                self._check_types(footer, types, origins)
+                self._decoder.note(number, footer)
+                footer.require_readable(sorted({*columns, *self._tested}))
+                sizes = footer.row_groups(columns)
             micros |= footer.int96
-            footer.require_readable(list(dict.fromkeys([*self._stored_as.values(), *self._tested])))
-            sizes = footer.row_groups(columns)
             filled = {n for n, size in enumerate(sizes) if size[0] and number in matching}
             kept, unsure = self._pruned(number, footer, filled)
             doubtful += [len(groups) + n for n in sorted(unsure)]
@@ -192,10 +193,13 @@ class Parquet(Chunked):
 
     def _pruned(self, number: int, footer: Footer, groups: set[int]) -> tuple[set[int], set[int]]:
         """Those of a file's row groups that the statistics keep, and those left in doubt."""
-        if self._filter is None:
+        if self._filter is None or not groups:
             return groups, set()
-        pruning = Pruning(footer, {key: values[number] for key, values in self._partitions.items()})
+        pruning = Pruning(
+            footer, {key: values[number] for key, values in self._partitions.items()}, groups
+        )
         with decoding(footer.file):
+            footer.require_statistics(self._tested)
             try:
                 kept = groups & pruning.kept(self._filter.expression)
                 return kept, pruning.doubtful(self._filter.expression, self._tested, groups - kept)

@@ -32,8 +32,7 @@ class Decoder:
         """Keep what a file's footer says of its times."""
         if footer.int96:
             self._int96[number] = frozenset(footer.int96)
-            with decoding(footer.file):
-                self._int96_writers[number] = footer.metadata.created_by
+            self._int96_writers[number] = footer.metadata.created_by
         if footer.marked:
             self._marked[number] = footer.marked
 

@@ -63,22 +63,19 @@ class Footer:
             stored = self.metadata.schema
             columns = list(map(stored.column, range(len(stored))))
             self._paths = [column.path for column in columns]
-            self.marked = self._marked_types()
+            has_int96 = any(column.physical_type == "INT96" for column in columns)
+            self.marked = {} if has_int96 else self._marked_types()
             """The type that each of `write_parquet`'s fields of times had before it was stored."""
+            self.stored_as: dict[str, str] = {}
+            """For each field, the column to ask pyarrow for."""
             self.fields = self._fields_of(self.schema)
             """An empty array for each field, with structs taken apart."""
             self.int96: dict[str, Any] = {}
             """The same for the fields that hold INT96 timestamps, in microseconds."""
-            if any(column.physical_type == "INT96" for column in columns):
+            if has_int96:
                 self.schema = self._closed_reader(coerce_int96_timestamp_unit="us").schema_arrow
                 coarse = self._fields_of(self.schema)
                 self.int96 = {n: a for n, a in coarse.items() if a.type != self.fields[n].type}
-        self.stored_as = {
-            name: name if name in self._paths else column.name
-            for column in self.schema
-            for name, _ in leaves(column.name, pa.nulls(0, column.type))
-        }
-        """For each field, the column to ask pyarrow for."""
 
     def _marked_types(self) -> dict[str, Any]:
         if not any(map(is_marked, self.schema)):
@@ -94,6 +91,7 @@ class Footer:
                 if name in fields:
                     raise SchemaError(f"{self.file.path} has two columns named {name!r}")
                 fields[name] = array
+                self.stored_as[name] = name if name in self._paths else column.name
         return fields
 
     def require_readable(self, columns: Collection[str]) -> None:
@@ -153,6 +151,18 @@ class Footer:
             )
             for group in map(self.metadata.row_group, range(self.metadata.num_row_groups))
         ]
+
+    def require_statistics(self, columns: Collection[str]) -> None:
+        """pyarrow ends the process at the statistics of a chunk that claims another type."""
+        stored = self.metadata.schema
+        for number in self._leaves(columns, False) + self._leaves(columns, True):
+            for group in map(self.metadata.row_group, range(self.metadata.num_row_groups)):
+                kind = stored.column(number).physical_type
+                if group.num_rows and group.column(number).physical_type != kind:
+                    raise DataError(
+                        f"the footer of {self.file.path} is damaged in column "
+                        f"{self._paths[number]!r}: it gives two types"
+                    )
 
     def ranges(self, path: str, groups: Collection[int]) -> dict[int, tuple[float, float]]:
         """The least and greatest value of a column of floats in each of these row groups."""

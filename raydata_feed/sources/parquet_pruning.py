@@ -21,11 +21,15 @@ from raydata_feed.sources.parquet_footer import Footer
 
 _MOST_QUESTIONS = 64
 """With more combinations of values than this, reading the tested columns is the cheaper way."""
+_BEYOND_COMPARISONS = re.compile(r"\w\(|!=|_not|\bnan\b|\) [<=>]|[<=>] \(")
+"""An expression without these only joins comparisons that NaN fails and both zeros pass alike."""
 _Path = tuple[str, ...]
 
 
 class Pruning:
-    def __init__(self, footer: Footer, partition: Mapping[str, Any]) -> None:
+    def __init__(self, footer: Footer, partition: Mapping[str, Any], groups: set[int]) -> None:
+        """`groups` are those that have rows, and whose metadata is known to be readable."""
+        self._filled = sorted(groups)
         self._footer, self._bytes = footer, pa.py_buffer(footer.stored_bytes())
         self._partition: dict[_Path, Any] = {(key,): value for key, value in partition.items()}
         self._schema = pa.schema([*footer.schema, *((k, v.type) for k, v in partition.items())])
@@ -41,6 +45,7 @@ class Pruning:
         fragment = ds.ParquetFileFormat().make_fragment(
             self._bytes, None, functools.reduce(operator.and_, facts, ds.scalar(True))
         )
+        fragment = fragment.subset(row_group_ids=self._filled)
         return {group.id for group in fragment.subset(expression, self._schema).row_groups}
 
     def doubtful(self, expression: Any, columns: Collection[str], pruned: set[int]) -> set[int]:
@@ -48,7 +53,7 @@ class Pruning:
         text = str(expression)
         tested = (field for field in self._footer.schema if field.name in columns)
         floats = {path: kind for path, kind in _float_columns(tested) if path[-1] in text}
-        if not floats or not pruned:
+        if not floats or not pruned or not _BEYOND_COMPARISONS.search(text):
             return set()
         if re.search(r"\bnan\b", text) or pa.float16() in floats.values():
             return pruned

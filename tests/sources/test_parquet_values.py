@@ -50,7 +50,7 @@ def random_term(rng):
 
 
 def random_expression(rng, depth=2):
-    kind = rng.integers(7 if depth else 3)
+    kind = rng.integers(8 if depth else 3)
     if kind < 2:
         return pq.filters_to_expression([random_term(rng)])
     if kind == 2:
@@ -64,7 +64,7 @@ def random_expression(rng, depth=2):
         ]
         return odd[rng.integers(len(odd))]
     one, other = random_expression(rng, depth - 1), random_expression(rng, depth - 1)
-    return [~one, one & other, one & ~other, one | other][kind - 3]
+    return [~one, one & other, one & ~other, one | other, one == other][kind - 3]
 
 
 @pytest.mark.parametrize("seed", range(4))
