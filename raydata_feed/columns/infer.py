@@ -5,9 +5,8 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from raydata_feed.columns.arrays import as_array, is_foreign_sparse, is_pandas_with_nulls, is_pyg
+from raydata_feed.columns.arrays import as_array, is_foreign_sparse, is_pyg, with_nones
 from raydata_feed.columns.graph import Graph
 from raydata_feed.columns.pyg import sample_of
 from raydata_feed.columns.sparse import SparseRow, from_foreign
@@ -72,10 +71,8 @@ def guess(value: Any) -> Guess:
     if is_foreign_sparse(value) and (rows := from_foreign(value)) is not None:
         kind = SparseType(rows.dim, Dense(rows.values.dtype))
         return kind if is_one_row(value) else _List(kind)
-    if isinstance(value, pa.Array | pa.ChunkedArray):
-        value = value.drop_null()
-    elif is_pandas_with_nulls(value):
-        value = value.dropna()
+    if not isinstance(value, np.ndarray) and (items := with_nones(value)) is not value:
+        return guess(items)
     array = np.asarray(value) if isinstance(value, int | float | complex) else as_array(value)
     if not isinstance(array, np.ndarray) or (array.dtype.kind in "OV" and not array.ndim):
         raise NoType(f"a value of type {type(value).__name__}, which no field type holds")
