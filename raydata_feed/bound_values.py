@@ -19,9 +19,12 @@ _CREDENTIAL = re.compile(
     r"|secret(_.*)?|passw(or)?d|credentials?|auth(orization)?)",
     re.IGNORECASE,
 )
-_DEVICE = re.compile(r"(.*_)?(device(s|_map|_ids?)?|gpu(s|_ids?)?|local_rank)", re.IGNORECASE)
+_DEVICE = re.compile(
+    r"rank|(.*_)?(device(s|_map|_ids?)?|gpu(s|_ids?)?|(local|global|node)_rank)", re.IGNORECASE
+)
 _DEVICE_OR_TOKEN_VALUE = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?|hf_[A-Za-z0-9]{30,}")
 _URL_SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?.*")
+_TORCH_DTYPE = "torch", "dtype"
 _STORES = {"STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE", "STORE_ATTR"}
 _CHANGING_METHODS = {"add", "append", "clear", "discard", "extend", "fill", "insert", "pop"}
 _CHANGING_METHODS |= {"popitem", "remove", "setdefault", "sort", "update"}
@@ -32,10 +35,15 @@ def bound_values(fn: Any) -> dict[str, Any]:
 
     Those are the arguments of a `functools.partial`, defaults, the variables of a closure, and the
     constructor's arguments that a callable object keeps as attributes. Only plain values count:
-    numbers, text, paths, NumPy arrays, functions and containers of these. Credentials, devices and
-    what the function itself changes, such as a counter or a memo, are left out.
+    numbers, text, paths, dtypes, NumPy arrays, functions and containers of these. Credentials,
+    devices and what the function itself changes, such as a counter or a memo, are left out.
     """
     return _bound(fn, _DEEPEST)
+
+
+def plain_values(values: Mapping[Any, Any]) -> dict[str, Any]:
+    """Return those of the named values that `bound_values` would keep, in the same form."""
+    return _plain_items(values, _DEEPEST)
 
 
 def _bound(fn: Any, depth: int) -> dict[str, Any]:
@@ -50,7 +58,7 @@ def _bound(fn: Any, depth: int) -> dict[str, Any]:
     values = {name: value for name, value in values.items() if value is not None}
     changed: set[str] = set()
     if inspect.isfunction(function):
-        changed = set(_changed_names(function.__code__))
+        changed = {str(name).lstrip(".") for name in changed_names(function.__code__)}
         for name, cell in zip(
             function.__code__.co_freevars, function.__closure__ or (), strict=True
         ):
@@ -73,8 +81,8 @@ def _parameters(fn: Any) -> Mapping[str, inspect.Parameter]:
         return {}
 
 
-def _changed_names(code: CodeType) -> Iterator[str]:
-    """Yield the variables and attributes that the code assigns to, or changes in place."""
+def changed_names(code: CodeType) -> Iterator[str]:
+    """Yield the variables that the code assigns to or changes in place, and attributes as ".x"."""
     instructions = list(dis.get_instructions(code))
 
     def start(instruction: dis.Instruction) -> object:
@@ -90,11 +98,12 @@ def _changed_names(code: CodeType) -> Iterator[str]:
     }
     for each in instructions:
         is_changed = each.opname.startswith("LOAD_") and start(each) in changes
-        if is_changed or each.opname in ("STORE_DEREF", "STORE_ATTR"):
-            yield each.argval[0] if isinstance(each.argval, tuple) else each.argval
+        if is_changed or each.opname in ("STORE_DEREF", "STORE_ATTR", "STORE_GLOBAL"):
+            name = each.argval[0] if isinstance(each.argval, tuple) else each.argval
+            yield f".{name}" if each.opname.endswith(("_ATTR", "_METHOD")) else name
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _changed_names(constant)
+            yield from changed_names(constant)
 
 
 def _plain_items(values: Mapping[Any, Any], depth: int) -> dict[str, Any]:
@@ -113,6 +122,11 @@ def _plain(value: Any, depth: int) -> Any:
         return value.name
     if isinstance(value, np.generic) and value.dtype.kind in "biufU":
         value = value.item()
+    if (
+        isinstance(value, np.dtype)
+        or (type(value).__module__, type(value).__name__) == _TORCH_DTYPE
+    ):
+        return str(value).removeprefix("torch.")
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if isinstance(value, str):

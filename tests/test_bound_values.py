@@ -47,6 +47,7 @@ class Crop:
         (Crop(3, calls=7), {"size": 3}),
         (Crop(3).other, {"size": 3, "calls": 0}),
         (partial(Crop, 4), {"size": 4}),
+        (partial(keep, low=np.dtype("f2"), rank=3), {"low": "float16", "high": 9}),
     ],
 )
 def test_what_a_function_has_bound(fn, expected):

@@ -5,7 +5,7 @@ separate tasks, so that no reader waits. Anywhere else, `Consulting.apply` waits
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -29,11 +29,15 @@ class Question:
     """With a call's first row id, it seeds the global generators."""
     schema: Schema | None = None
     """Of the answer, where it is known."""
+    arrays: tuple[str, ...] | None = None
+    """If the rows are segments of packed rows, this names the sequences that were arrays there."""
+    is_from_slots: bool = False
+    """Whether the rows came from a client, which may have padded them with zeros."""
 
     def part(self, first: int, stop: int) -> "Question":
         calls = self.calls[first : stop + 1]
         rows = self.rows.cut(int(calls[0]), int(calls[-1]))
-        return Question(rows, calls - calls[0], self.key, self.schema)
+        return replace(self, rows=rows, calls=calls - calls[0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +70,11 @@ class ConsultStep(Step):
 
     @property
     def services(self) -> Sequence[Consulted]:
+        raise NotImplementedError
+
+    @property
+    def models(self) -> list[str]:
+        """A label for the model of each service, which tells two of one version apart."""
         raise NotImplementedError
 
     @property

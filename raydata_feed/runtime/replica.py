@@ -1,5 +1,6 @@
 """The replica actor: a shell around a teacher's model."""
 
+import os
 import time
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -27,6 +28,9 @@ class Replica:
         self._desk, self._number = desk, number
         self._beat_seconds, self._last_beat = beat_seconds, 0.0
         keep_freed_memory()
+        if not ray.get_gpu_ids():
+            # Ray leaves all of the node's GPUs visible to an actor that holds none.
+            os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
 
     def ping(self) -> None:
         """Answers if the actor is alive."""

@@ -1,194 +1,130 @@
-"""`KnowledgeCache`: what one teacher has said, under hashes of the rows that it saw.
+"""`KnowledgeCache`: the knowledge that one teacher may take from a cache, and where it adds more.
 
-A folder holds the types of the knowledge, and segments that are never changed. Each appears whole,
-and is deleted only once another holds its entries. So any number of processes can use the folder
-with no lock, and the worst that a race or a kill does is to store an entry twice.
+Each model writes to a folder of its own, so two that start at the same moment cannot mix their
+entries. A folder from before models were recorded goes to the first model that opens it, and gets
+no new entry.
 """
 
 import json
-import math
 import re
-import secrets
-import time
-from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import partial
-from typing import Any
+from dataclasses import asdict
 
 import numpy as np
-import xxhash
 
 from raydata_feed.columns.block import Block
-from raydata_feed.columns.column import Columns
+from raydata_feed.columns.column import Columns, concat
 from raydata_feed.columns.types import Array, Schema
-from raydata_feed.errors import DataError, PathNotFoundError, StorageError
+from raydata_feed.errors import ArgumentError, StorageError
 from raydata_feed.formats import segments
-from raydata_feed.formats.damage import Damage
-from raydata_feed.formats.manifest import check_seal, fields_from_json, fields_to_json, sealed
-from raydata_feed.formats.rows import decode_rows, encode_rows
-from raydata_feed.formats.segments import ENTRY, Piece, Segment
-from raydata_feed.storage.file import File
-from raydata_feed.storage.folder import Folder, final_name
-from raydata_feed.storage.mapping import Mapper
+from raydata_feed.formats.manifest import check_seal, fields_to_json, sealed
+from raydata_feed.formats.rows import encode_rows
+from raydata_feed.storage.folder import Folder
+from raydata_feed.storage.listing import infos_in, naming_failures
+from raydata_feed.teachers.fingerprint import Fingerprint
 from raydata_feed.teachers.spec import Spec
+from raydata_feed.teachers.store import Store, Warn, hash_of
 
-Warn = Callable[[str], None]
-
-VERSION = 1
-_FORMAT = "raydata_feed knowledge"
-_TYPES = "knowledge.json"
-_LARGEST_TYPES = 2**24
-_SEGMENT = re.compile(r"\d{20}-[0-9a-f]{16}\.segment")
-"""The time comes first, so that all who merge choose the same oldest ones."""
-_MERGED_TOGETHER = 8
-_SMALL_BYTES, _LARGE_BYTES = 2**15, 2**27
-_ABANDONED_NS = 6 * 3600 * 10**9
-_MOST_LISTINGS = 5
+_MODEL = "model.json"
+_LARGEST_MODEL = 2**24
 
 
 class KnowledgeCache:
     def __init__(self, root: Folder, spec: Spec, inputs: Schema) -> None:
         """No storage is touched until it is used."""
-        self._spec, self._teacher = spec, spec.identity() | {"inputs": fields_to_json(inputs)}
+        self._root, self._spec = root, spec
+        self._teacher = spec.identity() | {"inputs": fields_to_json(inputs)}
         label = re.sub(r"[^A-Za-z0-9]+", "-", str(spec.version))[:60].strip("-") or "v"
-        self.folder = Folder(root.filesystem, root / f"{label}-{_hash(self._teacher):016x}")
-        self._mapper = Mapper(self.folder)
-        self._segments: dict[str, Segment] = {}
-        self._salt = 0
+        self.stem = f"{label}-{hash_of(self._teacher):016x}"
+        self._home: Store | None = None
+        self._model = spec.model
+        """The model that `_home` is recorded for, which may be this one under another name."""
+        self._earlier: Store | None = None
+        self._earlier_schema: Schema | None = None
 
     @staticmethod
     def keys_of(inputs: Columns) -> Array:
         return segments.keys_of(encode_rows(inputs))
 
     def schema(self, warn: Warn) -> Schema | None:
-        """Of the knowledge, if some is stored."""
-        if (file := self.folder.find(_TYPES)) is None:
-            return None
-        try:
-            document = json.loads(file.read() if file.size < _LARGEST_TYPES else "")
-            check_seal(document)
-            if (document["format"], document["version"]) == (_FORMAT, VERSION):
-                return fields_from_json(document["fields"])
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            self._on_damage(_TYPES, warn)
-            self._delete([_TYPES])
-            return None
-        raise DataError(
-            f"{file.path} has format version {document['version']!r}, but this release reads "
-            f"version {VERSION}; upgrade raydata_feed"
-        )
+        """Return the types of the knowledge, if some is stored."""
+        return self._opened(warn).schema(warn) or self._earlier_schema
 
-    def get(self, keys: Array, schema: Schema, warn: Warn) -> tuple[Array, Columns]:
-        """Which of the keys it has, in any order, and their knowledge."""
-        self._refresh(schema, warn)
-        order = np.argsort(keys[:, 0])
-        high, low = keys[order, 0], keys[order, 1]
-        entries, homes = np.zeros(len(keys), ENTRY), np.full(len(keys), -1)
-        searched = list(self._segments.values())
-        for number, segment in enumerate(searched):
-            at, found = segment.search(high, low)
-            is_first = (homes[at] < 0) | (found["check"] < entries["check"][at])
-            entries[at[is_first]], homes[at[is_first]] = found[is_first], number
-        hits = [order[:0]]
-        values: list[bytes] = []
-        for number in np.unique(homes[homes >= 0]).tolist():
-            at = np.flatnonzero(homes == number)
-            read, is_sound = searched[number].read(entries[at])
-            hits.append(order[at[is_sound]])
-            values += read if is_sound.all() else [read[row] for row in np.flatnonzero(is_sound)]
-        damaged = [name for name, segment in self._segments.items() if segment.is_damaged]
-        if [self._segments.pop(name) for name in damaged if self._mapper.blames_copy(name)]:
-            return self.get(keys, schema, warn)
-        for name in damaged:
-            self._on_damage(name, warn)
-            with suppress(StorageError):  # A cache that cannot be written may still serve.
-                self._merge([name], warn)
-        return np.concatenate(hits), decode_rows(values, schema)
+    def get(
+        self, keys: Array, schema: Schema, warn: Warn, rows: Block | None = None
+    ) -> tuple[Array, Columns]:
+        """Return which of the keys it has, in any order, and their knowledge.
+
+        `rows` are the inputs that the keys were made of, for a teacher that audits earlier entries.
+        """
+        hits, columns = self._opened(warn).get(keys, schema, warn)
+        if self._earlier is None or self._earlier_schema != schema or len(hits) == len(keys):
+            return hits, columns
+        rest = np.delete(np.arange(len(keys)), hits)
+        if audit := self._spec.audit:
+            rest = rest[:0] if rows is None else rest[audit.sound_rows(rows.take(rest))]
+        found, more = self._earlier.get(keys[rest], schema, warn)
+        joined = {name: concat([columns[name], more[name]]) for name in schema}
+        return np.concatenate([hits, rest[found]]), joined
 
     def put(self, keys: Array, knowledge: Block, warn: Warn) -> None:
-        files = self._refresh(knowledge.schema, warn)
-        if _TYPES not in files:
-            self.folder.make()
-            about = {"format": _FORMAT, "version": VERSION, "teacher": self._teacher}
-            self.folder.put(_TYPES, sealed(about | {"fields": fields_to_json(knowledge.schema)}))
-        piece = segments.piece_of(keys, encode_rows(knowledge.columns), self._salt)
-        self._write(f"{time.time_ns():020}-{secrets.token_hex(8)}.segment", lambda: [piece])
-        self._refresh(knowledge.schema, warn)
-        while names := self._crowded():
-            self._merge(names, warn)
-            self._refresh(knowledge.schema, warn)
-            if names[0] in self._segments:  # They cannot be deleted.
-                break
-        long_ago = time.time_ns() - _ABANDONED_NS
-        self._delete(
-            name
-            for name, file in files.items()
-            if name != final_name(name) and (file.modified or long_ago) < long_ago
+        self._opened(warn).put(keys, knowledge, warn, {_MODEL: _record_of(self._model)})
+
+    def _opened(self, warn: Warn) -> Store:
+        if self._home is None:
+            self._home = self._open(warn)
+        return self._home
+
+    def _open(self, warn: Warn) -> Store:
+        own, stem = self._spec.model, self.stem
+        home, names = f"{stem}-{own.digest}", self._folder_names()
+        models = {name: model for name in names if (model := self._model_in(name, warn))}
+        alike = [name for name, model in models.items() if not own.difference(model)]
+        if models and not alike and home not in names:
+            raise self._refusal(*next(iter(models.items())))
+        if home not in names and (shared := [name for name in alike if name != stem]):
+            home, self._model = shared[0], models[shared[0]]
+        audit, earlier = self._spec.audit, self._store(stem)
+        is_ours = stem in alike or (stem in names and stem not in models)
+        if is_ours and (schema := earlier.schema(warn)) and (audit is None or audit.is_sound):
+            self._earlier, self._earlier_schema = earlier, schema
+            if stem not in models:
+                with suppress(StorageError):  # A cache that cannot be written may still serve.
+                    earlier.folder.put(_MODEL, _record_of(own))
+        return self._store(home)
+
+    def _folder_names(self) -> list[str]:
+        """List the folders of this version, inputs and outputs, whichever model filled them."""
+        with naming_failures(self._root.path, "listed"):
+            names = [info.base_name for info in infos_in(self._root.filesystem, self._root.path)]
+        return sorted(n for n in names if re.fullmatch(f"{self.stem}(-[0-9a-f]{{16}})?", n))
+
+    def _store(self, name: str) -> Store:
+        folder = Folder(self._root.filesystem, self._root / name)
+        return Store(folder, self._teacher, str(self._spec))
+
+    def _model_in(self, name: str, warn: Warn) -> Fingerprint | None:
+        store = self._store(name)
+        if (file := store.folder.find(_MODEL)) is None:
+            return None
+        try:
+            document = json.loads(file.read() if file.size < _LARGEST_MODEL else "")
+            check_seal(document)
+            return Fingerprint.from_json(document)
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            warn(f"{file.path} is damaged; it is written again by the model that uses its folder")
+            with suppress(StorageError):
+                store.folder.delete(_MODEL)
+            return None
+
+    def _refusal(self, name: str, other: Fingerprint) -> ArgumentError:
+        return ArgumentError(
+            f"{self._root / name} holds the outputs of the model {other.name} under the version of "
+            f"{self._spec}, but {self._spec.model.difference(other)}. Give each model a version of "
+            "its own. If the two are the same model, say so by passing "
+            f"same_as={json.dumps(other.label, ensure_ascii=False)} to the teacher"
         )
 
-    def _refresh(self, schema: Schema, warn: Warn) -> dict[str, File]:
-        """Map the segments that the folder has now, and give all its files."""
-        if (salt := _hash(fields_to_json(schema))) != self._salt:
-            self._salt, self._segments = salt, {}
-        for _ in range(_MOST_LISTINGS):
-            files = self.folder.files()
-            listed = {name: file for name, file in files.items() if _SEGMENT.fullmatch(name)}
-            # A listing during a merge may have neither its result nor all that went into it.
-            is_whole = self._segments.keys() <= listed.keys()
-            mapped, self._segments = self._segments, {}
-            for name, file in listed.items():
-                try:
-                    segment = mapped.get(name)
-                    if segment is None or not self._mapper.is_still(file, segment.size):
-                        segment = Segment(self._mapper.map(file), salt)
-                    self._segments[name] = segment
-                except PathNotFoundError:
-                    is_whole = False
-                except Damage:
-                    if self._mapper.blames_copy(name):
-                        is_whole = False
-                    else:
-                        self._on_damage(name, warn)
-                        self._delete([name])
-            if is_whole:
-                break
-        self._mapper.keep_only(self._segments)
-        return files
 
-    def _crowded(self) -> list[str]:
-        """The oldest of the smallest segments that are many and of about one size."""
-        tiers: dict[int, list[str]] = {}
-        for name, segment in sorted(self._segments.items()):
-            if segment.size < _LARGE_BYTES:
-                tier = math.ceil(math.log(max(segment.size / _SMALL_BYTES, 1), _MERGED_TOGETHER))
-                tiers.setdefault(tier, []).append(name)
-        crowded = (names for _, names in sorted(tiers.items()) if len(names) >= _MERGED_TOGETHER)
-        return next(crowded, [])[:_MERGED_TOGETHER]
-
-    def _merge(self, names: list[str], warn: Warn) -> None:
-        """Two processes that merge the same segments write the same file."""
-        parts = [self._segments[name] for name in names]
-        merged = f"{names[-1][:20]}-{_hash(names):016x}.segment"
-        if not self.folder.find(merged):
-            self._write(merged, partial(segments.merged, parts), durable=True)
-        for name, segment in zip(names, parts, strict=True):
-            if segment.is_damaged:
-                self._on_damage(name, warn)
-        self._delete(names)
-
-    def _write(
-        self, name: str, pieces: Callable[[], Iterable[Piece]], durable: bool = False
-    ) -> None:
-        self.folder.put(name, lambda stream: segments.write_segment(stream, pieces()), durable)
-
-    def _delete(self, names: Iterable[str]) -> None:
-        for name in names:
-            with suppress(StorageError):
-                self.folder.delete(name)
-
-    def _on_damage(self, name: str, warn: Warn) -> None:
-        warn(f"{self.folder / name} is damaged; {self._spec} computes again what was lost")
-
-
-def _hash(data: Any) -> int:
-    return xxhash.xxh3_64_intdigest(json.dumps(data, sort_keys=True).encode())
+def _record_of(model: Fingerprint) -> bytes:
+    return sealed(asdict(model) | {"same_as": list(model.same_as)})

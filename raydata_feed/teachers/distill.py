@@ -8,15 +8,20 @@ import numpy as np
 
 from raydata_feed.arguments import one_of
 from raydata_feed.columns.block import Block, join
+from raydata_feed.columns.cast import empty
 from raydata_feed.columns.column import Columns, take
 from raydata_feed.columns.types import Array, Schema
+from raydata_feed.engine.composed import Composed
 from raydata_feed.engine.consulting import Answer, ConsultStep, Inquiry, Question
 from raydata_feed.engine.context import Context, Survey
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, SchemaError
+from raydata_feed.sources.protocol import Source
 from raydata_feed.storage.folder import Folder
 from raydata_feed.teachers.calls import plan_calls, span_for
+from raydata_feed.teachers.knowledge import temperatures_of
 from raydata_feed.teachers.merge import RULES, merged, require_rules
 from raydata_feed.teachers.model import joined_answer
+from raydata_feed.teachers.packed import Layout, Segments, layout_of
 from raydata_feed.teachers.service import TeacherService
 from raydata_feed.teachers.spec import Spec
 from raydata_feed.teachers.teacher import Teacher
@@ -26,14 +31,27 @@ if TYPE_CHECKING:
     from raydata_feed.teachers.cache import KnowledgeCache
 
 
+@dataclass(frozen=True)
+class _Known:
+    """What the first rows showed of one teacher."""
+
+    schema: Schema
+    """The types of its knowledge of one row, or of one segment."""
+    layout: Layout | None
+    """How packed rows are taken apart for it, if they are."""
+    per_token: frozenset[str] | None
+    """Which outputs then have an item for each token."""
+
+
 @dataclass(frozen=True, eq=False)
 class _Note:
-    """Of one teacher. Row i of the block gets row `sources[i]` of `recalled` and the answer."""
+    """Of one teacher. Its row or segment i gets row `sources[i]` of `recalled` and the answer."""
 
     recalled: Block | None
     sources: Array
     keys: Array | None
     """In the cache, of the rows that were asked."""
+    known: _Known
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -86,6 +104,10 @@ class Distill(ConsultStep):
         )
 
     @property
+    def models(self) -> list[str]:
+        return [spec.model.label for spec in self._specs]
+
+    @property
     def services(self) -> Sequence[TeacherService]:
         return self.teachers
 
@@ -118,32 +140,45 @@ class Distill(ConsultStep):
     ) -> Inquiry:
         questions, notes = {}, []
         for number, teacher in enumerate(self.teachers):
-            rows, schema = teacher.spec.sees(block, "the feed"), known and known[number]
+            spec, own = teacher.spec, known[number] if known else None
+            layout = (
+                own.layout
+                if own
+                else layout_of(block, spec, "the feed", _is_packed(context.source))
+            )
+            if layout:
+                segments = Segments(block, layout, spec)
+                rows, own_spans = segments.rows(), spans[segments.owners]
+            else:
+                rows, own_spans = spec.sees(block, "the feed"), spans
             recalled, keys, asked = None, None, np.arange(len(rows))
-            sources = np.empty_like(asked)
+            schema, sources = own.schema if own else None, np.empty_like(asked)
             missing = copies = asked
-            if cache := self._cache_of(teacher.spec, rows, context):
+            if cache := self._cache_of(spec, rows, context):
                 schema, keys = schema or cache.schema(context.warn), cache.keys_of(rows.columns)
                 if schema:
-                    hits, columns = cache.get(keys, schema, context.warn)
+                    hits, columns = cache.get(keys, schema, context.warn, rows)
                     recalled, sources[hits] = Block(columns, rows.ids[hits]), np.arange(len(hits))
                     missing = np.delete(missing, hits)
                 # Rows with equal content are asked once.
                 _, firsts, copies = np.unique(keys[missing].view("V16")[:, 0], True, True)
                 asked = missing[firsts]
             if len(asked):
-                order, calls = self._calls(rows, asked, spans, teacher.spec, context)
-                questions[teacher.key] = Question(rows.take(asked[order]), calls, key, schema)
+                order, calls = self._calls(rows, asked, own_spans, spec, context)
+                arrays = layout.arrays if layout else None
+                questions[teacher.key] = Question(
+                    rows.take(asked[order]), calls, key, schema, arrays
+                )
                 sources[missing] = len(rows) - len(missing) + np.argsort(order)[copies]
                 keys = None if keys is None else keys[asked[order]]
-            notes.append(_Note(recalled, sources, keys))
+            notes.append(_Note(recalled, sources, keys, own or _Known(schema or {}, layout, None)))
         return Inquiry(questions, notes)
 
     def conclude(
         self, block: Block, inquiry: Inquiry, answers: Mapping[str, Answer], context: Context
     ) -> tuple[Block, Survey]:
         taught: list[tuple[Spec, Columns]] = []
-        schemas = []
+        learnt = []
         for teacher, prefix, note in zip(self.teachers, self.prefixes, inquiry.notes, strict=True):
             spec, parts, asked = teacher.spec, [note.recalled] if note.recalled else [], 0
             if question := inquiry.questions.get(teacher.key):
@@ -153,16 +188,17 @@ class Distill(ConsultStep):
                 asked = len(answer)
             count("scored_rows", asked)
             if self.cache:
-                count("cached_rows", len(block) - asked)
+                count("cached_rows", len(note.sources) - asked)
                 count("uncached_rows", asked)
-            knowledge = join(parts)
-            columns = {prefix + n: take(c, note.sources) for n, c in knowledge.columns.items()}
+            columns, known = _knowledge_for(block, join(parts), note, spec)
+            columns |= temperatures_of(spec, len(block))
+            columns = {prefix + name: column for name, column in columns.items()}
             _require_new(columns, block.columns, spec)
             taught.append((spec, columns))
-            schemas.append(knowledge.schema)
+            learnt.append(known)
         added = merged(taught, self.rules, lambda row: context.source.name_row(int(block.ids[row])))
         made = Block(block.columns | added, block.ids)
-        return made, Survey(*span_for(self._specs, made), schemas)
+        return made, Survey(*span_for(self._specs, made), learnt)
 
     def _calls(
         self, rows: Block, asked: Array, spans: Array, spec: Spec, context: Context
@@ -180,7 +216,26 @@ class Distill(ConsultStep):
         from raydata_feed.teachers.cache import KnowledgeCache
 
         fresh = KnowledgeCache(self.cache, spec, rows.schema)
-        return context.memory.instances.setdefault((self, fresh.folder.path), fresh)  # type: ignore[no-any-return]
+        return context.memory.instances.setdefault((self, id(spec), fresh.stem), fresh)  # type: ignore[no-any-return]
+
+
+def _knowledge_for(block: Block, found: Block, note: _Note, spec: Spec) -> tuple[Columns, _Known]:
+    """Return a teacher's columns for the block's rows, and what they show of all other rows."""
+    known = note.known
+    # Packed rows that hold only padding have no segment, so nothing was found for them.
+    given = found.columns or {name: empty(kind) for name, kind in known.schema.items()}
+    columns = {name: take(column, note.sources) for name, column in given.items()}
+    per_token = known.per_token
+    if known.layout:
+        segments = Segments(block, known.layout, spec)
+        per_token = segments.per_token(columns) if per_token is None else per_token
+        columns = segments.packed(columns, per_token)
+    return columns, _Known(found.schema, known.layout, per_token)
+
+
+def _is_packed(source: Source) -> bool:
+    parts = source.parts if isinstance(source, Composed) else ()
+    return source.is_packed or any(_is_packed(part.source) for part in parts)
 
 
 def _require_new(names: Iterable[str], fields: Mapping[str, Any], spec: Spec) -> None:

@@ -16,7 +16,7 @@ from raydata_feed.columns.ragged import Ragged, unchecked
 from raydata_feed.columns.types import Array, Dense, FieldType, Schema, Sequence
 from raydata_feed.errors import SchemaError
 from raydata_feed.teachers.spec import Form, Spec
-from raydata_feed.teachers.topk import SUFFIXES, TopK, top_k
+from raydata_feed.teachers.topk import SUFFIXES, TEMPERATURE, TopK, top_k
 
 _EARLIER = "earlier rows of this version had"
 _UNPAD = "return outputs for each token as rf.Ragged.from_padded(output, mask)"
@@ -38,6 +38,15 @@ def knowledge_of(made: Any, ids: Array, spec: Spec, schema: Schema | None) -> Bl
     columns = _in_forms(made, forms, ids, spec)
     block = Block(conformed(columns, schema, ids, spec) if schema else columns, ids)
     return block.take(np.arange(len(ids)))
+
+
+def temperatures_of(spec: Spec, rows: int) -> Columns:
+    """Return the field that carries the temperature of each output in top-k form."""
+    return {
+        name + TEMPERATURE: np.full(rows, form.temperature, np.float32)
+        for name, form in (spec.outputs or {}).items()
+        if isinstance(form, TopK)
+    }
 
 
 def _as_they_are(made: Mapping[str, Any], ids: Array, schema: Schema) -> Columns | None:

@@ -6,12 +6,14 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from functools import partial
 from typing import Any
 
 from raydata_feed.engine.consulting import Answer, Question
 from raydata_feed.errors import FeedTimeoutError
 from raydata_feed.runtime.staffing import Staffing
 from raydata_feed.steps.draws import states_kept
+from raydata_feed.teachers.cuda import cuda_states_kept
 from raydata_feed.teachers.model import Model
 
 _Work = tuple[Callable[[], Any], Future[Any]]
@@ -32,11 +34,15 @@ class Local:
 
     def ask(self, question: Question) -> Answer:
         staffing, model = self._staffing, self._model
-        with self._turn, states_kept():
-            self._run(model.load, staffing.load_timeout, staffing.loads_too_late)
-            block = self._run(
-                lambda: model.answer(question, self._on_beat), staffing.timeout, staffing.too_late
-            )
+        wants_gpu = "GPU" in staffing.needs.held
+        with self._turn:
+            if not model.is_loaded:
+                model.import_framework()
+                with states_kept(), cuda_states_kept(wants_gpu) as model.seeds_cuda:
+                    self._run(model.load, staffing.load_timeout, staffing.loads_too_late)
+            with states_kept(), cuda_states_kept(wants_gpu) as model.seeds_cuda:
+                answer = partial(model.answer, question, self._on_beat)
+                block = self._run(answer, staffing.timeout, staffing.too_late)
         return lambda: [block]
 
     def close(self) -> None:

@@ -3,7 +3,8 @@
 import importlib
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -11,11 +12,16 @@ import numpy as np
 
 from raydata_feed.columns.block import Block, join
 from raydata_feed.columns.output import Stamp, batch_cutter
+from raydata_feed.columns.types import Array
 from raydata_feed.engine.consulting import Question
 from raydata_feed.errors import ArgumentTypeError, FeedError
 from raydata_feed.plan.keys import Use, key_of
 from raydata_feed.steps.draws import seed_all
+from raydata_feed.teachers.cuda import seed_cuda
+from raydata_feed.teachers.fingerprint import modules_named_by
 from raydata_feed.teachers.knowledge import conformed, knowledge_of, refuse_padding
+from raydata_feed.teachers.packed import WHOLE_ROWS
+from raydata_feed.teachers.segment_calls import SegmentCalls
 from raydata_feed.teachers.spec import Spec
 from raydata_feed.usercode import UserCode, blame
 
@@ -26,15 +32,28 @@ class Model:
     def __init__(self, spec: Spec, code: UserCode) -> None:
         self._spec, self._code = spec, code
         self._score: Callable[[Any], Any] | None = None
+        self._segment_calls = SegmentCalls(spec)
+        self.seeds_cuda = True
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._score is not None
+
+    def import_framework(self) -> None:
+        """Import torch if the model will, since only then can its generators be seeded."""
+        if self._spec.framework == "torch":
+            importlib.import_module("torch")
+        elif "torch" in modules_named_by(self._code.fn):
+            with suppress(ImportError):  # The code may do without it.
+                importlib.import_module("torch")
 
     def load(self) -> None:
         """Once. With one seed everywhere, so that replicas of a model with random weights agree."""
-        if self._score is not None:
+        if self.is_loaded:
             return
         try:
-            if self._spec.framework == "torch":
-                importlib.import_module("torch")
-            seed_all(key_of(Use.BUILD))
+            self.import_framework()
+            self._seed(key_of(Use.BUILD))
             score = self._code.fn()
         except Exception as error:
             self._blame(error, "loading its model")
@@ -47,23 +66,23 @@ class Model:
         self._score = score
 
     def answer(self, question: Question, after_call: Callable[[], None]) -> Block:
-        assert self._score is not None
+        if question.arrays is None or self._spec.is_ready_made:
+            return self._answer(question, after_call)
+        try:
+            call = partial(self._call, question)
+            return self._segment_calls.answer(question, call, after_call)
+        except Exception as error:
+            error.add_note(
+                f"It got the segments of packed rows as rows of their own. {WHOLE_ROWS}."
+            )
+            raise
+
+    def _answer(self, question: Question, after_call: Callable[[], None]) -> Block:
         spec, schema, blocks = self._spec, question.schema, []
         cut_batch = batch_cutter(question.rows, spec.framework)
         for start, stop in pairwise(question.calls.tolist()):
             ids = question.rows.ids[start:stop]
-            batch = cut_batch(Stamp.alone(start, stop))
-            seed_all(key_of(question.key, *ids[:1]))
-            try:
-                with _no_gradients():
-                    made = self._score(batch)
-            except Exception as error:
-                shown = ", ".join(map(str, ids[:8])) + ", ..." * (len(ids) > 8)
-                self._blame(error, f"a call with the {len(ids)} row(s) [{shown}]")
-                if isinstance(error, TypeError | KeyError | AttributeError):
-                    kinds = {name: type(column).__name__ for name, column in batch.items()}
-                    error.add_note(f"With framework={spec.framework!r}, it got a dict: {kinds}.")
-                raise
+            made = self._call(question, cut_batch(Stamp.alone(start, stop)), ids)
             blocks.append(knowledge_of(made, ids, spec, schema))
             if question.schema is None:
                 refuse_padding(blocks[-1], question.rows.cut(start, stop), spec)
@@ -71,6 +90,27 @@ class Model:
             del made
             after_call()
         return join(blocks)
+
+    def _call(self, question: Question, batch: Any, ids: Array) -> Any:
+        assert self._score is not None
+        if question.is_from_slots:
+            batch.is_from_slots = True
+        self._seed(key_of(question.key, *ids[:1]))
+        try:
+            with _no_gradients():
+                return self._score(batch)
+        except Exception as error:
+            shown = ", ".join(map(str, ids[:8])) + ", ..." * (len(ids) > 8)
+            self._blame(error, f"a call with the {len(ids)} row(s) [{shown}]")
+            if isinstance(error, TypeError | KeyError | AttributeError):
+                kinds = {name: type(column).__name__ for name, column in batch.items()}
+                error.add_note(f"With framework={self._spec.framework!r}, it got a dict: {kinds}.")
+            raise
+
+    def _seed(self, key: int) -> None:
+        seed_all(key)
+        if self.seeds_cuda:
+            seed_cuda(key)
 
     def _blame(self, error: Exception, where: str) -> None:
         blame(

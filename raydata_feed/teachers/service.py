@@ -76,10 +76,12 @@ class TeacherService:
     def ask(self, question: Question) -> Answer:
         raise NotImplementedError
 
-    def score(self, rows: Block, ask: Callable[[Question], Answer] | None = None) -> Block:
-        """The knowledge of rows that come from no feed."""
+    def score(
+        self, rows: Block, ask: Callable[[Question], Answer] | None = None, **details: Any
+    ) -> Block:
+        """Return the knowledge of rows that come from no feed. `details` go into the question."""
         order, calls = plan_calls(rows, np.zeros_like(rows.ids), self.spec, "row {}".format)
-        question = Question(rows.take(order), calls)
+        question = Question(rows.take(order), calls, **details)
         answer = joined_answer((ask or self.ask)(question)(), question, self.spec)
         return answer.take(np.argsort(order))
 
@@ -205,9 +207,9 @@ class ConnectedService(TeacherService):
         from raydata_feed.runtime.link import Link
 
         link, spec = Link.find(self._name, self._seconds)
-        if spec.identity() != self.spec.identity():
+        if spec.identity() != self.spec.identity() or spec.model.difference(self.spec.model):
             raise TeacherError(
-                f"{self._name!r} was {self.spec}, but now serves {spec}, or other fields; "
-                "connect again to use that"
+                f"{self._name!r} was {self.spec}, but now serves {spec} with another model or "
+                "other fields; connect again to use that"
             )
         return link

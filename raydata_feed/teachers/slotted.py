@@ -105,13 +105,13 @@ class RemoteModel:
 
 
 def _is_per_token(form: Form, slot: Array, sent: Sequence[Ragged]) -> bool:
-    return isinstance(form, types.Sequence) or (
-        isinstance(form, TopK) and slot.ndim > 2 and bool(sent)
-    )
+    """If no sequence was sent, as with the segments of packed rows, no reply has padding."""
+    is_top_k = isinstance(form, TopK) and slot.ndim > 2
+    return bool(sent) and (isinstance(form, types.Sequence) or is_top_k)
 
 
 def _unpadded(slot: Array, name: str, sent: Sequence[Ragged]) -> Ragged:
-    if not sent or slot.shape[:2] != (mask := sent[0].pad()[1]).shape:
+    if slot.shape[:2] != (mask := sent[0].pad()[1]).shape:
         raise SchemaError(
             f"output {name!r} is for each token, but its dims {slot.shape} do not begin with the "
             "rows and the padded length of a sequence among the inputs"

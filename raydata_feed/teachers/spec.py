@@ -1,17 +1,42 @@
 """`Spec`: all that a student needs to know of a teacher."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 from raydata_feed.arguments import field_names, one_of, require_fields, whole_number
 from raydata_feed.columns.block import Block
-from raydata_feed.columns.types import FieldType, dense
+from raydata_feed.columns.types import Array, FieldType, dense
 from raydata_feed.errors import ArgumentError, ArgumentTypeError
-from raydata_feed.teachers.topk import SUFFIXES, TopK
+from raydata_feed.teachers.fingerprint import Fingerprint, labels_of
+from raydata_feed.teachers.topk import SUFFIXES, TEMPERATURE, TopK
 
 Form = FieldType | TopK | None
 """A dtype is a dense type with no shape, and leaves the shape and the levels as they come."""
+
+
+class Audit(Protocol):
+    """Tells which entries are right, of those that were cached before models were recorded."""
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether any of them can be."""
+
+    def sound_rows(self, rows: Block) -> Array:
+        """Return whether the entry for each of these inputs is."""
+
+
+class ReadyLoad:
+    """A `load` of this library, which describes its own model.
+
+    Its model takes sequences, and pays no heed to the fields that mark a packed row's segments.
+    """
+
+    def fingerprint(self) -> Fingerprint:
+        raise NotImplementedError
+
+    def audit(self) -> Audit:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -23,6 +48,10 @@ class Spec:
     batch_size: int
     budget: int | None
     framework: str
+    model: Fingerprint
+    audit: Audit | None = None
+    is_ready_made: bool = False
+    """Whether its `load` is a `ReadyLoad`."""
 
     @classmethod
     def of(
@@ -34,6 +63,7 @@ class Spec:
         batch_size: Any,
         budget: Any,
         framework: Any,
+        model: Fingerprint,
     ) -> "Spec":
         if not isinstance(version, str | int) or version == "":
             raise ArgumentTypeError(
@@ -47,7 +77,13 @@ class Spec:
             whole_number("batch_size", batch_size, 1),
             None if budget is None else whole_number("budget", budget, 1),
             one_of("framework", framework, ("numpy", "torch")),
+            model,
         )
+
+    def same_as(self, labels: Any) -> "Spec":
+        """Return it with the user's word that its model is also the one with these labels."""
+        known = (*self.model.same_as, *labels_of(labels))
+        return replace(self, model=replace(self.model, same_as=known))
 
     def __str__(self) -> str:
         return f"teacher {self.name} (version {self.version!r})"
@@ -62,7 +98,7 @@ class Spec:
         return [
             name + suffix
             for name, form in (self.outputs or {}).items()
-            for suffix in (SUFFIXES if isinstance(form, TopK) else [""])
+            for suffix in ((*SUFFIXES, TEMPERATURE) if isinstance(form, TopK) else [""])
         ]
 
     def require_inputs(self, fields: Mapping[str, Any], holder: str) -> None:
@@ -89,7 +125,7 @@ def _forms(outputs: Any) -> dict[str, Form]:
                 f"the form of output {name!r} must be None, a NumPy dtype such as 'float16', a "
                 f"field type or an rf.TopK, not {form!r}"
             ) from None
-        for suffix in SUFFIXES if isinstance(form, TopK) else ():
+        for suffix in (*SUFFIXES, TEMPERATURE) if isinstance(form, TopK) else ():
             if name + suffix in forms:
                 raise ArgumentError(f"outputs names {name + suffix!r}, which {form} makes too")
     return forms

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -15,13 +16,17 @@ from raydata_feed.columns.fit import as_columns, fit_inferred
 from raydata_feed.columns.output import Stamp, batch_cutter
 from raydata_feed.errors import ArgumentTypeError
 from raydata_feed.runtime.staffing import Needs, Staffing
+from raydata_feed.teachers.fingerprint import Fingerprint
+from raydata_feed.teachers.knowledge import temperatures_of
+from raydata_feed.teachers.packed import Segments, layout_of
 from raydata_feed.teachers.service import ConnectedService, OwnService, Release, TeacherService
-from raydata_feed.teachers.spec import Spec
+from raydata_feed.teachers.spec import ReadyLoad, Spec
 from raydata_feed.usercode import UserCode
 from raydata_feed.wire import MOST_REQUEST_BYTES
 
 Names = str | Iterable[str]
 Outputs = Names | Mapping[str, Any]
+Labels = str | list[str] | tuple[str, ...] | None
 
 _open: set["Serving"] = set()
 """Each goes on until it is closed, also if nobody keeps it."""
@@ -75,6 +80,8 @@ class Teacher:
         timeout, load_timeout: Seconds for one call, and for `load`. By default replicas get 600
             and 1800, and there is no limit in this process.
         name: For messages; by default that of `load`.
+        same_as: A cache refuses a model other than the one that filled it, and its error gives
+            that one's label. Pass the label, or a list of them, if the models are the same.
     """
 
     _service: TeacherService
@@ -97,10 +104,16 @@ class Teacher:
         timeout: float | None = None,
         load_timeout: float | None = None,
         name: str | None = None,
+        same_as: Labels = None,
     ) -> None:
         code = UserCode(load, "Teacher")
         _require_no_arguments(load)
-        spec = Spec.of(name or code.name, version, inputs, outputs, batch_size, budget, framework)
+        model = load.fingerprint() if isinstance(load, ReadyLoad) else Fingerprint.of_code(code)
+        spec = Spec.of(
+            name or code.name, version, inputs, outputs, batch_size, budget, framework, model
+        ).same_as(same_as)
+        if isinstance(load, ReadyLoad):
+            spec = replace(spec, audit=load.audit(), is_ready_made=True)
         staffing = Staffing(
             str(spec),
             whole_number("replicas", replicas, 1),
@@ -111,10 +124,11 @@ class Teacher:
         self._service = OwnService(spec, staffing, code)
 
     @classmethod
-    def connect(cls, name: str, *, timeout: float = 10.0) -> "Teacher":
+    def connect(cls, name: str, *, timeout: float = 10.0, same_as: Labels = None) -> "Teacher":
         """The teacher that a job on this Ray cluster serves as `name`, within `timeout` seconds."""
         teacher = cls.__new__(cls)
         teacher._service = ConnectedService.find(_name(name), amount("timeout", timeout) or 0)
+        teacher._service.spec = teacher._service.spec.same_as(same_as)
         return teacher
 
     @classmethod
@@ -129,16 +143,20 @@ class Teacher:
         batch_size: int = 32,
         budget: int | None = None,
         timeout: float = 60.0,
+        same_as: Labels = None,
     ) -> "Teacher":
         """A Propeller server as a teacher. Slots have no names, so the order of the fields counts.
 
-        Each of the `replicas` keeps one request under way, for at most `timeout` seconds.
+        Each of the `replicas` keeps one request under way, for at most `timeout` seconds. A cache
+        knows the model by its address, so one that has moved needs `same_as`.
         """
         from raydata_feed.teachers.slotted import RemoteModel
         from raydata_feed.wire.client import tcp_address
 
         address, inputs = tcp_address(address), field_names("inputs", inputs)
-        spec = Spec.of(address, version, inputs, outputs, batch_size, budget, "numpy")
+        model = Fingerprint.of(address, {}, {})
+        spec = Spec.of(address, version, inputs, outputs, batch_size, budget, "numpy", model)
+        spec = spec.same_as(same_as)
         if spec.outputs is None or (limit := _seconds("timeout", timeout)) is None:
             raise ArgumentTypeError("a remote teacher needs outputs and a timeout, not None")
         code = UserCode(partial(RemoteModel, address, spec.outputs, limit), "Teacher")
@@ -159,19 +177,30 @@ class Teacher:
         self.close()
 
     def __call__(self, batch: Any) -> Batch:
-        """The outputs for a batch, or any dict of columns or table, in the teacher's framework."""
+        """The outputs for a batch, or any dict of columns or table, in the teacher's framework.
+
+        The segments of packed rows are scored as `distill` scores them.
+        """
         spec, ids = self._service.spec, getattr(batch, "row_ids", None)
         if isinstance(batch, Mapping):
             spec.require_inputs(batch, "the batch")
-            batch = {name: batch[name] for name in spec.inputs or batch}
+            batch = {name: batch[name] for name in _with_marks(spec.inputs, batch)}
         given = as_columns(batch, "the batch")
         spec.require_inputs(given, "the batch")
-        given = {name: given[name] for name in spec.inputs or given}
+        given = {name: given[name] for name in _with_marks(spec.inputs, given)}
         columns = fit_inferred(given, "the batch", "row {}".format)
         rows = len(next(iter(columns.values())))
         ids = as_array(ids) if ids is not None and len(ids) == rows else np.arange(rows)
-        knowledge = self._service.score(Block(columns, ids))
-        return batch_cutter(knowledge, spec.framework)(Stamp.alone(0, rows))  # type: ignore[no-any-return]
+        block = Block(columns, ids)
+        if layout := layout_of(block, spec, "the batch", follows_pack=False):
+            segments = Segments(block, layout, spec)
+            scored = self._service.score(segments.rows(), arrays=layout.arrays)
+            knowledge = segments.packed(scored.columns, segments.per_token(scored.columns))
+        else:
+            knowledge = self._service.score(spec.sees(block, "the batch")).columns
+        made = batch_cutter(Block(knowledge, ids), spec.framework)(Stamp.alone(0, rows))
+        made.temperatures = temperatures_of(spec, rows)
+        return made  # type: ignore[no-any-return]
 
     @property
     def version(self) -> str | int:
@@ -227,13 +256,19 @@ class Teacher:
         port = whole_number("port", port, bits=16)
         most = whole_number("max_request_bytes", max_request_bytes, 1, bits=31)
         link, release = service.lease(warm=False)
-        answer = partial(answer_slots, partial(service.score, ask=link.ask), service.spec, texts)
+        score = partial(service.score, ask=link.ask, is_from_slots=True)
+        answer = partial(answer_slots, score, service.spec, texts)
         try:
             server = Server(host, port, answer, most)
             serving = Serving(server.address, service, server.close)
         finally:
             release()
         return _when_loaded(serving, service)
+
+
+def _with_marks(inputs: tuple[str, ...] | None, fields: Mapping[str, Any]) -> list[str]:
+    """Name the inputs, and the fields that tell whether the rows are packed."""
+    return [*(inputs or fields), *(name for name in ("segment_ids", "positions") if name in fields)]
 
 
 def _when_loaded(serving: Serving, service: TeacherService) -> Serving:

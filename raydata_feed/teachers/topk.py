@@ -13,6 +13,8 @@ from raydata_feed.columns.types import Array
 from raydata_feed.errors import ArgumentError, SchemaError
 
 SUFFIXES = ("_ids", "_logprobs", "_tail")
+TEMPERATURE = "_temperature"
+"""The suffix of a field that tells the losses the temperature. Caches do not store it."""
 _LOGITS_AT_ONCE = 2**24
 
 
@@ -21,7 +23,8 @@ class TopK:
     """As the form of output `x`, it gives three fields in place of the logits on its last axis.
 
     With p = softmax(x / temperature): `x_ids` are the k likeliest classes as int32, likeliest
-    first; `x_logprobs` is log p of each; and `x_tail` is the log of the remaining mass.
+    first; `x_logprobs` is log p of each; and `x_tail` is the log of the remaining mass. `distill`
+    also adds `x_temperature`, with the temperature once for each row, which the loss reads.
     """
 
     k: int

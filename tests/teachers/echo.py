@@ -1,8 +1,10 @@
 """Teachers whose output proves which row they saw."""
 
 import os
+import re
 
 import numpy as np
+import pytest
 
 import raydata_feed as rf
 from tests.processes import Tally
@@ -39,6 +41,13 @@ class Spy:
 
 def teacher_of(score, inputs="n", version="v1", **options):
     return rf.Teacher(lambda: score, inputs, version=version, **{"name": "T", **options})
+
+
+def label_in_refusal(rows, teacher, cache):
+    """Return what the error for another model's cache says to pass as `same_as`."""
+    with pytest.raises(rf.ArgumentError, match="holds the outputs of the model") as caught:
+        _ = rows.distill(teacher, cache).schema
+    return re.search(r'same_as="(.+?)"', str(caught.value))[1]
 
 
 def assert_aligned(records, rows=None):

@@ -23,15 +23,10 @@ from raydata_feed.teachers.cache import KnowledgeCache
 from tests.files import flip
 from tests.processes import write_script
 from tests.promises import epochs, numbers, read
-from tests.teachers.echo import assert_aligned, teacher_of
+from tests.teachers.echo import assert_aligned, label_in_refusal, teacher_of
 from tests.writing.test_shards import sparse_and_graphs
 
 FORMAT_V1 = Path(__file__).parent / "format_v1"
-
-
-@pytest.fixture
-def cache(tmp_path):
-    return tmp_path / "cache"
 
 
 def segments_of(cache):
@@ -51,7 +46,8 @@ def test_later_epochs_students_and_shuffles_make_no_call(readers, spy, cache):
             assert np.array_equal(batch["echo"][:, 0], batch["n"])
         assert loader.stats()["scored_rows"] == 3000
     assert sorted(spy.rows.values()) == list(range(3000))
-    teacher = rf.Teacher(never_loads, "n", version="v1", num_gpus=1)
+    same_as = label_in_refusal(numbers(1), rf.Teacher(never_loads, "n", version="v1"), cache)
+    teacher = rf.Teacher(never_loads, "n", version="v1", num_gpus=1, same_as=same_as)
     backwards = rf.from_arrays({"n": np.arange(3000)[::-1], "more": np.ones(3000)})
     with teacher:
         feed = backwards.shuffle(5).distill(teacher, str(cache)).map(dict).batch(64)
@@ -91,8 +87,11 @@ def test_the_key_is_the_version_the_form_and_the_content(cache):
 
 
 def test_a_changed_model_under_its_old_version_is_noticed_by_its_types(spy, cache):
+    def score(batch):
+        return {"echo": np.ones((batch.num_rows, 3), "f4")}
+
     read(numbers(40).distill(spy.teacher(), cache))
-    wider = teacher_of(lambda b: {"echo": np.ones((b.num_rows, 3), "f4")})
+    wider = teacher_of(score, same_as=label_in_refusal(numbers(1), teacher_of(score), cache))
     with pytest.raises(rf.SchemaError, match="earlier rows of this version had"):
         read(numbers(50).distill(wider, cache))
 
@@ -244,7 +243,8 @@ def test_jobs_that_are_killed_as_they_write_leave_a_sound_cache(spy, cache, tmp_
     abandoned = list(cache.glob("*/.*.tmp"))
     assert len(abandoned) == 3
     os.utime(abandoned[0], (1, 1))
-    feed = numbers(60_000).distill(spy.teacher(batch_size=4096), cache)
+    same_as = label_in_refusal(numbers(1), spy.teacher(), cache)
+    feed = numbers(60_000).distill(spy.teacher(batch_size=4096, same_as=same_as), cache)
     assert_aligned(epochs(feed.batch(9999)), range(60_000))
     assert 0 < len(spy.rows.values()) < 59_900
     assert [path.exists() for path in abandoned] == [False, True, True]
@@ -265,9 +265,8 @@ def test_the_stored_sample_of_version_1(cache):
     shutil.copytree(FORMAT_V1, cache)
     rows = read(compound_feed(never_loads, cache))
     assert all(rows[f"again_{name}"] == rows[name] for name in sparse_and_graphs().schema)
-    assert read(sample_feed(never_loads, cache)) == json.loads(
-        (cache / "expected.json").read_text()
-    )
+    expected = json.loads((cache / "expected.json").read_text())
+    assert read(sample_feed(never_loads, cache)) == expected | {"logits_temperature": [2.0] * 3}
     (types,) = cache.glob("v-1-*/knowledge.json")
     document = json.loads(types.read_text())
     del document["checksum"]

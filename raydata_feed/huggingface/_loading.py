@@ -1,0 +1,69 @@
+"""`Load`: a model's name and options, and what tells it from other models in a cache."""
+
+import importlib.util
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from raydata_feed.bound_values import plain_values
+from raydata_feed.columns.batch import Batch
+from raydata_feed.errors import ResourceError
+from raydata_feed.huggingface._audit import ConfigAudit
+from raydata_feed.storage.folder import Folder
+from raydata_feed.storage.sampling import content_sample
+from raydata_feed.teachers.fingerprint import Fingerprint
+from raydata_feed.teachers.spec import ReadyLoad
+
+Score = Callable[[Batch], dict[str, Any]]
+
+_OF_THE_MACHINE = {"cache_dir", "force_download", "local_files_only", "low_cpu_mem_usage"}
+_OF_THE_MACHINE |= {"max_memory", "offload_folder", "proxies", "trust_remote_code"}
+"""Options that say how a model is fetched and where it is held, and not which model it is."""
+_MODEL_FILES = ("config.json", "tokenizer.json", "*.safetensors", "*_model*.bin")
+
+
+@dataclass
+class Load(ReadyLoad):
+    name: str
+    per_token: bool
+    max_length: int | None
+    options: dict[str, Any] = field(repr=False)
+
+    def __post_init__(self) -> None:
+        if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+            raise ResourceError(
+                'this needs torch and transformers; pip install "raydata-feed[huggingface]"'
+            )
+        self.__name__ = self.name
+
+    def __call__(self) -> Score:
+        from raydata_feed.huggingface._scoring import Scorer
+
+        return Scorer(self.name, self.per_token, self.max_length, self.options)
+
+    def fingerprint(self) -> Fingerprint:
+        options = {
+            name: value.to_diff_dict() if hasattr(value, "to_diff_dict") else value
+            for name, value in self.options.items()
+            if name not in _OF_THE_MACHINE and value is not None
+        }
+        bound = {
+            "kind": "causal_lm" if self.per_token else "classifier",
+            "max_length": self.max_length,
+            "options": plain_values({"revision": "main"} | options),
+        }
+        return Fingerprint.of(os.path.normpath(self.name), plain_values(bound), dict(self._files()))
+
+    def audit(self) -> ConfigAudit:
+        # It travels to students in other jobs, so it holds no credential.
+        kept = self.options.keys() & plain_values(self.options).keys() - {"proxies"}
+        return ConfigAudit(self.name, self.per_token, {name: self.options[name] for name in kept})
+
+    def _files(self) -> Iterator[tuple[str, str]]:
+        """Yield a sample of each file of a local model, since training may overwrite its folder."""
+        folder = Path(self.name, self.options.get("subfolder") or "")
+        for path in (path for pattern in _MODEL_FILES for path in folder.glob(pattern)):
+            if file := Folder.of(folder, None).find(path.name):
+                yield path.name, content_sample([file])

@@ -1,0 +1,179 @@
+"""`Runner`: a loaded model, called so that each row scores as it does alone.
+
+Architectures differ in what padding and neighbours do to a row, and their configs do not say. So
+an unknown one is tried on a few made-up rows, and then run in the quickest way that is right.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from raydata_feed.columns.types import Array
+from raydata_feed.errors import SchemaError
+from raydata_feed.huggingface._architectures import (
+    ignores_padding,
+    most_tokens,
+    short_rows,
+    vocabulary_size,
+)
+from raydata_feed.huggingface._tokens import SpecialIds
+
+Grouping = Callable[[Array], Array]
+"""From the lengths of rows to a number for each. Those with one number share a forward pass."""
+
+_TRIAL_LENGTHS = (16, 11, 11, 6)
+_TOLERANCE = 3e-5
+"""Of the largest logit, for 32-bit floats. Rounding stays below it."""
+
+
+def _padded(lengths: Array) -> Array:
+    return np.zeros_like(lengths)
+
+
+def _by_length(lengths: Array) -> Array:
+    return lengths
+
+
+def _alone(lengths: Array) -> Array:
+    return np.arange(len(lengths))
+
+
+class Runner:
+    def __init__(self, model: Any, name: str, is_causal: bool) -> None:
+        self._model, self._is_causal = model, is_causal
+        self.special, self.most_tokens = SpecialIds.of(model.config), most_tokens(model)
+        self._short = short_rows(model.config)
+        self._vocabulary = vocabulary_size(model)
+        self._attention = getattr(model.config, "attention_type", None)
+        arguments = inspect.getfullargspec(inspect.unwrap(model.forward))
+        self._takes_mask = "attention_mask" in arguments.args or bool(arguments.varkw)
+        self._tolerance = max(_TOLERANCE, 8 * torch.finfo(model.dtype).eps)
+        with torch.no_grad():
+            if is_causal:
+                self._require_causal(name)
+            self._grouping = self._quickest_grouping()
+
+    def logits(self, ids: Array, types: Array | None, lengths: Array) -> torch.Tensor:
+        """Return the logits of each row, or a causal model's for all tokens in order.
+
+        `ids` and `types` have the shape (rows, width), with each row's tokens at its start.
+        """
+        tokens = ids[np.arange(ids.shape[1]) < lengths[:, None]]
+        if tokens.size and not 0 <= tokens.min() <= tokens.max() < self._vocabulary:
+            raise SchemaError(
+                f"the token ids run from {tokens.min()} to {tokens.max()}, but the model has a "
+                f"vocabulary of {self._vocabulary}; use its own tokenizer"
+            )
+        if lengths.max(initial=0) > self.most_tokens:
+            raise SchemaError(
+                f"a row has {lengths.max()} tokens, but the model takes {self.most_tokens}; cut "
+                "it in a map"
+            )
+        return self._in_groups(ids, types, lengths, self._grouping)
+
+    def _in_groups(
+        self, ids: Array, types: Array | None, lengths: Array, grouping: Grouping
+    ) -> torch.Tensor:
+        is_token = np.arange(ids.shape[1]) < lengths[:, None]
+        traits = [grouping(lengths), lengths > self._short]
+        if self._model.config.is_encoder_decoder:  # These refuse rows with unequal numbers of ends.
+            traits.append((np.isin(ids, list(self.special.end)) & is_token).sum(axis=1))
+        groups = np.unique(traits, axis=1, return_inverse=True)[1].reshape(-1)
+        parts = [
+            self._forward(ids[rows], None if types is None else types[rows], lengths[rows])
+            for rows in (groups == group for group in range(groups.max(initial=0) + 1))
+        ]
+        if len(parts) == 1:
+            return parts[0]
+        order = np.argsort(groups.repeat(lengths) if self._is_causal else groups, kind="stable")
+        return torch.cat(parts)[np.argsort(order)]
+
+    def _forward(self, ids: Array, types: Array | None, lengths: Array) -> torch.Tensor:
+        # No model runs on nothing, so an empty row is scored as one token of padding.
+        rows, width = max(len(ids), 1), int(lengths.max(initial=1))
+        counts = np.pad(lengths, (0, rows - len(ids)))
+        is_token = np.arange(width) < counts[:, None]
+        given = np.arange(ids.shape[1]) < lengths[:, None]
+        with self._filler(ids[given][lengths.cumsum()[lengths > 0] - 1], rows) as filler:
+            mask = np.arange(width) < np.maximum(counts, 1)[:, None]
+            inputs = {"attention_mask": mask} if self._takes_mask else {}
+            for name, values, fill in (("input_ids", ids, filler), ("token_type_ids", types, 0)):
+                if values is not None:
+                    inputs[name] = np.full((rows, width), fill)
+                    inputs[name][is_token] = values[given]
+            tensors = {
+                n: torch.from_numpy(a).long().to(self._model.device) for n, a in inputs.items()
+            }
+            if hasattr(base := self._model.base_model, "set_attention_type"):
+                base.set_attention_type(self._attention)  # BigBird keeps what a short row chose.
+            logits: torch.Tensor = self._model(**tensors, **self._options).logits
+        if not self._is_causal:
+            return logits[: len(ids)]
+        if is_token.all():
+            return logits.flatten(0, 1)
+        return logits[torch.from_numpy(is_token).to(logits.device)]
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"use_cache": False} if self._is_causal else {}
+
+    @contextmanager
+    def _filler(self, last_ids: Array, rows: int) -> Iterator[int]:
+        """Yield the id to pad with, by which a language model's classifier finds a row's end.
+
+        A model that has none is lent one with which no row of the call ends.
+        """
+        config = self._model.config.get_text_config()
+        own = getattr(config, "pad_token_id", None)
+        if own is not None and 0 <= own < self._vocabulary:
+            yield own
+        elif self._is_causal or rows == 1:
+            yield 0
+        else:
+            config.pad_token_id = int(np.setdiff1d(np.arange(rows + 1), last_ids)[0])
+            try:
+                yield config.pad_token_id
+            finally:
+                config.pad_token_id = own
+
+    def _trial_rows(self) -> tuple[Array, Array]:
+        lengths = np.minimum(_TRIAL_LENGTHS, self.most_tokens)
+        special = {self.special.pad or 0, *self.special.start, *self.special.end}
+        ordinary = np.setdiff1d(np.arange(min(self._vocabulary, 4096)), list(special))
+        ids = np.random.default_rng(0).choice(ordinary, (len(lengths), lengths.max()))
+        if self._model.config.is_encoder_decoder and self.special.end:
+            ids[np.arange(len(ids)), lengths - 1] = min(self.special.end)
+        return ids, lengths
+
+    def _agree(self, one: torch.Tensor, other: torch.Tensor) -> bool:
+        one, other = (logits.float().nan_to_num(0, 0, 0) for logits in (one, other))
+        return bool((one - other).abs().max() <= self._tolerance * one.abs().max())
+
+    def _require_causal(self, name: str) -> None:
+        ids, lengths = self._trial_rows()
+        ids[1, 0], lengths = ids[0, 0], lengths[:1].repeat(2)
+        first, second = self._forward(ids[:2], None, lengths).chunk(2)
+        if not self._agree(first[0], second[0]):
+            raise SchemaError(
+                f"{name} is not a causal language model: its output at a token changes with the "
+                "tokens that follow, as that of BERT does; choose a model that was trained to "
+                "predict the next token, or score this one in a load function of your own"
+            )
+
+    def _quickest_grouping(self) -> Grouping:
+        if ignores_padding(self._model.config):
+            return _padded
+        ids, lengths = self._trial_rows()
+        # BigBird's sparse blocks follow the padded length, but only in rows longer than these.
+        for grouping in (
+            (_by_length,) if self._attention == "block_sparse" else (_padded, _by_length)
+        ):
+            with suppress(ValueError, RuntimeError, IndexError, AssertionError):
+                alone = self._in_groups(ids, None, lengths, _alone)
+                if self._agree(alone, self._in_groups(ids, None, lengths, grouping)):
+                    return grouping
+        return _alone

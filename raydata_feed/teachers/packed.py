@@ -1,0 +1,190 @@
+"""Packed rows taken apart into their segments for a teacher, and its knowledge packed alongside.
+
+A segment's knowledge then depends on that segment alone. So it is right, and a cache serves it in
+every epoch, whichever segments share its row there.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from raydata_feed.columns.block import Block
+from raydata_feed.columns.build import build
+from raydata_feed.columns.column import Column, Columns, Nested, concat, offsets_of, take, type_of
+from raydata_feed.columns.segments import MARKS
+from raydata_feed.columns.types import Array, Binary, Text
+from raydata_feed.errors import SchemaError
+from raydata_feed.teachers.spec import Spec
+
+WHOLE_ROWS = 'To get whole packed rows, name "segment_ids" among the teacher\'s inputs'
+_BOUNDARIES = {"segment_ids", "positions"}
+_TOKEN, _SEGMENT, _ROW = "token", "segment", "row"
+
+
+@dataclass(frozen=True)
+class Layout:
+    units: dict[str, str]
+    """Whether each input has a value for each token, for each segment or for the whole row."""
+    arrays: tuple[str, ...]
+    """The inputs with a value for each token that are arrays in a packed row."""
+
+
+def layout_of(block: Block, spec: Spec, holder: str, follows_pack: bool) -> Layout | None:
+    """Tell from the first rows how to take rows apart, or return None if the teacher gets them.
+
+    Packed rows that were stored have no `pack` before them, so their fields must tell.
+    """
+    inputs, numbers = spec.sees(block, holder).columns, _numbers_in(block)
+    if not (follows_pack or (numbers is not None and _are_packed(numbers, block))):
+        return None
+    if spec.is_ready_made:
+        inputs = {name: column for name, column in inputs.items() if name not in MARKS}
+    elif _BOUNDARIES.intersection(spec.inputs or ()):
+        return None
+    units = {name: _unit_of(column, numbers) for name, column in inputs.items()}
+    for name, column in inputs.items():
+        if units[name] == _ROW and (_is_sequence(column) or getattr(column, "ndim", 0) > 1):
+            fix = "keep it through each select and map after pack"
+            if numbers is not None:
+                fix = f"cut or pad it in the same way as {name!r}"
+            raise SchemaError(
+                f"{spec} scores each segment of a packed row alone, but {holder} has no "
+                f"'segment_ids' with an item for each of {name!r}; {fix}, or distill before pack"
+                + f". {WHOLE_ROWS}"
+                * (not spec.is_ready_made)
+            )
+    # A sequence with a value for each segment shows a user's own model where they part.
+    if _TOKEN not in units.values() and not (spec.is_ready_made and _SEGMENT in units.values()):
+        return None
+    arrays = (n for n, column in inputs.items() if units[n] == _TOKEN and not _is_sequence(column))
+    return Layout(units, tuple(arrays))
+
+
+def _numbers_in(block: Block) -> Array | None:
+    """Return `segment_ids` as an array, also if a file has stored it as lists of one length."""
+    numbers = block.columns.get("segment_ids")
+    if isinstance(numbers, Nested) and numbers.kind == "sequence" and len(numbers):
+        if np.ptp(np.diff(numbers.offsets)) or getattr(numbers.items, "ndim", 0) != 1:
+            return None
+        numbers = np.reshape(numbers.items, (len(numbers), numbers.offsets[1]))  # type: ignore[arg-type]
+    if isinstance(numbers, np.ndarray) and numbers.ndim == 2 and numbers.dtype.kind in "iu":
+        return numbers
+    return None
+
+
+def _are_packed(numbers: Array, block: Block) -> bool:
+    """BERT's token types are often called `segment_ids` too, but they count from 0."""
+    is_ours = numbers.dtype == MARKS["segment_ids"] or "positions" in block.columns
+    return bool(is_ours and numbers.size and numbers[:, 0].all())
+
+
+def _is_sequence(column: Column) -> bool:
+    return isinstance(column, Nested) and column.kind == "sequence"
+
+
+def _unit_of(column: Any, numbers: Any) -> str:
+    if numbers is None:
+        return _ROW
+    if isinstance(column, np.ndarray):
+        return _TOKEN if column.shape[:2] == numbers.shape else _ROW
+    if not _is_sequence(column):
+        return _ROW
+    lengths = np.diff(column.offsets)
+    if (lengths == _starts_of(numbers).sum(axis=1)).all():
+        return _SEGMENT
+    return _TOKEN if (lengths == numbers.shape[1]).all() else _ROW
+
+
+def _starts_of(numbers: Array) -> Array:
+    is_start: Array = numbers != 0
+    is_start[:, 1:] &= numbers[:, 1:] != numbers[:, :-1]
+    return is_start
+
+
+class Segments:
+    """The segments of a block of packed rows, in order."""
+
+    def __init__(self, block: Block, layout: Layout, spec: Spec) -> None:
+        if (numbers := _numbers_in(block)) is None:
+            raise SchemaError(
+                f"the first rows for {spec} were packed, but later ones have 'segment_ids' of "
+                "several lengths; pad them to one length"
+            )
+        self._block, self._layout, self._spec, self._width = block, layout, spec, numbers.shape[1]
+        is_start = _starts_of(numbers)
+        self._places = np.flatnonzero(numbers)
+        """Where each token lies, if the rows are joined."""
+        self._token_offsets = np.append(
+            np.flatnonzero(is_start.reshape(-1)[self._places]), len(self._places)
+        )
+        self._offsets = offsets_of(is_start.sum(axis=1))
+
+    @cached_property
+    def owners(self) -> Array:
+        """The row of each segment."""
+        return np.arange(len(self._block)).repeat(np.diff(self._offsets))
+
+    def rows(self) -> Block:
+        """Return the teacher's inputs with a row for each segment, under its packed row's id."""
+        columns = {name: self._unpacked(name, unit) for name, unit in self._layout.units.items()}
+        return Block(columns, self._block.ids[self.owners])
+
+    def _unpacked(self, name: str, unit: str) -> Column:
+        column: Any = self._block.columns[name]
+        if unit == _ROW:
+            return take(column, self.owners)
+        if isinstance(column, np.ndarray):
+            items: Column = column.reshape(len(column) * self._width, *column.shape[2:])
+        else:
+            wanted = self._offsets if unit == _SEGMENT else np.arange(len(column) + 1) * self._width
+            self._require(f"input {name!r}", column.offsets, wanted, self._block.ids, unit)
+            items = column.items
+        if unit == _SEGMENT:
+            return items
+        tokens: Any = take(items, self._places)
+        if name == "segment_ids":  # A segment's number follows the packing, which keys must not.
+            tokens = np.ones_like(tokens)
+        return Nested("sequence", self._token_offsets, tokens)
+
+    def per_token(self, knowledge: Columns) -> frozenset[str]:
+        """Name the outputs that have an item for each token of these segments."""
+        return frozenset(
+            name
+            for name, column in knowledge.items()
+            if isinstance(column, Nested)
+            and column.kind == "sequence"
+            and np.array_equal(column.offsets, self._token_offsets)
+        )
+
+    def packed(self, knowledge: Columns, per_token: frozenset[str]) -> Columns:
+        """Return the segments' knowledge as `pack` would have laid it out, had it come first."""
+        return {
+            name: self._padded(name, column)
+            if name in per_token
+            else Nested("sequence", self._offsets, column)
+            for name, column in knowledge.items()
+        }
+
+    def _padded(self, name: str, column: Any) -> Column:
+        ids, rows = self._block.ids[self.owners], len(self._block)
+        self._require(f"output {name!r}", column.offsets, self._token_offsets, ids, _TOKEN)
+        if isinstance(tokens := column.items, np.ndarray):
+            padded = np.zeros((rows * self._width, *tokens.shape[1:]), tokens.dtype)
+            padded[self._places] = tokens
+            return padded.reshape(rows, self._width, *tokens.shape[1:])
+        kind, index = type_of(tokens), np.zeros(rows * self._width, np.int64)
+        index[self._places] = np.arange(1, len(tokens) + 1)
+        pad = build([{Text: "", Binary: b""}.get(type(kind), [])], kind)
+        items = take(concat([pad, tokens]), index)
+        return Nested("sequence", np.arange(rows + 1) * self._width, items)
+
+    def _require(self, what: str, offsets: Array, wanted: Array, ids: Array, unit: str) -> None:
+        if (wrong := np.flatnonzero(offsets != wanted)).size:
+            at = int(wrong[0]) - 1
+            raise SchemaError(
+                f"{what} of {self._spec} has {offsets[at + 1] - offsets[at]} items for "
+                f"{wanted[at + 1] - wanted[at]} {unit}s in packed row {ids[at]}, but the first "
+                f"rows had one for each {unit}; give it one for each, or distill before pack"
+            )
