@@ -44,8 +44,7 @@ def main() -> None:
             losses = []
             for batch in loader:
                 # Place t of each field is the teacher's output at token t, so nothing is shifted.
-                targets = (batch[f"logits_{part}"].values for part in ("ids", "logprobs", "tail"))
-                loss = rf.losses.topk_kl_loss(student(batch["token_ids"].values), *targets)
+                loss = rf.losses.topk_kl_loss(student(batch["token_ids"].values), batch, "logits")
                 optimizer.zero_grad()
                 loss.backward()
                 optimizer.step()

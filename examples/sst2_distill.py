@@ -57,7 +57,7 @@ def train(feed: rf.Feed, dev: rf.Batch, epochs: int, rate: float, readers: int) 
             for batch in loader:
                 logits = logits_of(student, batch)
                 if "logits" in batch:
-                    loss = rf.losses.kl_loss(logits, batch["logits"], temperature=TEMPERATURE)
+                    loss = rf.losses.kl_loss(logits, batch, "logits", temperature=TEMPERATURE)
                 else:
                     loss = nn.functional.cross_entropy(logits, batch["label"])
                 optimizer.zero_grad()
