@@ -78,6 +78,11 @@ class ConsultStep(Step):
         raise NotImplementedError
 
     @property
+    def bound(self) -> list[dict[str, Any]]:
+        """The plain values that the code of each service has bound."""
+        raise NotImplementedError
+
+    @property
     def remembers(self) -> bool:
         """Whether it keeps answers, and so may never ask."""
         raise NotImplementedError

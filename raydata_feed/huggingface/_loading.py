@@ -43,18 +43,22 @@ class Load(ReadyLoad):
 
         return Scorer(self.name, self.per_token, self.max_length, self.options)
 
-    def fingerprint(self) -> Fingerprint:
+    def bound(self) -> dict[str, Any]:
         options = {
             name: value.to_diff_dict() if hasattr(value, "to_diff_dict") else value
             for name, value in self.options.items()
             if name not in _OF_THE_MACHINE and value is not None
         }
         bound = {
+            "model": os.path.normpath(self.name),
             "kind": "causal_lm" if self.per_token else "classifier",
             "max_length": self.max_length,
             "options": plain_values({"revision": "main"} | options),
         }
-        return Fingerprint.of(os.path.normpath(self.name), plain_values(bound), dict(self._files()))
+        return plain_values(bound)
+
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint.of(os.path.normpath(self.name), self.bound(), dict(self._files()))
 
     def audit(self) -> ConfigAudit:
         # It travels to students in other jobs, so it holds no credential.

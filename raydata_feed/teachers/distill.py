@@ -108,6 +108,10 @@ class Distill(ConsultStep):
         return [spec.model.label for spec in self._specs]
 
     @property
+    def bound(self) -> list[dict[str, Any]]:
+        return [spec.bound for spec in self._specs]
+
+    @property
     def services(self) -> Sequence[TeacherService]:
         return self.teachers
 

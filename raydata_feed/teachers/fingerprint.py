@@ -55,7 +55,7 @@ class Fingerprint:
     def of_code(cls, code: UserCode) -> "Fingerprint":
         reads = _Reads()
         reads.add(code.fn, "", _DEEPEST_CALL)
-        return cls.of(code.name, bound_values(code.fn), reads.unchanged())
+        return cls.of(code.name, code.bound, reads.unchanged())
 
     @classmethod
     def from_json(cls, entry: Any) -> "Fingerprint":

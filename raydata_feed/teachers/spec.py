@@ -1,7 +1,7 @@
 """`Spec`: all that a student needs to know of a teacher."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from raydata_feed.arguments import field_names, one_of, require_fields, whole_number
@@ -32,6 +32,10 @@ class ReadyLoad:
     Its model takes sequences, and pays no heed to the fields that mark a packed row's segments.
     """
 
+    def bound(self) -> dict[str, Any]:
+        """Return the plain values that choose its model, as `bound_values` does for a function."""
+        raise NotImplementedError
+
     def fingerprint(self) -> Fingerprint:
         raise NotImplementedError
 
@@ -49,6 +53,8 @@ class Spec:
     budget: int | None
     framework: str
     model: Fingerprint
+    bound: dict[str, Any] = field(default_factory=dict)
+    """The plain values that its `load` has bound."""
     audit: Audit | None = None
     is_ready_made: bool = False
     """Whether its `load` is a `ReadyLoad`."""

@@ -113,7 +113,9 @@ class Teacher:
             name or code.name, version, inputs, outputs, batch_size, budget, framework, model
         ).same_as(same_as)
         if isinstance(load, ReadyLoad):
-            spec = replace(spec, audit=load.audit(), is_ready_made=True)
+            spec = replace(spec, bound=load.bound(), audit=load.audit(), is_ready_made=True)
+        else:
+            spec = replace(spec, bound=code.bound)
         staffing = Staffing(
             str(spec),
             whole_number("replicas", replicas, 1),
