@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-_DEEPEST, _MOST_ITEMS, _SAMPLED_NUMBERS = 4, 4096, 256
+_DEEPEST, _MOST_ITEMS, _FEWEST_ITEMS = 4, 4096, 8
+_SAMPLED_ITEMS, _SAMPLED_NUMBERS = 64, 256
 _CREDENTIAL = re.compile(
     r"token|(.*_)?((hf|hub|api|auth|access|session|bearer|private)_?(token|key)(_id)?"
     r"|secret(_.*)?|passw(or)?d|credentials?|auth(orization)?)",
@@ -106,9 +107,9 @@ def changed_names(code: CodeType) -> Iterator[str]:
             yield from changed_names(constant)
 
 
-def _plain_items(values: Mapping[Any, Any], depth: int) -> dict[str, Any]:
+def _plain_items(values: Mapping[Any, Any], depth: int, most: int = _MOST_ITEMS) -> dict[str, Any]:
     items = {
-        str(name): _plain(value, depth)
+        str(name): _plain(value, depth, most)
         for name, value in values.items()
         if isinstance(name, str | int)
         and not (_CREDENTIAL.fullmatch(str(name)) or _DEVICE.fullmatch(str(name)))
@@ -116,8 +117,11 @@ def _plain_items(values: Mapping[Any, Any], depth: int) -> dict[str, Any]:
     return {name: items[name] for name in sorted(items) if items[name] is not ...}
 
 
-def _plain(value: Any, depth: int) -> Any:
-    """Return the value as JSON data, or `...` if it is not plain."""
+def _plain(value: Any, depth: int, most: int) -> Any:
+    """Return the value as JSON data, or `...` if it is not plain.
+
+    A container of more than `most` items gives its length, and a list also a sample of them.
+    """
     if isinstance(value, enum.Enum):
         return value.name
     if isinstance(value, np.generic) and value.dtype.kind in "biufU":
@@ -147,9 +151,15 @@ def _plain(value: Any, depth: int) -> Any:
         return [name, _bound(value, depth - 1)]
     if not isinstance(value, list | tuple | set | frozenset | dict):
         return ...
-    if len(value) > _MOST_ITEMS:
+    if len(value) > most and isinstance(value, list | tuple):
+        return [
+            len(value),
+            _plain(value[:: len(value) // min(most, _SAMPLED_ITEMS) + 1], depth, most),
+        ]
+    if len(value) > most:
         return len(value)
+    each_most = max(most // max(len(value), 1), _FEWEST_ITEMS)
     if isinstance(value, dict):
-        return _plain_items(value, depth - 1)
-    items = [item for each in value if (item := _plain(each, depth - 1)) is not ...]
+        return _plain_items(value, depth - 1, each_most)
+    items = [item for each in value if (item := _plain(each, depth - 1, each_most)) is not ...]
     return sorted(items, key=ascii) if isinstance(value, Set) else items

@@ -78,3 +78,11 @@ def test_what_the_function_changes_is_left_out():
 
     count({"x": 1})
     assert bound_values(count) == {"allowed": [1, 2]}
+
+
+def test_large_data_is_sampled():
+    def rows(first):
+        return [{"ids": [first + n] * 500} for n in range(9000)]
+
+    first, same, other = (json.dumps(bound_values(closing_over(rows(n)))) for n in (0, 0, 1))
+    assert first == same != other and len(first) < 50_000

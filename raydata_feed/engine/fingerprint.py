@@ -9,6 +9,7 @@ from typing import Any
 
 from raydata_feed.engine.chunks import can_seek
 from raydata_feed.engine.composed import Composed
+from raydata_feed.engine.consulting import ConsultStep
 from raydata_feed.engine.mixing import Mixed
 from raydata_feed.engine.recipe import Recipe, digest, shortened
 from raydata_feed.sampling import without_folder
@@ -96,7 +97,9 @@ def _bound(members: Iterable[Recipe]) -> str:
 def bound_values_of(recipe: Recipe) -> Iterator[Any]:
     """Yield those of each of its functions, but for what may differ from one run to the next."""
     codes = recipe.source.code, *(step.code for step in recipe.steps)
-    return (_lasting(code.bound) for code in (*codes, recipe.scale and recipe.scale.code) if code)
+    bound = [code.bound for code in (*codes, recipe.scale and recipe.scale.code) if code]
+    bound += [own for step in recipe.steps if isinstance(step, ConsultStep) for own in step.bound]
+    return map(_lasting, bound)
 
 
 def _lasting(value: Any) -> Any:

@@ -5,6 +5,7 @@ from dataclasses import astuple
 from raydata_feed.columns.block import pickled
 from raydata_feed.columns.column import checksums
 from raydata_feed.engine.composed import Composed
+from raydata_feed.engine.consulting import ConsultStep
 from raydata_feed.engine.fingerprint import bound_values_of
 from raydata_feed.engine.recipe import Recipe, digest
 from raydata_feed.errors import PicklingError
@@ -18,7 +19,8 @@ from raydata_feed.version import __version__
 def identity_of(recipe: Recipe, version: str | int | None, settings: object) -> str | None:
     """None where it cannot be told. Nothing here can see into a function, so `version` must."""
     source, shuffle = recipe.source, recipe.shuffle and astuple(recipe.shuffle)
-    steps = [step.settings() for step in recipe.steps], list(bound_values_of(recipe))
+    models = [step.models for step in recipe.steps if isinstance(step, ConsultStep)]
+    steps = [step.settings() for step in recipe.steps], list(bound_values_of(recipe)), models
     if isinstance(source, Composed):
         parts = [identity_of(part, version, settings) for part in source.parts]
         if None in parts or (version is None and any(step.code for step in recipe.steps)):

@@ -200,3 +200,16 @@ def test_edited_state_is_refused(change, version, tmp_path):
         state = state_after(feed.batch(4)) | {"version": version} | change
         with pytest.raises(rf.StateError, match="changed after it was saved"):
             resumed(feed.batch(4), state)
+
+
+def test_state_is_refused_for_a_teacher_with_other_bound_values():
+    def load(factor):
+        return lambda batch: {"y": batch["n"] * factor}
+
+    def feed(factor):
+        return numbers(20).distill(rf.Teacher(partial(load, factor), "n", version=1)).batch(4)
+
+    state = state_after(feed(2))
+    assert resumed(feed(2), state) == epochs(feed(2))[3:]
+    with pytest.raises(rf.StateError, match="same_feed=True"):
+        resumed(feed(3), state)

@@ -378,8 +378,8 @@ def test_the_table_has_every_figure_and_ends_with_the_verdict(tmp_path, capsys, 
     handler, failures = Hooked(), [ConnectionError(), TimeoutError()]
     feed = stored("parquet", tmp_path, fs.PyFileSystem(handler))
     feed = feed.map(lambda row: {"n": int(row["n"])}).map(tokens, on_error="skip")
-    handler.hook = fail_twice
     with feed.distill(teacher_of(echo), tmp_path / "cache").batch(8).loader(0) as loader:
+        handler.hook = fail_twice
         list(loader)
         figures = loader.stats()
     assert (figures["storage_retries"], figures["skipped_rows"], figures["rows"]) == (2, 1, 63)

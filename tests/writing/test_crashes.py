@@ -282,6 +282,17 @@ CHANGES = {
     "the items of a list": (lambda p, n: rf.from_items([{"n": n}] * 100), 1, 1),
     "values in memory": (lambda p, n: rf.from_arrays({"n": np.full(100, n)}), None, None),
     "a file of the same size": (from_file, None, None),
+    "a teacher's model under one version": (
+        lambda p, n: numbers(100).distill(
+            rf.Teacher(
+                (lambda: lambda b: {"y": b["n"]}, lambda: lambda b: {"y": b["n"] * 2})[n - 1],
+                "n",
+                version=1,
+            )
+        ),
+        None,
+        None,
+    ),
     "the seed": (lambda p, n: numbers(100).shuffle(n), None, None),
     "the rows": (lambda p, n: numbers(200).split([0.5, 0.5])[n - 1], None, None),
     "a type": (lambda p, n: numbers(100).map(plus([0, 0.5][n - 1])), 1, 1),
