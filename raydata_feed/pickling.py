@@ -1,12 +1,18 @@
 """Pickling of users' functions, values and exceptions, between a program and its own readers."""
 
+import inspect
 import io
 import pickle
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
+from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -15,9 +21,25 @@ import numpy as np
 from raydata_feed.errors import PicklingError, ReaderError
 
 _LARGE_BUFFER = 2**16
+_CODE = (FunctionType, type, ModuleType)
+_noted: ContextVar[list[Any] | None] = ContextVar("noted", default=None)
+
+functions_sent_by_value: weakref.WeakSet[FunctionType] = weakref.WeakSet()
+"""Those that this process has received. Each has copies of the globals that it uses."""
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+@contextmanager
+def noting_code() -> Iterator[list[Any]]:
+    """Yield a list that gathers the functions, classes and modules that are pickled meanwhile."""
+    code: list[Any] = []
+    token = _noted.set(code)
+    try:
+        yield code
+    finally:
+        _noted.reset(token)
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         torch = sys.modules.get("torch")
         if torch is not None and type(obj) is getattr(torch, "Tensor", None):
@@ -26,7 +48,22 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return _tensor, (obj.numpy(),)
             except (TypeError, RuntimeError):
                 return NotImplemented
-        return super().reducer_override(obj)
+        reduced = super().reducer_override(obj)
+        if (noted := _noted.get()) is None:
+            return reduced
+        if issubclass(type(obj), _CODE):
+            noted.append(obj)
+            if type(obj) is FunctionType and reduced is not NotImplemented:
+                return partial(_function, reduced[0]), *reduced[1:]
+        elif callable(obj):  # One such as an `lru_cache` is pickled by its name alone.
+            wrapped = inspect.getattr_static(obj, "__wrapped__", None)
+            noted += [wrapped] if type(wrapped) is FunctionType else []
+        return reduced
+
+
+def _function(make: Any, *arguments: Any) -> Any:
+    functions_sent_by_value.add(function := make(*arguments))
+    return function
 
 
 def _tensor(array: Any) -> Any:
@@ -41,7 +78,7 @@ def _tensor(array: Any) -> Any:
 def dumps(value: Any, what: str) -> bytes:
     """Pickle `value`, or raise an error that calls it `what`."""
     file = io.BytesIO()
-    _dump(_Pickler(file, protocol=5), value, what)
+    _dump(Pickler(file, protocol=5), value, what)
     return file.getvalue()
 
 
@@ -55,14 +92,14 @@ def dumps_apart(value: Any, what: str) -> tuple[bytes, list[Any]]:
         buffers.append(np.frombuffer(buffer.raw(), np.uint8))
         return False
 
-    _dump(_Pickler(file, protocol=5, buffer_callback=in_band), value, what)
+    _dump(Pickler(file, protocol=5, buffer_callback=in_band), value, what)
     return file.getvalue(), buffers
 
 
 def dumps_each(values: Iterable[Any], what: str) -> tuple[bytes, list[int]]:
     """Pickles that load one by one, joined, and the offsets that part them."""
     file = io.BytesIO()
-    pickler = _Pickler(file, protocol=5)
+    pickler = Pickler(file, protocol=5)
     offsets = [0]
     for value in values:
         _dump(pickler, value, what)
@@ -71,7 +108,7 @@ def dumps_each(values: Iterable[Any], what: str) -> tuple[bytes, list[int]]:
     return file.getvalue(), offsets
 
 
-def _dump(pickler: _Pickler, value: Any, what: str) -> None:
+def _dump(pickler: Pickler, value: Any, what: str) -> None:
     try:
         pickler.dump(value)
     except PicklingError:

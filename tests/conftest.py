@@ -43,13 +43,9 @@ def pytest_collection_finish():
 @pytest.fixture
 def same_cluster():
     """An environment in which a script uses this process's embedded cluster, which is quicker."""
-    import ray
-
     from raydata_feed.runtime.session import connect
 
-    connect()
-    address = ray.get_runtime_context().gcs_address
-    return os.environ | {"RAY_ADDRESS": address, "RAYDATA_FEED_EMBEDDED": "1"}
+    return os.environ | {"RAY_ADDRESS": connect().cluster.address}
 
 
 @pytest.fixture

@@ -86,6 +86,10 @@ class Board:
         for job in filter(is_gone, self.lingering):
             self.lingering.remove(job)
 
+    def forget_all_but_cache(self) -> None:
+        kept = set(self._kept.values())
+        self.forget(lambda job: job not in kept)
+
     def dispatch(self) -> None:
         """Give each free worker the earliest job that it may run."""
         idle = {pool: pool.idle() for pool in self.pools.values()}
@@ -132,21 +136,23 @@ class Board:
                 return
             outcome = ReaderError(
                 f"a reader died {job.deaths} times in a row while {job.task}; a row there may "
-                f"crash the process or exhaust its memory. Ray said: {outcome.reason}"
+                f"crash the process or exhaust its memory. {outcome.reason}"
             )
         if isinstance(outcome, Summary):
             self.ledger.enter(job, outcome)
             if outcome.errands:
                 self._send_errands(job, outcome)
                 return
-        errands, job.done, job.inputs, job.errands = job.errands, True, (), ()
+            job.summary = outcome
+            outcome.errand_seconds = sum(errand.summary.seconds for errand in job.errands)
+        else:
+            job.error = outcome
+        # Only now, or Ctrl-C could leave a job that is done and seems to have no rows.
+        job.done, job.inputs, job.errands = True, (), ()
         self.stirred.update(self._roots[n] for n in job.consumers if n in self._roots)
         if not isinstance(outcome, Summary):
-            job.error = outcome
             return
-        job.summary = outcome
         self.lingering.weigh(job)
-        outcome.errand_seconds = sum(errand.summary.seconds for errand in errands)
         if outcome.ended:
             self._homes.pop(job.affinity, None)
         if job.on_done:

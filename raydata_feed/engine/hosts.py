@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, Protocol
 
 from raydata_feed.engine.activity import doing
@@ -17,11 +18,11 @@ from raydata_feed.engine.flow import EpochEnd
 from raydata_feed.engine.jobs import InlinePool, Pools
 from raydata_feed.engine.ledger import Report
 from raydata_feed.engine.scheduler import DEFAULT_BUDGET, TO_STEPS, Route, Scheduler
+from raydata_feed.engine.waiting import TICK_SECONDS, Stopwatch, start_thread
 from raydata_feed.errors import FeedTimeoutError, ReaderError
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
 
-_TICK_SECONDS = 0.5
 _COUNT_BYTES_SECONDS = 1.0
 
 
@@ -59,6 +60,13 @@ class Supplier(Protocol):
 
     def resize(self, readers: int) -> None: ...
 
+    def refresh(self, collation: Collation | None) -> bool:
+        """Let user code see the globals and variables that the program has changed.
+
+        Return whether there were any. Open consumers then have stale blocks, and are closed.
+        """
+        return False
+
     def report(self, fresh: bool = False) -> Report:
         """Unless it is `fresh`, it costs little, and may be as old as the latest block."""
 
@@ -73,7 +81,7 @@ class Host(Supplier):
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
-        self._lock = threading.Condition()
+        self._lock = threading.RLock()
         self._cursors: dict[int, Cursor] = {}
         self._counted, self._nbytes = 0.0, 0
 
@@ -95,10 +103,9 @@ class Host(Supplier):
             return cursor.number
 
     def next(self, consumer: int, last_epoch: int, timeout: float | None) -> Delivery | EpochEnd:
-        with self._lock:
-            cursor = self._cursors[consumer]
-            cursor.last_epoch = last_epoch
-            return self._wait(cursor, timeout)
+        cursor = self._cursors[consumer]
+        cursor.last_epoch = last_epoch
+        return self._wait(cursor, timeout)
 
     def fetch(self, handle: Any, timeout: float | None) -> Any:
         return self.scheduler.board.readers.fetch(handle, timeout)
@@ -117,6 +124,15 @@ class Host(Supplier):
 
     def resize(self, readers: int) -> None:
         self.scheduler.board.readers.resize(readers)
+
+    def refresh(self, collation: Collation | None) -> bool:
+        if not self.scheduler.board.readers.refresh(collation):
+            return False
+        with self._lock:
+            for consumer in list(self._cursors):
+                self.leave(consumer)
+            self.scheduler.board.forget_all_but_cache()
+        return True
 
     def report(self, fresh: bool = False) -> Report:
         with self._lock:
@@ -156,13 +172,20 @@ class InlineHost(Host):
 
     def __init__(self, program: Program, budget: int = DEFAULT_BUDGET) -> None:
         super().__init__(Scheduler(program, (InlinePool(program), {}), budget))
+        self._was_interrupted = False
 
     def _wait(self, cursor: Cursor, timeout: float | None) -> Delivery | EpochEnd:
-        while True:
-            self.scheduler.collect()
-            if (item := self.scheduler.poll(cursor)) is not None:
-                return item
-            self.scheduler.dispatch()
+        with self._lock:
+            # After Ctrl-C a job may be neither waiting nor done, and would be waited for in vain.
+            if self._was_interrupted:
+                self.scheduler.board.forget(lambda job: not job.done)
+            self._was_interrupted = True
+            while True:
+                self.scheduler.collect()
+                if (item := self.scheduler.poll(cursor)) is not None:
+                    self._was_interrupted = False
+                    return item
+                self.scheduler.dispatch()
 
 
 class ThreadHost(Host):
@@ -180,24 +203,27 @@ class ThreadHost(Host):
         super().__init__(Scheduler(program, make_pools(self._wake), budget, ranks))
         self._closing = False
         self._failure: BaseException | None = None
-        self._thread = threading.Thread(
-            target=self._run, name="raydata_feed scheduler", daemon=True
-        )
-        self._thread.start()
+        self._waiters: list[queue.SimpleQueue[None]] = []
+        self._thread = start_thread("scheduler", self._run)
         # After the pools, so that it runs before the exit handler of whatever they run on.
         atexit.register(self.close)
 
     def _wait(self, cursor: Cursor, timeout: float | None) -> Delivery | EpochEnd:
-        deadline = None if timeout is None else time.monotonic() + timeout
+        stopwatch = Stopwatch()
+        news: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._wake()
-        while self._failure is None:
-            if (item := self.scheduler.poll(cursor)) is not None:
-                self._wake()
-                return item
-            if deadline is not None and time.monotonic() > deadline:
+        while True:
+            with self._lock:
+                if self._failure is not None:
+                    raise self._failure
+                if (item := self.scheduler.poll(cursor)) is not None:
+                    self._wake()
+                    return item
+                self._waiters.append(news)
+            if timeout is not None and stopwatch.seconds() > timeout:
                 raise too_late(timeout, self.activity())
-            self._lock.wait(_TICK_SECONDS)
-        raise self._failure
+            with suppress(queue.Empty):
+                news.get(timeout=TICK_SECONDS)
 
     def ready(self, consumer: int) -> Delivery | EpochEnd | None:
         with self._lock:
@@ -234,11 +260,12 @@ class ThreadHost(Host):
             self.scheduler.close()
 
     def _answer(self) -> None:
-        self._lock.notify_all()
+        while self._waiters:
+            self._waiters.pop().put(None)
 
     def _sleep(self) -> None:
         try:
-            self._alarms.get(timeout=_TICK_SECONDS)
+            self._alarms.get(timeout=TICK_SECONDS)
             while True:
                 self._alarms.get_nowait()
         except queue.Empty:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from raydata_feed.engine.collating import Collation
 from raydata_feed.engine.compiler import Program
 from raydata_feed.engine.tasks import Errand, Summary, Task, Worker
 from raydata_feed.errors import ArgumentError, ReaderError
@@ -52,6 +53,7 @@ class Died:
     """The worker died before it answered."""
 
     reason: str
+    """A sentence about the cause."""
 
 
 class BlockLostError(ReaderError):
@@ -87,7 +89,7 @@ class Pool(Protocol):
 
 
 class Readers(Pool, Protocol):
-    """Workers that each hold the program. Only `fetch` may be called from a consumer's thread."""
+    """Workers that each hold the program. A consumer's thread may `fetch` and `refresh`."""
 
     size: int
     is_remote: bool
@@ -99,6 +101,9 @@ class Readers(Pool, Protocol):
         """A worker's number is not used again once it has died or left."""
 
     def resize(self, size: int) -> None: ...
+
+    def refresh(self, collation: Collation | None) -> bool:
+        """Pass on the globals and variables that the program has changed, and say if it has."""
 
     def dead_nodes(self) -> set[str]: ...
 
@@ -130,6 +135,9 @@ class InlinePool:
     def resize(self, size: int) -> None:
         raise ArgumentError("a loader with num_workers=0 has no pool to resize")
 
+    def refresh(self, collation: Collation | None) -> bool:
+        return False
+
     def dead_nodes(self) -> set[str]:
         return set()
 
@@ -140,7 +148,7 @@ class InlinePool:
             job.handle, outcome = self._worker.run(
                 job.task, [given.handle for given in job.inputs], job.path
             )
-        except BaseException as error:
+        except Exception as error:  # Ctrl-C must not wait for the turn of this job.
             outcome = error
         self._finished.append((job, outcome))
 

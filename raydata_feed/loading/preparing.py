@@ -13,6 +13,7 @@ from time import perf_counter
 
 from raydata_feed.columns.batch import Batch
 from raydata_feed.columns.ragged import PadHabit, Ragged
+from raydata_feed.engine.waiting import start_thread
 from raydata_feed.loading.steps import Step
 
 NextBlock = Callable[[], Iterator[Step] | None]
@@ -30,7 +31,7 @@ class Preparer:
         """`held_up` times the caller while it waits for the other thread."""
         self._held_up = held_up
         self._orders: queue.SimpleQueue[_Stock | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="raydata_feed preparer", daemon=True)
+        self._thread: threading.Thread | None = None
         self._step_seconds = 0.0
         self._habits: defaultdict[str, PadHabit] = defaultdict(PadHabit)
 
@@ -44,8 +45,7 @@ class Preparer:
         stock = _Stock(awaited, at_hand or awaited, self._habits)
         while (step := stock.take(self._held_up)) is not None:
             if at_hand and self._step_seconds > _LEAST_STEP_SECONDS and len(stock.ready) < 2:
-                if self._thread.ident is None:
-                    self._thread.start()
+                self._thread = self._thread or start_thread("preparer", self._run)
                 self._orders.put(stock)
             given = perf_counter()
             yield step
@@ -54,13 +54,14 @@ class Preparer:
     def close(self) -> None:
         """Safe to call from a finaliser on any thread."""
         self._orders.put(None)
-        if self._thread.is_alive() and threading.current_thread() is not self._thread:
+        if self._thread and threading.current_thread() is not self._thread:
             self._thread.join(_CLOSE_SECONDS)
 
     def _run(self) -> None:
         while (stock := self._orders.get()) is not None:
             stock.fill(min(self._step_seconds / 2, _MOST_SECONDS))
             del stock  # It holds a block.
+        self._orders.put(None)  # Ctrl-C during the start may have led to a second thread.
 
 
 class _Stock:

@@ -74,8 +74,9 @@ class Reading:
     def epoch(self, start: Position, repeats: bool, first_step: int = 0) -> Iterator[Step]:
         """The rest of an epoch. With `repeats`, the readers go on into the next one meanwhile."""
         host, position, losses, self._epoch = self.host(), start, 0, start.epoch
-        consumer = self._consumer if self._resting_at == start else self._open(start, first_step)
-        self._resting_at = told = None
+        goes_on, self._resting_at, told = self._resting_at == start, None, None
+        is_stale = host.refresh(self._collation)
+        consumer = self._consumer if goes_on and not is_stale else self._open(start, first_step)
         try:
             while True:
                 try:

@@ -2,11 +2,10 @@
 
 import logging
 import sys
-import threading
-from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
+from raydata_feed.engine.waiting import start_thread
 from raydata_feed.loading.reading import Reading
 
 STALL_SECONDS = 30.0
@@ -17,13 +16,11 @@ _log = logging.getLogger("raydata_feed")
 
 def watch(reading: Reading, tags: dict[str, str]) -> None:
     """Until the reading is closed."""
-    threading.Thread(
-        target=_run, args=(reading, tags), name="raydata_feed watch", daemon=True
-    ).start()
+    start_thread("watch", _run, reading, tags)
 
 
 def _run(reading: Reading, tags: dict[str, str]) -> None:
-    publish: Callable[[dict[str, Any]], None] | None = None
+    session = None
     stall, patience = None, STALL_SECONDS
     while not reading.closed.wait(TICK_SECONDS):
         if (since := reading.tally.waiting_since) != stall:
@@ -37,15 +34,16 @@ def _run(reading: Reading, tags: dict[str, str]) -> None:
                 tags["feed"],
                 reading.activity(),
             )
-        if publish is None and _is_on_ray():
-            from raydata_feed.runtime.metrics import Metrics
-
-            publish = Metrics(tags).publish
-        if publish:
-            publish(reading.figures())
+        if session := _session():
+            session.submit("publish", tags, reading.figures())
+    if session and session.is_alive:
+        session.submit("publish", tags, None)
 
 
-def _is_on_ray() -> bool:
-    """Without importing it, which a loader with no readers never does."""
-    is_initialized = getattr(sys.modules.get("ray"), "is_initialized", None)
-    return bool(is_initialized and is_initialized())
+def _session() -> Any:
+    """Return the current one. A program whose loaders have no readers may never have any."""
+    if "ray" not in sys.modules and "raydata_feed.runtime.session" not in sys.modules:
+        return None
+    from raydata_feed.runtime.session import current
+
+    return current()

@@ -8,10 +8,13 @@ import ray
 
 from raydata_feed.columns.block import Block
 from raydata_feed.engine.context import Memory
-from raydata_feed.engine.tasks import Summary, Task, Worker
+from raydata_feed.engine.tasks import Task, Worker
 from raydata_feed.errors import FeedTimeoutError, ResourceError, TeacherError
 from raydata_feed.pickling import CarriedError
-from raydata_feed.shipping import Shipment
+from raydata_feed.runtime.parcels import Parcel
+from raydata_feed.runtime.supervisor import unblock_job_signals
+from raydata_feed.shipping import Shipment, take_over
+from raydata_feed.shipping.settings import Settings
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -23,7 +26,9 @@ class Reader:
 
     def __init__(self) -> None:
         self._blocks: dict[int, Block] = {}
+        self._changes: Settings | None = None
         keep_freed_memory()
+        unblock_job_signals()
 
     def load(self, shipment: Shipment, links: dict[str, Any]) -> CarriedError | None:
         try:
@@ -32,6 +37,10 @@ class Reader:
             return CarriedError.of(error)
         return None
 
+    def update(self, changes: Settings) -> None:
+        """The next task applies them, and so reports their errors."""
+        self._changes = changes
+
     def ping(self) -> tuple[str, str]:
         """Its node's id and address."""
         address = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
@@ -39,19 +48,25 @@ class Reader:
 
     @ray.method(num_returns=2)
     def run(
-        self, task: Task, path: tuple[int, ...], inputs: list[int], kept: list[int], *new: Block
-    ) -> tuple[Any, Summary | CarriedError]:
-        """`inputs` numbers the task's blocks. This actor has those in `kept`; the rest are `new`.
+        self, order: tuple[Task, tuple[int, ...], list[int], list[int]], *new: Block
+    ) -> tuple[Parcel | None, Parcel | CarriedError]:
+        """Run a task on the part of the program that `path` leads to.
 
+        `inputs` numbers the task's blocks. This actor has those in `kept`, and the rest are `new`.
         Each task of a shuffled window needs all its blocks, and each argument costs half a
         millisecond, so a block is passed once.
         """
+        task, path, inputs, kept = order
         blocks = {number: self._blocks[number] for number in kept}
         missing = [number for number in dict.fromkeys(inputs) if number not in blocks]
         self._blocks = blocks | dict(zip(missing, new, strict=True))
         try:
+            if self._changes is not None:
+                take_over(self._changes)
+                self._changes = None
+            block, summary = self._worker.run(task, [self._blocks[n] for n in inputs], path)
             # Returned, not put: the block must outlive this actor.
-            return self._worker.run(task, [self._blocks[number] for number in inputs], path)
+            return Parcel.of(block), Parcel.of(summary)
         except (ResourceError, TeacherError, FeedTimeoutError) as error:
             return None, CarriedError.of(error, "")  # It only passed through this actor.
         except BaseException as error:

@@ -1,15 +1,12 @@
 """A loader's side of a service."""
 
 import os
+import queue
 import secrets
-import threading
-import time
-from concurrent.futures import Future, wait
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
-
-import ray
-from ray.exceptions import ObjectLostError, OwnerDiedError, RayActorError, RayError
 
 from raydata_feed.engine.collating import Collation
 from raydata_feed.engine.cutting import Delivery
@@ -17,89 +14,79 @@ from raydata_feed.engine.flow import EpochEnd
 from raydata_feed.engine.hosts import Supplier, too_late
 from raydata_feed.engine.jobs import BlockLostError, LapsedError
 from raydata_feed.engine.ledger import Report
+from raydata_feed.engine.waiting import Promise, start_thread
 from raydata_feed.errors import ArgumentError, FeedTimeoutError, ReaderError
 from raydata_feed.pickling import CarriedError
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
 from raydata_feed.runtime import placing
+from raydata_feed.runtime.calls import (
+    CallError,
+    ClusterLostError,
+    ObjectLostError,
+    OwnerDiedError,
+    said,
+)
 from raydata_feed.runtime.offer import Card, Offer
-from raydata_feed.runtime.service import Service
-from raydata_feed.runtime.session import Session, connect, find_served, said
+from raydata_feed.runtime.protocol import Actor, Session
+from raydata_feed.runtime.session import connect
 
 LEASE_SECONDS = 30.0
-"""How long a loader and a service may be silent before the other takes them for dead."""
+"""How long a loader may be silent before its service takes it for dead."""
 _SERVED, _SHARED = "raydata_feed.feeds", "raydata_feed.jobs"
-_TICK_SECONDS = 0.5
 _MOST_TRIES = 3
 _BEATS = 6
 """In a lease."""
-_STARTING_LEASES = 10
-
-_ServiceActor: Any = ray.remote(Service)
 
 
 class Connection(Supplier):
     """While the loop works through one block, the next is asked for and brought to this node."""
 
-    def __init__(self, actor: Any, key: str, name: str, session: Session) -> None:
+    def __init__(self, actor: Actor, key: str, name: str) -> None:
         """`key` is the feed's in that service, and `name` is for messages."""
-        self._actor, self._key, self._name, self._session = actor, key, name, session
+        self._actor, self._key, self._name = actor, key, name
         self._member = secrets.token_hex(8)
         self._report = Report()
-        self._asked: tuple[int, Future[tuple[Any, Report | None, Future[Any] | None]]] | None = None
-        self._block: Future[Any] | None = None
-        self._unanswered = 0
-        """The beats that were sent since the service last answered one."""
-        self._closed = threading.Event()
-        threading.Thread(target=self._beat, name="raydata_feed beats", daemon=True).start()
+        self._asked: tuple[int, Promise] | None = None
+        self._block: Promise | None = None
+        self._is_closed = False
+        self._closing: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._withdraw: Callable[[], None] = lambda: None
+        start_thread("beats", self._beat)
 
-    @classmethod
-    def serve(cls, name: str, offer: Offer) -> "Connection":
+    @staticmethod
+    def serve(name: str, offer: Offer) -> "Connection":
         session = connect()
         try:
-            actor = _start(name=name, namespace=_SERVED).remote(LEASE_SECONDS, False)
+            actor = _start(session, False, name=name, namespace=_SERVED)
         except ValueError:
             raise ArgumentError(
                 f"a feed is served as {name!r} on this Ray cluster already; close that, or choose "
                 "another name"
             ) from None
-        connection = cls(actor, "", f"the service {name!r}", session)
+        connection = Connection(actor, "", f"the service {name!r}")
         try:
-            connection._load(offer)
+            actor.kept = connection._load(offer)
+            connection._withdraw = session.advertise()
         except BaseException:
             connection.stop()
             raise
         return connection
 
-    @classmethod
-    def find(cls, name: str, seconds: float) -> tuple["Connection", Card]:
-        session = connect()
-        actor, card = find_served(
-            "feed", name, _SERVED, seconds, lambda actor: actor.card.remote(""), ReaderError
-        )
-        return cls(actor, "", f"the service {name!r}", session), card
+    @staticmethod
+    def find(name: str, seconds: float) -> tuple["Connection", Card]:
+        actor, card = connect().find("feed", name, _SERVED, seconds, ReaderError)
+        return Connection(actor, "", f"the service {name!r}"), card
 
-    @classmethod
-    def share(
-        cls, job: str, key: str, offer: Offer, tries: int = _MOST_TRIES
-    ) -> tuple["Connection", Card]:
+    @staticmethod
+    def share(job: str, key: str, offer: Offer) -> tuple["Connection", Card]:
         """Whichever rank comes first starts the job's service, and hands it the feed."""
-        session = connect()
-        starter = _start(name=job, namespace=_SHARED, lifetime="detached", get_if_exists=True)
-        actor = starter.remote(LEASE_SECONDS, True)
-        connection = cls(actor, key, "the service of the shared loaders", session)
+        connection = _SharedConnection(connect(), job, key, offer)
         try:
-            if connection._result(actor.claim.remote(key).future(), is_starting=True):
-                # On a machine's own cluster, only that machine's ranks will come.
-                here = os.environ.get("LOCAL_WORLD_SIZE") if session.is_embedded else None
-                connection._load(replace(offer, joining=min(int(here or 0), offer.world_size)))
-            card = connection._result(actor.card.remote(key).future())
-        except BaseException as error:
+            return connection, connection.join()
+        except BaseException:
             connection.close()
-            if isinstance(error.__context__, RayActorError) and tries > 1:  # It was just ending.
-                return cls.share(job, key, offer, tries - 1)
             raise
-        return connection, card
 
     def open(
         self,
@@ -110,14 +97,11 @@ class Connection(Supplier):
         *,
         collation: Collation | None,
     ) -> int:
-        opening = self._service().open.remote(
-            self._key, self._member, start, share, stop, collation
-        )
-        return self._result(opening.future())  # type: ignore[no-any-return]
+        return self._insist("open", self._member, start, share, stop, collation)  # type: ignore[no-any-return]
 
     def next(self, consumer: int, last_epoch: int, timeout: float | None) -> Delivery | EpochEnd:
         if self._asked is None or self._asked[0] != consumer:
-            self._ask(consumer, last_epoch)
+            self._ask_for_block(consumer, last_epoch)
         assert self._asked is not None
         try:
             item, report, self._block = self._result(self._asked[1], timeout)
@@ -129,7 +113,7 @@ class Connection(Supplier):
         if isinstance(item, CarriedError):
             raise item.rebuild()
         if isinstance(item, Delivery):
-            self._ask(consumer, last_epoch)
+            self._ask_for_block(consumer, last_epoch)
         return item  # type: ignore[no-any-return]
 
     def ready(self, consumer: int) -> None:
@@ -143,14 +127,15 @@ class Connection(Supplier):
     def leave(self, consumer: int) -> None:
         if self._asked is not None and self._asked[0] == consumer:
             self._asked = None
-        if self._session.is_alive and not self._closed.is_set():
-            self._actor.leave.remote(self._key, consumer)
+        if not self._is_closed:
+            self._actor.tell("leave", self._key, self._member, consumer)
 
     def forget_results(self, losses: int) -> None:
-        self.call("forget_results", losses)
+        with suppress(LapsedError):  # Then it has none.
+            self.call("forget_results", losses)
 
     def resize(self, readers: int) -> None:
-        self.call("resize", readers)
+        self._insist("call", "resize", readers)
 
     def report(self, fresh: bool = False) -> Report:
         if fresh:
@@ -164,86 +149,124 @@ class Connection(Supplier):
         return self.call("activity")  # type: ignore[no-any-return]
 
     def call(self, method: str, *arguments: Any) -> Any:
-        return self._result(self._service().call.remote(self._key, method, *arguments).future())
+        return self._ask("call", method, *arguments)
 
     def close(self) -> None:
-        if self._session.is_alive and not self._closed.is_set():
-            self._actor.quit.remote(self._key, self._member)
-        self._closed.set()
-        self._asked = self._block = None
+        if not self._is_closed:
+            self._actor.tell("quit", self._key, self._member)
+        self._is_closed, self._asked, self._block = True, None, None
+        self._closing.put(None)
 
     def stop(self) -> None:
         """End the service. Its readers end with the actor that made them."""
-        self._closed.set()
-        if self._session.is_alive:
-            ray.kill(self._actor)
+        self._is_closed = True
+        self.close()
+        self._withdraw()
+        self._actor.kill()
 
-    def _load(self, offer: Offer) -> Card:
-        offer = replace(offer, shipment=ray.put(offer.shipment))
-        return self._result(self._actor.load.remote(self._key, offer).future(), is_starting=True)  # type: ignore[no-any-return]
+    def _load(self, offer: Offer) -> Any:
+        """Return a reference that the service needs, unless it is a detached one, which copies."""
+        session = self._actor.session
+        shipment = offer.shipment.up_to_date(session.cluster.is_embedded)
+        stored = session.put(shipment, is_kept=True)
+        self._ask("load", replace(offer, shipment=stored))
+        return stored
 
-    def _ask(self, consumer: int, last_epoch: int) -> None:
-        def on_answer(answer: Future[Any]) -> None:
-            try:
-                item, report = answer.result()
-                block = item.handle.future() if isinstance(item, Delivery) else None
-                asked.set_result((item, report, block))
-            except BaseException as error:
-                asked.set_exception(error)
+    def _ask(self, method: str, *arguments: Any) -> Any:
+        return self._result(self._send(method, *arguments))
 
-        asked: Future[Any] = Future()
-        self._service().next.remote(self._key, consumer, last_epoch).future().add_done_callback(
-            on_answer
-        )
+    def _insist(self, method: str, *arguments: Any) -> Any:
+        """Ask for something that needs the feed to be running."""
+        return self._ask(method, *arguments)
+
+    def _send(self, method: str, *arguments: Any) -> Promise:
+        try:
+            self._check()
+            return self._actor.ask(method, self._key, *arguments)
+        except CallError as error:
+            raise self._gone(error) from None
+
+    def _ask_for_block(self, consumer: int, last_epoch: int) -> None:
+        def with_block(answer: Promise) -> tuple[Any, Report | None, Promise | None]:
+            item, report = answer.result()
+            return item, report, fetch(item.handle) if isinstance(item, Delivery) else None
+
+        asked, fetch = Promise(), self._actor.session.fetch
+        answer = self._send("next", self._member, consumer, last_epoch)
+        answer.when_done(lambda answer: asked.set_by(with_block, answer))
         self._asked = consumer, asked
 
-    def _service(self) -> Any:
-        if self._closed.is_set():
+    def _check(self) -> None:
+        if self._is_closed:
             raise ReaderError(f"this side of {self._name} is closed")
-        if not self._session.is_alive:
-            raise ReaderError(f"Ray was shut down while {self._name} was in use")
-        return self._actor
+        self._actor.check()
 
-    def _result(
-        self, answer: Future[Any], timeout: float | None = None, is_starting: bool = False
-    ) -> Any:
-        """A service that `is_starting` may be silent, as while it imports what the feed needs."""
-        began = time.monotonic()
-        while not wait([answer], min(_TICK_SECONDS, timeout or _TICK_SECONDS)).done:
-            self._service()
-            if self._unanswered > _BEATS * (_STARTING_LEASES if is_starting else 1):
-                raise self._gone(f"it has not answered for {time.monotonic() - began:.0f} s")
-            if timeout is not None and time.monotonic() > began + timeout:
-                raise FeedTimeoutError(f"a block did not arrive within timeout={timeout} s")
+    def _result(self, answer: Promise, timeout: float | None = None) -> Any:
         try:
-            result = answer.result()
-        except RayError as error:
+            result = self._actor.session.wait(answer, timeout, self._check)
+        except CallError as error:
             if isinstance(error, ObjectLostError) and not isinstance(error, OwnerDiedError):
                 raise BlockLostError(f"a block was lost with its node: {error}") from None
-            raise self._gone(
-                "" if "ray.kill" in str(error) else f"Ray said: {said(error)}"
-            ) from None
+            raise self._gone(error) from None
         if isinstance(result, CarriedError):
             raise result.rebuild()
         return result
 
-    def _gone(self, why: str) -> ReaderError:
-        return ReaderError(
-            f"{self._name} was closed, or has died with its job or cluster. This loader's "
-            f"state_dict() resumes on a new one. {why[:1].upper()}{why[1:]}".strip()
-        )
+    def _gone(self, error: CallError) -> ReaderError:
+        text = f"{self._name} was closed, or has died with its job or cluster"
+        if isinstance(error, ClusterLostError):
+            return ReaderError(f"{text}: {error}")
+        why = "" if "ray.kill" in str(error) else f" Ray said: {said(error)}"
+        why = f" It {self._actor.silence}." if self._actor.silence else why
+        return ReaderError(f"{text}. This loader's state_dict() resumes on a new one.{why}")
 
     def _beat(self) -> None:
-        def on_answer(answer: Future[Any]) -> None:
-            if answer.exception() is None:
-                self._unanswered = 0
-
-        while not self._closed.wait(LEASE_SECONDS / _BEATS) and self._session.is_alive:
-            self._unanswered += 1
-            self._actor.beat.remote(self._key, self._member).future().add_done_callback(on_answer)
+        while not self._is_closed and self._actor.session.is_alive:
+            try:
+                self._closing.get(timeout=LEASE_SECONDS / _BEATS)
+            except queue.Empty:
+                self._actor.tell("beat", self._key, self._member)
 
 
-def _start(**options: Any) -> Any:
-    return _ServiceActor.options(
-        max_concurrency=placing.MOST_WAITING, **placing.beside_caller(), **options
-    )
+class _SharedConnection(Connection):
+    """Each rank has the feed, and so can start the service again if that has ended.
+
+    It ends when it dies or freezes, and also when all its ranks were suspended for a lease.
+    """
+
+    def __init__(self, session: Session, job: str, key: str, offer: Offer) -> None:
+        self._session, self._job = session, job
+        # On a machine's own cluster, only that machine's ranks will come.
+        here = os.environ.get("LOCAL_WORLD_SIZE") if session.cluster.is_embedded else None
+        self._offer = replace(offer, joining=min(int(here or 0), offer.world_size))
+        super().__init__(self._find_or_start(), key, "the service of the shared loaders")
+
+    def join(self, tries: int = _MOST_TRIES) -> Card:
+        try:
+            if self._ask("claim"):
+                self._load(self._offer)
+            return self._ask("card")  # type: ignore[no-any-return]
+        except LapsedError:
+            if tries == 1:
+                raise
+        self._actor = self._find_or_start()
+        return self.join(tries - 1)
+
+    def _find_or_start(self) -> Actor:
+        options = {"name": self._job, "namespace": _SHARED, "get_if_exists": True}
+        return _start(self._session, True, lifetime="detached", **options)
+
+    def _insist(self, method: str, *arguments: Any) -> Any:
+        with suppress(LapsedError):
+            return self._ask(method, *arguments)
+        self.join()
+        return self._ask(method, *arguments)
+
+    def _gone(self, error: CallError) -> ReaderError:
+        gone = super()._gone(error)
+        return gone if isinstance(error, ClusterLostError) else LapsedError(*gone.args)
+
+
+def _start(session: Session, is_detached: bool, **options: Any) -> Actor:
+    options |= {"max_concurrency": placing.MOST_WAITING, **placing.beside_caller(session)}
+    return session.start("service.Service", options, LEASE_SECONDS, is_detached)

@@ -7,40 +7,29 @@ import asyncio
 import itertools
 import math
 import os
-import time
 from dataclasses import dataclass, field
 from typing import Any
 
 import ray
 from ray.exceptions import ObjectLostError, RayError, RayTaskError
 
-from raydata_feed.columns.block import Block
 from raydata_feed.engine.board import MOST_DEATHS
 from raydata_feed.engine.jobs import BlockLostError
 from raydata_feed.engine.tasks import Summary
+from raydata_feed.engine.waiting import Stopwatch
 from raydata_feed.errors import FeedTimeoutError, ResourceError, TeacherError
 from raydata_feed.pickling import CarriedError
 from raydata_feed.runtime import placing
+from raydata_feed.runtime.calls import said
+from raydata_feed.runtime.link import Reply
 from raydata_feed.runtime.orders import Order, Orders, Piece
+from raydata_feed.runtime.protocol import Actor
 from raydata_feed.runtime.replica import Replica
-from raydata_feed.runtime.session import said
+from raydata_feed.runtime.session import connect
 from raydata_feed.runtime.staffing import LOAD_TIMEOUT, TIMEOUT, Staffing
 
 _ReplicaActor: Any = ray.remote(Replica)
 _THREADS = "OMP_NUM_THREADS"
-
-
-@dataclass(frozen=True)
-class Reply:
-    """An `Answer` whose blocks lie in the object store."""
-
-    blocks: list[Any]
-
-    def __call__(self) -> list[Block]:
-        try:
-            return ray.get(self.blocks)
-        except ObjectLostError as error:
-            raise BlockLostError(f"a teacher's answer was lost with its node: {error}") from None
 
 
 @dataclass(eq=False)
@@ -49,7 +38,7 @@ class _Post:
 
     number: int = field(default_factory=itertools.count().__next__)
     loaded: asyncio.Future[CarriedError | None] = field(default_factory=asyncio.Future)
-    beat: float = 0.0
+    since_beat: Stopwatch = field(default_factory=Stopwatch)
 
 
 class Desk:
@@ -57,7 +46,7 @@ class Desk:
 
     def __init__(self, staffing: Staffing, shipment: list[Any]) -> None:
         self._staffing, self._name, (self._shipment,) = staffing, staffing.name, shipment
-        self._wanted, self._warning = staffing.replicas, ""
+        self._wanted, self._warning, self._session = staffing.replicas, "", connect()
         self._timeout = staffing.timeout or TIMEOUT
         self._beat_seconds = min(self._timeout / 10, 5.0)
         self._posts: dict[int, _Post] = {}
@@ -111,7 +100,7 @@ class Desk:
 
     async def beat(self, post: int) -> None:
         if post in self._posts:
-            self._posts[post].beat = time.monotonic()
+            self._posts[post].since_beat = Stopwatch()
 
     async def _hire(self) -> CarriedError | None:
         async with self._hiring:
@@ -119,7 +108,7 @@ class Desk:
                 advice = "Ask for fewer, or add them to the cluster"
                 needs = missing, f"replica(s) of {self._name}", self._staffing.needs, advice
                 try:
-                    await asyncio.to_thread(placing.require, *needs)
+                    await asyncio.to_thread(placing.require, self._session, *needs)
                 except ResourceError as error:
                     return CarriedError.of(error, "")
                 for post in [_Post() for _ in range(missing)]:
@@ -131,9 +120,10 @@ class Desk:
     async def _keep(self, post: _Post) -> None:
         error, failed_starts = None, 0
         while post.number in self._posts and error is None:
-            actor, is_loaded = None, False
+            watched, is_loaded = None, False
             try:
                 actor = self._start(post)
+                watched = Actor(actor, self._session).watch(kills=True)
                 if (error := await self._load(actor)) is None:
                     is_loaded, failed_starts = True, 0
                     _settle(post.loaded, None)
@@ -144,8 +134,8 @@ class Desk:
                     error = CarriedError.of(TeacherError(text), "")
             except Exception as failure:
                 error = CarriedError.of(failure, "")
-            if actor is not None:
-                ray.kill(actor)
+            if watched is not None:
+                watched.kill()
         _settle(post.loaded, error)
         if error:
             del self._posts[post.number]
@@ -168,14 +158,17 @@ class Desk:
 
     async def _load(self, actor: Any) -> CarriedError | None:
         seconds = self._staffing.load_timeout or LOAD_TIMEOUT
-        ping, patience = _future(actor.ping.remote()), placing.Patience(self._staffing.needs)
+        ping = _future(actor.ping.remote())
+        patience = placing.Patience(self._session, self._staffing.needs)
         while not await _ends(ping, 1):
             if await asyncio.to_thread(patience.is_spent) and not ping.done():
                 raise ResourceError(patience.complaint(1, f"replica(s) of {self._name}"))
         ping.result()
         loading = _future(actor.load.remote(self._shipment))
-        if not await _ends(loading, seconds):
-            raise FeedTimeoutError(self._staffing.loads_too_late(seconds))
+        stopwatch = Stopwatch()
+        while not await _ends(loading, min(seconds, 1)):
+            if stopwatch.seconds() >= seconds:
+                raise FeedTimeoutError(self._staffing.loads_too_late(seconds))
         return loading.result()  # type: ignore[no-any-return]
 
     async def _work(self, post: _Post, actor: Any) -> None:
@@ -201,9 +194,9 @@ class Desk:
     async def _answer(self, post: _Post, actor: Any, piece: Piece) -> bool:
         order, seconds = piece.order, self._timeout
         block, outcome = actor.answer.remote(order.inquiry, order.key, piece.first, piece.stop)
-        ending, post.beat = _future(outcome), time.monotonic()
-        while (left := post.beat + self._beat_seconds + seconds - time.monotonic()) > 0:
-            if await _ends(ending, left):
+        ending, post.since_beat = _future(outcome), Stopwatch()
+        while (left := self._beat_seconds + seconds - post.since_beat.seconds()) > 0:
+            if await _ends(ending, min(left, 1)):
                 break
         else:
             late = FeedTimeoutError(self._staffing.too_late(seconds))
@@ -242,7 +235,7 @@ def _future(reference: Any) -> asyncio.Future[Any]:
 
 
 async def _ends(future: asyncio.Future[Any], seconds: float) -> bool:
-    await asyncio.wait([future], timeout=None if math.isinf(seconds) else seconds)
+    await asyncio.wait([future], timeout=seconds)
     return future.done()
 
 

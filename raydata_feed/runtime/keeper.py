@@ -9,16 +9,18 @@ import os
 import selectors
 import socket
 import struct
-import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from raydata_feed.errors import ResourceError
+from raydata_feed.runtime import supervisor
+from raydata_feed.runtime.calls import Cluster
+from raydata_feed.runtime.watchdog import answers
 
 _START_SECONDS = 180.0
 _JOB = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
-_OF_A_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _FAILED = "failed: "
 
 _lines: list[socket.socket] = []
@@ -48,21 +50,8 @@ def shared_address() -> str:
 
 
 def _start_keeper(listener: socket.socket) -> None:
-    environment = {name: value for name, value in os.environ.items() if name not in _OF_A_RANK}
-    environment["PYTHONPATH"] = os.pathsep.join(
-        entry for entry in sys.path if isinstance(entry, str)
-    )
     ranks = os.environ.get("LOCAL_WORLD_SIZE") or os.environ["WORLD_SIZE"]
-    # It forks, so that no rank is its parent, and a signal to a rank's group does not reach it.
-    subprocess.run(
-        [sys.executable, "-m", __name__, str(listener.fileno()), ranks],
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        pass_fds=[listener.fileno()],
-        start_new_session=True,
-        check=True,
-    )
+    supervisor.launch(__name__, listener.fileno(), ranks, is_detached=True).communicate()
 
 
 def _ask(name: str) -> str:
@@ -85,9 +74,12 @@ def _is_ours(line: socket.socket) -> bool:
     return bool(user == os.getuid())
 
 
-def _keep(listener: socket.socket, ranks: int) -> None:
+def main(line: int, remove_at_end: Callable[[str], None], ranks: str) -> None:
+    """Be the keeper."""
+    listener, ports = socket.socket(fileno=line), []
     try:
-        answer = _start_cluster(ranks)
+        cluster = _start_cluster(int(ranks), remove_at_end)
+        answer, ports = cluster.address, [cluster.head, cluster.raylet]
     except Exception as error:
         answer = _FAILED + " ".join(repr(error).split())
     with listener, selectors.DefaultSelector() as waiting:
@@ -97,29 +89,20 @@ def _keep(listener: socket.socket, ranks: int) -> None:
             for key, _ in events:
                 if key.fileobj is not listener:
                     waiting.unregister(key.fileobj)
-                elif _is_ours(line := listener.accept()[0]):
-                    waiting.register(line, selectors.EVENT_READ)
+                elif not all(port and answers(port) for port in ports):
+                    return  # The caller then starts a new keeper.
+                elif _is_ours(caller := listener.accept()[0]):
+                    waiting.register(caller, selectors.EVENT_READ)
                     with suppress(OSError):
-                        line.sendall(f"{answer}\n".encode())
+                        caller.sendall(f"{answer}\n".encode())
 
 
-def _start_cluster(ranks: int) -> str:
+def _start_cluster(ranks: int, remove_at_end: Callable[[str], None]) -> Cluster:
     """Rank r uses GPU r. If there are more, Ray gets only those, for teachers."""
-    from ray._private.accelerators import NvidiaGPUAcceleratorManager as Nvidia
+    from raydata_feed.runtime import driver, joining, ray_internals
 
-    from raydata_feed.runtime.session import init_on_loopback
-
-    visible = Nvidia.get_current_process_visible_accelerator_ids()
-    gpus = (
-        list(map(str, range(Nvidia.get_current_node_num_accelerators())))
-        if visible is None
-        else visible
-    )
-    if spare := gpus[ranks:]:
+    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
+    if spare := ray_internals.visible_gpus()[ranks:]:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(spare)
-    return init_on_loopback(num_gpus=len(spare) or None, log_to_driver=False)
-
-
-if __name__ == "__main__" and not os.fork():
-    os.dup2(1, 2)  # Or whoever reads the rank's standard error would wait for this process too.
-    _keep(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]))
+    joining.start_embedded(remove_at_end, num_gpus=len(spare) or None, log_to_driver=False)
+    return driver.cluster()

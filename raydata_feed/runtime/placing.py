@@ -1,15 +1,13 @@
 """Whether the cluster has room for some actors. Ray itself would let them wait for ever."""
 
-import json
-import re
 import time
 from dataclasses import dataclass, field
 from typing import Any
 
-import ray
-from ray._private.state import available_resources_per_node
-
+from raydata_feed.engine.waiting import Stopwatch
 from raydata_feed.errors import ResourceError
+from raydata_feed.runtime.calls import Node
+from raydata_feed.runtime.protocol import Session
 from raydata_feed.runtime.staffing import Needs
 
 MOST_WAITING = 100_000
@@ -38,28 +36,17 @@ def options(needs: Needs) -> dict[str, Any]:
     }
 
 
-def beside_caller() -> dict[str, Any]:
+def beside_caller(session: Session) -> dict[str, Any]:
     """For an actor that must outlive any other node. A soft affinity can miss its node."""
-    return options(Needs(labels={"ray.io/node-id": ray.get_runtime_context().get_node_id()}))
+    return options(Needs(labels={"ray.io/node-id": session.cluster.node_id}))
 
 
-@dataclass(frozen=True)
-class Node:
-    free: dict[str, float]
-    total: dict[str, float]
+def nodes_for(session: Session, needs: Needs) -> list[Node]:
+    return [node for node in session.ask("nodes") if node.is_alive and needs.admits(node.labels)]
 
 
-def nodes_for(needs: Needs) -> list[Node]:
-    free, nodes = available_resources_per_node(), ray.nodes()  # type: ignore[no-untyped-call]
-    return [
-        Node(free.get(node["NodeID"], node["Resources"]), node["Resources"])
-        for node in nodes
-        if node["Alive"] and needs.admits(node["Labels"])
-    ]
-
-
-def dead_nodes() -> set[str]:
-    return {node["NodeID"] for node in ray.nodes() if not node["Alive"]}  # type: ignore[no-untyped-call]
+def dead_nodes(session: Session) -> set[str]:
+    return {node.id for node in session.ask("nodes") if not node.is_alive}
 
 
 def room(needs: Needs, free: dict[str, float]) -> int:
@@ -68,8 +55,8 @@ def room(needs: Needs, free: dict[str, float]) -> int:
     return min(counts, default=2**31)
 
 
-def shortfall(count: int, actors: str, needs: Needs) -> str | None:
-    if not (nodes := nodes_for(needs)):
+def shortfall(session: Session, count: int, actors: str, needs: Needs) -> str | None:
+    if not (nodes := nodes_for(session, needs)):
         return f"{count} {actors} need a node{needs.where}, but the cluster has none"
     among = f" on nodes{needs.where}" if needs.labels else ""
     for name, each in needs.held.items():
@@ -90,14 +77,14 @@ def shortfall(count: int, actors: str, needs: Needs) -> str | None:
     return None
 
 
-def require(count: int, actors: str, needs: Needs, advice: str) -> str | None:
+def require(session: Session, count: int, actors: str, needs: Needs, advice: str) -> str | None:
     """Raises if they do not fit. Under an autoscaler, it returns the shortfall instead."""
-    began = time.monotonic()
-    while (needs.held or needs.labels) and (short := shortfall(count, actors, needs)):
-        if _nodes_to_come() is not None:
+    stopwatch = Stopwatch()
+    while (needs.held or needs.labels) and (short := shortfall(session, count, actors, needs)):
+        if _nodes_to_come(session) is not None:
             return short
-        could_fit = sum(room(needs, node.total) for node in nodes_for(needs)) >= count
-        if time.monotonic() > began + (_RETURN_SECONDS if could_fit else _WAIT_SECONDS):
+        could_fit = sum(room(needs, node.total) for node in nodes_for(session, needs)) >= count
+        if stopwatch.seconds() > (_RETURN_SECONDS if could_fit else _WAIT_SECONDS):
             raise ResourceError(f"{short}. {advice}")
         time.sleep(0.1)
     return None
@@ -107,41 +94,30 @@ def require(count: int, actors: str, needs: Needs, advice: str) -> str | None:
 class Patience:
     """With an actor that has been asked for. No time counts while an autoscaler adds nodes."""
 
+    session: Session
     needs: Needs
-    _since: float = field(default_factory=time.monotonic)
-    _checked: float = field(default_factory=time.monotonic)
+    _stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    _since: float = 0.0
+    _checked: float = 0.0
 
     def is_spent(self) -> bool:
-        if (now := time.monotonic()) < self._checked + _CHECK_SECONDS:
+        if (now := self._stopwatch.seconds()) < self._checked + _CHECK_SECONDS:
             return False
         self._checked = now
-        if _nodes_to_come():
+        if _nodes_to_come(self.session):
             self._since = now
         if now < self._since + _SCALING_SECONDS:
             return False
-        could_fit = any(room(self.needs, node.total) for node in nodes_for(self.needs))
+        nodes = nodes_for(self.session, self.needs)
+        could_fit = any(room(self.needs, node.total) for node in nodes)
         return not could_fit or now > self._since + _START_SECONDS
 
     def complaint(self, count: int, actors: str) -> str:
-        why = shortfall(count, actors, self.needs) or f"each needs {self.needs}"
-        waited = time.monotonic() - self._since
+        why = shortfall(self.session, count, actors, self.needs) or f"each needs {self.needs}"
+        waited = self._stopwatch.seconds() - self._since
         return f"{actors} did not start, and no node was being added, for {waited:.0f} s; {why}"
 
 
-def _nodes_to_come() -> int | None:
-    """None without an autoscaler. Ray then still has a monitor, with a type for each node."""
-    from ray.autoscaler.v2.sdk import get_cluster_status
-    from ray.autoscaler.v2.utils import is_autoscaler_v2
-    from ray.experimental.internal_kv import _internal_kv_get
-
-    if is_autoscaler_v2():
-        status = get_cluster_status(ray.get_runtime_context().gcs_address)
-        types = [node.ray_node_type_name for node in status.active_nodes + status.idle_nodes]
-        coming = len(status.pending_nodes) + len(status.pending_launches)
-    else:
-        report = json.loads(_internal_kv_get("__autoscaling_status") or "{}")
-        report = report.get("autoscaler_report", {})
-        types = list(report.get("active_nodes", ()))
-        coming = len(report.get("pending_nodes", ())) + len(report.get("pending_launches", ()))
-    is_real = any(name and not re.fullmatch(r"node_[0-9a-f]{56}", name) for name in types)
-    return coming if is_real else None
+def _nodes_to_come(session: Session) -> int | None:
+    """Return None without an autoscaler."""
+    return None if session.cluster.is_embedded else session.ask("nodes_to_come")

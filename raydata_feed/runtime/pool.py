@@ -1,37 +1,36 @@
-"""A pool of reader actors, which replaces those that die."""
+"""A pool of reader actors, which replaces those that die or stop answering."""
 
 import itertools
 import os
 import queue
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-import ray
-from ray.exceptions import GetTimeoutError, ObjectLostError, RayError, RayTaskError
-
+from raydata_feed.engine.collating import Collation
 from raydata_feed.engine.jobs import BlockLostError, Died, Job, Outcome
-from raydata_feed.errors import FeedTimeoutError, PathNotFoundError, ReaderError, ResourceError
+from raydata_feed.engine.tasks import Assemble
+from raydata_feed.engine.waiting import Promise
+from raydata_feed.errors import PathNotFoundError, ReaderError, ResourceError
 from raydata_feed.pickling import CarriedError
 from raydata_feed.runtime import placing
-from raydata_feed.runtime.actor import Reader
-from raydata_feed.runtime.session import Session, connect, said
+from raydata_feed.runtime.calls import ActorDiedError, ObjectLostError, said
+from raydata_feed.runtime.protocol import Actor, Session, full_shared_memory
+from raydata_feed.runtime.session import connect
 from raydata_feed.runtime.staffing import Crew, Needs
 from raydata_feed.shipping import Shipment
+from raydata_feed.shipping.settings import Settings
 
 _MOST_DEFAULT_READERS = 8
 _MOST_FAILED_STARTS = 4
-
-_ReaderActor: Any = ray.remote(Reader)
 
 
 @dataclass(eq=False)
 class _Slot:
     """One actor, for as long as it lives."""
 
-    actor: Any
+    actor: Actor
     patience: placing.Patience | None
     """Until it has a place."""
     failed_starts: int = 0
@@ -41,6 +40,8 @@ class _Slot:
     address: str = ""
     is_idle: bool = False
     is_loaded: bool = False
+    changes: Any = None
+    """The latest changes of the program's settings that it was sent."""
     blocks: weakref.WeakSet[Job] = field(default_factory=weakref.WeakSet)
     """The results that the actor holds, and that a later task may still need."""
 
@@ -58,17 +59,23 @@ class ActorPool:
         """`shipment` has the program, and may be in the object store already."""
         self._session, self._links, self._wake = connect(), links, wake
         self._needs, self._word = (
-            crew.needs.with_cpus(0 if self._session.is_embedded else 1),
+            crew.needs.with_cpus(0 if self._session.cluster.is_embedded else 1),
             crew.word,
         )
         self._slots: dict[int, _Slot] = {}
-        self._answers: queue.SimpleQueue[tuple[_Slot, Job | str, Future[Any]]] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[tuple[_Slot, Job | str, Promise]] = queue.SimpleQueue()
         self.size, self.warning, self._is_short = 0, "", False
-        self.resize(crew.size or _default_size(self._needs))
+        self._settings, self._changes = Settings(), Settings()
+        self._stored_changes: Any = None
+        self.resize(crew.size or _default_size(self._session, self._needs))
         self._staff()
         try:
             # While they start, since it may be large.
-            self._shipment = ray.put(shipment) if isinstance(shipment, Shipment) else shipment
+            if isinstance(shipment, Shipment):
+                shipment = shipment.up_to_date(self._session.cluster.is_embedded)
+                self._settings = shipment.settings
+                shipment = self._session.put(shipment, is_kept=True)
+            self._shipment = shipment
         except BaseException:
             self.close()
             raise
@@ -79,16 +86,26 @@ class ActorPool:
 
     def resize(self, size: int) -> None:
         """From any thread. A spare reader leaves once it has finished its task."""
-        _require_alive(self._session)
+        self._session.check()
         if size > self.size:
             advice = f"Lower num_workers, or ask for less with {self._word}_resources and _labels"
             if self._needs.held.keys() == {"CPU"} and not self._needs.labels:
                 advice = f"Lower num_workers, add CPUs, or share busy ones with {self._word}_cpus=0"
             more = size - max(self.size, len(self._slots))
-            short = more > 0 and placing.require(more, f"{self._word}(s)", self._needs, advice)
+            actors = f"{self._word}(s)"
+            short = more > 0 and placing.require(self._session, more, actors, self._needs, advice)
             self._is_short = bool(short)
         self.size = size
         self._wake()
+
+    def refresh(self, collation: Collation | None) -> bool:
+        if collation is not None and isinstance(collation.code, Shipment):
+            self._settings = Settings(used=collation.code.settings.used) | self._settings
+        if (changes := self._settings.changes(self._session.cluster.is_embedded)) is None:
+            return False
+        self._stored_changes = self._session.put(self._changes | changes)
+        self._settings, self._changes = self._settings | changes, self._changes | changes
+        return True
 
     def idle(self) -> list[int]:
         return [number for number, slot in self._slots.items() if slot.is_idle]
@@ -97,61 +114,63 @@ class ActorPool:
         return worker in self._slots
 
     def dead_nodes(self) -> set[str]:
-        _require_alive(self._session)
-        return placing.dead_nodes()
+        return placing.dead_nodes(self._session)
 
     def submit(self, worker: int, job: Job) -> None:
         slot = self._slots[worker]
+        if slot.changes is not (changes := self._stored_changes):
+            slot.changes = changes
+            slot.actor.tell("update", changes)
         kept = list(slot.blocks)
         new = [given for given in dict.fromkeys(job.inputs) if given not in slot.blocks]
         slot.blocks.update(new)
         job.node = slot.node
-        job.handle, summary = slot.actor.run.remote(
-            job.task,
-            job.path,
-            [given.number for given in job.inputs],
-            [given.number for given in kept],
-            *(given.handle for given in new),
+        numbers = [given.number for given in job.inputs], [given.number for given in kept]
+        job.handle, summary = slot.actor.call(
+            "run", (job.task, job.path, *numbers), *(given.handle for given in new), returns=2
         )
+        if isinstance(job.task, Assemble):
+            self._session.prefetch(job.handle)
         self._watch(slot, job, summary)
 
     def finished(self) -> list[tuple[Job, Outcome]]:
-        _require_alive(self._session)
+        self._session.check()
         finished = []
         while not self._answers.empty():
             slot, call, answer = self._answers.get()
+            if answer.error:
+                self._session.check()
             if isinstance(call, Job):
-                if answer.exception():
-                    call.handle.future()  # It has the same error, which Ray logs if nobody looks.
+                if answer.error:  # The block has the same error, which Ray logs if nobody looks.
+                    self._session.fetch(call.handle)
                 finished.append((call, self._outcome(slot, answer)))
             elif slot.number in self._slots:
                 self._on_start_up(slot, call, answer)
+        for slot in [slot for slot in self._slots.values() if slot.is_idle and slot.actor.silence]:
+            self._dismiss(slot)
         self._staff()
         self._check_places()
         return finished
 
     def fetch(self, handle: Any, timeout: float | None) -> Any:
-        _require_alive(self._session)
         try:
-            return ray.get(handle, timeout=timeout)
-        except GetTimeoutError:
-            raise FeedTimeoutError(f"a block did not arrive within timeout={timeout} s") from None
+            return self._session.get(handle, timeout)
         except ObjectLostError as error:
             raise BlockLostError(f"a block was lost with its node: {error}") from None
 
     def close(self) -> None:
         slots, self._slots, self._shipment = self._slots, {}, None
+        self._stored_changes = None
         for slot in slots.values():
-            if self._session.is_alive:
-                ray.kill(slot.actor)
+            slot.actor.kill()
 
     def _watch(self, slot: _Slot, call: Job | str, reference: Any) -> None:
-        def on_answer(answer: Future[Any]) -> None:
+        def on_answer(answer: Promise) -> None:
             self._answers.put((slot, call, answer))
             self._wake()
 
         slot.is_idle = False
-        reference.future().add_done_callback(on_answer)
+        slot.actor.answer(reference).when_done(on_answer)
 
     def _staff(self) -> None:
         if (spare := len(self._slots) - self.size) > 0:
@@ -178,30 +197,32 @@ class ActorPool:
             self.warning = f"{len(waiting)} of {self.size} {complaint}. The others go on"
 
     def _start(self, failed_starts: int = 0) -> None:
-        actor = _ReaderActor.options(**placing.options(self._needs)).remote()
-        slot = _Slot(actor, placing.Patience(self._needs), failed_starts)
+        actor = self._session.start("actor.Reader", placing.options(self._needs))
+        slot = _Slot(actor, placing.Patience(self._session, self._needs), failed_starts)
         self._slots[slot.number] = slot
-        self._watch(slot, "ping", actor.ping.remote())
+        self._watch(slot, "ping", actor.call("ping"))
 
     def _dismiss(self, slot: _Slot) -> None:
-        ray.kill(self._slots.pop(slot.number).actor)
+        self._slots.pop(slot.number).actor.kill()
 
-    def _on_start_up(self, slot: _Slot, call: str, answer: Future[Any]) -> None:
-        if (death := answer.exception()) is not None:
+    def _on_start_up(self, slot: _Slot, call: str, answer: Promise) -> None:
+        if (death := answer.error) is not None:
             if (failed := slot.failed_starts + 1) >= _MOST_FAILED_STARTS:
-                raise ReaderError(f"a reader died {failed} times as it started: {death}")
+                raise ReaderError(
+                    f"a reader died {failed} times as it started. {_cause(slot, death)}"
+                )
             self._dismiss(slot)
             self._start(failed)
         elif call == "ping" and not slot.is_loaded:
             slot.patience, (slot.node, slot.address) = None, answer.result()
-            self._watch(slot, "load", slot.actor.load.remote(self._shipment, self._links))
+            self._watch(slot, "load", slot.actor.call("load", self._shipment, self._links))
         elif call == "load" and (error := answer.result()) is not None:
             raise error.rebuild()
         else:
             slot.is_idle, slot.is_loaded, slot.failed_starts = True, True, 0
 
-    def _outcome(self, slot: _Slot, answer: Future[Any]) -> Outcome:
-        error = answer.exception()
+    def _outcome(self, slot: _Slot, answer: Promise) -> Outcome:
+        error = answer.error
         if error is None:
             slot.is_idle = True
             result = answer.result()
@@ -211,19 +232,18 @@ class ActorPool:
                 else result
             )
         slot.blocks.clear()
-        cause = error.cause if isinstance(error, RayTaskError) else error
-        if isinstance(cause, ObjectLostError):
+        if isinstance(error, ObjectLostError):
             slot.is_idle = True
-            return BlockLostError(f"a block was lost with its node: {cause}")
-        if isinstance(error, RayTaskError) or not isinstance(error, RayError):
+            return BlockLostError(f"a block was lost with its node: {error}")
+        if not isinstance(error, ActorDiedError):
             slot.is_idle = True
             return ReaderError(f"Ray could not run a reader's task: {error}")
         self._dismiss(slot)
         # Its neighbours may have died with it, and must not count against the task that is retried.
         for other in self._slots.values():
             if other.is_idle:
-                self._watch(other, "ping", other.actor.ping.remote())
-        return Died(said(error))
+                self._watch(other, "ping", other.actor.call("ping"))
+        return Died(_cause(slot, error))
 
     def _located(self, error: BaseException, slot: _Slot) -> BaseException:
         """Where a file that this node has is missing on the reader's, say so."""
@@ -242,14 +262,15 @@ class ActorPool:
         return error
 
 
-def _require_alive(session: Session) -> None:
-    if not session.is_alive:
-        raise ReaderError("Ray was shut down while the loader was open; make a new loader")
+def _cause(slot: _Slot, death: BaseException) -> str:
+    if slot.actor.silence:
+        return f"The last one {slot.actor.silence}."
+    return full_shared_memory().strip() or f"Ray said: {said(death)}"
 
 
-def _default_size(needs: Needs) -> int:
+def _default_size(session: Session, needs: Needs) -> int:
     """A reader for each core. Of what readers hold, half stays free for other loaders."""
-    nodes = placing.nodes_for(needs)
+    nodes = placing.nodes_for(session, needs)
     count = sum(node.total.get("CPU", 0) for node in nodes)
     if needs.held:
         count = sum(placing.room(needs, node.free) for node in nodes) / 2

@@ -19,8 +19,8 @@ from raydata_feed.engine.collating import Collation
 from raydata_feed.engine.consulting import Consulted
 from raydata_feed.engine.counting import StepCounter
 from raydata_feed.engine.hosts import SharedHost
+from raydata_feed.engine.jobs import LapsedError
 from raydata_feed.engine.ledger import Report
-from raydata_feed.errors import ReaderError
 from raydata_feed.pickling import CarriedError
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
@@ -28,6 +28,7 @@ from raydata_feed.runtime.offer import Card, Offer
 from raydata_feed.runtime.starting import start_pools
 
 _CLAIM_SECONDS = 60.0
+_STOPPED = CarriedError.of(LapsedError("the shared readers have stopped"), "")
 
 
 @dataclass
@@ -83,7 +84,7 @@ class Service:
             feed.loaded.set()
         return await self.card(key)
 
-    async def card(self, key: str) -> Card:
+    async def card(self, key: str = "") -> Card:
         await (feed := self._feed(key)).loaded.wait()
         return feed.card  # type: ignore[no-any-return]
 
@@ -97,7 +98,7 @@ class Service:
         collation: Collation | None,
     ) -> int | CarriedError:
         if (feed := self._feeds.get(key)) is None or feed.host is None:
-            return CarriedError.of(ReaderError("the shared readers have stopped"), "")
+            return _STOPPED
         feed.awaited -= member not in feed.members
         entry = feed.members.setdefault(member, _Member())
         feed.host.leave(entry.consumer)
@@ -105,9 +106,11 @@ class Service:
         entry.consumer = consumer
         return consumer
 
-    async def next(self, key: str, consumer: int, last_epoch: int) -> tuple[Any, Report | None]:
+    async def next(
+        self, key: str, member: str, consumer: int, last_epoch: int
+    ) -> tuple[Any, Report | None]:
         """None for a consumer that has left, or was taken for dead."""
-        if (feed := self._feeds.get(key)) is None or feed.host is None:
+        if (feed := self._feed_of(key, member, consumer)) is None:
             return None, None
         item = await asyncio.wrap_future(feed.host.ask(consumer, last_epoch))
         if isinstance(item, BaseException):
@@ -120,8 +123,8 @@ class Service:
             if member in feed.members:
                 feed.members[member].heard = feed.heard
 
-    async def leave(self, key: str, consumer: int) -> None:
-        if (feed := self._feeds.get(key)) and feed.host:
+    async def leave(self, key: str, member: str, consumer: int) -> None:
+        if feed := self._feed_of(key, member, consumer):
             feed.host.leave(consumer)
 
     async def quit(self, key: str, member: str) -> None:
@@ -133,8 +136,9 @@ class Service:
 
     async def call(self, key: str, method: str, *arguments: Any) -> Any:
         """A method of the host that may take long, or `steps`."""
+        if (feed := self._feeds.get(key)) is None or feed.host is None:
+            return _STOPPED
         try:
-            feed = self._feeds[key]
             target = feed.counter if method == "steps" else feed.host
             return await asyncio.to_thread(getattr(target, method), *arguments)
         except BaseException as error:
@@ -144,6 +148,12 @@ class Service:
         feed = self._feeds.setdefault(key, _Feed())
         feed.heard = time.monotonic()
         return feed
+
+    def _feed_of(self, key: str, member: str, consumer: int) -> _Feed | None:
+        """A number from before the feed was started again may be another rank's by now."""
+        feed = self._feeds.get(key)
+        entry = feed.members.get(member) if feed else None
+        return feed if entry and entry.consumer == consumer else None
 
     def _load(self, feed: _Feed, offer: Offer) -> None:
         shipment = offer.shipment

@@ -7,12 +7,12 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
-import ray
 import torch
 from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
 
 import raydata_feed as rf
 from raydata_feed.loading import watch
+from raydata_feed.runtime.session import connect
 from tests.processes import missing, wait_until
 from tests.promises import write_parquet
 from tests.teachers.echo import teacher_of
@@ -93,7 +93,7 @@ def scraped(feed):
     """That feed's samples, from the Prometheus endpoint of this process's cluster."""
     from prometheus_client.parser import text_string_to_metric_families
 
-    (node,) = ray.nodes()
+    node = connect().ask("own_node")
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     url = f"http://127.0.0.1:{node['MetricsExportPort']}/metrics"
     request = urllib.request.Request(url, headers=get_auth_headers_if_auth_enabled({}))

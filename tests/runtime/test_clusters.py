@@ -1,14 +1,17 @@
 """Each test runs a program of its own, since it is about how that program meets Ray."""
 
-import contextlib
 import json
 import os
+import socket
 import subprocess
 import sys
 
 import psutil
 import pytest
 
+import raydata_feed as rf
+from raydata_feed.engine.waiting import in_thread
+from raydata_feed.runtime import joining
 from tests.processes import is_running, run_python, wait_until, write_script
 
 
@@ -24,12 +27,15 @@ def test_the_embedded_cluster_is_quiet_private_and_gone_at_exit(tmp_path):
         def plus_one(row):
             return {"n": row["n"] + 1}
 
+        def has_token_auth(batch):
+            from ray._private.authentication.authentication_utils import is_token_auth_enabled
+            return is_token_auth_enabled()
+
         signal.signal(signal.SIGTERM, plus_one)
         feed = rf.from_arrays({"n": [1, 2]}).map(double).map(plus_one).batch(2)
         train, validation = feed.loader(3), feed.loader()
         values = [(a["n"] + b["n"]).tolist() for a, b in zip(train, validation)]
 
-        from ray._private.authentication.authentication_utils import is_token_auth_enabled
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
         raylet = next(p for p in family if p.name() == "raylet")
         print(json.dumps({
@@ -41,7 +47,7 @@ def test_the_embedded_cluster_is_quiet_private_and_gone_at_exit(tmp_path):
             ],
             "dashboard": any("dashboard.py" in " ".join(p.cmdline()) for p in family),
             "usage": raylet.environ()["RAY_USAGE_STATS_ENABLED"],
-            "auth": is_token_auth_enabled(),
+            "auth": next(iter(feed.loader(1, collate=has_token_auth))),
             "handler": signal.getsignal(signal.SIGTERM) is plus_one,
         }))
         """,
@@ -60,7 +66,7 @@ def test_the_embedded_cluster_is_quiet_private_and_gone_at_exit(tmp_path):
         True,
     )
     assert [line for line in result.stderr.splitlines() if "authentication token" not in line] == []
-    wait_until(lambda: not any(map(is_running, seen["pids"])))
+    assert not any(map(is_running, seen["pids"]))
 
 
 def test_functions_typed_into_a_notebook_and_a_cluster_started_from_a_thread():
@@ -124,16 +130,11 @@ def test_a_killed_driver_leaves_nothing_and_a_rerun_works(tmp_path):
     try:
         assert driver.stdout.readline() == b"10\n"
         family = driver.children(recursive=True)
-        # These two hold no data, and spend a minute trying to report the death before they exit.
-        agents = [process for process in family if process.name().endswith("Agent")]
         segments = [m.path for m in driver.memory_maps() if m.path.startswith("/dev/shm")]
     finally:
         driver.kill()
         driver.communicate()
-    wait_until(lambda: not any(is_running(p.pid) for p in family if p not in agents), 30)
-    for agent in agents:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            agent.kill()
+    wait_until(lambda: not any(is_running(p.pid) for p in family), 30)
     assert segments
     assert not any(map(os.path.exists, segments))
     assert run_python(script, input="").stdout == "10\n"
@@ -144,11 +145,17 @@ def test_on_the_programs_own_cluster(tmp_path):
     write_script(
         tmp_path,
         """
+        import os
         import raydata_feed as rf
-        loader = rf.from_arrays({"n": [1]}).batch(1).loader(1)
-        list(loader)
-        import ray
-        print(ray.get_runtime_context().get_node_id())
+
+        os.environ["FEED_SECRET"] = "stays here"
+
+        def node(batch):
+            import ray
+            assert "FEED_SECRET" not in os.environ
+            return ray.get_runtime_context().get_node_id()
+
+        print(*rf.from_arrays({"n": [1]}).batch(1).loader(1, collate=node))
         """,
         "attached.py",
     )
@@ -191,18 +198,18 @@ def test_on_the_programs_own_cluster(tmp_path):
     assert run_python(script, cwd=tmp_path).stdout.splitlines()[-1] == "False"
 
 
-def test_an_address_where_no_cluster_listens_is_an_error():
-    code = """if True:
-        import os, socket, pytest
-        import raydata_feed as rf
-        with socket.socket() as silent:
-            silent.bind(("127.0.0.1", 0))
-            os.environ["RAY_ADDRESS"] = "%s:%d" % silent.getsockname()
-            with pytest.raises(rf.ResourceError) as caught:
-                list(rf.from_arrays({"n": [1]}).batch(1).loader(1))
-        print(caught.value)
-    """
-    assert "cluster at 127.0.0.1" in run_python("-c", code).stdout
+@pytest.mark.parametrize("server", ["none", "silent", "other protocol"])
+def test_an_address_where_no_cluster_listens_is_an_error(server, monkeypatch):
+    """Redis, whose port Ray uses by default, says nothing first and then refuses."""
+    monkeypatch.setattr(joining, "_ATTACH_SECONDS", 0.3)
+    with socket.socket() as other:
+        other.bind(("127.0.0.1", 0))
+        if server != "none":
+            other.listen()
+        if server == "other protocol":
+            in_thread(lambda: other.accept()[0].sendall(b"-ERR unknown command\r\n"))
+        with pytest.raises(rf.ResourceError, match=r"cluster at 127.0.0.1.*RAY_ADDRESS=local"):
+            joining.attach(f"127.0.0.1:{other.getsockname()[1]}")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="several nodes on one machine need Linux")
@@ -213,7 +220,7 @@ def test_blocks_that_die_with_their_node_are_made_again(tmp_path):
         import os
         os.environ["RAY_health_check_period_ms"] = "500"
         os.environ["RAY_health_check_initial_delay_ms"] = "0"
-        import numpy as np, pyarrow as pa, pyarrow.parquet as pq, ray
+        import numpy as np, pyarrow as pa, pyarrow.parquet as pq
         from ray.cluster_utils import Cluster
         import raydata_feed as rf
 
@@ -223,7 +230,7 @@ def test_blocks_that_die_with_their_node_are_made_again(tmp_path):
         cluster = Cluster(initialize_head=True, head_node_args=head)
         try:
             doomed = cluster.add_node(num_cpus=2)
-            ray.init(address=cluster.address)
+            os.environ["RAY_ADDRESS"] = cluster.address
             with feed.loader(2) as loader:
                 for expected, batch in zip(feed.loader(0), loader, strict=True):
                     assert np.array_equal(batch["n"], expected["n"])
@@ -232,7 +239,6 @@ def test_blocks_that_die_with_their_node_are_made_again(tmp_path):
                         cluster.remove_node(doomed, allow_graceful=False)
             print("steps", loader.stats(show=False)["steps"])
         finally:
-            ray.shutdown()
             cluster.shutdown()
         """,
     )

@@ -61,6 +61,7 @@ PLACING = """
     feed = rows.batch(10)
     with feed.loader(2, reader_resources={"disk": 0.5}) as loader:
         assert roles(loader, "reader", {"reader"}) == {"reader"}
+        ray.init()  # The loader keeps its gateway, on the same cluster.
         while ray.available_resources().get("disk"):
             time.sleep(0.1)
         placing._WAIT_SECONDS = placing._RETURN_SECONDS = 0.5
@@ -94,9 +95,9 @@ RANKS = """
     import json, sys
     import pytest
     import raydata_feed as rf
-    from raydata_feed.runtime import connection
+    from raydata_feed.runtime import watchdog
 
-    connection.LEASE_SECONDS = 5.0
+    watchdog.ROUND_SECONDS = 0.5
     feed = rf.from_arrays({"n": list(range(2000))}).shuffle().batch(20)
     with feed.serve("feed", 2, 1, prefetch_bytes=1000):
         loaders = [rf.connect("feed", rank) for rank in range(2)]

@@ -216,7 +216,7 @@ def test_wrong_names_and_ranks_and_errors_of_user_code(served):
 def test_every_rank_learns_that_the_service_is_gone_and_resumes_on_a_new_one(
     tmp_path, fate, monkeypatch
 ):
-    monkeypatch.setattr("raydata_feed.runtime.connection.LEASE_SECONDS", 4.0)
+    monkeypatch.setattr("raydata_feed.runtime.watchdog.ROUND_SECONDS", 0.3)
     pids = Tally(tmp_path / "pids")
     feed = numbers(2000).shuffle().map(lambda row: pids.add(os.getpid()) or row).batch(20)
     expected, seen, states = alone(feed, 2), [[], []], []
@@ -227,19 +227,13 @@ def test_every_rank_learns_that_the_service_is_gone_and_resumes_on_a_new_one(
         for steps, own in zip(ranks, seen, strict=True):
             own += islice(steps, 5)
         actor = service._connection._actor
-        pid = actor.__ray_call__.remote(lambda self: os.getpid()).future().result()
+        pid = actor.wait(actor.ask("__ray_call__", lambda self: os.getpid()))
         os.kill(pid, fate)
         for loader, steps, own in zip(loaders, ranks, seen, strict=True):
             with pytest.raises(rf.ReaderError, match="'doomed' was closed, or has died"):
                 own += steps
             states.append(loader.state_dict())
-        if fate == signal.SIGSTOP:
-            monkeypatch.setattr("raydata_feed.runtime.session._ANSWER_SECONDS", 0.5)
-            with pytest.raises(rf.ReaderError, match="'doomed' has not answered"):
-                rf.connect("doomed", 0, wait=0)
-            monkeypatch.setattr("raydata_feed.runtime.session._ANSWER_SECONDS", 30)
-            os.kill(pid, signal.SIGKILL)
-    wait_until(lambda: not any(map(is_running, set(pids.values()))))
+    wait_until(lambda: not any(map(is_running, {pid, *pids.values()})))
     with feed.serve("doomed", 2, 1):
         for rank, state in enumerate(states):
             with rf.connect("doomed", rank) as loader:

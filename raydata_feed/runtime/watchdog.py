@@ -1,0 +1,140 @@
+"""Notices processes that have stopped answering, and tells them from those that are only busy.
+
+Each of Ray's processes has a gRPC server, whose native threads greet a new connection. They do so
+while user code runs, also if that holds the GIL, but not while the process is frozen. Silence is
+counted in rounds of the watchdog and not by the clock, so none passes while a job is suspended.
+"""
+
+import errno
+import queue
+import socket
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol
+
+ROUND_SECONDS = 2.0
+SILENT_ROUNDS = 10
+"""A process is given up when a probe has had no answer for this many rounds."""
+_QUIET_ROUNDS = 3
+"""A process is probed only when nothing has been heard of it for this many."""
+HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+
+Address = tuple[str, int]
+
+
+class Probe(Protocol):
+    def is_answered(self) -> bool:
+        """Return at once. An `OSError` means that no answer will come."""
+
+
+class PortProbe:
+    """A new connection to a gRPC server."""
+
+    def __init__(self, address: Address) -> None:
+        family, kind, _, _, target = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
+        self._socket, self._has_spoken = socket.socket(family, kind), False
+        weakref.finalize(self, self._socket.close)
+        self._socket.setblocking(False)
+        with suppress(BlockingIOError):
+            self._socket.connect(target)
+
+    def is_answered(self) -> bool:
+        try:
+            self._socket.recv(1)
+        except ConnectionResetError:
+            return True
+        except BlockingIOError:
+            if not self._has_spoken:  # A server with TLS waits for this, and then hangs up.
+                with suppress(BlockingIOError):
+                    self._has_spoken = bool(self._socket.send(HTTP2_PREFACE))
+            return False
+        return True
+
+
+def answers(address: Address) -> bool:
+    """Wait for a gRPC server's greeting, for as long as a watchdog would."""
+    with suppress(OSError):
+        probe = PortProbe(address)
+        for _ in range(100 * SILENT_ROUNDS):
+            time.sleep(ROUND_SECONDS / 100)
+            if probe.is_answered():
+                return True
+    return False
+
+
+class Watch:
+    """The watch over one process. It lasts as long as somebody keeps this object."""
+
+    def __init__(
+        self,
+        probe: Callable[[], Probe | None],
+        on_loss: Callable[[str], None],
+        *,
+        may_return: bool = True,
+        seconds: float | None = None,
+    ) -> None:
+        """`probe` gives None while there is no process yet. `on_loss` is told what has happened.
+
+        Unless the process `may_return`, a closed port is its end. `seconds` replaces the usual
+        limit of its silence.
+        """
+        self._new_probe, self._on_loss = probe, on_loss
+        self._may_return, self._seconds = may_return, seconds
+        self._probe: Probe | None = None
+        self._quiet = 0
+        self.is_over = False
+
+    def hear(self) -> None:
+        """Take note of a sign of life, which saves a probe."""
+        self._quiet = 0
+
+    def look(self) -> None:
+        self._quiet += 1
+        try:
+            if self._probe and self._probe.is_answered():
+                self.hear()
+            if self._quiet < _QUIET_ROUNDS:
+                self._probe = None
+            elif self._probe is None:
+                self._probe = self._new_probe()
+                self._quiet = self._quiet if self._probe else _QUIET_ROUNDS
+        except OSError as error:
+            self._probe = None
+            if error.errno in (errno.EMFILE, errno.ENFILE):  # The fault is this process's own.
+                self.hear()
+            elif error.errno == errno.ECONNREFUSED and not self._may_return:
+                return self._end("has died")
+        silence = (self._quiet - _QUIET_ROUNDS) * ROUND_SECONDS
+        if silence >= (self._seconds or SILENT_ROUNDS * ROUND_SECONDS):
+            self._end(f"has not answered for {silence:.0f} s")
+
+    def _end(self, what: str) -> None:
+        self.is_over, self._probe = True, None
+        self._on_loss(what)
+
+
+class Watchdog:
+    def __init__(self) -> None:
+        self._new: queue.SimpleQueue[weakref.ref[Watch]] = queue.SimpleQueue()
+
+    def add(self, watch: Watch) -> Watch:
+        self._new.put(weakref.ref(watch))
+        return watch
+
+    def run(self, goes_on: Callable[[], bool]) -> None:
+        watches: list[weakref.ref[Watch]] = []
+        while goes_on():
+            while not self._new.empty():
+                watches.append(self._new.get())
+            watches = [watch for watch in watches if _look(watch())]
+            time.sleep(ROUND_SECONDS)
+
+
+def _look(watch: Watch | None) -> bool:
+    """Return whether the watch goes on."""
+    if watch is None or watch.is_over:
+        return False
+    watch.look()
+    return True

@@ -1,0 +1,209 @@
+"""Readers, writers and replicas see the globals and the environment that the program has."""
+
+import importlib
+import os
+import sys
+import textwrap
+import threading
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import raydata_feed as rf
+from tests.processes import run_python, write_script
+from tests.promises import numbers
+
+MODULES = {
+    "project/__init__.py": "",
+    "project/config.py": """
+        import argparse, dataclasses, os, threading
+        import numpy as np
+
+        SCALE, FLAG, DEVICE, NOTHING = 1, False, "cpu", object()
+        LOCK, RNG, FD = threading.Lock(), np.random.default_rng(), os.open(__file__, os.O_RDONLY)
+        DEFAULTS = OPTIONS = {"a": 1, "gone": 2}
+        NAMES, TABLE, HOOK = ["base"], np.zeros(3), None
+        GUARDED = {"lock": threading.Lock(), "limit": 1, "gone": 1}
+        ARGUMENTS = argparse.Namespace(rate=1)
+        STEPS = {"scale": lambda x: x * SCALE}
+        _handle, _is_open = None, False
+
+        class Defaults:
+            size = 1
+
+        @dataclasses.dataclass
+        class Config:
+            depth: int = 1
+            device: str = "cpu"
+            lock: object = dataclasses.field(default_factory=threading.Lock)
+
+        CONFIG = Config()
+
+        def configure(flag):
+            global FLAG, _other
+            FLAG, _other = flag, threading.Lock()
+
+        def handle():
+            global _handle, _is_open
+            if not _is_open:
+                _handle = threading.Lock()
+                _is_open = True
+            return _handle
+    """,
+    "project/plugin.py": """
+        from project import config
+        config.NAMES.append("plugin")
+        OFFSET = 1
+    """,
+    "project/late.py": "from project.config import UNSEEN",
+    "work.py": """
+        import importlib, os
+        from project import config
+        from project.config import SCALE as EARLY
+
+        def seen(early=config.SCALE, nothing=config.NOTHING):
+            from project import plugin
+            late = importlib.import_module("project." + "late")
+            with config.LOCK, config.handle(), config.GUARDED["lock"], config.CONFIG.lock:
+                return repr([
+                    config.SCALE, EARLY, early, nothing is config.NOTHING, config.FLAG,
+                    config.OPTIONS, config.DEFAULTS, config.NAMES, config.TABLE.sum(),
+                    sorted(config.GUARDED), config.GUARDED["limit"], config.ARGUMENTS,
+                    config.Defaults().size, config.CONFIG.depth, config.HOOK(2),
+                    [step(2) for step in config.STEPS.values()], plugin.OFFSET, late.UNSEEN,
+                    os.pread(config.FD, 20, 0),
+                ])
+
+        def mark(row):
+            return {"seen": seen()}
+
+        def load():
+            return lambda batch: {"taught": [seen()] * batch.num_rows}
+
+        def devices(batch):
+            return config.DEVICE, config.CONFIG.device, config.RNG.random()
+
+        def scale(row):
+            return {"n": row["n"] * config.SCALE}
+
+        def hooked(row):
+            return {"n": config.HOOK(row["n"]) if config.HOOK else row["n"]}
+    """,
+}
+
+
+@pytest.fixture
+def work(tmp_path, monkeypatch):
+    """A module in a folder that the program has put on `sys.path` itself."""
+    (tmp_path / "project").mkdir()
+    for name, text in MODULES.items():
+        (tmp_path / name).write_text(textwrap.dedent(text))
+    monkeypatch.syspath_prepend(tmp_path)
+    yield (module := importlib.import_module("work"))
+    os.close(module.config.FD)
+    for name in [name for name in sys.modules if name.partition(".")[0] in ("work", "project")]:
+        del sys.modules[name]
+
+
+def test_globals_of_every_sort_reach_readers_writers_and_replicas(work, tmp_path):
+    config, plugin = work.config, importlib.import_module("project.plugin")
+    config.SCALE, config.UNSEEN, plugin.OFFSET = 100, "set", 5
+    config.configure(True)
+    config.OPTIONS = {"a": 2}
+    config.NAMES.append("script")
+    config.TABLE, config.HOOK = np.ones(100_000), lambda x: x + 40
+    config.GUARDED["limit"] = config.ARGUMENTS.rate = config.Defaults.size = config.CONFIG.depth = 9
+    config.STEPS["more"] = abs
+    del config.GUARDED["gone"]
+    config.DEVICE = config.CONFIG.device = "cuda:1"
+    expected = work.seen()
+    assert expected.startswith("[100, 1, 1, True, True, {'a': 2}, {'a': 1, 'gone': 2}, ['base', 'p")
+    del sys.modules["project.late"]
+
+    feed = numbers(2).map(work.mark).distill(rf.Teacher(work.load, "seen", version=1))
+    feed.write_recordio(tmp_path / "shards", num_workers=1)
+    batch = rf.read_recordio(tmp_path / "shards").batch(2).batch_at(0)
+    assert [*batch["seen"], *batch["taught"]] == [expected] * 4
+    with numbers(1).batch(1).loader(1, collate=lambda b: (work.seen(), work.devices(b))) as loader:
+        ((seen, (*devices, drawn)),) = loader
+    assert (seen, devices) == (expected, ["cpu", "cpu"]) and drawn != config.RNG.random()
+
+
+def test_a_value_that_cannot_travel_is_named_when_it_is_used(work):
+    lock = threading.Lock()
+    work.config.HOOK = lambda n: lock and n + 1
+    with pytest.raises(
+        rf.FeedError, match=r"has set project\.config\.HOOK to a .* cannot be pickled"
+    ):
+        list(numbers(2).map(work.hooked).batch(2).loader(1))
+
+
+def test_a_rank_whose_collate_needs_other_globals_than_the_shared_readers_is_told(work):
+    work.config.SCALE = 2
+    with numbers(2).map(work.scale).batch(2).serve("scaled", 1, 1):
+        work.config.DEFAULTS = {"a": 3}
+        with rf.connect("scaled", collate=lambda b: (b["n"][1], work.config.DEFAULTS)) as loader:
+            assert list(loader) == [(2, {"a": 3})]
+        work.config.SCALE = 3
+        with pytest.raises(rf.ArgumentError, match=r"collate uses project\.config\.SCALE"):
+            list(rf.connect("scaled", collate=work.scale))
+
+
+def variables(row=None):
+    names = ("FEED_SET", "FEED_CHANGED", "HOME", "RANK", "CUDA_VISIBLE_DEVICES")
+    return {"seen": " ".join(os.environ.get(name) or "-" for name in names)}
+
+
+def test_variables_reach_the_embedded_cluster_but_not_those_of_a_rank_or_a_device(
+    same_cluster, monkeypatch, tmp_path
+):
+    """The teacher of shared loaders is started by their service, and not by the program."""
+    for name, value in {"FEED_SET": "a", "RANK": "3", "CUDA_VISIBLE_DEVICES": "7"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", str(tmp_path))
+    monkeypatch.setattr("raydata_feed.loading.supply._shared_feeds", Counter())
+    monkeypatch.delenv("HOME")
+
+    def load():
+        return lambda batch: {"taught": [variables()["seen"]] * batch.num_rows}
+
+    feed = numbers(2).map(variables).distill(rf.Teacher(load, "seen", version=1)).batch(2)
+    with feed.loader(1, shared=True, rank=0, world_size=2) as loader:
+        monkeypatch.setenv("FEED_CHANGED", "b")
+        (batch,) = loader
+    assert [*batch["seen"], *batch["taught"]] == ["a b - - -"] * 2
+
+
+CURRICULUM = """
+    import os
+    import numpy as np
+    import raydata_feed as rf
+    import beside
+
+    def add(row):
+        return {"n": beside.scale(row["n"]) + SHIFT + int(os.environ.get("FEED_EXTRA", 0))}
+
+    def run(readers):
+        global SHIFT, SIGN
+        SHIFT, SIGN, beside.SCALE, epochs = 0, 1, 1, []
+        feed = rf.from_arrays({"n": np.arange(4)}).map(add).batch(2)
+        with feed.loader(readers, collate=lambda batch: (SIGN * batch["n"]).tolist()) as loader:
+            for change in CHANGES:
+                exec(change, globals())
+                epochs.append([n for batch in loader for n in batch])
+        return epochs
+
+    CHANGES = [
+        "SHIFT = 5", "pass", "beside.SCALE = 10", "SHIFT = 0", "os.environ['FEED_EXTRA'] = '1'",
+        "del os.environ['FEED_EXTRA']", "SIGN = -1",
+    ]
+    assert (got := run(2)) == run(0), got
+    print([epoch[-1] for epoch in got])
+"""
+
+
+def test_each_epoch_sees_what_the_program_has_changed_since_the_last(tmp_path, same_cluster):
+    write_script(tmp_path, "SCALE = 1\nscale = lambda n: n * SCALE", "beside.py")
+    output = run_python(write_script(tmp_path, CURRICULUM), env=same_cluster).stdout
+    assert output.splitlines()[-1] == "[8, 8, 35, 30, 31, 30, -30]"
