@@ -285,8 +285,8 @@ class Feed:
             framework, device, collate, micro_batch_size, timeout, crew.size != 0, prefetch_steps
         )
         if shared and not (ranks.known and ranks.known[1] == 1):
-            return Loader(shared_supply(recipe, crew, prefetch_bytes, ranks), ranks, None, options)
-        return Loader(private_supply(recipe, crew, prefetch_bytes), ranks, None, options)
+            return Loader(shared_supply(recipe, crew, prefetch_bytes, ranks), ranks, options)
+        return Loader(private_supply(recipe, crew, prefetch_bytes), ranks, options)
 
     def serve(
         self,

@@ -105,7 +105,7 @@ def read_csv(
     header: bool | None = None,
     skip_rows: int = 0,
     multiline: bool | None = None,
-    decimal: str = ".",
+    decimal: str | None = None,
     encoding: str = "utf-8",
     schema: Declaration = None,
     fill_null: Declaration = None,
@@ -122,6 +122,8 @@ def read_csv(
         skip_rows: Lines to pass over at the start of each file.
         multiline: Whether values hold line breaks; by default, whether those of the first MiB do.
             Such files are scanned once when the feed is built, to find where records start.
+        decimal: The decimal mark. By default it is a point, and a file that leaves a doubt is an
+            error.
     """
     for name, mark in (("delimiter", delimiter), ("quote", quote), ("decimal", decimal)):
         is_mark = isinstance(mark, str) and len(mark) == 1 and mark.isascii() and mark not in "\r\n"
@@ -129,6 +131,7 @@ def read_csv(
             ("delimiter", None),
             ("quote", None),
             ("quote", AUTO),
+            ("decimal", None),
         ):
             raise ArgumentError(f"{name} must be one ASCII character, not {mark!r}")
     if header is not None and header is not (names is None):

@@ -1,5 +1,6 @@
 """Pickling of users' functions, values and exceptions, between a program and its own readers."""
 
+import importlib
 import inspect
 import io
 import pickle
@@ -12,6 +13,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -22,6 +24,12 @@ from raydata_feed.errors import PicklingError, ReaderError
 
 _LARGE_BUFFER = 2**16
 _CODE = (FunctionType, type, ModuleType)
+_GLOBAL_GENERATORS = {
+    "random": "random.__self__",
+    "numpy.random": "rand.__self__",
+    "torch": "default_generator",
+}
+_GENERATOR_CLASSES = ("Random", "RandomState", "Generator")
 _noted: ContextVar[list[Any] | None] = ContextVar("noted", default=None)
 
 functions_sent_by_value: weakref.WeakSet[FunctionType] = weakref.WeakSet()
@@ -48,6 +56,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return _tensor, (obj.numpy(),)
             except (TypeError, RuntimeError):
                 return NotImplemented
+        if type(obj).__name__ in _GENERATOR_CLASSES:
+            # `from random import random` is a method of one. Its copy would never be seeded.
+            for library in filter(sys.modules.__contains__, _GLOBAL_GENERATORS):
+                if obj is _global_generator(library):
+                    return _global_generator, (library,)
         reduced = super().reducer_override(obj)
         if (noted := _noted.get()) is None:
             return reduced
@@ -59,6 +72,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             wrapped = inspect.getattr_static(obj, "__wrapped__", None)
             noted += [wrapped] if type(wrapped) is FunctionType else []
         return reduced
+
+
+def _global_generator(library: str) -> Any:
+    return attrgetter(_GLOBAL_GENERATORS[library])(importlib.import_module(library))
 
 
 def _function(make: Any, *arguments: Any) -> Any:

@@ -12,7 +12,7 @@ from raydata_feed.errors import ArgumentTypeError
 from raydata_feed.loading.figures import service_figures
 from raydata_feed.loading.loader import Loader
 from raydata_feed.loading.options import Options
-from raydata_feed.loading.ranks import find_rank
+from raydata_feed.loading.ranks import RankFinder, find_rank
 from raydata_feed.loading.supply import Supply, budget_for, require_readers, warn_of_shuffle
 from raydata_feed.loading.table import table_of
 from raydata_feed.runtime.offer import Offer
@@ -107,7 +107,7 @@ def connect(
         raise
     steps = partial(connection.call, "steps")
     supply = Supply(name, lambda: connection, card.fingerprint, steps, is_started=True)
-    return Loader(supply, rank, card.world_size, options)
+    return Loader(supply, RankFinder(rank, card.world_size, None), options)
 
 
 def _name(name: Any) -> str:

@@ -55,6 +55,9 @@ def test_the_manuals_code_runs(page, tmp_path, same_cluster):
     write_parquet(
         tmp_path / "reviews" / "a.parquet", {"text": ["a b", "c"] * 50, "label": [0, 1] * 50}
     )
+    for folder in ("train/cat", "train/dog", "valid/dog"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "a.jpg").write_bytes(b"pixels")
     run_python(
         "-c", "\n".join(blocks), cwd=tmp_path, env=None if page == "README.md" else same_cluster
     )

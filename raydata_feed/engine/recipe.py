@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from raydata_feed.engine.composed import Composed
 from raydata_feed.plan.batches import Batching
@@ -12,9 +11,6 @@ from raydata_feed.plan.windows import Shuffle
 from raydata_feed.sources.protocol import Chunked, Source
 from raydata_feed.steps.protocol import Step
 from raydata_feed.steps.scale import Scale
-
-if TYPE_CHECKING:
-    from raydata_feed.engine.fingerprint import Fingerprint
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,11 +78,6 @@ class Recipe:
         """Plain data that tells which of the source's rows are selected."""
         limits = [(limit.rows, limit.steps, limit.selection.identity()) for limit in self.limits]
         return self.selection.identity(), limits
-
-    def fingerprint(self) -> "Fingerprint":
-        from raydata_feed.engine.fingerprint import Fingerprint
-
-        return Fingerprint.of(self)
 
 
 def digest(value: object) -> str:

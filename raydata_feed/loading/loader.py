@@ -41,8 +41,8 @@ class Loader:
     batch_sampler = None
     """Lightning reads it from whatever has a `sampler`."""
 
-    def __init__(self, supply: Supply, ranks: Any, world_size: Any, options: Options) -> None:
-        self._ranks = ranks if world_size is None else RankFinder(ranks, world_size, None)
+    def __init__(self, supply: Supply, ranks: RankFinder, options: Options) -> None:
+        self._ranks = ranks
         self._to_device = options.to_device
         share = Share(0, 1, options.devices or 1, options.micro_batch_size, options.most_ahead)
         self._reading = Reading(

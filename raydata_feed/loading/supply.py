@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from raydata_feed.arguments import whole_number
 from raydata_feed.engine.chunks import check_shuffle, is_at_step
@@ -35,7 +34,7 @@ _shared_teachers: dict[str, int] = {}
 class Supply:
     name: str
     start: Callable[[], Supplier]
-    fingerprint: Any
+    fingerprint: Fingerprint
     steps: Callable[[int], int]
     """Of an epoch."""
     is_started: bool = False
@@ -48,7 +47,7 @@ class Supply:
 def private_supply(recipe: Recipe, crew: Crew, prefetch_bytes: int | None) -> Supply:
     warn_of_shuffle(recipe)
     start = host_starter(compile_recipe(recipe), crew, budget_for(prefetch_bytes, 1))
-    return _supply(recipe, start, recipe.fingerprint())
+    return _supply(recipe, start, Fingerprint.of(recipe))
 
 
 def shared_supply(
@@ -58,7 +57,7 @@ def shared_supply(
     if ranks.known:
         require_readers(crew, "shared=True")
     warn_of_shuffle(recipe)
-    program, fingerprint = compile_recipe(recipe), recipe.fingerprint()
+    program, fingerprint = compile_recipe(recipe), Fingerprint.of(recipe)
     early_job, own_budget = ranks.known and job_name(), budget_for(prefetch_bytes, 1)
     start_alone = None if ranks.known else host_starter(program, crew, own_budget)
     shipment = shipped(program) if crew.size != 0 else None

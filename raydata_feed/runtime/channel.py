@@ -1,6 +1,7 @@
 """The messages between a program and its gateway.
 
-They travel over a socket pair, which has no address: only those two processes can write to it.
+They are pickles, and so travel through two pipes that the gateway inherits, as those of a
+DataLoader's workers do. A socket pair beside them carries open files, and no data.
 """
 
 import io
@@ -8,14 +9,17 @@ import os
 import pickle
 import socket
 import struct
+import sys
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from raydata_feed.runtime.parcels import enclose
 
-_SIZE = struct.Struct("Q")
-_MOST_FILES, _READ_BYTES = 2, 2**16
+_HEADER = struct.Struct("QQ")
+"""The size of the pickle that follows, and the number of files that come with it."""
+_READ_BYTES, _PIPE_BYTES = 2**16, 2**18
 
 
 class Handle:
@@ -29,15 +33,42 @@ class Handle:
         return enclose(self)
 
 
+class Ends(NamedTuple):
+    """The file descriptors that one side holds."""
+
+    incoming: int
+    outgoing: int
+    for_files: int
+
+    def close(self) -> None:
+        for descriptor in self:
+            os.close(descriptor)
+
+
+def open_ends() -> tuple[Ends, Ends]:
+    """Return those of both sides of a new channel."""
+    (from_first, to_second), (from_second, to_first) = os.pipe(), os.pipe()
+    if sys.platform == "linux":
+        import fcntl
+
+        for pipe in (to_first, to_second):
+            with suppress(PermissionError):  # The user's quota is spent, which costs only speed.
+                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+    first, second = (end.detach() for end in socket.socketpair())
+    return Ends(from_second, to_second, first), Ends(from_first, to_first, second)
+
+
 class Channel:
     """One thread at a time may send, and one may receive.
 
     Both make as few system calls as they can, since a thread must win the GIL back after each.
     """
 
-    def __init__(self, line: socket.socket) -> None:
-        line.setblocking(True)  # The program may have set a default timeout.
-        self.socket = line
+    def __init__(self, ends: Ends) -> None:
+        self._incoming = open(ends.incoming, "rb", buffering=0)  # noqa: SIM115
+        self._outgoing = open(ends.outgoing, "wb", buffering=0)  # noqa: SIM115
+        self._for_files = socket.socket(fileno=ends.for_files)
+        self._for_files.setblocking(True)  # The program may have set a default timeout.
         self.files: deque[int] = deque()
         """The open files that have come with messages, in their order."""
         self._received = bytearray()
@@ -45,32 +76,34 @@ class Channel:
     def send(self, messages: list[tuple[Any, ...]], files: Sequence[int] = ()) -> None:
         """Send tuples of plain values, and copies of open files."""
         data = pickle.dumps(messages, 5)
-        data = _SIZE.pack(len(data)) + data
-        sent = socket.send_fds(self.socket, [data], files) if files else 0
-        if sent < len(data):
-            self.socket.sendall(memoryview(data)[sent:])
+        if files:
+            socket.send_fds(self._for_files, [b"\0"], files)
+        rest = memoryview(_HEADER.pack(len(data), len(files)) + data)
+        while rest:
+            rest = rest[self._outgoing.write(rest) :]
 
     def receive(self) -> list[tuple[Any, ...]]:
         """Return the next messages. Raise `EOFError` when the other side has gone."""
-        self._fill(_SIZE.size)
-        self._fill(end := _SIZE.size + _SIZE.unpack_from(self._received)[0])
+        self._fill(_HEADER.size)
+        size, file_count = _HEADER.unpack_from(self._received)
+        self._fill(end := _HEADER.size + size)
+        for file in socket.recv_fds(self._for_files, 1, file_count)[1] if file_count else ():
+            os.set_inheritable(file, False)
+            self.files.append(file)
         with memoryview(self._received) as data:
-            messages: list[tuple[Any, ...]] = pickle.loads(data[_SIZE.size : end])
+            messages: list[tuple[Any, ...]] = pickle.loads(data[_HEADER.size : end])
         del self._received[:end]
         return messages
 
+    def close(self) -> None:
+        for end in (self._incoming, self._outgoing, self._for_files):
+            end.close()
+
     def _fill(self, size: int) -> None:
         while len(self._received) < size:
-            try:
-                data, files, _, _ = socket.recv_fds(self.socket, _READ_BYTES, _MOST_FILES)
-            except OSError as error:
-                raise EOFError from error
-            if not data:
+            if not (data := self._incoming.read(max(size - len(self._received), _READ_BYTES))):
                 raise EOFError
             self._received += data
-            for file in files:
-                os.set_inheritable(file, False)
-                self.files.append(file)
 
 
 class _Pickler(pickle.Pickler):

@@ -10,14 +10,14 @@ import itertools
 import mmap
 import os
 import queue
-import socket
+import signal
 import subprocess
 import sys
 import tempfile
 import weakref
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import IO, Any
 
 import numpy as np
@@ -58,10 +58,10 @@ class GatewaySession(Session):
     def __init__(self) -> None:
         super().__init__()
         self.cluster = Cluster("", "", is_embedded=False)
-        own, theirs = socket.socketpair()
-        with theirs:
-            self._process = supervisor.launch("raydata_feed.runtime.relay", theirs.fileno())
+        own, theirs = channel.open_ends()
         self._channel, self._pid = channel.Channel(own), os.getpid()
+        with closing(theirs):
+            self._process = supervisor.launch("raydata_feed.runtime.relay", theirs)
         self._orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._numbers = itertools.count(0, 2)
         self._promises: dict[int, Promise] = {}
@@ -160,7 +160,7 @@ class GatewaySession(Session):
     def disown(self) -> None:
         """Let go of it in a forked child, which would else keep it running after its program."""
         self.failure = "this process is a fork of the one that started it; make a new loader"
-        self._channel.socket.close()
+        self._channel.close()
         self._process.returncode = 0
         assert self._process.stdin is not None
         self._process.stdin.close()
@@ -226,7 +226,10 @@ class GatewaySession(Session):
         self._uses[number] = use
 
     def _send_orders(self) -> None:
-        with suppress(OSError):  # The other thread reports that the gateway has gone.
+        # The program may have let this signal end it, as tools do whose output is piped.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+        # The other thread reports that the gateway has gone, and closes the channel.
+        with suppress(OSError, ValueError):
             while self._send_waiting_orders():
                 pass
 
@@ -260,7 +263,7 @@ class GatewaySession(Session):
         except BaseException as error:
             self.fail(f"its answer could not be read ({error!r})")
         self._process.wait()
-        self._channel.socket.close()
+        self._channel.close()
 
     def _on_reply(
         self, request: int, is_error: bool, data: bytes, places: list[tuple[int, int]], pin: int

@@ -51,7 +51,7 @@ def shared_address() -> str:
 
 def _start_keeper(listener: socket.socket) -> None:
     ranks = os.environ.get("LOCAL_WORLD_SIZE") or os.environ["WORLD_SIZE"]
-    supervisor.launch(__name__, listener.fileno(), ranks, is_detached=True).communicate()
+    supervisor.launch(__name__, [listener.fileno()], ranks, is_detached=True).communicate()
 
 
 def _ask(name: str) -> str:
@@ -74,9 +74,9 @@ def _is_ours(line: socket.socket) -> bool:
     return bool(user == os.getuid())
 
 
-def main(line: int, remove_at_end: Callable[[str], None], ranks: str) -> None:
+def main(files: list[int], remove_at_end: Callable[[str], None], ranks: str) -> None:
     """Be the keeper."""
-    listener, ports = socket.socket(fileno=line), []
+    listener, ports = socket.socket(fileno=files[0]), []
     try:
         cluster = _start_cluster(int(ranks), remove_at_end)
         answer, ports = cluster.address, [cluster.head, cluster.raylet]

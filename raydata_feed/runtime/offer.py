@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from raydata_feed.engine.fingerprint import Fingerprint
 from raydata_feed.runtime.staffing import Crew
 
 
@@ -22,4 +23,4 @@ class Offer:
 @dataclass(frozen=True)
 class Card:
     world_size: int
-    fingerprint: dict[str, str]
+    fingerprint: Fingerprint

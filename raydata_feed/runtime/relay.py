@@ -5,7 +5,6 @@ import itertools
 import os
 import pickle
 import queue
-import socket
 import sys
 import threading
 import time
@@ -26,10 +25,10 @@ _LEAST_SHARED_BYTES = 2**10
 _HELD_KINDS = (ray.ObjectRef, ray.actor.ActorHandle)
 
 
-def main(line: int, remove_at_end: Callable[[str], None]) -> None:
+def main(files: list[int], remove_at_end: Callable[[str], None]) -> None:
     parcels.is_gateway = True
     threading.Thread(target=_import_the_package, daemon=True).start()
-    _Relay(channel.Channel(socket.socket(fileno=line)), remove_at_end).run()
+    _Relay(channel.Channel(channel.Ends(*files)), remove_at_end).run()
 
 
 def _import_the_package() -> None:

@@ -18,6 +18,7 @@ import ray
 from raydata_feed.engine.collating import Collation
 from raydata_feed.engine.consulting import Consulted
 from raydata_feed.engine.counting import StepCounter
+from raydata_feed.engine.fingerprint import Fingerprint
 from raydata_feed.engine.hosts import SharedHost
 from raydata_feed.engine.jobs import LapsedError
 from raydata_feed.engine.ledger import Report
@@ -162,7 +163,7 @@ class Service:
         program = ray.get(shipment).unpack()
         pools = partial(start_pools, program, shipment, offer.crew, partial(self._lease_of, offer))
         feed.host = SharedHost(program, pools, offer.budget, offer.world_size)
-        feed.card = Card(offer.world_size, program.recipe.fingerprint())
+        feed.card = Card(offer.world_size, Fingerprint.of(program.recipe))
         feed.awaited = offer.joining or offer.world_size
         feed.counter, feed.heard = StepCounter(program.recipe), time.monotonic()
 

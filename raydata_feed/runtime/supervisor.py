@@ -18,7 +18,7 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
@@ -27,16 +27,16 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def launch(
-    module: str, socket: int, *arguments: str, is_detached: bool = False
+    module: str, files: Sequence[int], *arguments: str, is_detached: bool = False
 ) -> subprocess.Popen[bytes]:
-    """Run `main(socket, remove_at_end, *arguments)` of a module of this package under a supervisor.
+    """Run `main(files, remove_at_end, *arguments)` of a module of this package under a supervisor.
 
     It ends when the result's `stdin` is closed, as it is when this process dies. One that
     `is_detached` is no child of this process, and ends only when its `main` returns.
     """
     import_path = [entry for entry in sys.path if isinstance(entry, str)]
     script = getattr(sys.modules.get("__main__"), "__file__", None)
-    order = json.dumps([module, socket, arguments, is_detached, import_path, script])
+    order = json.dumps([module, files, arguments, is_detached, import_path, script])
     # Whoever reads this process's output must not have to wait for a detached one.
     output = subprocess.DEVNULL if is_detached else None
     return subprocess.Popen(
@@ -44,7 +44,7 @@ def launch(
         stdin=subprocess.PIPE,
         stdout=output,
         stderr=output,
-        pass_fds=[socket],
+        pass_fds=files,
         process_group=0,
     )
 
@@ -72,7 +72,7 @@ def _job_signals() -> list[signal.Signals]:
 
 
 def _supervise(order: str) -> NoReturn:
-    module, socket, arguments, is_detached, import_path, script = json.loads(order)
+    module, files, arguments, is_detached, import_path, script = json.loads(order)
     signal.pthread_sigmask(signal.SIG_BLOCK, _job_signals())
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     if is_detached and os.fork():
@@ -85,9 +85,9 @@ def _supervise(order: str) -> NoReturn:
         sys.path[:] = import_path
         if script:  # Ray names a job after its script, and lets workers import what lies beside it.
             sys.argv[0] = sys.modules["__main__"].__file__ = script
-        _run(module, socket, to_supervisor, arguments)
-    os.close(socket)
-    os.close(to_supervisor)
+        _run(module, files, to_supervisor, arguments)
+    for file in (*files, to_supervisor):
+        os.close(file)
     leftovers, watched = b"", [from_child] if is_detached else [from_child, 0]
     while True:
         ready, _, _ = select.select(watched, [], [], 10)
@@ -108,17 +108,18 @@ def _supervise(order: str) -> NoReturn:
     os._exit(0)
 
 
-def _run(module: str, socket: int, to_supervisor: int, arguments: list[str]) -> NoReturn:
+def _run(module: str, files: list[int], to_supervisor: int, arguments: list[str]) -> NoReturn:
     def remove_at_end(pattern: str) -> None:
         os.write(to_supervisor, os.fsencode(pattern) + b"\0")
 
     try:
-        os.set_inheritable(socket, False)
+        for file in files:
+            os.set_inheritable(file, False)
         # The package's `__init__` imports NumPy, pyarrow and all else, which would delay the start.
         spec = importlib.util.find_spec("raydata_feed")
         assert spec is not None
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        importlib.import_module(module).main(socket, remove_at_end, *arguments)
+        importlib.import_module(module).main(files, remove_at_end, *arguments)
     except BaseException:
         traceback.print_exc()
     os._exit(0)

@@ -1,7 +1,7 @@
 """`write_recordio` from start to commit."""
 
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -68,7 +68,8 @@ def write_data_set(
     host = start_host()  # First, so that the workers start while the data is hashed.
     try:
         try:
-            identity = identity_of(recipe, settings.version, (settings, cutting.SHARD_BYTES))
+            layout = *astuple(settings), cutting.SHARD_BYTES
+            identity = identity_of(recipe, settings.version, layout)
             destination.begin(identity)
             series = Series(
                 destination.folder, destination.attempt, SHARDS, settings.compressor, bool(identity)

@@ -72,6 +72,11 @@ def write_parquet(
                     writer.write_table(table)
                 rows += len(group)
                 bar.update(len(group))
+            if exists and not rows:
+                raise PathExistsError(
+                    f"the feed has no rows, so {folder / name} was not replaced; if an empty file "
+                    "is meant, delete that one first"
+                )
             with naming_failures(folder / name, "written"):
                 writer.close()
         skipped = sum(host.report().skipped.values())

@@ -256,7 +256,7 @@ def test_ranks_share_only_the_same_feed_and_free_its_readers_when_they_close(new
         return feed.batch(8).loader(1, rank=rank, world_size=4, shared=True)
 
     with pytest.raises(rf.ArgumentError, match=r"WORLD_SIZE is 4, but torch\.distributed is not"):
-        numbers(8).batch(8).loader(1, shared=True)
+        list(numbers(8).batch(8).loader(1, shared=True))
     new_rank()
     shared(0, factor=0)  # Rank 0 alone makes this one.
     first = shared(0, factor=7)

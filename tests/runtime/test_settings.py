@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import random
 import sys
 import textwrap
 import threading
@@ -207,3 +208,17 @@ def test_each_epoch_sees_what_the_program_has_changed_since_the_last(tmp_path, s
     write_script(tmp_path, "SCALE = 1\nscale = lambda n: n * SCALE", "beside.py")
     output = run_python(write_script(tmp_path, CURRICULUM), env=same_cluster).stdout
     assert output.splitlines()[-1] == "[8, 8, 35, 30, 31, 30, -30]"
+
+
+def test_a_global_generator_that_is_imported_by_name_is_seeded_in_readers_too():
+    torch = pytest.importorskip("torch")
+    plain, of_numpy, generator = random.random, np.random.rand, torch.default_generator
+
+    def draw(row):
+        return {"a": plain(), "b": of_numpy(), "c": torch.rand(1, generator=generator).item()}
+
+    def draws(num_workers):
+        (batch,) = numbers(20).map(draw).batch(20).loader(num_workers)
+        return [batch[name].tolist() for name in "abc"]
+
+    assert draws(1) == draws(0)

@@ -72,6 +72,21 @@ def test_points_part_thousands_beside_decimal_commas(save):
     assert read(rf.read_csv(path, decimal=",", schema={"n": "int32", "x": "float32"})) == wanted
 
 
+@pytest.mark.parametrize("mark", ";\t|")
+def test_a_point_before_three_digits_is_ambiguous_where_commas_part_no_values(save, before, mark):
+    path = save(f"n{mark}t\n" + f"950{mark}x\n" * before + f"12.500{mark}y\n950{mark}z\n")
+    with pytest.raises(rf.SchemaError, match=rf"line {before + 2} .*12\.500.* ambiguous"):
+        read(rf.read_csv(path, schema={"n": "float64"}))
+    for decimal, wanted in [(",", 12500), (".", 12.5)]:
+        feed = rf.read_csv(path, decimal=decimal, schema={"n": "float64"})
+        assert read(feed)["n"][-2:] == [wanted, 950]
+
+
+def test_three_decimals_are_clear_beside_other_decimals_or_commas(save):
+    assert read(rf.read_csv(save("n;x\n12.500;0.5\n950;1\n")))["n"] == [12.5, 950]
+    assert read(rf.read_csv(save("n,t\n12.500,x\n950,y\n")))["n"] == [12.5, 950]
+
+
 def test_commas_between_thousands_are_not_taken_for_decimal_commas(save):
     with pytest.raises(rf.SchemaError, match=r"line 2 .*without commas"):
         rf.read_csv(save('x\n"1,234.5"\n2\n'))

@@ -124,6 +124,16 @@ def test_an_empty_feed_replaces_no_rows(tmp_path):
     assert read(rf.read_recordio(tmp_path)) == read(numbers(9))
 
 
+def test_an_empty_feed_replaces_no_parquet_file(tmp_path):
+    empty, path = numbers(9).filter(lambda row: False), tmp_path / "a.parquet"
+    assert empty.write_parquet(path, num_workers=0).num_rows == 0
+    numbers(9).write_parquet(path, num_workers=0, overwrite=True)
+    with pytest.raises(FileExistsError, match=r"no rows, so .* was not replaced"):
+        empty.write_parquet(path, num_workers=0, overwrite=True)
+    assert os.listdir(tmp_path) == ["a.parquet"]
+    assert read(rf.read_parquet(path)) == read(numbers(9))
+
+
 def test_a_job_starts_afresh_on_other_input_of_the_same_size_and_time(tmp_path, small_shards):
     for name, first in (("a.csv", 10_000), ("b.csv", 20_000)):
         (tmp_path / name).write_text("n\n" + "".join(f"{first + n}\n" for n in range(9000)))
