@@ -189,7 +189,7 @@ def main() -> None:
     import ray
     from ray.cluster_utils import Cluster
 
-    from raydata_feed.runtime.session import no_usage_report
+    from raydata_feed.runtime.ray_internals import no_usage_report
 
     with tempfile.TemporaryDirectory() as folder:
         calm = calm_run(Path(folder))

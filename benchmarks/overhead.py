@@ -22,14 +22,14 @@ from contenders import SMALL_WINDOW, start_ray
 from measuring import judged
 
 import raydata_feed as rf
-from raydata_feed.loading.watch import TICK_SECONDS
+from raydata_feed.loading.monitor import TICK_SECONDS
 
 MOST_SHARE = 0.02
 WITHOUT_CLOCKS = {
-    "raydata_feed.timing.Meter.timed": lambda *_: nullcontext(),
-    "raydata_feed.loading.tally.Tally.timed": lambda *_: nullcontext(),
-    "raydata_feed.engine.row_loop._clocked": lambda call, *_: call,
-    "raydata_feed.engine.tasks.padding_in": lambda *_: (),
+    "raydata_feed.primitives.timing.Meter.timed": lambda *_: nullcontext(),
+    "raydata_feed.loading.stats.counters.LoaderStats.timed": lambda *_: nullcontext(),
+    "raydata_feed.worker.row_loop._clocked": lambda call, *_: call,
+    "raydata_feed.worker.tasks.padding_in": lambda *_: (),
 }
 
 
@@ -100,10 +100,12 @@ def main() -> None:
                 f"| {name} | {judged(f'{cost:.1%}', cost < MOST_SHARE)} | {low:.1%}, {high:.1%} |"
             )
     start_ray()
-    from raydata_feed.runtime.metrics import Metrics
+    from raydata_feed.runtime.cluster.metrics import Metrics
 
     metrics = Metrics(loader._tags)
-    seconds = timeit.timeit(lambda: metrics.publish(loader._reading.figures()), number=200) / 200
+    seconds = (
+        timeit.timeit(lambda: metrics.publish(loader._epoch_reader.figures()), number=200) / 200
+    )
     print(f"\nRay's metrics take {seconds * 1e3:.2f} ms every {TICK_SECONDS:.0f} seconds.")
 
 

@@ -19,21 +19,22 @@ from pathlib import Path
 from measuring import in_fresh_process, judged
 
 import raydata_feed as rf
-from raydata_feed.engine.chunks import position_of
-from raydata_feed.engine.compiler import compile_recipe
-from raydata_feed.engine.hosts import SharedHost
-from raydata_feed.engine.tasks import Assemble, Summary
 from raydata_feed.formats.layouts import COLUMNS, RecordLayout
 from raydata_feed.formats.manifest import NAME, Manifest, Shard, shard_name
-from raydata_feed.loading.supply import budget_for
+from raydata_feed.loading.config import budget_for
 from raydata_feed.plan.batches import Share
+from raydata_feed.recipe.windows import position_of
+from raydata_feed.scheduler.hosts import SharedHost
+from raydata_feed.worker.compiler import compile_recipe
+from raydata_feed.worker.tasks import Assemble
+from raydata_feed.worker.worker import Summary
 
 SHARDS, CHUNKS, CHUNK_ROWS, ROW_BYTES = 1000, 100, 10_000, 256
 RANKS, BATCH, READERS = 1024, 32 * 1024, 64
 MOST_SECONDS, MOST_MB = 2, 200
 
 
-class Pretenders:
+class FakeReaders:
     is_remote = True
     size, depth, block_bytes, warning = READERS, 2 * READERS + 2, 32 * 2**20, ""
 
@@ -74,7 +75,7 @@ def measure(folder: str, share: str) -> dict:
     step = int(float(share) * recipe.num_rows / BATCH)
     start = position_of(recipe, 0, step * BATCH, step)  # As saved state has it.
     program, budget = compile_recipe(recipe), budget_for(None, RANKS)
-    host = SharedHost(program, lambda wake: (Pretenders(wake), {}), budget, RANKS)
+    host = SharedHost(program, lambda wake: (FakeReaders(wake), {}), budget, RANKS)
     asked = [host.ask(host.open(start, Share(rank, RANKS), 0, None), 0) for rank in range(RANKS)]
     assert {answer.result().batches.first_step for answer in asked} == {step}
     seconds = time.perf_counter() - began

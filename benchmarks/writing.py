@@ -33,7 +33,7 @@ TARGETS = {PARQUET: 2, ARRAY_RECORD: 1, ALONE: 1.6}
 
 def shards(writers: int, folder: Path, ids, offsets, labels) -> tuple[float, float]:
     """As the other contenders, it returns when it began and when its start-up was over."""
-    from raydata_feed.runtime.pool import ActorPool
+    from raydata_feed.runtime.readers.pool import ActorPool
     from raydata_feed.runtime.session import connect
 
     if writers:

@@ -38,10 +38,10 @@ from raydata_feed.inputs import (
     read_webdataset,
 )
 from raydata_feed.loading.loader import Loader
+from raydata_feed.maintenance import Verified, index_recordio, verify_recordio
 from raydata_feed.service import Service, connect
 from raydata_feed.teachers.teacher import Serving, Teacher
 from raydata_feed.teachers.topk import TopK
-from raydata_feed.upkeep import Verified, index_recordio, verify_recordio
 from raydata_feed.version import __version__ as __version__
 from raydata_feed.writing.written import Written
 

@@ -3,37 +3,31 @@
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import takewhile
 from typing import Any, NoReturn
 
-from raydata_feed.arguments import field_names, one_of, whole_number
 from raydata_feed.columns.batch import Batch
 from raydata_feed.columns.fit import Declared
 from raydata_feed.columns.types import Schema
-from raydata_feed.engine import row_sets
-from raydata_feed.engine.chunks import check_shuffle, position_of
-from raydata_feed.engine.compiler import compile_recipe
-from raydata_feed.engine.composed import Composed
-from raydata_feed.engine.context import Facts, Memory
-from raydata_feed.engine.describing import Description
-from raydata_feed.engine.hosts import InlineHost
-from raydata_feed.engine.mixing import Mixed
-from raydata_feed.engine.packing import Packed
-from raydata_feed.engine.probe import final_schema, find_facts, plain_schema
-from raydata_feed.engine.recipe import Recipe
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, FeedWarning, OutOfRangeError
+from raydata_feed.loading.config import private_config, shared_config
+from raydata_feed.loading.epoch_reader import EpochReader
 from raydata_feed.loading.loader import Loader
 from raydata_feed.loading.options import Options
 from raydata_feed.loading.ranks import RankFinder
-from raydata_feed.loading.reading import Reading
-from raydata_feed.loading.supply import private_supply, shared_supply
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
 from raydata_feed.plan.windows import DEFAULT_WINDOW_BYTES, Shuffle
-from raydata_feed.runtime.staffing import Crew
+from raydata_feed.primitives.arguments import field_names, one_of, whole_number
+from raydata_feed.recipe import row_sets
+from raydata_feed.recipe.description import Description
+from raydata_feed.recipe.mix import Mixed
+from raydata_feed.recipe.pack import Packed
+from raydata_feed.recipe.recipe import Recipe
+from raydata_feed.recipe.windows import check_shuffle, position_of
+from raydata_feed.runtime.cluster.resources import PoolConfig
+from raydata_feed.scheduler.hosts import InlineHost
 from raydata_feed.service import Service
 from raydata_feed.steps.batch import batch_settings
-from raydata_feed.steps.cache import Cache
 from raydata_feed.steps.filter import Filter
 from raydata_feed.steps.map import Map
 from raydata_feed.steps.pack import Packing
@@ -42,7 +36,14 @@ from raydata_feed.steps.select import Select
 from raydata_feed.storage.listing import PathLike
 from raydata_feed.teachers.distill import Distill
 from raydata_feed.teachers.teacher import Teacher
-from raydata_feed.usercode import UserCode
+from raydata_feed.usercode.function import UserCode
+from raydata_feed.worker.compiler import compile_recipe
+from raydata_feed.worker.context import ProbeResult, WorkerCache
+from raydata_feed.worker.probe import (
+    final_schema,
+    run_probe,
+    schema_before_remote_steps,
+)
 from raydata_feed.writing.written import Written
 
 Function = Callable[..., Any]
@@ -52,11 +53,11 @@ Declaration = Mapping[str, Any] | None
 class Feed:
     """An immutable, picklable description. Each step returns a new feed, and starts no actor."""
 
-    __slots__ = ("_facts", "_recipe")
+    __slots__ = ("_probe", "_recipe")
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        self._facts: Facts | None = None
+        self._probe: ProbeResult | None = None
 
     def __repr__(self) -> str:
         rows = "" if self.num_rows is None else f", {self.num_rows:,} rows"
@@ -132,9 +133,9 @@ class Feed:
     def select(self, names: str | Iterable[str]) -> "Feed":
         """Only these fields, in this order."""
         step, recipe = Select(names=field_names("names", names)), self._recipe
-        if schema := plain_schema(self._recipe):
+        if schema := self._recipe.plain_schema():
             step.pick(schema)
-            if not recipe.parts and all(isinstance(earlier, Select) for earlier in recipe.steps):
+            if not recipe.parts and all(earlier.only_selects for earlier in recipe.steps):
                 return self._with("select", source=recipe.source.project(step.names), steps=(step,))
         return self._then(step)
 
@@ -174,16 +175,7 @@ class Feed:
         Code before it that draws at random is an error, since every epoch would get the same
         draws. `freeze_draws=True` asks for just that.
         """
-        if isinstance(source := self._recipe.source, Composed):
-            raise ArgumentError(
-                f"cache() after {source.word} would repeat one epoch's rows for ever; put cache() "
-                "before it"
-            )
-        uncached = takewhile(lambda step: not isinstance(step, Cache), self._recipe.steps[::-1])
-        random = next((step for step in uncached if step.seed is not None), None)
-        if random and not freeze_draws:
-            raise ArgumentError(Cache.refusal(random))
-        return self._then(Cache(freeze_draws=bool(freeze_draws)))
+        return Feed(row_sets.cached(self._open("cache()"), bool(freeze_draws)))
 
     def distill(
         self,
@@ -200,7 +192,7 @@ class Feed:
             merge: "mean" or "sum" for each name that several teachers emit.
         """
         step = Distill.of(teachers, cache, merge, filesystem)
-        step.check(self._recipe.steps, plain_schema(self._recipe))
+        step.check(self._recipe.steps, self._recipe.plain_schema())
         return self._then(step)
 
     def pack(self, field: str, length: int, *, long: str = "split", pad: Any = 0) -> "Feed":
@@ -235,10 +227,12 @@ class Feed:
             overshoot: Add rows until the budget is reached, and not only while they fit.
             heavy: "raise", "skip" or "alone", for a row that weighs more than the budget.
         """
-        batching, scale = batch_settings(size, budget, weight, bucket, drop_last, overshoot, heavy)
-        if scale and (schema := plain_schema(self._open("batch"))):
-            scale.require_in(schema)
-        return self._with("batch", batching=batching, scale=scale)
+        batching, weigher = batch_settings(
+            size, budget, weight, bucket, drop_last, overshoot, heavy
+        )
+        if weigher and (schema := self._open("batch").plain_schema()):
+            weigher.require_in(schema)
+        return self._with("batch", batching=batching, weigher=weigher)
 
     def loader(
         self,
@@ -279,14 +273,22 @@ class Feed:
             timeout: Seconds to wait for the readers' next block before raising.
         """
         recipe = self._batched("loader")
-        crew = Crew.of("reader", num_workers, reader_cpus, reader_resources, reader_labels)
+        pool_config = PoolConfig.of(
+            "reader", num_workers, reader_cpus, reader_resources, reader_labels
+        )
         ranks = RankFinder(rank, world_size, group)
         options = Options.of(
-            framework, device, collate, micro_batch_size, timeout, crew.size != 0, prefetch_steps
+            framework,
+            device,
+            collate,
+            micro_batch_size,
+            timeout,
+            pool_config.size != 0,
+            prefetch_steps,
         )
         if shared and not (ranks.known and ranks.known[1] == 1):
-            return Loader(shared_supply(recipe, crew, prefetch_bytes, ranks), ranks, options)
-        return Loader(private_supply(recipe, crew, prefetch_bytes), ranks, options)
+            return Loader(shared_config(recipe, pool_config, prefetch_bytes, ranks), ranks, options)
+        return Loader(private_config(recipe, pool_config, prefetch_bytes), ranks, options)
 
     def serve(
         self,
@@ -303,8 +305,10 @@ class Feed:
 
         The other arguments are as for `loader`.
         """
-        crew = Crew.of("reader", num_workers, reader_cpus, reader_resources, reader_labels)
-        return Service(self._batched("serve"), name, world_size, crew, prefetch_bytes)
+        pool_config = PoolConfig.of(
+            "reader", num_workers, reader_cpus, reader_resources, reader_labels
+        )
+        return Service(self._batched("serve"), name, world_size, pool_config, prefetch_bytes)
 
     def batch_at(self, step: int, epoch: int = 0) -> Batch:
         """That global batch, made in this process. If counts are unknown, the epoch is replayed."""
@@ -318,10 +322,9 @@ class Feed:
                 raise OutOfRangeError(f"step {step} is past the end of an epoch of {steps} steps")
             if not recipe.batching.bucket:
                 start = position_of(recipe, epoch, step * size, step)
-        host = InlineHost(compile_recipe(recipe))
-        host.scheduler.common.facts = self._probed()
+        host = InlineHost(compile_recipe(recipe), probe=self._probed())
         try:
-            for batch, *_ in Reading(lambda: host, Share()).epoch(start, False, step):
+            for batch, *_ in EpochReader(lambda: host, Share()).epoch(start, False, step):
                 return batch  # type: ignore[no-any-return]
         finally:
             host.close()
@@ -357,7 +360,7 @@ class Feed:
         from raydata_feed.writing.job import Settings, write_data_set
 
         settings = Settings.of(rows_per_shard, compressor, version)
-        workers = Crew.of("worker", num_workers, worker_cpus, worker_resources, worker_labels)
+        workers = PoolConfig.of("worker", num_workers, worker_cpus, worker_resources, worker_labels)
         recipe = self._unbatched("write_recordio")
         return write_data_set(recipe, folder, filesystem, overwrite, settings, workers, progress)
 
@@ -376,19 +379,26 @@ class Feed:
         """One Parquet file with the rows of epoch 0, written by this process. It appears whole."""
         from raydata_feed.writing.parquet import write_parquet
 
-        workers = Crew.of("worker", num_workers, worker_cpus, worker_resources, worker_labels)
+        workers = PoolConfig.of("worker", num_workers, worker_cpus, worker_resources, worker_labels)
         recipe = self._unbatched("write_parquet")
         return write_parquet(recipe, path, filesystem, overwrite, workers, progress)
 
     def _description(self) -> Description:
-        return Description.of(self._recipe, lambda: self.schema, self._facts is not None)
+        return Description.of(self._recipe, self._known_fields)
 
-    def _probed(self) -> Facts:
-        if self._facts is None:
-            self._facts, context = find_facts(compile_recipe(self._recipe), Memory())
-            if context.warning:
-                warnings.warn(context.warning, FeedWarning, stacklevel=3)
-        return self._facts
+    def _known_fields(self) -> tuple[Schema, str]:
+        """Return the fields that can be told without loading a teacher, and a note on the rest."""
+        if self._probe is not None or not compile_recipe(self._recipe).remote_steps:
+            return self.schema, ""
+        note = "Fields from distill on are not shown; feed.schema loads the teachers to tell them."
+        return schema_before_remote_steps(self._recipe), note
+
+    def _probed(self) -> ProbeResult:
+        if self._probe is None:
+            self._probe, warning = run_probe(compile_recipe(self._recipe), WorkerCache())
+            if warning:
+                warnings.warn(warning, FeedWarning, stacklevel=3)
+        return self._probe
 
     def _batched(self, use: str) -> Recipe:
         if self._recipe.batching is None:

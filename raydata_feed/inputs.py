@@ -10,11 +10,11 @@ The `read_*` functions take a file, a folder, a glob, a URL that
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from raydata_feed.arguments import field_names, whole_number
 from raydata_feed.columns.fit import Declared
-from raydata_feed.engine.recipe import Recipe
 from raydata_feed.errors import ArgumentError, ArgumentTypeError
 from raydata_feed.feed import Declaration, Feed
+from raydata_feed.primitives.arguments import field_names, whole_number
+from raydata_feed.recipe.recipe import Recipe
 from raydata_feed.sources.arrays import Arrays, RowNumbers
 from raydata_feed.sources.csv import Csv
 from raydata_feed.sources.csv_dialect import AUTO, Dialect

@@ -10,12 +10,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from raydata_feed.arguments import one_of, whole_number
 from raydata_feed.columns.arrays import as_array
 from raydata_feed.columns.types import Array
 from raydata_feed.errors import ArgumentError, ArgumentTypeError
 from raydata_feed.formats import files, fluid, mxnet, tensors
 from raydata_feed.formats.mxnet import ImageRecord
+from raydata_feed.primitives.arguments import one_of, whole_number
 from raydata_feed.storage.folder import Folder
 from raydata_feed.storage.listing import PathLike, naming_failures, one_file
 

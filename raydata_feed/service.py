@@ -5,19 +5,19 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
 
-from raydata_feed.arguments import amount, whole_number
-from raydata_feed.engine.compiler import compile_recipe
-from raydata_feed.engine.recipe import Recipe
 from raydata_feed.errors import ArgumentTypeError
-from raydata_feed.loading.figures import service_figures
+from raydata_feed.loading.config import LoaderConfig, budget_for, require_readers, warn_of_shuffle
 from raydata_feed.loading.loader import Loader
 from raydata_feed.loading.options import Options
 from raydata_feed.loading.ranks import RankFinder, find_rank
-from raydata_feed.loading.supply import Supply, budget_for, require_readers, warn_of_shuffle
-from raydata_feed.loading.table import table_of
-from raydata_feed.runtime.offer import Offer
-from raydata_feed.runtime.staffing import Crew
-from raydata_feed.runtime.starting import leases, own_lease, shipped
+from raydata_feed.loading.stats.figures import service_figures
+from raydata_feed.loading.stats.table import table_of
+from raydata_feed.primitives.arguments import amount, whole_number
+from raydata_feed.recipe.recipe import Recipe
+from raydata_feed.runtime.cluster.resources import PoolConfig
+from raydata_feed.runtime.launch import leases, own_lease, shipped
+from raydata_feed.runtime.sharing.service_config import ServiceConfig
+from raydata_feed.worker.compiler import compile_recipe
 
 _open: set["Service"] = set()
 """Each goes on until it is closed, also if nobody keeps it."""
@@ -33,19 +33,24 @@ class Service:
     world_size: int
 
     def __init__(
-        self, recipe: Recipe, name: str, world_size: int, crew: Crew, prefetch_bytes: int | None
+        self,
+        recipe: Recipe,
+        name: str,
+        world_size: int,
+        pool_config: PoolConfig,
+        prefetch_bytes: int | None,
     ) -> None:
         self.name, self.world_size = _name(name), whole_number("world_size", world_size, 1)
-        require_readers(crew, "serve")
+        require_readers(pool_config, "serve")
         warn_of_shuffle(recipe)
         budget, program = budget_for(prefetch_bytes, self.world_size), compile_recipe(recipe)
         shipment = shipped(program)
-        from raydata_feed.runtime.connection import Connection
+        from raydata_feed.runtime.sharing.connection import Connection
 
         with ExitStack() as holds:
             links = {key: link for key, (link, _) in leases(program, own_lease, holds).items()}
-            offer = Offer(shipment, crew, budget, self.world_size, links)
-            self._connection = Connection.serve(name, offer)
+            service_config = ServiceConfig(shipment, pool_config, budget, self.world_size, links)
+            self._connection = Connection.serve(name, service_config)
             holds.callback(self._connection.stop)
             self._holds = holds.pop_all()
         _open.add(self)
@@ -97,17 +102,19 @@ def connect(
     """
     options = Options.of(framework, device, collate, micro_batch_size, timeout, is_remote=True)
     name, seconds = _name(name), amount("wait", wait) or 0
-    from raydata_feed.runtime.connection import Connection
+    from raydata_feed.runtime.sharing.connection import Connection
 
-    connection, card = Connection.find(name, seconds)
+    connection, service_info = Connection.find(name, seconds)
     try:
-        rank, _ = find_rank(rank, card.world_size, group, served=name)
+        rank, _ = find_rank(rank, service_info.world_size, group, served=name)
     except BaseException:
         connection.close()
         raise
     steps = partial(connection.call, "steps")
-    supply = Supply(name, lambda: connection, card.fingerprint, steps, is_started=True)
-    return Loader(supply, RankFinder(rank, card.world_size, None), options)
+    config = LoaderConfig(
+        name, lambda: connection, service_info.fingerprint, steps, is_started=True
+    )
+    return Loader(config, RankFinder(rank, service_info.world_size, None), options)
 
 
 def _name(name: Any) -> str:

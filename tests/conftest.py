@@ -50,7 +50,7 @@ def same_cluster():
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    monkeypatch.setattr("raydata_feed.writing.cutting.SHARD_BYTES", 20_000)
+    monkeypatch.setattr("raydata_feed.writing.planner.SHARD_BYTES", 20_000)
 
 
 @pytest.fixture

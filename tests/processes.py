@@ -42,7 +42,7 @@ def wait_until(condition, seconds=60):
         time.sleep(0.05)
 
 
-class Tally:
+class LoaderStats:
     """Counts calls across processes."""
 
     def __init__(self, path):

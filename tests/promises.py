@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import raydata_feed as rf
-from raydata_feed.engine.chunks import is_at_step
 from raydata_feed.plan.position import Position
+from raydata_feed.recipe.windows import is_at_step
 
 
 def plain(column):

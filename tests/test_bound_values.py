@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from raydata_feed.bound_values import bound_values
+from raydata_feed.usercode.bound_values import bound_values
 
 
 def keep(sample, low, high=9, **more):

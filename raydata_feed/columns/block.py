@@ -25,9 +25,9 @@ from raydata_feed.columns.column import (
 from raydata_feed.columns.fit import Sample
 from raydata_feed.columns.types import Array, Schema
 from raydata_feed.columns.values import values_of
-from raydata_feed.pickling import dumps_each
+from raydata_feed.usercode.pickling import dumps_each
 
-_LOOSE = "\0samples"
+_SAMPLES = "\0samples"
 _TABLE_BITS = 12
 
 
@@ -37,9 +37,9 @@ class Block:
     ids: Array
 
     @classmethod
-    def loose(cls, samples: Iterable[Sample], ids: Array, maker: str) -> "Block":
-        """Samples on their way from one per-row function to the next, which need fit no schema."""
-        return cls({_LOOSE: pickled(samples, f"a sample from {maker}")}, ids)
+    def of_samples(cls, samples: Iterable[Sample], ids: Array, maker: str) -> "Block":
+        """Return a block of pickled samples, which need fit no schema, for a per-row step."""
+        return cls({_SAMPLES: pickled(samples, f"a sample from {maker}")}, ids)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -75,8 +75,8 @@ class Block:
 
     def samples(self) -> Iterator[Sample]:
         """A fresh dict for each row, which its user may change."""
-        if (loose := self.columns.get(_LOOSE)) is not None:
-            return map(pickle.loads, values_of(loose))
+        if (pickles := self.columns.get(_SAMPLES)) is not None:
+            return map(pickle.loads, values_of(pickles))
         samples: list[Sample] = [{} for _ in range(len(self))]
         for name, column in self.columns.items():
             for sample, value in zip(samples, values_of(column), strict=True):

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydata_feed.arguments import require_fields
 from raydata_feed.columns.arrays import as_array, is_foreign_sparse, is_pandas_with_nulls
 from raydata_feed.columns.arrow import field_type, from_arrow, is_marked, leaves, with_nat
 from raydata_feed.columns.build import build
@@ -34,6 +33,7 @@ from raydata_feed.columns.types import (
 )
 from raydata_feed.columns.values import values_of
 from raydata_feed.errors import ArgumentTypeError, SchemaError
+from raydata_feed.primitives.arguments import require_fields
 
 Sample = dict[str, Any]
 NameRow = Callable[[int], str]

@@ -8,7 +8,7 @@ from raydata_feed.columns.block import Block
 from raydata_feed.columns.fit import Declared, fit_columns, schema_of_columns
 from raydata_feed.columns.graph import Graph
 from raydata_feed.columns.graph_batch import GraphBatch
-from raydata_feed.columns.output import Stamp, batch_cutter
+from raydata_feed.columns.output import BatchSlice, batch_slicer
 from raydata_feed.errors import ArgumentTypeError
 
 
@@ -19,8 +19,8 @@ def join_graphs(graphs: list[Any]) -> GraphBatch:
     unlike = list({_looks(graph): graph for graph in graphs}.values())
     schema = schema_of_columns({"graph": unlike}, Declared(), "the graphs")
     columns = fit_columns({"graph": graphs}, schema, Declared(), "graph {}".format)
-    cut_batch = batch_cutter(Block(columns, np.arange(len(graphs))), "numpy")
-    return cut_batch(Stamp.alone(0, len(graphs)))["graph"]  # type: ignore[no-any-return]
+    cut_batch = batch_slicer(Block(columns, np.arange(len(graphs))), "numpy")
+    return cut_batch(BatchSlice.alone(0, len(graphs)))["graph"]  # type: ignore[no-any-return]
 
 
 def _looks(graph: Graph) -> tuple[Any, ...]:

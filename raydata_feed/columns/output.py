@@ -25,7 +25,7 @@ FRAMEWORKS = ("numpy", "torch", "arrow")
 _Cut = Callable[[int, int], Any]
 
 
-class Stamp(NamedTuple):
+class BatchSlice(NamedTuple):
     """A batch's rows in its block, and its attributes."""
 
     start: int
@@ -38,12 +38,12 @@ class Stamp(NamedTuple):
     weight_scale: float
 
     @classmethod
-    def alone(cls, start: int, stop: int, epoch: int = 0) -> "Stamp":
+    def alone(cls, start: int, stop: int, epoch: int = 0) -> "BatchSlice":
         """Of rows that are no step of a loader."""
         return cls(start, stop, epoch, 0, stop - start, 1.0, stop - start, 1.0)
 
 
-def batch_cutter(block: Block, framework: str, kind: type = Batch) -> Callable[[Stamp], Any]:
+def batch_slicer(block: Block, framework: str, kind: type = Batch) -> Callable[[BatchSlice], Any]:
     """A function that makes a `Batch`, or a `BatchInfo`, which shares no memory with the block."""
     columns = dict((with_marks(block) if framework == "arrow" else block).columns)
     segments = columns.pop(SEGMENTS, None)
@@ -53,7 +53,7 @@ def batch_cutter(block: Block, framework: str, kind: type = Batch) -> Callable[[
     cut_ids = _cutter("row_ids", block.ids, "torch" if framework == "torch" else "numpy")
     new: Any = kind.__new__
 
-    def cut_batch(stamp: Stamp) -> Any:
+    def cut_batch(batch_slice: BatchSlice) -> Any:
         batch = new(kind)
         (
             start,
@@ -64,7 +64,7 @@ def batch_cutter(block: Block, framework: str, kind: type = Batch) -> Callable[[
             batch.loss_scale,
             batch.global_weight,
             batch.weight_scale,
-        ) = stamp
+        ) = batch_slice
         for name, cut_column in cuts:
             batch[name] = cut_column(start, stop)
         if cut_marks:

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from raydata_feed.arguments import one_of, whole_number
 from raydata_feed.columns.arrays import are_offsets, as_array
 from raydata_feed.columns.cast import cast_numbers
 from raydata_feed.columns.misfit import Misfit
 from raydata_feed.columns.sparse import Sparse, map_sparse
 from raydata_feed.columns.types import Array
 from raydata_feed.errors import ArgumentError, ArgumentTypeError
+from raydata_feed.primitives.arguments import one_of, whole_number
 
 _TABLED_WIDTH = 1024
 _Way = tuple[int, int, int | None, str]

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from raydata_feed.arguments import require_fields
 from raydata_feed.columns.arrays import is_foreign_sparse, is_pyg
 from raydata_feed.columns.fit import Sample
 from raydata_feed.columns.graph import Graph
 from raydata_feed.columns.pyg import sample_of
 from raydata_feed.columns.sparse import SparseRow
 from raydata_feed.errors import SchemaError
+from raydata_feed.primitives.arguments import require_fields
 
 _FIXED = {bool, int, float, str, bytes, type(None), np.bool_, np.int32, np.int64, np.float32}
 _NUMBERS = {bool, int, float}

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from raydata_feed.arguments import whole_number
 from raydata_feed.columns.arrays import are_offsets, as_array
 from raydata_feed.columns.types import SparseType
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, ResourceError
+from raydata_feed.primitives.arguments import whole_number
 
 
 class SparseRow(list[Any]):

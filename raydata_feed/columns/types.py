@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from raydata_feed.arguments import whole_number
 from raydata_feed.errors import ArgumentTypeError
+from raydata_feed.primitives.arguments import whole_number
 
 Array = npt.NDArray[Any]
 DENSE_KINDS = "biufcmM"

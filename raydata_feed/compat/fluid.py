@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 import raydata_feed as rf
-from raydata_feed.arguments import one_of, whole_number
 from raydata_feed.compat.reader import batch
 from raydata_feed.errors import ArgumentTypeError, SampleError
+from raydata_feed.primitives.arguments import one_of, whole_number
 
 __all__ = [
     "CPUPlace",

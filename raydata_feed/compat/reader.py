@@ -13,10 +13,10 @@ from typing import Any
 import cloudpickle
 
 import raydata_feed as rf
-from raydata_feed.arguments import whole_number
 from raydata_feed.compat._ahead import ReadAhead
 from raydata_feed.compat._passes import first_pass, start_at
 from raydata_feed.errors import ArgumentTypeError
+from raydata_feed.primitives.arguments import whole_number
 
 __all__ = ["batch", "buffered", "multiprocess_reader", "shuffle"]
 

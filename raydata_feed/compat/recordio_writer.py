@@ -15,9 +15,9 @@ import numpy as np
 
 import raydata_feed as rf
 from raydata_feed import recordio
-from raydata_feed.arguments import require_fields, whole_number
 from raydata_feed.compat.fluid import DataFeeder
 from raydata_feed.errors import ArgumentTypeError, PathExistsError
+from raydata_feed.primitives.arguments import require_fields, whole_number
 from raydata_feed.storage.folder import Folder
 from raydata_feed.storage.listing import PathLike, like_given
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from raydata_feed.columns.block import Block
-from raydata_feed.columns.output import Stamp, batch_cutter
+from raydata_feed.columns.output import BatchSlice, batch_slicer
 from raydata_feed.columns.types import Array
 from raydata_feed.errors import SchemaError
 from raydata_feed.huggingface._architectures import DECODERS, NO_LIMIT, ignores_padding, short_rows
@@ -45,7 +45,7 @@ class ConfigAudit:
         return self._special is not None
 
     def sound_rows(self, rows: Block) -> Array:
-        batch, special = batch_cutter(rows, "numpy")(Stamp.alone(0, len(rows))), self._special
+        batch, special = batch_slicer(rows, "numpy")(BatchSlice.alone(0, len(rows))), self._special
         if special is None or is_text(batch):
             return np.full(len(rows), special is not None)
         try:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from raydata_feed.bound_values import plain_values
 from raydata_feed.columns.batch import Batch
 from raydata_feed.errors import ResourceError
 from raydata_feed.huggingface._audit import ConfigAudit
@@ -15,6 +14,7 @@ from raydata_feed.storage.folder import Folder
 from raydata_feed.storage.sampling import content_sample
 from raydata_feed.teachers.fingerprint import Fingerprint
 from raydata_feed.teachers.spec import ReadyLoad
+from raydata_feed.usercode.bound_values import plain_values
 
 Score = Callable[[Batch], dict[str, Any]]
 

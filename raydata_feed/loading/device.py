@@ -13,8 +13,8 @@ from raydata_feed.columns.graph_batch import GraphBatch, map_graphs
 from raydata_feed.columns.ragged import Ragged, map_arrays
 from raydata_feed.columns.sparse import Sparse, map_sparse
 from raydata_feed.errors import ArgumentError, ResourceError
-from raydata_feed.loading.steps import Step
-from raydata_feed.loading.tally import DEVICE, Tally
+from raydata_feed.loading.loaded_steps import LoadedStep
+from raydata_feed.loading.stats.counters import DEVICE, LoaderStats
 
 _STEPS_AHEAD = 1
 Move = Callable[[torch.Tensor], torch.Tensor]
@@ -79,7 +79,7 @@ class DeviceCopier:
             for device in devices
         ]
 
-    def ahead_of(self, steps: Iterator[Step], tally: Tally) -> Iterator[Step]:
+    def ahead_of(self, steps: Iterator[LoadedStep], counters: LoaderStats) -> Iterator[LoadedStep]:
         """The steps on their devices. The next one's copy runs while the consumer has this one."""
         under_way: deque[tuple[list[list[_Copy]], Any, int]] = deque()
         failure = None
@@ -87,16 +87,16 @@ class DeviceCopier:
             try:
                 while failure is None and len(under_way) <= _STEPS_AHEAD:
                     value, info, position, rows = next(steps)
-                    with tally.timed(DEVICE):
+                    with counters.timed(DEVICE):
                         under_way.append((self._start(value, info), position, rows))
             except Exception as error:  # Kept for its turn, after the steps before it.
                 failure = error
             if not under_way:
                 break
             copies, position, rows = under_way.popleft()
-            with tally.timed(DEVICE):
+            with counters.timed(DEVICE):
                 pairs = [[one.hand_over() for one in micro] for micro in copies]
-            yield self._nested(pairs, 0), self._nested(pairs, 1), position, rows
+            yield LoadedStep(self._nested(pairs, 0), self._nested(pairs, 1), position, rows)
         if failure is not None and not isinstance(failure, StopIteration):
             raise failure
 

@@ -7,23 +7,23 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, NoReturn, Self
 
-from raydata_feed.arguments import whole_number
 from raydata_feed.errors import (
     ArgumentError,
     PicklingError,
     ReaderError,
 )
+from raydata_feed.loading.config import LoaderConfig
+from raydata_feed.loading.epoch_reader import EpochReader
 from raydata_feed.loading.lightning import LookAhead, begin_epoch_anew
+from raydata_feed.loading.loaded_steps import LoadedStep
+from raydata_feed.loading.monitor import watch
 from raydata_feed.loading.options import Options
 from raydata_feed.loading.ranks import RankFinder
-from raydata_feed.loading.reading import Reading
 from raydata_feed.loading.state import load_state, save_state
-from raydata_feed.loading.steps import Step
-from raydata_feed.loading.supply import Supply
-from raydata_feed.loading.table import table_of
-from raydata_feed.loading.watch import watch
+from raydata_feed.loading.stats.table import table_of
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
+from raydata_feed.primitives.arguments import whole_number
 
 _numbers = itertools.count()
 
@@ -41,23 +41,23 @@ class Loader:
     batch_sampler = None
     """Lightning reads it from whatever has a `sampler`."""
 
-    def __init__(self, supply: Supply, ranks: RankFinder, options: Options) -> None:
+    def __init__(self, config: LoaderConfig, ranks: RankFinder, options: Options) -> None:
         self._ranks = ranks
         self._to_device = options.to_device
         share = Share(0, 1, options.devices or 1, options.micro_batch_size, options.most_ahead)
-        self._reading = Reading(
-            supply.start,
+        self._epoch_reader = EpochReader(
+            config.start,
             share,
             options.framework,
             bool(options.devices),
             options.timeout,
-            options.collation,
+            options.collate,
         )
-        self._close = weakref.finalize(self, self._reading.close)
-        if supply.is_started:
-            self._reading.host()
-        self._steps_of, self._fingerprint = supply.steps, supply.fingerprint
-        self._is_at_step = supply.is_at_step
+        self._close = weakref.finalize(self, self._epoch_reader.close)
+        if config.is_started:
+            self._epoch_reader.host()
+        self._steps_of, self._fingerprint = config.steps, config.fingerprint
+        self._is_at_step = config.is_at_step
         self._position = Position()
         self._is_begun = False
         """Whether a `for` has started at, or come through, this position's epoch."""
@@ -66,8 +66,8 @@ class Loader:
         """The number of the only iterator that may still yield."""
         self._look_ahead: LookAhead | None = None
         self._has_run = False
-        self._runs_on = supply.runs_on and not options.collation
-        self._tags = {"feed": supply.name, "loader": str(next(_numbers))}
+        self._runs_on = config.runs_on and not options.collate
+        self._tags = {"feed": config.name, "loader": str(next(_numbers))}
         self.last = None
 
     def __enter__(self) -> Self:
@@ -136,7 +136,7 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """The position after the latest step, as plain JSON data that is equal on all ranks."""
         position = self._look_ahead.trained if self._look_ahead else self._position
-        return save_state(position, self._fingerprint, self._reading.stop)
+        return save_state(position, self._fingerprint, self._epoch_reader.stop)
 
     def load_state_dict(self, state: dict[str, Any], *, same_feed: bool = False) -> None:
         """Go on from there, with any number of readers and ranks. A loop under way jumps there.
@@ -148,17 +148,17 @@ class Loader:
         """
         self._position, stop = load_state(state, self._fingerprint, same_feed, self._is_at_step)
         self._is_begun, self._is_restored, self._look_ahead = False, True, None
-        if self._reading.stop is None:
-            self._reading.stop = stop
+        if self._epoch_reader.stop is None:
+            self._epoch_reader.stop = stop
 
     def resize(self, num_workers: int) -> None:
         """Add or remove readers, also in mid-epoch. No batch changes."""
         self._require_open()
-        self._reading.host().resize(whole_number("num_workers", num_workers, 1))
+        self._epoch_reader.host().resize(whole_number("num_workers", num_workers, 1))
 
     def stats(self, *, show: bool = True) -> dict[str, Any]:
         """Where the time has gone, and which stage limits the feed. It prints a table too."""
-        figures = self._reading.figures(fresh=True)
+        figures = self._epoch_reader.figures(fresh=True)
         if show:
             print(table_of(figures))
         return figures
@@ -166,26 +166,26 @@ class Loader:
     def _iterate(self, iterator: int, endless: bool) -> Iterator[Any]:
         if iterator == self._iterator:
             self._start_loop()
-        tally = self._reading.tally
-        asked = tally.waiting_since = perf_counter()
+        counters = self._epoch_reader.counters
+        asked = counters.waiting_since = perf_counter()
         try:
             while iterator == self._iterator:
                 start = self._position
                 for value, last, position, rows in self._begin(endless):
-                    given, tally.waiting_since = perf_counter(), None
-                    if tally.steps:
-                        tally.wait_seconds += given - asked
+                    given, counters.waiting_since = perf_counter(), None
+                    if counters.steps:
+                        counters.wait_seconds += given - asked
                     else:
-                        tally.start_seconds = given - asked
-                    tally.steps += 1
-                    tally.rows += rows
+                        counters.start_seconds = given - asked
+                    counters.steps += 1
+                    counters.rows += rows
                     if self._look_ahead:
                         self._look_ahead.advance(position)
                     # With no call between this and the yield, Ctrl-C cannot skip a batch.
                     self.last, self._position = last, position
                     yield value
-                    asked = tally.waiting_since = perf_counter()
-                    tally.train_seconds += asked - given
+                    asked = counters.waiting_since = perf_counter()
+                    counters.train_seconds += asked - given
                     if iterator != self._iterator or not self._is_begun or not self._close.alive:
                         break
                 else:
@@ -193,9 +193,9 @@ class Loader:
                     if not endless:
                         return
         finally:
-            if tally.waiting_since == asked:  # Not if the loop was left, or another has begun.
-                tally.wait_seconds += (perf_counter() - asked) * bool(tally.steps)
-                tally.waiting_since = None
+            if counters.waiting_since == asked:  # Not if the loop was left, or another has begun.
+                counters.wait_seconds += (perf_counter() - asked) * bool(counters.steps)
+                counters.waiting_since = None
 
     def _start_loop(self) -> None:
         earlier = self._look_ahead
@@ -216,16 +216,16 @@ class Loader:
         if not self._close.alive:
             raise ReaderError("the loader is closed; make a new one")
 
-    def _begin(self, endless: bool) -> Iterator[Step]:
+    def _begin(self, endless: bool) -> Iterator[LoadedStep]:
         self._require_open()
-        self._reading.set_rank(*self._ranks.find())
+        self._epoch_reader.set_rank(*self._ranks.find())
         self._is_begun, self._is_restored, self._is_cycling = True, False, endless
         if not self._has_run:
-            watch(self._reading, {**self._tags, "rank": str(self.rank)})
+            watch(self._epoch_reader, {**self._tags, "rank": str(self.rank)})
         # A loader that is read once, as for a test set, must not start on a second epoch.
-        steps = self._reading.epoch(self._position, endless or self._has_run or self._runs_on)
+        steps = self._epoch_reader.epoch(self._position, endless or self._has_run or self._runs_on)
         self._has_run = True
-        return self._to_device(steps, self._reading.tally)
+        return self._to_device(steps, self._epoch_reader.counters)
 
 
 @dataclass(frozen=True)

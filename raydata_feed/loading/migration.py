@@ -7,8 +7,8 @@ planner then ends that epoch with the rows that version 1 would have given.
 from collections.abc import Mapping
 from typing import Any
 
-from raydata_feed.engine.fingerprint import Fingerprint, Nesting
-from raydata_feed.engine.recipe import shortened
+from raydata_feed.recipe.fingerprint import Fingerprint, Nesting
+from raydata_feed.recipe.recipe import shortened
 
 
 def from_version_1(state: Mapping[str, Any], fingerprint: Fingerprint) -> dict[str, Any]:

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from raydata_feed.arguments import amount, one_of, whole_number
 from raydata_feed.columns.output import FRAMEWORKS
-from raydata_feed.engine.collating import Collation
 from raydata_feed.errors import ArgumentError, ResourceError
-from raydata_feed.loading.steps import Step
-from raydata_feed.loading.tally import Tally
+from raydata_feed.loading.loaded_steps import LoadedStep
+from raydata_feed.loading.stats.counters import LoaderStats
 from raydata_feed.plan.batches import Share
-from raydata_feed.usercode import UserCode
+from raydata_feed.primitives.arguments import amount, one_of, whole_number
+from raydata_feed.usercode.function import UserCode
+from raydata_feed.worker.collate import CollateFunction
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,8 @@ class Options:
     framework: str
     devices: int
     """How many, if they were given as a list."""
-    to_device: Callable[[Iterator[Step], Tally], Iterator[Step]]
-    collation: Collation | None
+    to_device: Callable[[Iterator[LoadedStep], LoaderStats], Iterator[LoadedStep]]
+    collate: CollateFunction | None
     micro_batch_size: int | None
     timeout: float | None
     most_ahead: int
@@ -43,12 +43,14 @@ class Options:
         if micro_batch_size is not None:
             micro_batch_size = whole_number("micro_batch_size", micro_batch_size, 1)
         by_device = isinstance(device, list | tuple)
-        collation = None if collate is None else Collation(UserCode(collate, "collate"), framework)
+        function = (
+            None if collate is None else CollateFunction(UserCode(collate, "collate"), framework)
+        )
         return cls(
             framework,
             len(device) if by_device else 0,
             _device_copier(device, framework, by_device, micro_batch_size is not None),
-            collation.shipped() if collation and is_remote else collation,
+            function.shipped() if function and is_remote else function,
             micro_batch_size,
             amount("timeout", timeout) or None,
             Share.most_ahead
@@ -59,9 +61,9 @@ class Options:
 
 def _device_copier(
     device: Any, framework: str, by_device: bool, by_micro_batch: bool
-) -> Callable[[Iterator[Step], Tally], Iterator[Step]]:
+) -> Callable[[Iterator[LoadedStep], LoaderStats], Iterator[LoadedStep]]:
     if device is None:
-        return lambda steps, tally: steps
+        return lambda steps, counters: steps
     if framework != "torch":
         raise ArgumentError(
             f'device={device!r} needs framework="torch", which has the CUDA support'

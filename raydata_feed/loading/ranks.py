@@ -7,8 +7,8 @@ import socket
 import sys
 from typing import Any
 
-from raydata_feed.arguments import whole_number
 from raydata_feed.errors import ArgumentError
+from raydata_feed.primitives.arguments import whole_number
 
 _log = logging.getLogger("raydata_feed")
 _PROCESS_COUNTS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")

@@ -4,11 +4,11 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from raydata_feed.engine.fingerprint import BOUND_VALUES, CONTENT, Fingerprint, Nesting
-from raydata_feed.engine.recipe import digest
 from raydata_feed.errors import StateError
 from raydata_feed.loading.migration import from_version_1
 from raydata_feed.plan.position import PLAN_VERSION, Bookmark, MixBookmark, PackBookmark, Position
+from raydata_feed.recipe.fingerprint import BOUND_VALUES, CONTENT, Fingerprint, Nesting
+from raydata_feed.recipe.recipe import digest
 
 _HINTS = {
     "data": "a digest of the files' names and sizes, or of the rows' count and types",

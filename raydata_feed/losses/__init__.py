@@ -14,10 +14,10 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from raydata_feed.arguments import one_of
 from raydata_feed.columns.ragged import Ragged
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, SchemaError
 from raydata_feed.losses._targets import Targets, require_output
+from raydata_feed.primitives.arguments import one_of
 from raydata_feed.teachers.topk import SUFFIXES, TEMPERATURE
 
 if TYPE_CHECKING:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from raydata_feed.arguments import require_fields
 from raydata_feed.columns.batch import BatchInfo
 from raydata_feed.columns.ragged import Ragged, unchecked
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, SchemaError
+from raydata_feed.primitives.arguments import require_fields
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -14,7 +14,7 @@ _MASK = 2**64 - 1
 _GAMMA, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
-class Use(enum.IntEnum):
+class KeyPurpose(enum.IntEnum):
     """What a key is for. It keeps the uses of one seed unrelated."""
 
     ROWS = 1

@@ -1,6 +1,7 @@
-"""Where a consumer stands."""
+"""Where a consumer stands in a feed, which is what saved state records."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 PLAN_VERSION = 2
@@ -23,6 +24,8 @@ class Position(NamedTuple):
     emitted: int = 0
     """With buckets, `place` starts a span, and this many of its batches are past."""
     bookmark: "Bookmark | None" = None
+    sibling: int = 0
+    """If a step has made several rows of the one at `place`, those below this number are past."""
 
     @property
     def is_migrated(self) -> bool:
@@ -36,18 +39,44 @@ class Position(NamedTuple):
         plain: dict[str, Any] = dict(zip(_ALWAYS, self, strict=False))
         if self.emitted:
             plain["emitted"] = self.emitted
+        if self.sibling:
+            plain["sibling"] = self.sibling
         if self.bookmark:
             plain["bookmark"] = self.bookmark.to_json()
         return plain
 
     @classmethod
     def from_json(cls, plain: Mapping[str, Any]) -> "Position":
-        """Raises `ValueError` with the key that cannot be right."""
+        """Return the position, or raise a `ValueError` that names the key that cannot be right."""
         epoch, step, window, place = (_number(name, plain.get(name)) for name in _ALWAYS)
         emitted = _number("emitted", plain.get("emitted", 0))
         if emitted > step:
             raise ValueError("emitted lies past its step")
-        return cls(epoch, step, window, place, emitted, _bookmark(plain.get("bookmark")))
+        sibling = _number("sibling", plain.get("sibling", 0))
+        return cls(epoch, step, window, place, emitted, _bookmark(plain.get("bookmark")), sibling)
+
+
+class ResumePoints(NamedTuple):
+    """The positions after some steps of one epoch, with a list for each field that varies.
+
+    They travel from a service in this form, since a list of positions is slow to pickle.
+    """
+
+    windows: Sequence[int]
+    places: Sequence[int]
+    emitted: Sequence[int] = ()
+    bookmarks: "Sequence[Bookmark | None]" = ()
+    siblings: Sequence[int] = ()
+
+    @classmethod
+    def of(cls, positions: Sequence[Position]) -> "ResumePoints":
+        _, _, *fields = zip(*positions, strict=True)
+        return cls(*fields)
+
+    def positions(self, epoch: int, steps: Iterable[int]) -> list[Position]:
+        """Return them as positions in that epoch, at these steps."""
+        rare = self.emitted or repeat(0), self.bookmarks or repeat(None), self.siblings or repeat(0)
+        return list(map(Position, repeat(epoch), steps, self.windows, self.places, *rare))
 
 
 class PackBookmark(NamedTuple):
@@ -112,14 +141,16 @@ def _bookmark(plain: Any) -> Bookmark | None:
 
 
 def _part_to_json(at: Position) -> list[Any]:
-    return [at.epoch, at.window, at.place, *([at.bookmark.to_json()] if at.bookmark else [])]
+    place = [at.place, at.sibling] if at.sibling else at.place
+    return [at.epoch, at.window, place, *([at.bookmark.to_json()] if at.bookmark else [])]
 
 
 def _part(plain: Any) -> Position:
     match plain:
         case [epoch, window, place, *inner] if len(inner) < 2:
-            epoch, window, place = (_number("bookmark", each) for each in (epoch, window, place))
-            return Position(epoch, 0, window, place, 0, *map(_bookmark, inner))
+            numbers = epoch, window, *(place if isinstance(place, list) else (place, 0))
+            epoch, window, place, sibling = (_number("bookmark", each) for each in numbers)
+            return Position(epoch, 0, window, place, 0, _bookmark(next(iter(inner), None)), sibling)
     raise ValueError(f"bookmark cannot hold {repr(plain)[:60]}")
 
 

@@ -1,4 +1,4 @@
-"""`Run`: consecutive rows of an epoch, and the recipe for getting them."""
+"""`Run`, which is some consecutive rows of an epoch and says how to get them."""
 
 import bisect
 from collections.abc import Sequence
@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from raydata_feed.plan.permutation import Ints, Permutation, Reordering
-from raydata_feed.plan.position import Position
+from raydata_feed.plan.position import Position, ResumePoints
 
 
 @dataclass(frozen=True)
 class Window:
+    """The rows that are shuffled together. Each has a place, which is its index in that order."""
+
     epoch: int
     number: int
     rows: int
@@ -25,8 +27,8 @@ class Window:
 class Run:
     """Row i has place `places[i]` in its window, and is row `order[index[i]]` of `blocks` joined.
 
-    With a `maker`, they are the rows that its `take` makes from the blocks. With neither, they are
-    those of a source with random access.
+    With a `builder`, they are the rows that its `take` makes from the blocks. With neither, they
+    are those of a source with random access.
     """
 
     window: Window
@@ -35,22 +37,26 @@ class Run:
     blocks: tuple[Any, ...] = ()
     offsets: Ints | None = None
     order: Permutation | Reordering | None = None
-    maker: Any = None
+    builder: Any = None
     sizes: Ints | None = None
-    """Once they are weighed: the rows' weights, above their bytes."""
+    """Once the rows are weighed, it has shape (2, rows): their weights, and their bytes."""
+    siblings: Ints | None = None
+    """After a step that makes several rows of one, it numbers the rows that share a place."""
 
     def __len__(self) -> int:
         return len(self.places)
 
     def __getitem__(self, rows: slice) -> "Run":
         sizes = None if self.sizes is None else self.sizes[:, rows]
-        return replace(self, places=self.places[rows], index=self.index[rows], sizes=sizes)
+        siblings = None if self.siblings is None else self.siblings[rows]
+        places, index = self.places[rows], self.index[rows]
+        return replace(self, places=places, index=index, sizes=sizes, siblings=siblings)
 
     def count_before(self, place: int) -> int:
         return bisect.bisect_left(self.places, place)
 
     def whole_spans(self, rows: int, span: int) -> int:
-        """The least count of `rows` or more that ends with a span, or with the run."""
+        """Return the least count of `rows` or more that ends with a span, or with the run."""
         last = int(self.places[min(rows, len(self)) - 1])
         return self.count_before((last // span + 1) * span)
 
@@ -66,14 +72,21 @@ def _pick(values: range | Ints, rows: Ints) -> Ints:
     return rows + values.start if isinstance(values, range) else values[rows]
 
 
-def passed(run: Run, start: Position, span: int = 1) -> int:
-    """How many of the run's rows come before the span that holds `start`."""
-    is_start = (run.window.epoch, run.window.number) == (start.epoch, start.window)
-    return run.count_before(start.place // span * span) if is_start else 0
+def passed(run: Run, start: Position, span: int | None = None) -> int:
+    """Return how many of the run's rows come before `start`, or before the `span` that holds it."""
+    if (run.window.epoch, run.window.number) != (start.epoch, start.window):
+        return 0
+    if span is not None:
+        return run.count_before(start.place // span * span)
+    first = run.count_before(start.place)
+    if run.siblings is None:
+        return first
+    siblings = run.siblings[first : run.count_before(start.place + 1)]
+    return first + int(siblings.searchsorted(start.sibling))
 
 
 def join_runs(first: Run, second: Run) -> Run:
-    """Neighbours of one window, whose rows lie in their blocks in order."""
+    """Join two neighbours of one window, whose rows lie in their blocks in order."""
     assert first.offsets is not None and second.offsets is not None
     assert first.order is None and second.order is None
     rows = np.arange(len(first)), np.arange(len(second))
@@ -86,15 +99,19 @@ def join_runs(first: Run, second: Run) -> Run:
     is_used[-1] |= not is_used.any()
     blocks = tuple(compress(first.blocks + second.blocks, is_used))
     offsets = np.concatenate([[0], np.cumsum(sizes[is_used])])
-    return Run(first.window, places, index - sizes[~is_used].sum(), blocks, offsets)
+    siblings = None
+    if first.siblings is not None and second.siblings is not None:
+        siblings = np.concatenate([first.siblings, second.siblings])
+    index -= sizes[~is_used].sum()
+    return Run(first.window, places, index, blocks, offsets, siblings=siblings)
 
 
 def coalesced(runs: Sequence[Run]) -> list[Run]:
-    """With neighbours that were cut from one run of a source with random access joined again."""
+    """Join again the neighbours that were cut from one run of a source with random access."""
     joined = list(runs[:1])
     for run in runs[1:]:
         last, before, after = joined[-1], joined[-1].places, run.places
-        is_plain = run.offsets is None and run.maker is None and run.window == last.window
+        is_plain = run.offsets is None and run.builder is None and run.window == last.window
         if (
             is_plain
             and isinstance(before, range)
@@ -109,7 +126,7 @@ def coalesced(runs: Sequence[Run]) -> list[Run]:
 
 
 def split_runs(runs: list[Run], rows: int) -> tuple[list[Run], list[Run]]:
-    """The runs that hold the first `rows` rows, and those that hold the rest."""
+    """Return the runs that hold the first `rows` rows, and those that hold the rest."""
     head: list[Run] = []
     for number, run in enumerate(runs):
         if len(run) > rows:
@@ -119,14 +136,21 @@ def split_runs(runs: list[Run], rows: int) -> tuple[list[Run], list[Run]]:
     return head, []
 
 
-def places_after(runs: Sequence[Run], counts: Ints) -> tuple[Ints, Ints]:
-    """The window and place at which reading goes on after each of these rising counts of rows."""
+def places_after(runs: Sequence[Run], counts: Ints) -> ResumePoints:
+    """Return where reading goes on after each of these rising counts of rows."""
     windows, places, start = np.empty_like(counts), np.empty_like(counts), 0
+    siblings = np.zeros_like(counts)
     for run in runs:
         here = slice(*np.searchsorted(counts, [start, start + len(run)], "right"))
-        after = run.places_of(counts[here] - 1 - start) + 1
-        ended = after == run.window.rows
-        windows[here] = np.where(ended, run.window.following, run.window.number)
-        places[here] = np.where(ended, 0, after)
+        last = counts[here] - 1 - start
+        if run.siblings is None:
+            after = run.places_of(last) + 1
+            ended = after == run.window.rows
+            windows[here] = np.where(ended, run.window.following, run.window.number)
+            places[here] = np.where(ended, 0, after)
+        else:  # The same place may have more rows.
+            windows[here], places[here] = run.window.number, run.places_of(last)
+            siblings[here] = run.siblings[last] + 1
         start += len(run)
-    return windows, places
+    rare = siblings.tolist() if siblings.any() else ()
+    return ResumePoints(windows.tolist(), places.tolist(), siblings=rare)

@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from raydata_feed.errors import OutOfRangeError
-from raydata_feed.plan.keys import Use, key_of, keys_of
+from raydata_feed.plan.keys import KeyPurpose, key_of, keys_of
 from raydata_feed.plan.permutation import Ints, Permutation
 
 NO_STOP = 2**63 - 1
@@ -84,7 +84,7 @@ def split_alike(
     """
     edges = np.concatenate([[0.0], np.cumsum(fractions)[:-1], [1.0]])
     # A second split with the same seed must not find all its rows in one band.
-    key = key_of(Use.SPLIT, seed, max(len(selection.bands) for selection in selections))
+    key = key_of(KeyPurpose.SPLIT, seed, max(len(selection.bands) for selection in selections))
     if id_range is None:
         bands = [(key, *band) for band in pairwise(edges.tolist())]
         return [[replace(own, bands=(*own.bands, band)) for band in bands] for own in selections]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raydata_feed.plan.keys import Use, key_of, keys_of
+from raydata_feed.plan.keys import KeyPurpose, key_of, keys_of
 from raydata_feed.plan.permutation import Ints, Permutation
 
 DEFAULT_WINDOW_BYTES = 256 * 2**20
@@ -22,10 +22,10 @@ class Shuffle:
     full: bool = False
 
     def row_order(self, epoch: int, window: int, rows: int) -> Permutation:
-        return Permutation(rows, key_of(Use.ROWS, self.seed, epoch, window))
+        return Permutation(rows, key_of(KeyPurpose.ROWS, self.seed, epoch, window))
 
     def shard_order(self, epoch: int, shards: int) -> Ints:
-        return Permutation(shards, key_of(Use.CHUNKS, self.seed, epoch)).whole()
+        return Permutation(shards, key_of(KeyPurpose.CHUNKS, self.seed, epoch)).whole()
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +50,7 @@ def cut_windows(nbytes: Ints, shuffle: Shuffle | None, epoch: int) -> Windows:
         return Windows(order, np.zeros(1, np.int64))
     count = -(-total // (shuffle.window_bytes if shuffle else UNSHUFFLED_WINDOW_BYTES))
     if shuffle and count > 1:
-        order = _interleave(len(nbytes), count, key_of(Use.CHUNKS, shuffle.seed, epoch))
+        order = _interleave(len(nbytes), count, key_of(KeyPurpose.CHUNKS, shuffle.seed, epoch))
     sizes = nbytes[order]
     middles = np.cumsum(sizes) - sizes // 2 - 1
     window = middles // -(-total // count)

@@ -6,10 +6,10 @@ import threading
 from typing import Any
 
 from raydata_feed.errors import ResourceError
-from raydata_feed.runtime import keeper
-from raydata_feed.runtime.channel import Handle
-from raydata_feed.runtime.gateway import GatewaySession
-from raydata_feed.runtime.protocol import Session
+from raydata_feed.runtime.cluster import shared_cluster
+from raydata_feed.runtime.cluster.protocol import Session
+from raydata_feed.runtime.gateway.channel import Handle
+from raydata_feed.runtime.gateway.client import GatewaySession
 from raydata_feed.runtime.ray_internals import no_usage_report as no_usage_report
 
 
@@ -42,7 +42,7 @@ def current() -> Session | None:
     gateway = _own.gateway if _own.gateway and _own.gateway.is_alive else None
     if _own.is_fork_of_ray or not _is_attached():
         return gateway
-    from raydata_feed.runtime import driver
+    from raydata_feed.runtime.cluster import driver
 
     # The program may have attached to the gateway's cluster later, whose teachers it still uses.
     is_same = gateway and gateway.cluster.node_id in (driver.identity() or ())
@@ -60,7 +60,7 @@ def _is_attached() -> bool:
 
 
 def _direct() -> Session:
-    from raydata_feed.runtime import direct, driver
+    from raydata_feed.runtime.cluster import direct, driver
 
     with _own.lock:
         if _own.direct is None or _own.direct.identity != driver.identity():
@@ -74,8 +74,8 @@ def _start_gateway() -> GatewaySession:
         address = os.environ.get("RAY_ADDRESS") or session.start_up("started_here")
         if address not in ("", "local"):
             session.join("attach", address)
-        elif keeper.is_one_of_several():
-            session.join("join_embedded", keeper.shared_address())
+        elif shared_cluster.is_one_of_several():
+            session.join("join_embedded", shared_cluster.shared_address())
         else:
             session.join("start_embedded")
     except BaseException:

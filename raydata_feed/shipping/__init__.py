@@ -9,10 +9,10 @@ from typing import Any
 
 import xxhash
 
-from raydata_feed.pickling import dumps_apart, noting_code
 from raydata_feed.shipping.own_code import own_modules
 from raydata_feed.shipping.receiving import receiver
 from raydata_feed.shipping.settings import Settings
+from raydata_feed.usercode.pickling import dumps_apart, noting_code
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from raydata_feed.errors import ArgumentError, PicklingError, ReaderError
-from raydata_feed.pickling import functions_sent_by_value
 from raydata_feed.shipping.environment import may_be_forwarded
 from raydata_feed.shipping.settings import Place, Settings
 from raydata_feed.shipping.values import ABSENT, Restorer, kind_of
+from raydata_feed.usercode.pickling import functions_sent_by_value
 
 _SCALARS = {f"builtins.{name}" for name in ("NoneType", "bool", "int", "float", "str", "bytes")}
 

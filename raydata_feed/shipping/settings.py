@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from types import FunctionType, ModuleType
 from typing import Any
 
-from raydata_feed.pickling import noting_code
 from raydata_feed.shipping.environment import may_be_forwarded
 from raydata_feed.shipping.own_code import (
     function_of,
@@ -17,6 +16,7 @@ from raydata_feed.shipping.own_code import (
     own_modules,
 )
 from raydata_feed.shipping.values import ABSENT, WITHHELD, Saved, Saver, public, withheld_flags
+from raydata_feed.usercode.pickling import noting_code
 
 Place = tuple[str, str]
 """The names of a module and of one of its globals."""

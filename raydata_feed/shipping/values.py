@@ -25,8 +25,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from raydata_feed.pickling import Pickler
 from raydata_feed.shipping.own_code import functions_in, is_own, is_users, names_in
+from raydata_feed.usercode.pickling import Pickler
 
 _MOST_FOREIGN_BYTES = 32 * 2**20
 """A larger object of an installed class, such as a model, is left to the module's import."""

@@ -6,10 +6,10 @@ from typing import Any, Self
 import numpy as np
 
 from raydata_feed.columns.block import Block
-from raydata_feed.columns.column import Compound, Nested, checksums, cut, is_stretch, take
+from raydata_feed.columns.column import Columns, Compound, Nested, checksums, cut, is_stretch, take
 from raydata_feed.columns.fit import Declared, as_columns, fit_columns, schema_of_columns
 from raydata_feed.columns.types import Array, Schema
-from raydata_feed.sampling import sampled_places
+from raydata_feed.columns.value_sample import sampled_places
 from raydata_feed.sources.protocol import Indexed
 
 _SAMPLED_BYTES, _SAMPLED_ROWS = 4 * 2**20, 1024
@@ -17,6 +17,7 @@ _SAMPLED_BYTES, _SAMPLED_ROWS = 4 * 2**20, 1024
 
 class Arrays(Indexed):
     schema: Schema
+    columns: Columns
 
     def __init__(self, table: Any, declared: Declared) -> None:
         given = as_columns(table, str(self))

@@ -7,13 +7,13 @@ from typing import Any
 
 from raydata_feed.columns.fit import Declared, as_columns
 from raydata_feed.columns.samples import as_sample, detached
+from raydata_feed.columns.value_sample import sample_of_value
 from raydata_feed.errors import ArgumentError, ArgumentTypeError
 from raydata_feed.plan.selection import INDEX_BITS
-from raydata_feed.sampling import sample_of_value
 from raydata_feed.sources.protocol import Streamed
 from raydata_feed.storage.listing import below_common_folder, one_file
 from raydata_feed.storage.sampling import content_sample, spread
-from raydata_feed.usercode import UserCode
+from raydata_feed.usercode.function import UserCode
 
 _SAMPLED_FILES = 16
 
@@ -66,6 +66,9 @@ class Generated(Streamed):
         if all(isinstance(shard, str | os.PathLike) for shard in chosen):
             return content_sample([one_file(path, None) for path in paths])
         return sample_of_value(shards)
+
+    def held_data(self) -> list[Any]:
+        return [self.shards]
 
     def name_row(self, row_id: int) -> str:
         shard, row = divmod(row_id, 2**INDEX_BITS)

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydata_feed.arguments import one_of, text_encoding
 from raydata_feed.columns.column import offsets_of
 from raydata_feed.columns.fit import Declared
 from raydata_feed.columns.graph_batch import GraphBatch
@@ -17,6 +16,7 @@ from raydata_feed.columns.types import Array
 from raydata_feed.errors import ArgumentError, DataError, SchemaError
 from raydata_feed.formats.graph_text import TU_PARTS, GraphSet, parse_gin, parse_tu
 from raydata_feed.formats.number_lines import NumberLines
+from raydata_feed.primitives.arguments import one_of, text_encoding
 from raydata_feed.sources.arrays import Arrays
 from raydata_feed.sources.text import compression_of
 from raydata_feed.storage.clutter import NOT_A_TABLE

@@ -6,8 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from raydata_feed.arguments import require_fields
 from raydata_feed.errors import ArgumentError, SchemaError
+from raydata_feed.primitives.arguments import require_fields
 
 
 class RowFilter:

@@ -152,7 +152,7 @@ class RecordIO(Chunked):
     def read_each(self, chunks: Sequence[int]) -> Iterator[Block]:
         # A shuffled window's chunks lie scattered, where the kernel cannot guess the next one.
         for part, number in map(self._locate, chunks[1:]):
-            part.file.foretell(*part.chunks[number, :2].tolist())
+            part.file.read_ahead(*part.chunks[number, :2].tolist())
         return super().read_each(chunks)
 
     def _locate(self, chunk: int) -> tuple[RecordFile, int]:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from raydata_feed.arguments import field_names, one_of
 from raydata_feed.columns.column import type_of
 from raydata_feed.columns.fit import Declared
 from raydata_feed.columns.types import Binary, Schema, Text
@@ -21,6 +20,7 @@ from raydata_feed.formats.layouts import (
     tensors_in,
 )
 from raydata_feed.formats.manifest import NAME
+from raydata_feed.primitives.arguments import field_names, one_of
 from raydata_feed.sources.recordio_catalog import Scanned
 
 

@@ -13,13 +13,13 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
-from raydata_feed.arguments import text_encoding
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.column import Columns
 from raydata_feed.columns.fit import Declared, fit_columns
 from raydata_feed.columns.types import Dense, Schema, Sequence
 from raydata_feed.errors import DataError
 from raydata_feed.plan.selection import INDEX_BITS
+from raydata_feed.primitives.arguments import text_encoding
 from raydata_feed.sources.protocol import Chunked, Chunks, Source, Streamed, first_of
 from raydata_feed.storage.file import File
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from raydata_feed.arguments import one_of
 from raydata_feed.columns.column import Columns
 from raydata_feed.columns.fit import Declared, Sample, declaration, fit_samples, wanted_fields
 from raydata_feed.columns.types import Binary, Dense, FieldType, Schema, Text, dense
 from raydata_feed.errors import ArgumentTypeError, SchemaError
 from raydata_feed.plan.selection import INDEX_BITS
+from raydata_feed.primitives.arguments import one_of
 from raydata_feed.sources.extensions import SPELLINGS
 from raydata_feed.sources.protocol import Streamed, first_of
 from raydata_feed.sources.tar_samples import (

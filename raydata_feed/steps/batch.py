@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from raydata_feed.arguments import one_of, whole_number
 from raydata_feed.errors import ArgumentError, ArgumentTypeError
 from raydata_feed.plan.batches import Batching
-from raydata_feed.steps.scale import Scale
-from raydata_feed.usercode import UserCode
+from raydata_feed.primitives.arguments import one_of, whole_number
+from raydata_feed.steps.weigher import Weigher
+from raydata_feed.usercode.function import UserCode
 
 
 def batch_settings(
     size: Any, budget: Any, weight: Any, bucket: bool, drop_last: bool, overshoot: bool, heavy: str
-) -> tuple[Batching, Scale | None]:
+) -> tuple[Batching, Weigher | None]:
     heavy = one_of("heavy", heavy, ("raise", "skip", "alone"))
     if budget is None and size is None:
         raise ArgumentTypeError("batch needs a size, as batch(32), or budget= and weight=")
@@ -38,9 +38,9 @@ def batch_settings(
     most = budget if heavy == "raise" and not overshoot else None
     advice = f'more than budget={budget}; raise the budget, or pass heavy="skip" or heavy="alone"'
     if isinstance(weight, str):
-        return batching, Scale(field=weight, most=most, advice=advice)
+        return batching, Weigher(field=weight, most=most, advice=advice)
     if not callable(weight):
         raise ArgumentTypeError(
             f"weight must be a field's name or a function, not {repr(weight)[:60]}"
         )
-    return batching, Scale(code=UserCode(weight, "weight"), most=most, advice=advice)
+    return batching, Weigher(code=UserCode(weight, "weight"), most=most, advice=advice)

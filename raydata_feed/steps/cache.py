@@ -1,4 +1,4 @@
-"""`cache`."""
+"""The step behind `Feed.cache`."""
 
 from dataclasses import dataclass
 
@@ -7,10 +7,13 @@ from raydata_feed.steps.protocol import Step
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Cache(Step):
-    """A mark: the steps before it run as part of loading, and the scheduler keeps the blocks."""
+    """The steps before this marker run as part of loading, and the scheduler keeps the blocks."""
 
     freeze_draws: bool = False
     """Whether those steps may draw at random. It changes no batch, so saved state lacks it."""
+
+    mode = "marker"
+    caches = True
 
     def __str__(self) -> str:
         return "cache()"

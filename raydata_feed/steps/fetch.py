@@ -10,11 +10,11 @@ from raydata_feed.columns.arrays import is_pyg
 from raydata_feed.columns.column import Columns
 from raydata_feed.columns.pyg import names_of_nodes, sample_of
 from raydata_feed.columns.samples import as_sample
-from raydata_feed.pickling import dumps_apart
-from raydata_feed.sampling import sample_of_data_set
-from raydata_feed.steps.draws import states_kept
+from raydata_feed.columns.value_sample import sample_of_data_set
 from raydata_feed.steps.lists import PlainList, stored_list
 from raydata_feed.steps.protocol import RowCall, RowStep
+from raydata_feed.usercode.pickling import dumps_apart
+from raydata_feed.usercode.seeding import states_kept
 
 _SURVEYED = 32
 
@@ -73,8 +73,10 @@ class Fetch(RowStep):
     def settings(self) -> str:
         return super().settings() + (f" names={self.names}" if self.names else "")
 
-    def columns(self) -> Columns:
-        """Those of all rows, where the items are stored so."""
+    def held_data(self) -> list[Any]:
+        return [self.data.items]
+
+    def stored_columns(self) -> Columns:
         items = self.data.items
         return items.fields(self.names) if isinstance(items, PlainList) else {}
 

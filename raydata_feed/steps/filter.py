@@ -1,4 +1,4 @@
-"""`filter`."""
+"""The step behind `Feed.filter`."""
 
 from typing import Any
 
@@ -6,9 +6,7 @@ from raydata_feed.steps.protocol import RowCall, RowStep
 
 
 class Filter(RowStep):
-    @property
-    def drops_rows(self) -> bool:
-        return True
+    filters = True
 
     def bind(self, fn: Any) -> RowCall:
         return lambda sample, row_id, key: sample if fn(sample) else None

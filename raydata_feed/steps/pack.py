@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from raydata_feed.arguments import field_names, one_of, require_fields, whole_number
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.buffers import stretches_of
 from raydata_feed.columns.build import build
@@ -28,7 +27,8 @@ from raydata_feed.columns.types import (
 from raydata_feed.errors import ArgumentError, SchemaError
 from raydata_feed.plan.packing import Pieces
 from raydata_feed.plan.weights import stretches
-from raydata_feed.steps.scale import Scale
+from raydata_feed.primitives.arguments import field_names, one_of, require_fields, whole_number
+from raydata_feed.steps.weigher import Weigher
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,10 +56,10 @@ class Packing:
         return f"{self} long={self.long} pad={pads}"
 
     @property
-    def scale(self) -> Scale:
+    def weigher(self) -> Weigher:
         advice = f'which is more tokens than a row of {self} has; pass long="split" or long="cut"'
         most = self.length if self.long == "raise" else None
-        return Scale(field=self.field, most=most, advice=advice)
+        return Weigher(field=self.field, most=most, advice=advice)
 
     def schema_after(self, schema: Schema) -> Schema:
         require_fields([self.field, *self.pads], schema, "pack", "the feed")

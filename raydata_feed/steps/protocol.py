@@ -1,43 +1,79 @@
-"""What the engine needs to know of a step."""
+"""What the rest of the package knows of a step. It asks these questions, and never for a class."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, TypeVar
 
+from raydata_feed.columns.column import Columns
 from raydata_feed.columns.fit import Declared, Sample
-from raydata_feed.usercode import UserCode
+from raydata_feed.usercode.function import UserCode
 
-RowCall = Callable[[Sample, int, int], Sample | None]
-"""From a sample, its row id and its random key to the next sample, or None to drop the row."""
+T = TypeVar("T")
+
+RowCall = Callable[[Sample, int, int], Sample | list[Sample] | None]
+"""It takes a sample, its row id and its random key, and returns the next sample.
+
+It returns None to drop the row. The call of a step that `expands` returns a list of samples.
+"""
+
+Mode = Literal["row", "group", "remote", "marker"]
+"""A step runs on each row, on groups of rows, through requests to other actors, or not at all."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Step:
-    """`str(step)` names it in errors, and in the fingerprint of saved state."""
+    """An immutable description of one operation on a feed's rows.
+
+    `str(step)` names it in errors and in the fingerprint of saved state.
+    """
 
     code: UserCode | None = None
     seed: int | None = None
-    """Set on a step whose purpose is to draw anew each epoch. Others use the shuffle's seed."""
+    """It is set if the step's purpose is to draw anew in each epoch. Others use the shuffle's."""
     declared: Declared = field(default_factory=Declared)
     skips_errors: bool = False
 
+    mode: ClassVar[Mode]
     rewrites: ClassVar[bool] = False
-    """Whether it makes values of its own, whose types only a probe can tell."""
+    """Whether it makes values of its own, whose types only the probe can tell."""
+    expands: ClassVar[bool] = False
+    """Whether it turns one row into any number of rows, which share that row's id."""
+    filters: ClassVar[bool] = False
+    """Whether its function decides which rows are kept."""
+    only_selects: ClassVar[bool] = False
+    """Whether all that it does is `pick` fields, so that it needs no loop over rows."""
+    caches: ClassVar[bool] = False
+    """Whether a loader keeps the rows that reach it."""
 
     def __str__(self) -> str:
         return str(self.code)
 
     @property
     def label(self) -> str:
-        """Its stage in `stats()`."""
+        """The name of its stage in `stats()`."""
         return self.code.label if self.code else str(self)
 
     @property
-    def drops_rows(self) -> bool:
-        return self.skips_errors
+    def changes_row_count(self) -> bool:
+        """Whether only running it can tell how many rows come out."""
+        return self.filters or self.expands or self.skips_errors
+
+    @property
+    def runs_code(self) -> bool:
+        """Whether it calls anything of the user's, which could draw random numbers."""
+        return not (self.only_selects or self.caches)
+
+    @property
+    def group_rows(self) -> int | None:
+        """How many rows its function sees at once, if their results depend on that."""
+        return None
+
+    def pick(self, fields: Mapping[str, T]) -> Mapping[str, T]:
+        """Return the entries of a sample, of columns or of a schema that it passes on."""
+        return fields
 
     def settings(self) -> str:
-        """The name, and all else that decides the step's output."""
+        """Return its name, and all else that decides its output, for the fingerprint."""
         extras = (
             f" seed={self.seed}" * (self.seed is not None)
             + " on_error=skip" * self.skips_errors
@@ -49,22 +85,45 @@ class Step:
         """Return a digest of a sample of the data that the step holds, if it holds any."""
         return None
 
+    def held_data(self) -> list[Any]:
+        """Return the user's collections from which it takes rows."""
+        return []
+
+    def stored_columns(self) -> Columns:
+        """Return its results for all row ids, if it holds them as columns and need not run."""
+        return {}
+
+    def model_labels(self) -> list[str]:
+        """Return a label for each model that it uses, which tells two of one version apart."""
+        return []
+
+    def model_values(self) -> list[dict[str, Any]]:
+        """Return the plain values that the code of each of its models has bound."""
+        return []
+
 
 class RowStep(Step):
-    """Sees one sample at a time. Neighbours run fused, passing samples on as they are."""
+    """A step that sees one sample at a time. Neighbours are fused, and pass samples on directly."""
+
+    mode = "row"
 
     def bind(self, fn: Any) -> RowCall:
-        """`fn` is the user's function, or this reader's instance of the user's class."""
+        """Return the call for one row. `fn` is the user's function, or an instance of its class."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class GroupStep(Step):
-    """Its function maps a `Batch` of at most `rows` rows to columns with as many rows."""
+    """A step whose function maps a `Batch` of at most `rows` rows to as many rows of columns."""
 
     rows: int
 
+    mode = "group"
     rewrites = True
+
+    @property
+    def group_rows(self) -> int:
+        return self.rows
 
     def settings(self) -> str:
         return f"{super().settings()} rows={self.rows}"

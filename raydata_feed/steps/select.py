@@ -1,10 +1,10 @@
-"""`select`."""
+"""The step behind `Feed.select`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from raydata_feed.arguments import require_fields
+from raydata_feed.primitives.arguments import require_fields
 from raydata_feed.steps.protocol import RowCall, RowStep
 
 T = TypeVar("T")
@@ -14,6 +14,8 @@ T = TypeVar("T")
 class Select(RowStep):
     names: tuple[str, ...]
 
+    only_selects = True
+
     def __str__(self) -> str:
         return f"select({', '.join(self.names)})"
 
@@ -21,6 +23,5 @@ class Select(RowStep):
         return lambda sample, row_id, key: self.pick(sample)
 
     def pick(self, fields: Mapping[str, T]) -> dict[str, T]:
-        """Of a sample, of columns or of a schema."""
         require_fields(self.names, fields, "select", "the feed")
         return {name: fields[name] for name in self.names}

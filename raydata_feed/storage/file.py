@@ -14,8 +14,8 @@ from typing import Any, Protocol, TypeVar
 import pyarrow as pa
 
 from raydata_feed.errors import DataError, FeedError, PathNotFoundError, StorageError
+from raydata_feed.primitives.timing import STORAGE, Spent, meter
 from raydata_feed.storage.retries import may_pass, retrying
-from raydata_feed.timing import STORAGE, Spent, meter
 
 T = TypeVar("T")
 
@@ -121,7 +121,7 @@ class File:
             self._check(handle)
         return data
 
-    def foretell(self, offset: int, size: int) -> None:
+    def read_ahead(self, offset: int, size: int) -> None:
         """Have a local disk fetch these bytes in the background. The read reports any failure."""
         if self.is_remote or not hasattr(os, "posix_fadvise"):
             return

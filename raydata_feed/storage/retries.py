@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from raydata_feed.errors import FeedError
-from raydata_feed.timing import Meter, meter
+from raydata_feed.primitives.timing import Meter, meter
 
 T = TypeVar("T")
 

@@ -6,26 +6,24 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from raydata_feed.arguments import one_of
 from raydata_feed.columns.block import Block, join
 from raydata_feed.columns.cast import empty
 from raydata_feed.columns.column import Columns, take
 from raydata_feed.columns.types import Array, Schema
-from raydata_feed.engine.composed import Composed
-from raydata_feed.engine.consulting import Answer, ConsultStep, Inquiry, Question
-from raydata_feed.engine.context import Context, Survey
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, SchemaError
-from raydata_feed.sources.protocol import Source
+from raydata_feed.primitives.arguments import one_of
+from raydata_feed.primitives.timing import count
 from raydata_feed.storage.folder import Folder
+from raydata_feed.teachers.backend import TeacherBackend
 from raydata_feed.teachers.calls import plan_calls, span_for
 from raydata_feed.teachers.knowledge import temperatures_of
 from raydata_feed.teachers.merge import RULES, merged, require_rules
 from raydata_feed.teachers.model import joined_answer
 from raydata_feed.teachers.packed import Layout, Segments, layout_of
-from raydata_feed.teachers.service import TeacherService
 from raydata_feed.teachers.spec import Spec
 from raydata_feed.teachers.teacher import Teacher
-from raydata_feed.timing import count
+from raydata_feed.worker.context import Context, RemoteProbe
+from raydata_feed.worker.remote_step import PendingResponse, RemoteStep, Request, RequestSet
 
 if TYPE_CHECKING:
     from raydata_feed.teachers.cache import KnowledgeCache
@@ -55,8 +53,8 @@ class _Note:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Distill(ConsultStep):
-    teachers: tuple[TeacherService, ...]
+class Distill(RemoteStep):
+    teachers: tuple[TeacherBackend, ...]
     prefixes: tuple[str, ...]
     cache: Folder | None
     rules: dict[str, str]
@@ -80,7 +78,7 @@ class Distill(ConsultStep):
                 f'merge must be a dict like {{"logits": "mean"}}, not {merge!r}'
             )
         step = cls(
-            teachers=tuple(teacher._service for teacher in listed),
+            teachers=tuple(teacher._backend for teacher in listed),
             prefixes=tuple(f"{name}_" for name in teachers) if is_named else ("",) * len(listed),
             cache=None if cache is None else Folder.of(cache, filesystem),
             rules={n: one_of(f"merge[{n!r}]", rule, RULES) for n, rule in (merge or {}).items()},
@@ -103,20 +101,18 @@ class Distill(ConsultStep):
             self.rules
         )
 
-    @property
-    def models(self) -> list[str]:
+    def model_labels(self) -> list[str]:
         return [spec.model.label for spec in self._specs]
 
-    @property
-    def bound(self) -> list[dict[str, Any]]:
+    def model_values(self) -> list[dict[str, Any]]:
         return [spec.bound for spec in self._specs]
 
     @property
-    def services(self) -> Sequence[TeacherService]:
+    def backends(self) -> Sequence[TeacherBackend]:
         return self.teachers
 
     @property
-    def remembers(self) -> bool:
+    def caches_responses(self) -> bool:
         return self.cache is not None
 
     @property
@@ -139,16 +135,16 @@ class Distill(ConsultStep):
             spec.require_inputs(fields or {}, "the feed")
             _require_new(names, fields or {}, spec)
 
-    def inquire(
+    def prepare_requests(
         self, block: Block, spans: Array, key: int, known: Any, context: Context
-    ) -> Inquiry:
-        questions, notes = {}, []
+    ) -> RequestSet:
+        requests, notes = {}, []
         for number, teacher in enumerate(self.teachers):
             spec, own = teacher.spec, known[number] if known else None
             layout = (
                 own.layout
                 if own
-                else layout_of(block, spec, "the feed", _is_packed(context.source))
+                else layout_of(block, spec, "the feed", context.recipe.has_packed_rows)
             )
             if layout:
                 segments = Segments(block, layout, spec)
@@ -170,24 +166,28 @@ class Distill(ConsultStep):
             if len(asked):
                 order, calls = self._calls(rows, asked, own_spans, spec, context)
                 arrays = layout.arrays if layout else None
-                questions[teacher.key] = Question(
-                    rows.take(asked[order]), calls, key, schema, arrays
-                )
+                requests[teacher.key] = Request(rows.take(asked[order]), calls, key, schema, arrays)
                 sources[missing] = len(rows) - len(missing) + np.argsort(order)[copies]
                 keys = None if keys is None else keys[asked[order]]
             notes.append(_Note(recalled, sources, keys, own or _Known(schema or {}, layout, None)))
-        return Inquiry(questions, notes)
+        return RequestSet(requests, notes)
 
-    def conclude(
-        self, block: Block, inquiry: Inquiry, answers: Mapping[str, Answer], context: Context
-    ) -> tuple[Block, Survey]:
+    def merge_responses(
+        self,
+        block: Block,
+        request_set: RequestSet,
+        responses: Mapping[str, PendingResponse],
+        context: Context,
+    ) -> tuple[Block, RemoteProbe]:
         taught: list[tuple[Spec, Columns]] = []
         learnt = []
-        for teacher, prefix, note in zip(self.teachers, self.prefixes, inquiry.notes, strict=True):
+        for teacher, prefix, note in zip(
+            self.teachers, self.prefixes, request_set.notes, strict=True
+        ):
             spec, parts, asked = teacher.spec, [note.recalled] if note.recalled else [], 0
-            if question := inquiry.questions.get(teacher.key):
-                parts.append(answer := joined_answer(answers[teacher.key](), question, spec))
-                if cache := self._cache_of(spec, question.rows, context):
+            if request := request_set.requests.get(teacher.key):
+                parts.append(answer := joined_answer(responses[teacher.key](), request, spec))
+                if cache := self._cache_of(spec, request.rows, context):
                     cache.put(note.keys, answer, context.warn)
                 asked = len(answer)
             count("scored_rows", asked)
@@ -202,7 +202,7 @@ class Distill(ConsultStep):
             learnt.append(known)
         added = merged(taught, self.rules, lambda row: context.source.name_row(int(block.ids[row])))
         made = Block(block.columns | added, block.ids)
-        return made, Survey(*span_for(self._specs, made), learnt)
+        return made, RemoteProbe(*span_for(self._specs, made), learnt)
 
     def _calls(
         self, rows: Block, asked: Array, spans: Array, spec: Spec, context: Context
@@ -220,7 +220,7 @@ class Distill(ConsultStep):
         from raydata_feed.teachers.cache import KnowledgeCache
 
         fresh = KnowledgeCache(self.cache, spec, rows.schema)
-        return context.memory.instances.setdefault((self, id(spec), fresh.stem), fresh)  # type: ignore[no-any-return]
+        return context.cache.instances.setdefault((self, id(spec), fresh.stem), fresh)  # type: ignore[no-any-return]
 
 
 def _knowledge_for(block: Block, found: Block, note: _Note, spec: Spec) -> tuple[Columns, _Known]:
@@ -235,11 +235,6 @@ def _knowledge_for(block: Block, found: Block, note: _Note, spec: Spec) -> tuple
         per_token = segments.per_token(columns) if per_token is None else per_token
         columns = segments.packed(columns, per_token)
     return columns, _Known(found.schema, known.layout, per_token)
-
-
-def _is_packed(source: Source) -> bool:
-    parts = source.parts if isinstance(source, Composed) else ()
-    return source.is_packed or any(_is_packed(part.source) for part in parts)
 
 
 def _require_new(names: Iterable[str], fields: Mapping[str, Any], spec: Spec) -> None:

@@ -15,9 +15,9 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from raydata_feed.bound_values import bound_values, changed_names, plain_values
 from raydata_feed.errors import ArgumentTypeError
-from raydata_feed.usercode import UserCode
+from raydata_feed.usercode.bound_values import bound_values, changed_names, plain_values
+from raydata_feed.usercode.function import UserCode
 
 _DEEPEST_CALL = 4
 _SAMPLED_TENSORS, _SAMPLED_NUMBERS = 1024, 8

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from raydata_feed.arguments import require_fields
 from raydata_feed.columns.arrays import as_array
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.cast import cast
@@ -15,6 +14,7 @@ from raydata_feed.columns.misfit import Misfit
 from raydata_feed.columns.ragged import Ragged, unchecked
 from raydata_feed.columns.types import Array, Dense, FieldType, Schema, Sequence
 from raydata_feed.errors import SchemaError
+from raydata_feed.primitives.arguments import require_fields
 from raydata_feed.teachers.spec import Form, Spec
 from raydata_feed.teachers.topk import SUFFIXES, TEMPERATURE, TopK, top_k
 

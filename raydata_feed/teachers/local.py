@@ -9,12 +9,12 @@ from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
 
-from raydata_feed.engine.consulting import Answer, Question
 from raydata_feed.errors import FeedTimeoutError
-from raydata_feed.runtime.staffing import Staffing
-from raydata_feed.steps.draws import states_kept
+from raydata_feed.runtime.cluster.resources import ReplicaConfig
 from raydata_feed.teachers.cuda import cuda_states_kept
 from raydata_feed.teachers.model import Model
+from raydata_feed.usercode.seeding import states_kept
+from raydata_feed.worker.remote_step import PendingResponse, Request
 
 _Work = tuple[Callable[[], Any], Future[Any]]
 
@@ -25,24 +25,26 @@ class Local:
     Nothing can interrupt a call, so then it gets a thread of its own, which is left if it hangs.
     """
 
-    def __init__(self, model: Model, staffing: Staffing) -> None:
-        self._model, self._staffing = model, staffing
+    def __init__(self, model: Model, replica_config: ReplicaConfig) -> None:
+        self._model, self._replica_config = model, replica_config
         self._turn = threading.Lock()
         self._work: queue.SimpleQueue[_Work | None] | None = None
         self._beat = 0.0
         self.is_stuck = False
 
-    def ask(self, question: Question) -> Answer:
-        staffing, model = self._staffing, self._model
-        wants_gpu = "GPU" in staffing.needs.held
+    def ask(self, request: Request) -> PendingResponse:
+        replica_config, model = self._replica_config, self._model
+        wants_gpu = "GPU" in replica_config.needs.held
         with self._turn:
             if not model.is_loaded:
                 model.import_framework()
                 with states_kept(), cuda_states_kept(wants_gpu) as model.seeds_cuda:
-                    self._run(model.load, staffing.load_timeout, staffing.loads_too_late)
+                    self._run(
+                        model.load, replica_config.load_timeout, replica_config.loads_too_late
+                    )
             with states_kept(), cuda_states_kept(wants_gpu) as model.seeds_cuda:
-                answer = partial(model.answer, question, self._on_beat)
-                block = self._run(answer, staffing.timeout, staffing.too_late)
+                answer = partial(model.answer, request, self._on_beat)
+                block = self._run(answer, replica_config.timeout, replica_config.too_late)
         return lambda: [block]
 
     def close(self) -> None:
@@ -61,7 +63,8 @@ class Local:
         self, work: Callable[[], Any], seconds: float | None, late: Callable[[float], str]
     ) -> Any:
         if all(
-            s in (None, math.inf) for s in (self._staffing.timeout, self._staffing.load_timeout)
+            s in (None, math.inf)
+            for s in (self._replica_config.timeout, self._replica_config.load_timeout)
         ):
             return work()
         if self._work is None:

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from raydata_feed.arguments import require_fields
 from raydata_feed.columns.column import Column, Columns, Nested, type_of
 from raydata_feed.columns.fit import NameRow
 from raydata_feed.errors import SchemaError
+from raydata_feed.primitives.arguments import require_fields
 from raydata_feed.teachers.spec import Spec
 from raydata_feed.teachers.topk import SUFFIXES, TopK
 

@@ -11,19 +11,19 @@ from typing import Any
 import numpy as np
 
 from raydata_feed.columns.block import Block, join
-from raydata_feed.columns.output import Stamp, batch_cutter
+from raydata_feed.columns.output import BatchSlice, batch_slicer
 from raydata_feed.columns.types import Array
-from raydata_feed.engine.consulting import Question
 from raydata_feed.errors import ArgumentTypeError, FeedError
-from raydata_feed.plan.keys import Use, key_of
-from raydata_feed.steps.draws import seed_all
+from raydata_feed.plan.keys import KeyPurpose, key_of
 from raydata_feed.teachers.cuda import seed_cuda
 from raydata_feed.teachers.fingerprint import modules_named_by
 from raydata_feed.teachers.knowledge import conformed, knowledge_of, refuse_padding
 from raydata_feed.teachers.packed import WHOLE_ROWS
 from raydata_feed.teachers.segment_calls import SegmentCalls
 from raydata_feed.teachers.spec import Spec
-from raydata_feed.usercode import UserCode, blame
+from raydata_feed.usercode.function import UserCode, blame
+from raydata_feed.usercode.seeding import seed_all
+from raydata_feed.worker.remote_step import Request
 
 
 class Model:
@@ -53,7 +53,7 @@ class Model:
             return
         try:
             self.import_framework()
-            self._seed(key_of(Use.BUILD))
+            self._seed(key_of(KeyPurpose.BUILD))
             score = self._code.fn()
         except Exception as error:
             self._blame(error, "loading its model")
@@ -65,37 +65,37 @@ class Model:
             )
         self._score = score
 
-    def answer(self, question: Question, after_call: Callable[[], None]) -> Block:
-        if question.arrays is None or self._spec.is_ready_made:
-            return self._answer(question, after_call)
+    def answer(self, request: Request, after_call: Callable[[], None]) -> Block:
+        if request.arrays is None or self._spec.is_ready_made:
+            return self._answer(request, after_call)
         try:
-            call = partial(self._call, question)
-            return self._segment_calls.answer(question, call, after_call)
+            call = partial(self._call, request)
+            return self._segment_calls.answer(request, call, after_call)
         except Exception as error:
             error.add_note(
                 f"It got the segments of packed rows as rows of their own. {WHOLE_ROWS}."
             )
             raise
 
-    def _answer(self, question: Question, after_call: Callable[[], None]) -> Block:
-        spec, schema, blocks = self._spec, question.schema, []
-        cut_batch = batch_cutter(question.rows, spec.framework)
-        for start, stop in pairwise(question.calls.tolist()):
-            ids = question.rows.ids[start:stop]
-            made = self._call(question, cut_batch(Stamp.alone(start, stop)), ids)
+    def _answer(self, request: Request, after_call: Callable[[], None]) -> Block:
+        spec, schema, blocks = self._spec, request.schema, []
+        cut_batch = batch_slicer(request.rows, spec.framework)
+        for start, stop in pairwise(request.calls.tolist()):
+            ids = request.rows.ids[start:stop]
+            made = self._call(request, cut_batch(BatchSlice.alone(start, stop)), ids)
             blocks.append(knowledge_of(made, ids, spec, schema))
-            if question.schema is None:
-                refuse_padding(blocks[-1], question.rows.cut(start, stop), spec)
+            if request.schema is None:
+                refuse_padding(blocks[-1], request.rows.cut(start, stop), spec)
                 schema = blocks[0].schema
             del made
             after_call()
         return join(blocks)
 
-    def _call(self, question: Question, batch: Any, ids: Array) -> Any:
+    def _call(self, request: Request, batch: Any, ids: Array) -> Any:
         assert self._score is not None
-        if question.is_from_slots:
+        if request.is_from_slots:
             batch.is_from_slots = True
-        self._seed(key_of(question.key, *ids[:1]))
+        self._seed(key_of(request.key, *ids[:1]))
         try:
             with _no_gradients():
                 return self._score(batch)
@@ -118,11 +118,11 @@ class Model:
         )
 
 
-def joined_answer(blocks: list[Block], question: Question, spec: Spec) -> Block:
+def joined_answer(blocks: list[Block], request: Request, spec: Spec) -> Block:
     """Of the blocks that replicas gave, which agree on the types only if the question had them."""
-    schema = question.schema or blocks[0].schema
+    schema = request.schema or blocks[0].schema
     answer = join([Block(conformed(b.columns, schema, b.ids, spec), b.ids) for b in blocks])
-    assert np.array_equal(answer.ids, question.rows.ids), "an answer is for other rows"
+    assert np.array_equal(answer.ids, request.rows.ids), "an answer is for other rows"
     return answer
 
 

@@ -12,13 +12,13 @@ import numpy as np
 
 from raydata_feed.columns.block import Block, join
 from raydata_feed.columns.column import Nested, take
-from raydata_feed.columns.output import Stamp, batch_cutter
+from raydata_feed.columns.output import BatchSlice, batch_slicer
 from raydata_feed.columns.ragged import unchecked
 from raydata_feed.columns.types import Array, Schema, Sequence
-from raydata_feed.engine.consulting import Question
 from raydata_feed.teachers.knowledge import knowledge_of, refuse_padding
 from raydata_feed.teachers.spec import Spec
 from raydata_feed.teachers.topk import SUFFIXES, TopK
+from raydata_feed.worker.remote_step import Request
 
 Call = Callable[[Any, Array], Any]
 """From a batch and its row ids to what the model returns."""
@@ -31,13 +31,13 @@ class SegmentCalls:
         self._spec = spec
         self._takes_arrays: bool | None = None
 
-    def answer(self, question: Question, call: Call, after_call: Callable[[], None]) -> Block:
-        schema, blocks = question.schema, []
-        for start, stop in pairwise(question.calls.tolist()):
+    def answer(self, request: Request, call: Call, after_call: Callable[[], None]) -> Block:
+        schema, blocks = request.schema, []
+        for start, stop in pairwise(request.calls.tolist()):
             while start < stop:
-                rows, made = self._score(question, question.rows.cut(start, stop), call, schema)
+                rows, made = self._score(request, request.rows.cut(start, stop), call, schema)
                 blocks.append(knowledge_of(made, rows.ids, self._spec, schema))
-                if question.schema is None:
+                if request.schema is None:
                     refuse_padding(blocks[-1], rows, self._spec)
                     schema = blocks[0].schema
                 start += len(rows)
@@ -46,10 +46,10 @@ class SegmentCalls:
         return join(blocks)
 
     def _score(
-        self, question: Question, rows: Block, call: Call, schema: Schema | None
+        self, request: Request, rows: Block, call: Call, schema: Schema | None
     ) -> tuple[Block, Any]:
         """Score the first of these rows, or all. Return those, and what the model made of them."""
-        if not (names := question.arrays) or self._takes_arrays is False:
+        if not (names := request.arrays) or self._takes_arrays is False:
             return rows, call(self._batch_of(rows, ()), rows.ids)
         lengths = _lengths(rows, names)
         alike = rows.cut(0, int(np.append(lengths != lengths[0], True).argmax()))
@@ -73,7 +73,7 @@ class SegmentCalls:
             wide = {name for name in wide if self._is_sequence_in(schema, name)}
         elif wide:
             # A classifier may have as many classes as these segments have tokens.
-            other = _of_another_length(question.rows, names, width)
+            other = _of_another_length(request.rows, names, width)
             again = call(self._batch_of(other, names), other.ids)
             wide &= _as_wide_as(again, 1, int(_lengths(other, names)[0]), self._spec)
             made = call(self._batch_of(alike, names), alike.ids)  # It may have reused its arrays.
@@ -89,8 +89,8 @@ class SegmentCalls:
         for name in names:
             items = columns[name].items
             columns[name] = items.reshape(len(rows), len(items) // len(rows), *items.shape[1:])
-        cut_batch = batch_cutter(Block(columns, rows.ids), self._spec.framework)
-        return cut_batch(Stamp.alone(0, len(rows)))
+        cut_batch = batch_slicer(Block(columns, rows.ids), self._spec.framework)
+        return cut_batch(BatchSlice.alone(0, len(rows)))
 
     def _is_sequence_in(self, schema: Schema, name: str) -> bool:
         is_top_k = isinstance((self._spec.outputs or {}).get(name), TopK)

@@ -12,7 +12,7 @@ from raydata_feed.columns.cast import checked_text
 from raydata_feed.columns.column import Column, Nested, offsets_of
 from raydata_feed.columns.graph_batch import GraphBatch
 from raydata_feed.columns.misfit import Misfit
-from raydata_feed.columns.output import Stamp, batch_cutter
+from raydata_feed.columns.output import BatchSlice, batch_slicer
 from raydata_feed.columns.ragged import Ragged
 from raydata_feed.columns.sparse import Sparse
 from raydata_feed.columns.types import Array
@@ -35,7 +35,7 @@ def answer_slots(
             f"the model raised {error!r}; from slots it gets {list(rows.columns)} (name them with "
             "inputs), and sequences as padded arrays"
         ) from error
-    batch = batch_cutter(knowledge, "numpy")(Stamp.alone(0, len(knowledge)))
+    batch = batch_slicer(knowledge, "numpy")(BatchSlice.alone(0, len(knowledge)))
     return [_slot_of(column, name) for name, column in batch.items()]
 
 

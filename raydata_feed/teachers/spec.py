@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from raydata_feed.arguments import field_names, one_of, require_fields, whole_number
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.types import Array, FieldType, dense
 from raydata_feed.errors import ArgumentError, ArgumentTypeError
+from raydata_feed.primitives.arguments import field_names, one_of, require_fields, whole_number
 from raydata_feed.teachers.fingerprint import Fingerprint, labels_of
 from raydata_feed.teachers.topk import SUFFIXES, TEMPERATURE, TopK
 

@@ -8,20 +8,26 @@ from typing import Any, Self
 
 import numpy as np
 
-from raydata_feed.arguments import amount, field_names, require_fields, seconds, whole_number
 from raydata_feed.columns.arrays import as_array
 from raydata_feed.columns.batch import Batch
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.fit import as_columns, fit_inferred
-from raydata_feed.columns.output import Stamp, batch_cutter
+from raydata_feed.columns.output import BatchSlice, batch_slicer
 from raydata_feed.errors import ArgumentTypeError
-from raydata_feed.runtime.staffing import Needs, Staffing
+from raydata_feed.primitives.arguments import (
+    amount,
+    field_names,
+    require_fields,
+    seconds,
+    whole_number,
+)
+from raydata_feed.runtime.cluster.resources import ReplicaConfig, Resources
+from raydata_feed.teachers.backend import ConnectedBackend, OwnBackend, Release, TeacherBackend
 from raydata_feed.teachers.fingerprint import Fingerprint
 from raydata_feed.teachers.knowledge import temperatures_of
 from raydata_feed.teachers.packed import Segments, layout_of
-from raydata_feed.teachers.service import ConnectedService, OwnService, Release, TeacherService
 from raydata_feed.teachers.spec import ReadyLoad, Spec
-from raydata_feed.usercode import UserCode
+from raydata_feed.usercode.function import UserCode
 from raydata_feed.wire import MOST_REQUEST_BYTES
 
 Names = str | Iterable[str]
@@ -38,7 +44,7 @@ class Serving:
     address: str
     """The name for `Teacher.connect`, or the "tcp://host:port" for `Teacher.remote`."""
 
-    def __init__(self, address: str, service: TeacherService, end: Release) -> None:
+    def __init__(self, address: str, service: TeacherBackend, end: Release) -> None:
         def on_release() -> None:
             _open.discard(self)
             end()
@@ -84,7 +90,7 @@ class Teacher:
             that one's label. Pass the label, or a list of them, if the models are the same.
     """
 
-    _service: TeacherService
+    _backend: TeacherBackend
 
     def __init__(
         self,
@@ -116,21 +122,23 @@ class Teacher:
             spec = replace(spec, bound=load.bound(), audit=load.audit(), is_ready_made=True)
         else:
             spec = replace(spec, bound=code.bound)
-        staffing = Staffing(
+        replica_config = ReplicaConfig(
             str(spec),
             whole_number("replicas", replicas, 1),
-            Needs.of("", resources, labels, CPU=("num_cpus", num_cpus), GPU=("num_gpus", num_gpus)),
+            Resources.of(
+                "", resources, labels, CPU=("num_cpus", num_cpus), GPU=("num_gpus", num_gpus)
+            ),
             _seconds("timeout", timeout),
             _seconds("load_timeout", load_timeout),
         )
-        self._service = OwnService(spec, staffing, code)
+        self._backend = OwnBackend(spec, replica_config, code)
 
     @classmethod
     def connect(cls, name: str, *, timeout: float = 10.0, same_as: Labels = None) -> "Teacher":
         """The teacher that a job on this Ray cluster serves as `name`, within `timeout` seconds."""
         teacher = cls.__new__(cls)
-        teacher._service = ConnectedService.find(_name(name), amount("timeout", timeout) or 0)
-        teacher._service.spec = teacher._service.spec.same_as(same_as)
+        teacher._backend = ConnectedBackend.find(_name(name), amount("timeout", timeout) or 0)
+        teacher._backend.spec = teacher._backend.spec.same_as(same_as)
         return teacher
 
     @classmethod
@@ -163,16 +171,16 @@ class Teacher:
             raise ArgumentTypeError("a remote teacher needs outputs and a timeout, not None")
         code = UserCode(partial(RemoteModel, address, spec.outputs, limit), "Teacher")
         count = whole_number("replicas", replicas, 1)
-        staffing = Staffing(str(spec), count, Needs(), float("inf"), None)
+        replica_config = ReplicaConfig(str(spec), count, Resources(), float("inf"), None)
         teacher = cls.__new__(cls)
-        teacher._service = OwnService(spec, staffing, code)
+        teacher._backend = OwnBackend(spec, replica_config, code)
         return teacher
 
     def __repr__(self) -> str:
-        return f"<rf.T{str(self._service.spec)[1:]}>"
+        return f"<rf.T{str(self._backend.spec)[1:]}>"
 
     def __enter__(self) -> Self:
-        self._service.hold()
+        self._backend.hold()
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -183,7 +191,7 @@ class Teacher:
 
         The segments of packed rows are scored as `distill` scores them.
         """
-        spec, ids = self._service.spec, getattr(batch, "row_ids", None)
+        spec, ids = self._backend.spec, getattr(batch, "row_ids", None)
         if isinstance(batch, Mapping):
             spec.require_inputs(batch, "the batch")
             batch = {name: batch[name] for name in _with_marks(spec.inputs, batch)}
@@ -196,39 +204,39 @@ class Teacher:
         block = Block(columns, ids)
         if layout := layout_of(block, spec, "the batch", follows_pack=False):
             segments = Segments(block, layout, spec)
-            scored = self._service.score(segments.rows(), arrays=layout.arrays)
+            scored = self._backend.score(segments.rows(), arrays=layout.arrays)
             knowledge = segments.packed(scored.columns, segments.per_token(scored.columns))
         else:
-            knowledge = self._service.score(spec.sees(block, "the batch")).columns
-        made = batch_cutter(Block(knowledge, ids), spec.framework)(Stamp.alone(0, rows))
+            knowledge = self._backend.score(spec.sees(block, "the batch")).columns
+        made = batch_slicer(Block(knowledge, ids), spec.framework)(BatchSlice.alone(0, rows))
         made.temperatures = temperatures_of(spec, rows)
         return made  # type: ignore[no-any-return]
 
     @property
     def version(self) -> str | int:
-        return self._service.spec.version
+        return self._backend.spec.version
 
     @property
     def replicas(self) -> int:
-        return self._service.replicas
+        return self._backend.replicas
 
     def start(self) -> Self:
         """Start the replicas now, and wait until they have loaded the model. `close` stops them."""
-        self._service.lease(warm=True, wait=True)
+        self._backend.acquire(warm=True, wait=True)
         return self
 
     def resize(self, replicas: int) -> None:
         """Add or remove replicas, also in mid-epoch. It waits until new ones have loaded."""
-        self._service.resize(whole_number("replicas", replicas, 1))
+        self._backend.resize(whole_number("replicas", replicas, 1))
 
     def close(self) -> None:
         """Stop its replicas and servers, and let go of the model. It can be used again."""
-        self._service.close()
+        self._backend.close()
 
     def serve(self, name: str) -> Serving:
         """Let other jobs on this Ray cluster `connect` to it. Returns once the model has loaded."""
-        service = self._service
-        link, release = service.lease(warm=False)
+        service = self._backend
+        link, release = service.acquire(warm=False)
         try:
             serving = Serving(name, service, link.publish(_name(name), service.spec))
         finally:
@@ -253,11 +261,11 @@ class Teacher:
         from raydata_feed.teachers.slotted import answer_slots
         from raydata_feed.wire.server import Server
 
-        service, texts = self._service, field_names("text", text) if text else ()
+        service, texts = self._backend, field_names("text", text) if text else ()
         require_fields(texts, service.spec.inputs or texts, "text=", f"inputs= of {service.spec}")
         port = whole_number("port", port, bits=16)
         most = whole_number("max_request_bytes", max_request_bytes, 1, bits=31)
-        link, release = service.lease(warm=False)
+        link, release = service.acquire(warm=False)
         score = partial(service.score, ask=link.ask, is_from_slots=True)
         answer = partial(answer_slots, score, service.spec, texts)
         try:
@@ -273,7 +281,7 @@ def _with_marks(inputs: tuple[str, ...] | None, fields: Mapping[str, Any]) -> li
     return [*(inputs or fields), *(name for name in ("segment_ids", "positions") if name in fields)]
 
 
-def _when_loaded(serving: Serving, service: TeacherService) -> Serving:
+def _when_loaded(serving: Serving, service: TeacherBackend) -> Serving:
     try:
         service.link().prepare(wait=True)
     except BaseException:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from raydata_feed.arguments import whole_number
 from raydata_feed.columns.arrays import as_array
 from raydata_feed.columns.types import Array
 from raydata_feed.errors import ArgumentError, SchemaError
+from raydata_feed.primitives.arguments import whole_number
 
 SUFFIXES = ("_ids", "_logprobs", "_tail")
 TEMPERATURE = "_temperature"

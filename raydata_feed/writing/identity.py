@@ -4,14 +4,10 @@ from dataclasses import astuple
 
 from raydata_feed.columns.block import pickled
 from raydata_feed.columns.column import checksums
-from raydata_feed.engine.composed import Composed
-from raydata_feed.engine.consulting import ConsultStep
-from raydata_feed.engine.fingerprint import bound_values_of
-from raydata_feed.engine.recipe import Recipe, digest
 from raydata_feed.errors import PicklingError
 from raydata_feed.plan.position import PLAN_VERSION
-from raydata_feed.sources.generator import Generated
-from raydata_feed.steps.fetch import Fetch
+from raydata_feed.recipe.fingerprint import bound_values_of
+from raydata_feed.recipe.recipe import Recipe, digest
 from raydata_feed.storage.listing import times_of_change
 from raydata_feed.version import __version__
 
@@ -19,15 +15,14 @@ from raydata_feed.version import __version__
 def identity_of(recipe: Recipe, version: str | int | None, settings: object) -> str | None:
     """None where it cannot be told. Nothing here can see into a function, so `version` must."""
     source, shuffle = recipe.source, recipe.shuffle and astuple(recipe.shuffle)
-    models = [step.models for step in recipe.steps if isinstance(step, ConsultStep)]
+    models = [labels for step in recipe.steps if (labels := step.model_labels())]
     steps = [step.settings() for step in recipe.steps], list(bound_values_of(recipe)), models
-    if isinstance(source, Composed):
-        parts = [identity_of(part, version, settings) for part in source.parts]
+    if composed := recipe.composed:
+        parts = [identity_of(part, version, settings) for part in composed.parts]
         if None in parts or (version is None and any(step.code for step in recipe.steps)):
             return None
-        return digest((parts, source.settings(), source.part_keys, steps))
-    lists = [step.data.items for step in recipe.steps if isinstance(step, Fetch)]
-    lists += [source.shards] if isinstance(source, Generated) else []
+        return digest((parts, composed.settings(), composed.part_keys, steps))
+    lists = [data for step in recipe.steps for data in step.held_data()] + source.held_data()
     if version is None and (lists or any(step.code for step in recipe.steps)):
         return None
     # As they are now, since the feed may be older than a change to its files.

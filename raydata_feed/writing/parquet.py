@@ -13,19 +13,19 @@ from raydata_feed.columns.arrow import exported, exported_field
 from raydata_feed.columns.column import Column, Nested
 from raydata_feed.columns.flat import flatten
 from raydata_feed.columns.segments import with_marks
-from raydata_feed.engine.chunks import check_shuffle
-from raydata_feed.engine.compiler import compile_recipe
-from raydata_feed.engine.probe import final_schema
-from raydata_feed.engine.recipe import Recipe
-from raydata_feed.engine.scheduler import DEFAULT_BUDGET
 from raydata_feed.errors import FeedWarning, PathExistsError, SchemaError
 from raydata_feed.plan.batches import Batching
-from raydata_feed.runtime.staffing import Crew
-from raydata_feed.runtime.starting import host_starter
+from raydata_feed.recipe.recipe import Recipe
+from raydata_feed.recipe.windows import check_shuffle
+from raydata_feed.runtime.cluster.resources import PoolConfig
+from raydata_feed.runtime.launch import host_starter
+from raydata_feed.scheduler.scheduler import DEFAULT_BUDGET
 from raydata_feed.storage.folder import Folder
 from raydata_feed.storage.listing import PathLike, like_given, naming_failures
+from raydata_feed.worker.compiler import compile_recipe
+from raydata_feed.worker.probe import final_schema
 from raydata_feed.writing.chunks import cut_chunks
-from raydata_feed.writing.passes import Passes
+from raydata_feed.writing.file_writer import FileWriter
 from raydata_feed.writing.progress import progress_bar
 from raydata_feed.writing.written import Written
 
@@ -40,7 +40,7 @@ def write_parquet(
     path: PathLike,
     filesystem: Any,
     overwrite: bool,
-    workers: Crew,
+    workers: PoolConfig,
     progress: bool | None,
 ) -> Written:
     if warning := check_shuffle(recipe):
@@ -55,10 +55,10 @@ def write_parquet(
     start_host = host_starter(program, workers, DEFAULT_BUDGET)
     host, rows = start_host(), 0
     try:
-        passes = Passes(host)
-        fields = final_schema(program, passes.facts())
+        file_writer = FileWriter(host, program)
+        fields = final_schema(program, file_writer.probe())
         schema = pa.schema(map(exported_field, fields, fields.values()))
-        blocks = map(with_marks, passes.blocks())
+        blocks = map(with_marks, file_writer.blocks())
         with (
             folder.create(name) as stream,
             _writer(stream, schema) as writer,

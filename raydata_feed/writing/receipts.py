@@ -29,7 +29,7 @@ class Receipt:
 
 
 @dataclass(frozen=True)
-class Series:
+class FileSeries:
     """The numbered files of one kind that an attempt writes."""
 
     folder: Folder

@@ -17,18 +17,18 @@ import numpy as np
 from raydata_feed.columns.block import Block, join
 from raydata_feed.columns.column import offsets_of
 from raydata_feed.columns.types import Array, Schema, dense
-from raydata_feed.engine.cursor import Cursor
-from raydata_feed.engine.flow import Cutter, EpochEnd, Pending, wait_for
-from raydata_feed.engine.jobs import Job
-from raydata_feed.engine.streaming import whole_window
-from raydata_feed.engine.tasks import Summary, Worker
 from raydata_feed.formats.columns import decode_columns
 from raydata_feed.formats.manifest import Shard
-from raydata_feed.plan.keys import Use, key_of, keys_of
+from raydata_feed.plan.keys import KeyPurpose, key_of, keys_of
 from raydata_feed.plan.windows import Shuffle
+from raydata_feed.scheduler.cursor import Cursor
+from raydata_feed.scheduler.jobs import Job
+from raydata_feed.scheduler.planners.loaded_window import whole_window
+from raydata_feed.scheduler.prefetch import EpochEnd, PendingResult, Planner, wait_for
 from raydata_feed.storage.file import each_of
+from raydata_feed.worker.worker import Summary, Task, Worker
 from raydata_feed.writing.chunks import read_back, write_chunk
-from raydata_feed.writing.receipts import Series
+from raydata_feed.writing.receipts import FileSeries
 
 _BUCKETS = 256
 _LEVELS = 7
@@ -42,7 +42,7 @@ def into_buckets(
     level: int, stream: Any, blocks: Iterable[Block], compressor: str, worker: Worker
 ) -> list[Any]:
     block = join(list(blocks))
-    keys = keys_of(key_of(Use.BUCKETS, worker.program.seed), block.ids)
+    keys = keys_of(key_of(KeyPurpose.BUCKETS, worker.program.draws.seed), block.ids)
     buckets = (keys >> np.uint64(56 - 8 * level)).astype(np.uint8)
     order = np.argsort(buckets, kind="stable")
     index = []
@@ -68,10 +68,10 @@ class _Piece:
 
 
 @dataclass(frozen=True, eq=False)
-class _Unpile:
+class _Unpile(Task):
     """Reads pieces. With `into`, it writes their rows to that pile of the next level."""
 
-    series: Series
+    series: FileSeries
     schema: Schema
     pieces: list[_Piece]
     into: tuple[str, int] | None = None
@@ -88,7 +88,7 @@ class _Unpile:
         fill = partial(
             into_buckets, level, blocks=[block], compressor=self.series.compressor, worker=worker
         )
-        return None, Summary(found=Shard.of(name, folder.write(name, fill)))
+        return None, Summary(file=Shard.of(name, folder.write(name, fill)))
 
     def _read(self, piece: _Piece) -> list[Block]:
         file = self.series.folder.file(piece.name, piece.file_size)
@@ -102,19 +102,19 @@ class _Unpile:
 
 @dataclass(frozen=True, eq=False)
 class PileWindows:
-    """The first cutter of the second pass."""
+    """The first planner of the second pass."""
 
-    series: Series
+    series: FileSeries
     schema: Schema
     shuffle: Shuffle
     piles: list[Shard]
 
-    def __call__(self, cursor: Cursor) -> Cutter:
-        yield from cursor.probe()
+    def __call__(self, cursor: Cursor) -> Planner:
+        yield from cursor.wait_for_probe()
         yield from self._windows(cursor, self.piles, 0, 0)
         yield EpochEnd(0)
 
-    def _windows(self, cursor: Cursor, piles: list[Shard], level: int, base: int) -> Cutter:
+    def _windows(self, cursor: Cursor, piles: list[Shard], level: int, base: int) -> Planner:
         totals = sum((pile.chunks for pile in piles), np.zeros((_BUCKETS, 4), np.int64))
         width = _BUCKETS ** (_LEVELS - 1 - level)
         for first, stop in _groups(totals[:, 3].tolist(), self.shuffle.window_bytes):
@@ -128,14 +128,13 @@ class PileWindows:
             if nbytes > self.shuffle.window_bytes and rows > 1 and level + 1 < _LEVELS:
                 jobs = self._post(cursor, number, pieces, _SPLIT_BYTES, level + 1)
                 yield from wait_for(jobs)
-                yield from self._windows(
-                    cursor, [job.summary.found for job in jobs], level + 1, number
-                )
+                split = [file for job in jobs if (file := job.summary.file) is not None]
+                yield from self._windows(cursor, split, level + 1, number)
             else:
                 jobs = self._post(cursor, number, pieces, _LOAD_BYTES, None)
                 order = self.shuffle.row_order(0, number, rows)
                 window = partial(whole_window, cursor, 0, number, following, jobs, order)
-                yield Pending(jobs, window, alone=True)
+                yield PendingResult(jobs, window, is_window=True)
 
     def _post(
         self, cursor: Cursor, window: int, pieces: list[_Piece], most: int, level: int | None
@@ -146,7 +145,7 @@ class PileWindows:
             task = _Unpile(
                 self.series, self.schema, pieces[first:stop], (name, level) if level else None
             )
-            jobs.append(cursor.post(Job(task, (0, window, -1))))
+            jobs.append(cursor.post(Job(task, 0, (window, -1))))
         return tuple(jobs)
 
 

@@ -6,14 +6,14 @@ from typing import Any
 
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.column import offsets_of
-from raydata_feed.engine.gather import Gather
-from raydata_feed.engine.tasks import Summary, Worker
 from raydata_feed.errors import DataError, PathNotFoundError
 from raydata_feed.formats.manifest import Shard
 from raydata_feed.plan.position import Position
 from raydata_feed.storage.folder import Folder
+from raydata_feed.worker.gather import Gather
+from raydata_feed.worker.worker import Summary, Task, Worker
 from raydata_feed.writing.chunks import CHUNK_BYTES, cut_chunks, read_back, write_chunk
-from raydata_feed.writing.receipts import SHARDS, Receipt, Series
+from raydata_feed.writing.receipts import SHARDS, FileSeries, Receipt
 
 _CHECKED_AT_ONCE = 16
 
@@ -27,8 +27,8 @@ def in_order(stream: Any, blocks: Iterable[Block], compressor: str, worker: Work
 
 
 @dataclass(frozen=True)
-class Write:
-    series: Series
+class Write(Task):
+    series: FileSeries
     fill: Filler
     source: Gather
     at_once: int
@@ -57,7 +57,7 @@ class Write:
 
 
 @dataclass(frozen=True)
-class Check:
+class Check(Task):
     """Its summary has the shard's rows if every checksum matches, and else none."""
 
     folder: Folder

@@ -8,7 +8,7 @@ from sklearn.model_selection import StratifiedKFold
 import raydata_feed as rf
 from raydata_feed.compat import pgl
 from raydata_feed.compat.pgl import Graph, GraphDataloader, MultiGraph
-from tests.processes import Tally, is_running, run_python, wait_until, write_script
+from tests.processes import LoaderStats, is_running, run_python, wait_until, write_script
 from tests.promises import plain_graph
 
 
@@ -85,7 +85,7 @@ def test_the_seed_and_the_epoch_decide_the_batches_and_the_workers_do_not():
 
 @pytest.mark.parametrize(("num_workers", "buf_size"), [(1, 1), (1, 7), (2, 4)])
 def test_batch_fn_is_overridden_and_runs_at_most_buf_size_ahead(tmp_path, num_workers, buf_size):
-    made = Tally(tmp_path / "made")
+    made = LoaderStats(tmp_path / "made")
 
     class Own(GraphDataloader):
         def batch_fn(self, batch_examples):

@@ -9,8 +9,8 @@ import pytest
 
 import raydata_feed as rf
 from raydata_feed.columns import ragged
-from raydata_feed.engine.hosts import ThreadHost
-from raydata_feed.loading.preparing import Preparer
+from raydata_feed.loading.batch_prefetcher import BatchPrefetcher
+from raydata_feed.scheduler.hosts import ThreadHost
 from tests.processes import wait_until
 from tests.promises import epochs, numbers, record
 
@@ -19,7 +19,7 @@ SEQUENCES = [list(range(1, 2 + row % 7)) for row in range(600)]
 
 @pytest.fixture
 def preparer():
-    preparer = Preparer()
+    preparer = BatchPrefetcher()
     yield preparer
     preparer.close()
 
@@ -169,12 +169,12 @@ def test_a_slow_trainer_gets_the_same_batches_and_state_and_leaves_no_thread():
 
 
 def test_a_preparer_that_is_late_takes_nothing_of_the_next_epoch(monkeypatch):
-    late, steps = [], Preparer.steps
-    monkeypatch.setattr(Preparer, "steps", lambda *a: late.append(a[2]) or steps(*a))
+    late, steps = [], BatchPrefetcher.steps
+    monkeypatch.setattr(BatchPrefetcher, "steps", lambda *a: late.append(a[2]) or steps(*a))
     feed = numbers(20).shuffle().batch(5)
     with feed.loader(1) as loader:
         got = list(map(record, loader))
-        (cursor,) = loader._reading.host()._cursors.values()
+        (cursor,) = loader._epoch_reader.host()._cursors.values()
         wait_until(lambda: any(job.done for job in cursor.chain[-1].jobs()))
         assert late[0]() is None
         assert got + list(map(record, loader)) == epochs(feed, 2)
@@ -198,5 +198,5 @@ def test_a_second_epoch_is_begun_unasked_only_if_shuffled_and_free_of_users_code
 ):
     with feed.batch(3).loader(0, **options) as loader:
         list(loader)
-        (cursor,) = loader._reading.host()._cursors.values()
+        (cursor,) = loader._epoch_reader.host()._cursors.values()
         assert cursor.last_epoch == runs_on

@@ -13,8 +13,8 @@ import torch
 from pyarrow import csv, fs
 
 import raydata_feed as rf
-from raydata_feed.loading import reading
-from raydata_feed.loading.verdict import judge_pools
+from raydata_feed.loading import epoch_reader
+from raydata_feed.loading.stats.verdict import judge_pools
 from raydata_feed.storage import retries
 from tests.processes import wait_until
 from tests.promises import write_parquet
@@ -283,7 +283,7 @@ def test_stats_from_another_thread_name_a_task_that_is_stuck(num_workers, tmp_pa
         seen.append(loader.stats(show=False))
         return seen[-1]["steps"] > 1 and "with map(stuck)" in seen[-1]["verdict"]
 
-    monkeypatch.setattr(reading, "_HELD_UP_SECONDS", 0.2)
+    monkeypatch.setattr(epoch_reader, "_HELD_UP_SECONDS", 0.2)
     feed, seen = rf.from_arrays({"n": np.arange(400)}).map(stuck).batch(4), []
     with feed.loader(num_workers, prefetch_steps=2) as loader:
         (trainer := threading.Thread(target=list, args=[iter(loader)])).start()

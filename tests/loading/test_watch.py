@@ -11,7 +11,7 @@ import torch
 from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
 
 import raydata_feed as rf
-from raydata_feed.loading import watch
+from raydata_feed.loading import monitor
 from raydata_feed.runtime.session import connect
 from tests.processes import missing, wait_until
 from tests.promises import write_parquet
@@ -21,8 +21,8 @@ from tests.teachers.echo import teacher_of
 @pytest.fixture
 def stalls(monkeypatch):
     """What is logged of waits, which count as stalls almost at once."""
-    monkeypatch.setattr(watch, "STALL_SECONDS", 0.05)
-    monkeypatch.setattr(watch, "TICK_SECONDS", 0.02)
+    monkeypatch.setattr(monitor, "STALL_SECONDS", 0.05)
+    monkeypatch.setattr(monitor, "TICK_SECONDS", 0.02)
     lines, handler, log = [], logging.Handler(), logging.getLogger("raydata_feed")
     handler.emit = lambda record: lines.append(record.getMessage())
     log.addHandler(handler)
@@ -71,7 +71,7 @@ def test_a_stall_before_the_first_batch_is_logged_ever_more_rarely(stalls):
 
     began = time.monotonic()
     list(rows().distill(teacher_of(score)).batch(8).loader(0))
-    assert time.monotonic() - began > 8 * watch.STALL_SECONDS
+    assert time.monotonic() - began > 8 * monitor.STALL_SECONDS
     assert "looking at the first rows with from_arrays, distill(T)" in stalls[3]
 
 
@@ -82,7 +82,7 @@ def test_a_slow_trainer_is_no_stall_and_the_thread_ends_with_its_loader(stalls):
         time.sleep(0.2)
         break
     time.sleep(0.2)
-    assert not stalls or loader.stats(show=False)["start_seconds"] > watch.STALL_SECONDS
+    assert not stalls or loader.stats(show=False)["start_seconds"] > monitor.STALL_SECONDS
     (thread,) = (t for t in set(threading.enumerate()) - before if "watch" in t.name)
     del loader
     thread.join(30)
@@ -133,7 +133,7 @@ def test_a_served_feed_logs_its_stall_and_gives_its_figures_to_prometheus(stalls
         (releasing := threading.Thread(target=release)).start()
         list(loader)
         releasing.join()
-        watch.TICK_SECONDS = 0.25
+        monitor.TICK_SECONDS = 0.25
         figures = loader.stats(show=False)
         assert service.stats(show=False)["reader_seconds"] == figures["reader_seconds"]
         expected = {

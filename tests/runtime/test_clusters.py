@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 import raydata_feed as rf
-from raydata_feed.engine.waiting import in_thread
-from raydata_feed.runtime import joining
+from raydata_feed.primitives.waiting import in_thread
+from raydata_feed.runtime.cluster import startup
 from tests.processes import is_running, run_python, wait_until, write_script
 
 
@@ -180,8 +180,8 @@ def test_on_the_programs_own_cluster(tmp_path):
         ray.get(trainer.ready())
         while ray.available_resources().get("CPU"):
             pass
-        from raydata_feed.runtime import placing
-        placing._RETURN_SECONDS = 0.5
+        from raydata_feed.runtime.cluster import placement
+        placement._RETURN_SECONDS = 0.5
         with pytest.raises(rf.ResourceError, match=r"need 2 CPU.* 0 of its 2 free.*reader_cpus=0"):
             list(feed.loader(2))
         loader = feed.loader(2, reader_cpus=0)
@@ -201,7 +201,7 @@ def test_on_the_programs_own_cluster(tmp_path):
 @pytest.mark.parametrize("server", ["none", "silent", "other protocol"])
 def test_an_address_where_no_cluster_listens_is_an_error(server, monkeypatch):
     """Redis, whose port Ray uses by default, says nothing first and then refuses."""
-    monkeypatch.setattr(joining, "_ATTACH_SECONDS", 0.3)
+    monkeypatch.setattr(startup, "_ATTACH_SECONDS", 0.3)
     with socket.socket() as other:
         other.bind(("127.0.0.1", 0))
         if server != "none":
@@ -209,7 +209,7 @@ def test_an_address_where_no_cluster_listens_is_an_error(server, monkeypatch):
         if server == "other protocol":
             in_thread(lambda: other.accept()[0].sendall(b"-ERR unknown command\r\n"))
         with pytest.raises(rf.ResourceError, match=r"cluster at 127.0.0.1.*RAY_ADDRESS=local"):
-            joining.attach(f"127.0.0.1:{other.getsockname()[1]}")
+            startup.attach(f"127.0.0.1:{other.getsockname()[1]}")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="several nodes on one machine need Linux")

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import raydata_feed as rf
-from tests.processes import Tally, is_running, wait_until
+from tests.processes import LoaderStats, is_running, wait_until
 from tests.promises import epochs, numbers, record, write_parquet
 from tests.samples import lengths_of, token_shard, tokens
 
@@ -22,7 +22,7 @@ def with_pids(feed, pids):
 
 @pytest.mark.parametrize("source", ["parquet", "generator", "mixed and packed"])
 def test_killed_readers_lose_and_repeat_no_row(source, tmp_path):
-    pids = Tally(tmp_path / "pids")
+    pids = LoaderStats(tmp_path / "pids")
     feed = rf.read_parquet(write_parquet(tmp_path / "a", {"n": np.arange(40_000)}, 200))
     if source == "generator":
         feed = rf.from_generator(lambda _: ({"n": np.random.rand()} for _ in range(500)), range(9))
@@ -43,7 +43,7 @@ def test_killed_readers_lose_and_repeat_no_row(source, tmp_path):
 
 
 def test_a_row_that_kills_its_reader_every_time_ends_in_an_error(tmp_path):
-    tries = Tally(tmp_path / "tries")
+    tries = LoaderStats(tmp_path / "tries")
 
     def crash(row):
         if row["n"] == 70:
@@ -139,7 +139,7 @@ def test_a_function_that_hangs_meets_the_timeout():
 
 @pytest.mark.parametrize("ending", ["close", "drop"])
 def test_closing_or_dropping_a_loader_frees_its_readers(ending, tmp_path):
-    pids, threads = Tally(tmp_path / "pids"), set(threading.enumerate())
+    pids, threads = LoaderStats(tmp_path / "pids"), set(threading.enumerate())
     loader = with_pids(numbers(10_000), pids).batch(10).loader(2)
     next(iter(loader))
     assert all(map(is_running, pids.values()))
@@ -154,7 +154,7 @@ def test_closing_or_dropping_a_loader_frees_its_readers(ending, tmp_path):
 
 def test_a_paused_consumer_pauses_the_readers(tmp_path):
     """Pitfall 17: 2 GB of rows, and a budget of 8 MB."""
-    made, row_bytes, budget = Tally(tmp_path / "made"), 100_000, 8_000_000
+    made, row_bytes, budget = LoaderStats(tmp_path / "made"), 100_000, 8_000_000
     feed = numbers(20_000).map(lambda row: made.add(1) or {"x": np.zeros(row_bytes, "u1")})
     with feed.batch(4).loader(2, prefetch_bytes=budget) as loader:
         steps = iter(loader)
@@ -168,7 +168,7 @@ def test_a_paused_consumer_pauses_the_readers(tmp_path):
 
 
 def test_a_paused_consumer_holds_two_windows(tmp_path):
-    opened = Tally(tmp_path / "opened")
+    opened = LoaderStats(tmp_path / "opened")
     feed = rf.from_generator(lambda n: opened.add(n) or [{"x": np.zeros(1000)}], range(2000))
     with feed.shuffle(window_bytes=32 * 8000).batch(1).loader(2, prefetch_bytes=1) as loader:
         steps = iter(loader)

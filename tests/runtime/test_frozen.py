@@ -14,10 +14,10 @@ import psutil
 import pytest
 
 import raydata_feed as rf
-from raydata_feed.engine.waiting import Stopwatch
-from raydata_feed.runtime import watchdog
+from raydata_feed.primitives.waiting import Stopwatch
+from raydata_feed.runtime.cluster import watchdog
 from raydata_feed.runtime.session import connect
-from tests.processes import Tally, is_running, wait_until
+from tests.processes import LoaderStats, is_running, wait_until
 from tests.promises import epochs, numbers, record
 
 ROUND_SECONDS = 0.25
@@ -45,7 +45,7 @@ def inside(actor, function):
 
 
 def test_a_frozen_reader_is_replaced_and_one_that_holds_the_gil_is_not(tmp_path, freeze):
-    pids, holds = Tally(tmp_path / "pids"), Tally(tmp_path / "holds")
+    pids, holds = LoaderStats(tmp_path / "pids"), LoaderStats(tmp_path / "holds")
 
     def work(row):
         pids.add(os.getpid())
@@ -67,21 +67,21 @@ def test_a_frozen_reader_is_replaced_and_one_that_holds_the_gil_is_not(tmp_path,
 
 
 def test_a_frozen_replica_is_replaced_and_a_frozen_desk_is_reported(tmp_path, freeze):
-    loads = Tally(tmp_path / "loads")
+    loads = LoaderStats(tmp_path / "loads")
 
     def load():
         loads.add(os.getpid())
         return lambda batch: {"m": batch["n"]}
 
     with rf.Teacher(load, "n", version=1).start() as teacher:
-        desk = teacher._service.link().desk
-        inside(desk, partial(setattr, watchdog, "ROUND_SECONDS", ROUND_SECONDS))
+        router = teacher._backend.link().router
+        inside(router, partial(setattr, watchdog, "ROUND_SECONDS", ROUND_SECONDS))
         freeze(loads.values()[0])
         assert teacher({"n": [5]})["m"].tolist() == [5] and len(loads.values()) == 2
 
         with numbers(100_000).distill(teacher).batch(10).loader(1, prefetch_bytes=1) as loader:
             next(steps := iter(loader))
-            freeze(pid := inside(desk, os.getpid))
+            freeze(pid := inside(router, os.getpid))
             with pytest.raises(rf.TeacherError, match=r"calls of teacher load .* has not answered"):
                 list(steps)
         assert teacher({"n": [6]})["m"].tolist() == [6]
@@ -92,14 +92,14 @@ def test_shared_loaders_go_on_after_their_service_froze_or_took_them_for_dead(
     tmp_path, monkeypatch, freeze
 ):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", str(tmp_path))
-    monkeypatch.setattr("raydata_feed.runtime.connection.LEASE_SECONDS", 3.0)
+    monkeypatch.setattr("raydata_feed.runtime.sharing.connection.LEASE_SECONDS", 3.0)
     feed, loaders = numbers(600).shuffle().batch(20), []
     for rank in range(2):
-        monkeypatch.setattr("raydata_feed.loading.supply._shared_feeds", Counter())
+        monkeypatch.setattr("raydata_feed.loading.config._shared_feeds", Counter())
         loaders.append(feed.loader(1, rank=rank, world_size=2, shared=True, prefetch_bytes=1))
     steps = zip(*(map(record, loader) for loader in loaders), strict=True)
     got = list(islice(steps, 5))
-    host = loaders[0]._reading.host()
+    host = loaders[0]._epoch_reader.host()
     freeze(inside(host._actor, os.getpid))
     got += islice(steps, 5)
 
@@ -133,7 +133,7 @@ def test_silence_is_counted_in_rounds_and_a_closed_port_may_be_final():
 def test_time_in_suspension_does_not_count_against_a_timeout(monkeypatch):
     now = [time.monotonic()]
     monkeypatch.setattr(
-        "raydata_feed.engine.waiting.time", SimpleNamespace(monotonic=lambda: now[0])
+        "raydata_feed.primitives.waiting.time", SimpleNamespace(monotonic=lambda: now[0])
     )
     stopwatch = Stopwatch()
     for gap in (1, 3600, 1):

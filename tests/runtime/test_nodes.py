@@ -34,7 +34,7 @@ PLACING = """
     import os, time
     import pytest, ray
     import raydata_feed as rf
-    from raydata_feed.runtime import placing
+    from raydata_feed.runtime.cluster import placement
 
     def role():
         return ray.get_runtime_context().get_node_labels()["role"]
@@ -64,7 +64,7 @@ PLACING = """
         ray.init()  # The loader keeps its gateway, on the same cluster.
         while ray.available_resources().get("disk"):
             time.sleep(0.1)
-        placing._WAIT_SECONDS = placing._RETURN_SECONDS = 0.5
+        placement._WAIT_SECONDS = placement._RETURN_SECONDS = 0.5
         with pytest.raises(rf.ResourceError, match="short"):
             loader.resize(3)
         assert loader.stats()["readers"] == 2 and next(iter(loader)).num_rows == 10
@@ -95,7 +95,7 @@ RANKS = """
     import json, sys
     import pytest
     import raydata_feed as rf
-    from raydata_feed.runtime import watchdog
+    from raydata_feed.runtime.cluster import watchdog
 
     watchdog.ROUND_SECONDS = 0.5
     feed = rf.from_arrays({"n": list(range(2000))}).shuffle().batch(20)
@@ -149,7 +149,7 @@ def test_placement_then_a_killed_driver_then_the_clusters_death(tmp_path):
         with started(tmp_path, "driver.py", DRIVER, **job) as (driver, steps):
             actors = actors_of(cluster)
             assert steps == "1"
-            assert sorted(actors.values()) == ["Desk", "Reader", "Replica", "Service"]
+            assert sorted(actors.values()) == ["ReplicaRouter", "Reader", "Replica", "Service"]
             driver.kill()
             wait_until(lambda: not any(map(is_running, actors)))
 

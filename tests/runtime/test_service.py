@@ -14,8 +14,8 @@ from fsspec.implementations.local import LocalFileSystem
 from pyarrow import fs
 
 import raydata_feed as rf
-from raydata_feed.runtime.connection import Connection
-from tests.processes import Tally, is_running, wait_until
+from raydata_feed.runtime.sharing.connection import Connection
+from tests.processes import LoaderStats, is_running, wait_until
 from tests.promises import epochs, numbers, record, write_parquet
 from tests.teachers.echo import Spy, assert_aligned, sentences
 
@@ -67,7 +67,7 @@ def served():
 
 
 def test_ranks_share_reading_and_user_code_and_fetch_only_their_rows(tmp_path, served, monkeypatch):
-    read, tested, mapped = (Tally(tmp_path / name) for name in ("read", "tested", "mapped"))
+    read, tested, mapped = (LoaderStats(tmp_path / name) for name in ("read", "tested", "mapped"))
     # Wide enough that the footer, which each process reads, is a small part.
     path, fetched, fetch = wide_file(tmp_path, 2000), [], Connection.fetch
     feed = rf.read_parquet(path, filesystem=fs.PyFileSystem(fs.FSSpecHandler(Metered(read))))
@@ -161,7 +161,7 @@ def test_each_rank_has_its_own_form_and_the_teacher_scores_a_row_once(tmp_path):
 
 @pytest.mark.parametrize("is_served", [False, True])
 def test_the_pool_is_resized_in_mid_epoch(tmp_path, served, is_served):
-    pids = Tally(tmp_path / "pids")
+    pids = LoaderStats(tmp_path / "pids")
 
     def slow(row):
         time.sleep(0.002)
@@ -216,8 +216,8 @@ def test_wrong_names_and_ranks_and_errors_of_user_code(served):
 def test_every_rank_learns_that_the_service_is_gone_and_resumes_on_a_new_one(
     tmp_path, fate, monkeypatch
 ):
-    monkeypatch.setattr("raydata_feed.runtime.watchdog.ROUND_SECONDS", 0.3)
-    pids = Tally(tmp_path / "pids")
+    monkeypatch.setattr("raydata_feed.runtime.cluster.watchdog.ROUND_SECONDS", 0.3)
+    pids = LoaderStats(tmp_path / "pids")
     feed = numbers(2000).shuffle().map(lambda row: pids.add(os.getpid()) or row).batch(20)
     expected, seen, states = alone(feed, 2), [[], []], []
     pids.clear()
@@ -247,7 +247,7 @@ def new_rank(monkeypatch, tmp_path):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", str(tmp_path))
     monkeypatch.setenv("WORLD_SIZE", "4")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    return lambda: monkeypatch.setattr("raydata_feed.loading.supply._shared_feeds", Counter())
+    return lambda: monkeypatch.setattr("raydata_feed.loading.config._shared_feeds", Counter())
 
 
 def test_ranks_share_only_the_same_feed_and_free_its_readers_when_they_close(new_rank):

@@ -22,7 +22,7 @@ PRELUDE = """
     from itertools import islice
     import numpy as np, psutil, pytest
     import raydata_feed as rf
-    from raydata_feed.runtime import watchdog
+    from raydata_feed.runtime.cluster import watchdog
 
     watchdog.ROUND_SECONDS = 0.3
 

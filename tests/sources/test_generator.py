@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import raydata_feed as rf
-from tests.processes import Tally
+from tests.processes import LoaderStats
 from tests.promises import check_promises, epochs, read
 
 
@@ -59,7 +59,7 @@ def test_an_endless_generator():
 
 
 def test_each_shard_is_opened_once_an_epoch_and_a_resume_skips_the_finished(tmp_path):
-    opened = Tally(tmp_path / "opened")
+    opened = LoaderStats(tmp_path / "opened")
 
     def rows(shard):
         opened.add(shard)

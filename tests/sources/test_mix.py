@@ -63,8 +63,8 @@ def test_a_small_feed_repeats_in_a_fresh_order_with_fresh_draws(small, before):
 
 @pytest.fixture
 def feeds(tmp_path, monkeypatch):
-    monkeypatch.setattr("raydata_feed.engine.mix_planner._BOOKMARK_PLACES", 16)
-    monkeypatch.setattr("raydata_feed.engine.mix_planner._PLANNED_AT_ONCE", 50)
+    monkeypatch.setattr("raydata_feed.scheduler.planners.mix._BOOKMARK_PLACES", 16)
+    monkeypatch.setattr("raydata_feed.scheduler.planners.mix._PLANNED_AT_ONCE", 50)
     return sources_of_tokens(tmp_path, 50)
 
 

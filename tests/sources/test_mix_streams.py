@@ -25,7 +25,7 @@ def values(records):
 
 @pytest.fixture(autouse=True)
 def many_bookmarks(monkeypatch):
-    monkeypatch.setattr("raydata_feed.engine.mix_planner._BOOKMARK_PLACES", 16)
+    monkeypatch.setattr("raydata_feed.scheduler.planners.mix._BOOKMARK_PLACES", 16)
 
 
 @pytest.mark.parametrize("share", [33, 130])

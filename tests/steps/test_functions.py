@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import raydata_feed as rf
-from tests.processes import Tally
+from tests.processes import LoaderStats
 from tests.promises import check_promises, epochs, numbers, read, write_parquet
 
 
@@ -59,7 +59,7 @@ def test_groups_have_the_size_asked_for_whatever_the_batches():
 
 @pytest.mark.parametrize("readers", [0, 2])
 def test_user_code_runs_once_and_only_on_a_ranks_own_rows(tmp_path, readers):
-    grouped, mapped = Tally(tmp_path / "grouped"), Tally(tmp_path / "mapped")
+    grouped, mapped = LoaderStats(tmp_path / "grouped"), LoaderStats(tmp_path / "mapped")
     feed = numbers(1000).map_batches(lambda b: [grouped.add(n) for n in b["n"]] and b, rows=25)
     feed = feed.map(lambda row: mapped.add(row["n"]) or row).batch(100)
     epochs(feed, 1, readers, rank=2, world_size=4)
@@ -99,7 +99,7 @@ def test_a_function_may_write_into_its_input(readers):
 
 
 def test_a_class_is_built_once_in_each_reader(tmp_path):
-    built = Tally(tmp_path / "built")
+    built = LoaderStats(tmp_path / "built")
 
     class Model:
         def __init__(self):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import raydata_feed as rf
-from tests.processes import Tally
+from tests.processes import LoaderStats
 from tests.promises import check_promises, epochs, ids_of, numbers, read, write_parquet
 
 
@@ -72,7 +72,7 @@ def test_split_parts_share_no_row_and_lose_none(feed):
 
 
 def test_a_cache_changes_no_batch_and_later_epochs_skip_the_steps(feed, tmp_path):
-    calls = Tally(tmp_path / "calls")
+    calls = LoaderStats(tmp_path / "calls")
     mapped = feed.map(lambda row: calls.add(row["n"]) or {"n": row["n"] * 2})
     for ordered in (mapped, mapped.shuffle(3)):
         cached = ordered.cache().random_map(lambda row, rng: {**row, "r": rng.random()}).batch(48)

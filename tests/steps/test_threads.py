@@ -89,7 +89,7 @@ def test_loaders_on_several_threads_take_turns():
 
 
 def test_user_code_may_wait_for_a_loader_on_another_thread(monkeypatch):
-    monkeypatch.setattr("raydata_feed.steps.threads._LONGEST_WAIT_SECONDS", 0.1)
+    monkeypatch.setattr("raydata_feed.usercode.threads._LONGEST_WAIT_SECONDS", 0.1)
 
     def generate():
         with ThreadPoolExecutor(1) as thread:

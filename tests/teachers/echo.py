@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import raydata_feed as rf
-from tests.processes import Tally
+from tests.processes import LoaderStats
 
 
 class Spy:
@@ -15,7 +15,7 @@ class Spy:
 
     def __init__(self, folder):
         self.rows, self.loads, self.callers = (
-            Tally(folder / n) for n in ("rows", "loads", "calls")
+            LoaderStats(folder / n) for n in ("rows", "loads", "calls")
         )
 
     def clear(self):

@@ -155,7 +155,7 @@ def test_a_cache_that_is_cut_or_deleted_under_a_loader(spy, cache):
 
 
 def opened(cache):
-    spec = teacher_of(dict)._service.spec
+    spec = teacher_of(dict)._backend.spec
     return KnowledgeCache(Folder.of(cache, None), spec, {"n": rf.dense("int64")})
 
 

@@ -139,7 +139,7 @@ def test_a_model_that_was_declared_the_same_may_come_first(tmp_path, cache):
 
 def test_two_models_that_start_at_once_keep_their_own_outputs(cache):
     rows, schema = {"n": np.arange(4)}, {"n": rf.dense("int64")}
-    specs = (rf.Teacher(load, "n", version="v1")._service.spec for load in (doubler, tripler))
+    specs = (rf.Teacher(load, "n", version="v1")._backend.spec for load in (doubler, tripler))
     jobs = [KnowledgeCache(Folder.of(cache, None), spec, schema) for spec in specs]
     assert [job.schema(pytest.fail) for job in jobs] == [None, None]
     for job, factor in zip(jobs, (2.0, 3.0), strict=True):

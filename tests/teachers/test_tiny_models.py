@@ -169,7 +169,7 @@ def test_a_gpt2_classifier_whose_rows_end_in_id_0_or_hold_its_padding_id(pad, ti
 
 def test_a_clients_one_zero_of_padding_is_not_taken_for_a_token(tiny):
     model = tiny("gpt2", False, bos_token_id=98)
-    service = model.teacher("ids")._service
+    service = model.teacher("ids")._backend
     rows = Block({"ids": np.array([[5, 6, 7], [5, 6, 0]])}, np.arange(2))
     assert len(service.score(rows)) == 2
     with pytest.raises(rf.SchemaError, match="seem padded with 0"):
@@ -264,7 +264,7 @@ def served_of_earlier_entries(model, given, cache):
     """Return whether each row is served from a folder with no record, whose logits are all 7."""
     teacher, columns = model.teacher(), fit_inferred(as_columns(given, ""), "", str)
     block = Block(columns, np.arange(len(given["ids"])))
-    opened = KnowledgeCache(Folder.of(cache, None), teacher._service.spec, block.schema)
+    opened = KnowledgeCache(Folder.of(cache, None), teacher._backend.spec, block.schema)
     shape = (*np.shape(given["ids"]), VOCABULARY) if model.is_causal else (len(block), 2)
     sevens = Block({"logits": np.full(shape, 7, "float32")}, block.ids)
     opened._store(opened.stem).put(opened.keys_of(columns), sevens, pytest.fail, {})

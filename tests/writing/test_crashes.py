@@ -24,7 +24,7 @@ from raydata_feed import recordio
 from raydata_feed.storage.folder import Folder
 from raydata_feed.writing import tasks
 from tests.files import contents, flip, names_in, write_fluid
-from tests.processes import Tally, is_running, missing, run_python, wait_until, write_script
+from tests.processes import LoaderStats, is_running, missing, run_python, wait_until, write_script
 from tests.promises import numbers, read, write_parquet
 from tests.samples import lengths_of, tokens
 
@@ -61,7 +61,7 @@ def assert_only(folder, written, others=()):
 
 def test_readers_see_all_rows_once_or_none_while_writers_are_killed(tmp_path):
     folder, stop, seen = tmp_path / "out", threading.Event(), []
-    feed, killed = numbers(3000).shuffle(), Tally(tmp_path / "killed")
+    feed, killed = numbers(3000).shuffle(), LoaderStats(tmp_path / "killed")
 
     class Deadly(fs.FSSpecHandler):
         """The first writer of some shards dies with its file half written, or not yet renamed."""
@@ -125,7 +125,7 @@ def test_a_job_goes_on_after_its_driver_is_killed(tmp_path):
     script, folder, calls = (
         write_script(tmp_path, SCRIPT),
         tmp_path / "out",
-        Tally(tmp_path / "calls"),
+        LoaderStats(tmp_path / "calls"),
     )
     (tmp_path / "hold").touch()
     driver = psutil.Popen([sys.executable, script], cwd=tmp_path)

@@ -27,7 +27,7 @@ def chi_square(table):
 @pytest.mark.parametrize(("window", "levels"), [(20_000, 1), (2000, 2)])
 def test_the_order_is_uniform_for_data_of_many_windows(window, levels, tmp_path, monkeypatch):
     rows, seen, into_buckets = 40_000, set(), spilling.into_buckets
-    monkeypatch.setattr("raydata_feed.writing.cutting.SHARD_BYTES", 200_000)
+    monkeypatch.setattr("raydata_feed.writing.planner.SHARD_BYTES", 200_000)
     monkeypatch.setattr(
         spilling, "into_buckets", lambda n, *a, **k: seen.add(n) or into_buckets(n, *a, **k)
     )
@@ -85,7 +85,7 @@ def test_where_a_loader_can_give_the_order_the_shards_have_it(tmp_path):
 
 
 def test_memory_does_not_follow_the_size_of_the_data(tmp_path, monkeypatch):
-    monkeypatch.setattr("raydata_feed.writing.cutting.SHARD_BYTES", 2**22)
+    monkeypatch.setattr("raydata_feed.writing.planner.SHARD_BYTES", 2**22)
 
     def peak(shards):
         def rows(shard):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import raydata_feed as rf
-from raydata_feed.engine.hosts import Host
-from raydata_feed.engine.jobs import MOST_LOSSES, BlockLostError
+from raydata_feed.scheduler.hosts import Host
+from raydata_feed.scheduler.retry import MOST_LOSSES, BlockLostError
 
 ROWS = 1000
 

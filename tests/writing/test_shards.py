@@ -13,13 +13,13 @@ from pyarrow import fs
 
 import raydata_feed as rf
 from raydata_feed import recordio
-from raydata_feed.engine import flow
-from raydata_feed.engine.hosts import Host
-from raydata_feed.engine.jobs import InlinePool
+from raydata_feed.scheduler import prefetch
+from raydata_feed.scheduler.hosts import Host
+from raydata_feed.scheduler.pools import InlinePool
 from raydata_feed.writing import tasks
 from raydata_feed.writing.receipts import Receipt
 from tests.files import contents, names_in
-from tests.processes import Tally, wait_until
+from tests.processes import LoaderStats, wait_until
 from tests.promises import check_promises, numbers, read, record, write_parquet
 
 FORMAT_V1 = Path(__file__).parent / "format_v1"
@@ -163,8 +163,8 @@ def test_shards_hold_the_feeds_rows_in_the_same_bytes_for_any_workers(name, tmp_
     monkeypatch.setattr(tasks, "CHUNK_BYTES", 1000)
     small = feed.write_recordio(tmp_path / "small", num_workers=0)
     monkeypatch.setattr(InlinePool, "block_bytes", 700)
-    monkeypatch.setattr(flow, "_GROWTH", 3)
-    monkeypatch.setattr("raydata_feed.writing.cutting._GATHERED_BYTES", 333)
+    monkeypatch.setattr(prefetch, "_GROWTH", 3)
+    monkeypatch.setattr("raydata_feed.writing.planner._GATHERED_BYTES", 333)
     assert contents(feed.write_recordio(tmp_path / "blocks", num_workers=0)) == contents(small)
     assert contents(small) != contents(first)
 
@@ -198,7 +198,7 @@ def test_what_could_not_be_read_again_is_not_written(tmp_path):
 
 
 def test_actors_write_side_by_side_and_the_driver_sees_only_receipts(tmp_path, monkeypatch):
-    pids, fetched, fetch = Tally(tmp_path / "pids"), [], Host.fetch
+    pids, fetched, fetch = LoaderStats(tmp_path / "pids"), [], Host.fetch
 
     class Meeting(fs.FSSpecHandler):
         def open_output_stream(self, path, metadata):

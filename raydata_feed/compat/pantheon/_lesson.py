@@ -8,7 +8,6 @@ import numpy as np
 import xxhash
 
 import raydata_feed as rf
-from raydata_feed.arguments import field_names, require_fields
 from raydata_feed.compat.fluid import CPUPlace, Variable, default_main_program, tensor_of
 from raydata_feed.compat.pantheon._knowledge import (
     Header,
@@ -21,6 +20,7 @@ from raydata_feed.compat.pantheon._knowledge import (
 )
 from raydata_feed.compat.reader import batch
 from raydata_feed.errors import ArgumentTypeError, SampleError
+from raydata_feed.primitives.arguments import field_names, require_fields
 
 _ANY_ROWS = 2**40
 

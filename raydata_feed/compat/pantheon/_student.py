@@ -9,13 +9,13 @@ from typing import Any, Self
 from warnings import warn
 
 import raydata_feed as rf
-from raydata_feed.arguments import one_of, seconds, whole_number
 from raydata_feed.compat._ahead import ReadAhead
 from raydata_feed.compat.pantheon._files import KnowledgeFile
 from raydata_feed.compat.pantheon._line import Line
 from raydata_feed.compat.pantheon._merging import merged_batches, merged_description, require_rules
 from raydata_feed.compat.pantheon._messages import pack, unpack
 from raydata_feed.errors import ArgumentTypeError, OutOfRangeError
+from raydata_feed.primitives.arguments import one_of, seconds, whole_number
 from raydata_feed.storage.listing import PathLike
 
 _BATCHES_AHEAD = 100

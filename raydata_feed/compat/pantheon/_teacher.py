@@ -8,7 +8,6 @@ from typing import Any, Self
 from warnings import warn
 
 import raydata_feed as rf
-from raydata_feed.arguments import seconds, whole_number
 from raydata_feed.compat.fluid import Variable
 from raydata_feed.compat.pantheon._ending import at_end, failure_of
 from raydata_feed.compat.pantheon._files import KnowledgeWriter
@@ -18,6 +17,7 @@ from raydata_feed.compat.pantheon._messages import pack, unpack
 from raydata_feed.compat.pantheon._outcome import is_end_of_data
 from raydata_feed.compat.pantheon._post import Post
 from raydata_feed.errors import ArgumentTypeError
+from raydata_feed.primitives.arguments import seconds, whole_number
 from raydata_feed.storage.listing import PathLike
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 import raydata_feed as rf
-from raydata_feed.arguments import whole_number
 from raydata_feed.compat.pgl._graphs import Graph
 from raydata_feed.errors import OutOfRangeError
+from raydata_feed.primitives.arguments import whole_number
 
 _FOLDS = 10
 

@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 import raydata_feed as rf
-from raydata_feed.arguments import one_of
 from raydata_feed.errors import OutOfRangeError
+from raydata_feed.primitives.arguments import one_of
 
 
 class Graph(rf.Graph):

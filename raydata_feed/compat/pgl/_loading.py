@@ -12,9 +12,9 @@ import numpy as np
 import xxhash
 
 import raydata_feed as rf
-from raydata_feed.arguments import whole_number
 from raydata_feed.compat._passes import next_pass
 from raydata_feed.compat.pgl._graphs import MultiGraph
+from raydata_feed.primitives.arguments import whole_number
 
 
 class GraphDataloader:

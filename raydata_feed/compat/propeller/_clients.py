@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 import raydata_feed as rf
-from raydata_feed.arguments import seconds, whole_number
 from raydata_feed.compat.propeller._slots import only_arrays
 from raydata_feed.errors import FeedTimeoutError
+from raydata_feed.primitives.arguments import seconds, whole_number
 from raydata_feed.wire.client import Client, tcp_address
 
 

@@ -10,9 +10,9 @@ from typing import Any, Self
 import numpy as np
 
 import raydata_feed as rf
-from raydata_feed.arguments import whole_number
 from raydata_feed.errors import ArgumentTypeError
 from raydata_feed.formats.slots import decode_slots, encode_slots
+from raydata_feed.primitives.arguments import whole_number
 from raydata_feed.wire import MOST_REQUEST_BYTES
 from raydata_feed.wire.server import Server
 

@@ -10,10 +10,10 @@ from types import SimpleNamespace
 from typing import Any
 
 import raydata_feed as rf
-from raydata_feed.arguments import field_names, require_fields, whole_number
 from raydata_feed.compat.provider._samples import Samples
 from raydata_feed.compat.provider._types import InputType, field_type
 from raydata_feed.errors import ArgumentTypeError
+from raydata_feed.primitives.arguments import field_names, require_fields, whole_number
 
 _SHUFFLE_WORDS = {"t": True, "true": True, "on": True, "f": False, "false": False, "off": False}
 _DEFAULT_POOL_BYTES = 256 * 2**20

@@ -5,7 +5,7 @@ from enum import IntEnum
 from typing import Any
 
 import raydata_feed as rf
-from raydata_feed.arguments import whole_number
+from raydata_feed.primitives.arguments import whole_number
 
 __all__ = [
     "DataType",

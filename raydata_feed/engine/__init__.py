@@ -1,1 +1,0 @@
-"""The compiler, the tasks and the scheduler. Nothing here imports Ray."""

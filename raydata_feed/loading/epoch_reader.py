@@ -1,0 +1,189 @@
+"""One consumer's side of a scheduler: it asks for blocks, fetches them and counts the wait."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
+from time import perf_counter
+from typing import Any
+
+from raydata_feed.errors import FeedError, FeedTimeoutError, ResourceError
+from raydata_feed.loading.batch_prefetcher import BatchPrefetcher
+from raydata_feed.loading.loaded_steps import LoadedStep, steps_of
+from raydata_feed.loading.stats.counters import BLOCKS, CUTTING, DEVICE, LoaderStats
+from raydata_feed.loading.stats.figures import StatsSnapshot, loader_figures
+from raydata_feed.plan.batches import Share
+from raydata_feed.plan.position import Position
+from raydata_feed.primitives.timing import TRANSFER
+from raydata_feed.scheduler.client import SchedulerClient
+from raydata_feed.scheduler.planners.batch import ReadyBlock
+from raydata_feed.scheduler.prefetch import EpochEnd
+from raydata_feed.scheduler.retry import retrying_lost_blocks
+from raydata_feed.scheduler.stats import Notifier, StatsReport
+from raydata_feed.worker.collate import CollateFunction
+
+_HELD_UP_SECONDS = 2.0
+_AT_HAND_SECONDS = 0.02
+"""A longer transfer is left to the trainer's thread, where it is timed and can be interrupted."""
+
+
+class EpochReader:
+    def __init__(
+        self,
+        start_host: Callable[[], SchedulerClient],
+        share: Share,
+        framework: str = "numpy",
+        by_device: bool = False,
+        timeout: float | None = None,
+        collate: CollateFunction | None = None,
+    ) -> None:
+        self._start_host, self._share, self._framework = start_host, share, framework
+        self._by_device, self._timeout, self._collate = by_device, timeout, collate
+        self._host: SchedulerClient | None = None
+        self._pid = os.getpid()
+        """Of the process that started the host."""
+        self._first_epoch: StatsSnapshot | None = None
+        """The totals at the end of the first whole epoch, which fills any cache."""
+        self._consumer = -1
+        self._resting_at: Position | None = None
+        """Where that consumer stands, while it is between epochs."""
+        self._epoch = -1
+        self._is_fetching = False
+        self._prefetcher = BatchPrefetcher(self._held_up)
+        self.counters, self.report, self.closed = LoaderStats(), StatsReport(), threading.Event()
+        self._notifier = Notifier("counted in stats()", stacklevel=4)
+        self.stop: int | None = None
+        """Where the feed's `take` ends, once that is known."""
+
+    def host(self) -> SchedulerClient:
+        if self._host is None:
+            self._host, self._pid = self._start_host(), os.getpid()
+        elif self._pid != os.getpid() and not self._host.is_inline:
+            raise ResourceError(
+                "this process is a fork of the one that started the loader's readers, and cannot "
+                'reach them; start it with multiprocessing\'s "spawn" method, and give it the feed'
+            )
+        return self._host
+
+    def set_rank(self, rank: int, world_size: int) -> None:
+        """Make the next call of `epoch` give that rank's rows."""
+        if (share := replace(self._share, rank=rank, world_size=world_size)) != self._share:
+            self._share, self._resting_at = share, None
+
+    def epoch(self, start: Position, repeats: bool, first_step: int = 0) -> Iterator[LoadedStep]:
+        """The rest of an epoch. With `repeats`, the readers go on into the next one meanwhile."""
+        host, position, self._epoch = self.host(), start, start.epoch
+        goes_on, self._resting_at, told = self._resting_at == start, None, None
+        is_stale = host.refresh(self._collate)
+        consumer = self._consumer if goes_on and not is_stale else self._open(start, first_step)
+
+        def attempt() -> Iterator[LoadedStep]:
+            return self._steps(host, consumer, start.epoch + repeats)
+
+        def recover(losses: int) -> None:
+            nonlocal consumer
+            self.counters.lost_blocks += 1
+            host.forget_results(losses)
+            consumer = self._open(position, first_step)
+
+        try:
+            for step in retrying_lost_blocks(attempt, recover):
+                if self.report is not told:
+                    self._notifier.pass_on(told := self.report)
+                position = step.position
+                yield step
+            self._notifier.pass_on(self.report)
+        except BaseException:  # An error, or a loop that was left early.
+            host.leave(consumer)
+            raise
+        self._resting_at = position.start_of(start.epoch + 1)
+        if self._first_epoch is None and not start.step:
+            self._first_epoch = StatsSnapshot.of(self.counters, self.report)
+
+    def figures(self, fresh: bool = False) -> dict[str, Any]:
+        """Any thread may ask, also while the consumer waits."""
+        since = self.counters.waiting_since
+        # With no readers, a consumer holds the scheduler for as long as it waits.
+        if fresh and self._host and not (self._host.is_inline and since):
+            self.report = self._host.report(fresh=True)
+        figures = loader_figures(self.counters, self.report, self._epoch, self._first_epoch)
+        waited = perf_counter() - since if since else 0.0
+        # A task is counted when it ends, so the stages know nothing of one that is stuck.
+        if waited > max(_HELD_UP_SECONDS, figures["wait_seconds"] / 2):
+            figures["bottleneck"] = figures["bottleneck"] and (self.counters.part or CUTTING)
+            figures["verdict"] = f"This batch has taken {waited:.0f} s so far: {self.activity()}."
+        return figures
+
+    def activity(self) -> str:
+        """What a consumer that waits is waiting for."""
+        if self._host is None:
+            return "Ray is starting, or the service is not there yet"
+        if self.counters.part == DEVICE:
+            return "it is being copied to the device"
+        if self._is_fetching:
+            return "a finished block is on its way to this process"
+        who = "this process is" if self._host.is_inline else "the readers are"
+        try:
+            return f"{who} {self._host.activity()}"
+        except FeedError as error:
+            return str(error).rstrip(".")
+
+    def close(self) -> None:
+        self.closed.set()
+        self._prefetcher.close()
+        if self._host is not None:
+            self._host.close()
+
+    def _open(self, start: Position, first_step: int) -> int:
+        (host := self.host()).leave(self._consumer)
+        self._consumer = host.open(start, self._share, first_step, self.stop, collate=self._collate)
+        return self._consumer
+
+    def _steps(self, host: SchedulerClient, consumer: int, last_epoch: int) -> Iterator[LoadedStep]:
+        unfetched: list[ReadyBlock | EpochEnd] = []
+        timeout = self._timeout
+
+        def awaited() -> Iterator[LoadedStep] | None:
+            host = self.host()
+            with self.counters.timed(BLOCKS):
+                item = unfetched.pop() if unfetched else host.next(consumer, last_epoch, timeout)
+                self._hear(host)
+            if isinstance(item, EpochEnd):
+                unfetched.append(item)  # Or a late `at_hand` would take the next epoch's block.
+                return None
+            with self.counters.timed(TRANSFER):
+                return self._fetch(host, item, timeout)
+
+        def at_hand() -> Iterator[LoadedStep] | None:
+            if unfetched or (item := host.ready(consumer)) is None:
+                return None
+            self._hear(host)
+            if isinstance(item, ReadyBlock):
+                with suppress(FeedTimeoutError):
+                    return self._fetch(host, item, _AT_HAND_SECONDS)
+            unfetched.append(item)
+            return None
+
+        # To take a block early is to let the readers run further ahead than `prefetch_steps`.
+        is_held_back = host.is_inline or self._share.most_ahead < Share.most_ahead
+        return self._prefetcher.steps(awaited, None if is_held_back else at_hand)
+
+    def _held_up(self) -> AbstractContextManager[None]:
+        return self.counters.timed(TRANSFER) if self._is_fetching else nullcontext()
+
+    def _hear(self, host: SchedulerClient) -> None:
+        self.report = host.report()
+        self.stop = self.report.stop
+
+    def _fetch(
+        self, host: SchedulerClient, ready: ReadyBlock, timeout: float | None
+    ) -> Iterator[LoadedStep]:
+        self._is_fetching = True
+        try:
+            result = host.fetch(ready.handle, timeout)
+        finally:
+            self._is_fetching = False
+        self.counters.fetched_rows += len(result.ids)
+        self.counters.fetched_bytes += ready.nbytes
+        return steps_of(ready, result, self._framework, self._by_device)

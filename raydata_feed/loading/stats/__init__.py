@@ -1,0 +1,1 @@
+"""What `Loader.stats` reports: the counters, the figures, the verdict and the table."""

@@ -1,0 +1,1 @@
+"""Argument checks, timing and waiting, which every other package may use."""

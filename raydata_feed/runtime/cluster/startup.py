@@ -1,0 +1,91 @@
+"""How a gateway or a keeper starts a Ray cluster, or attaches to one."""
+
+import logging
+import os
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+import ray
+
+from raydata_feed.errors import ResourceError
+from raydata_feed.runtime import ray_internals
+from raydata_feed.runtime.cluster.watchdog import HTTP2_PREFACE
+from raydata_feed.shipping.environment import is_of_a_rank
+
+EMBEDDED_LABEL = "raydata-feed/embedded"
+_ATTACH_SECONDS = 10.0
+_HTTP2_SETTINGS = 4
+"""The type of the frame with which a gRPC server begins, in the fourth byte."""
+
+
+def started_here() -> str:
+    """Return the address of a `ray start` here, which `ray submit` does not name to its script.
+
+    The file that notes it outlives a cluster that was killed, and another server, such as Redis,
+    may have that port by now. So the address counts only while a raylet here belongs to it.
+    """
+    if not (address := ray_internals.address_of_ray_start()):
+        return ""
+    ports = {each.rpartition(":")[2] for each in ray_internals.addresses_of_local_raylets()}
+    return address if address.rpartition(":")[2] in ports else ""
+
+
+def attach(address: str) -> None:
+    try:
+        if address == "auto":  # Ray would trust the file of a cluster that is gone.
+            if not (running := ray_internals.addresses_of_local_raylets()):
+                raise ConnectionError("no node of a cluster runs on this machine")
+            address = started_here() or running[0]
+        _wait_for_grpc(address)
+        ray.init(address, logging_level=logging.ERROR)
+    except Exception as error:
+        raise ResourceError(
+            f"cannot attach to the Ray cluster at {address}: {error}. "
+            "RAY_ADDRESS=local gives this program one of its own"
+        ) from error
+
+
+def _wait_for_grpc(address: str) -> None:
+    """Ray itself retries for many minutes where nothing listens, or a server of another kind."""
+    host, _, port = address.rpartition(":")
+    deadline = time.monotonic() + _ATTACH_SECONDS
+    while port.isdecimal() and "://" not in host:
+        try:
+            line = socket.create_connection((host.strip("[]"), int(port)), _ATTACH_SECONDS)
+        except OSError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.5)
+            continue
+        with line:
+            if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):
+                return
+            try:
+                line.sendall(HTTP2_PREFACE)
+                greeting = line.recv(4)
+            except OSError:
+                greeting = b""
+        if greeting[3:] != bytes([_HTTP2_SETTINGS]):
+            raise ConnectionError("the server on that port does not answer as a Ray head does")
+        return
+
+
+def start_embedded(remove_at_end: Callable[[str], None], **options: Any) -> None:
+    for name in filter(is_of_a_rank, list(os.environ)):
+        del os.environ[name]
+    join_embedded("local", labels={EMBEDDED_LABEL: "true"}, **options)
+    remove_at_end(ray_internals.spill_folders())
+
+
+def join_embedded(address: str, **options: Any) -> None:
+    os.environ |= {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # Despite its name, 0 means loopback on Linux too.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        # Ray frees objects once a second, and a second's blocks can be a gigabyte of fresh pages.
+        "RAY_free_objects_batch_size": "1",
+    }
+    ray_internals.prepare_embedded()
+    ray.init(address, include_dashboard=False, logging_level=logging.ERROR, **options)

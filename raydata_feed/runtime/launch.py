@@ -1,0 +1,58 @@
+"""The host that a use of a feed runs on. Importing this does not import Ray."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from raydata_feed.runtime.cluster.resources import PoolConfig
+from raydata_feed.scheduler.hosts import Host, InlineHost, ThreadHost
+from raydata_feed.scheduler.pools import Pools
+from raydata_feed.shipping import Shipment
+from raydata_feed.worker.compiler import Program
+from raydata_feed.worker.remote_step import RemoteBackend
+
+Lease = Callable[[RemoteBackend, bool], tuple[Any, Callable[[], None]]]
+"""As `RemoteBackend.acquire`."""
+
+
+def host_starter(program: Program, pool_config: PoolConfig, budget: int) -> Callable[[], Host]:
+    """What cannot be pickled fails here. Ray is imported and started only by the result."""
+    if pool_config.size == 0:
+        return lambda: InlineHost(program, budget)
+    pools = partial(start_pools, program, shipped(program), pool_config, own_lease)
+    return lambda: ThreadHost(program, pools, budget)
+
+
+def shipped(program: Program) -> Shipment:
+    return Shipment.of(program, f"the feed of {program.recipe.source}")
+
+
+def own_lease(service: RemoteBackend, warm: bool) -> tuple[Any, Callable[[], None]]:
+    return service.acquire(warm)
+
+
+def leases(program: Program, lease: Lease, holds: ExitStack) -> dict[str, tuple[Any, Any]]:
+    """A link to each of its services, and what gives that up, which `holds` will call too."""
+    leased = {}
+    for step in program.remote_steps:
+        for service in step.backends:
+            if service.key not in leased:
+                leased[service.key] = lease(service, not step.caches_responses)
+                holds.callback(leased[service.key][1])
+    return leased
+
+
+def start_pools(
+    program: Program, shipment: Any, pool_config: PoolConfig, lease: Lease, wake: Callable[[], None]
+) -> Pools:
+    from raydata_feed.runtime.readers.pool import ActorPool
+    from raydata_feed.runtime.replicas.handle import RouterPool
+
+    with ExitStack() as on_failure:
+        leased = leases(program, lease, on_failure)
+        pool = ActorPool(
+            shipment, {key: link for key, (link, _) in leased.items()}, pool_config, wake
+        )
+        on_failure.pop_all()
+    return pool, {key: RouterPool(link, wake, release) for key, (link, release) in leased.items()}

@@ -1,0 +1,1 @@
+"""The reader actor, and the pool that keeps some of them running."""

@@ -1,0 +1,1 @@
+"""A teacher's replica actors, and the router that gives them requests."""

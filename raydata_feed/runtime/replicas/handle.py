@@ -1,0 +1,236 @@
+"""A student's side of a teacher's desk, and finding a desk by name from another job."""
+
+import queue
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from raydata_feed.columns.block import Block
+from raydata_feed.errors import ArgumentError, TeacherError
+from raydata_feed.primitives.waiting import Promise
+from raydata_feed.runtime.cluster.calls import (
+    ActorDiedError,
+    CallError,
+    ClusterLostError,
+    ObjectLostError,
+    said,
+)
+from raydata_feed.runtime.cluster.placement import MOST_WAITING, beside_caller
+from raydata_feed.runtime.cluster.protocol import Actor
+from raydata_feed.runtime.cluster.resources import ReplicaConfig
+from raydata_feed.runtime.session import connect, current, session_of
+from raydata_feed.scheduler.jobs import Job, Outcome
+from raydata_feed.scheduler.retry import BlockLostError, retrying_lost_blocks
+from raydata_feed.shipping import Shipment
+from raydata_feed.usercode.pickling import CarriedError
+from raydata_feed.worker.remote_step import PendingResponse, Request, RequestSet
+from raydata_feed.worker.worker import RemoteCall, Summary
+
+_NAMESPACE = "raydata_feed.teachers"
+_INLINE_BYTES = 2**16
+"""A smaller question travels with its call, which is quicker than the object store."""
+
+
+@dataclass(frozen=True)
+class StoredResponse:
+    """An `PendingResponse` whose blocks lie in the object store."""
+
+    blocks: list[Any]
+
+    def __call__(self, check: Callable[[], None] | None = None) -> list[Block]:
+        try:
+            fetching = [
+                (session_of(block), session_of(block).fetch(block)) for block in self.blocks
+            ]
+            return [session.wait(promise, check=check) for session, promise in fetching]
+        except ObjectLostError as error:
+            raise BlockLostError(f"a teacher's answer was lost with its node: {error}") from None
+
+
+@dataclass(eq=False)
+class RouterHandle:
+    router: Actor
+    name: str
+    _has_died: bool = False
+
+    @classmethod
+    def start(cls, replica_config: ReplicaConfig, shipment: Shipment) -> "RouterHandle":
+        session = connect()
+        options = {"max_concurrency": MOST_WAITING, **beside_caller(session)}
+        stored = session.put(shipment.up_to_date(session.cluster.is_embedded), is_kept=True)
+        router = session.start("replicas.router.ReplicaRouter", options, replica_config, [stored])
+        router.kept = stored
+        return cls(router, replica_config.name)
+
+    @property
+    def is_alive(self) -> bool:
+        """Whether new loaders and calls can use it."""
+        is_gone = self._has_died or self.router.silence or not self.router.session.is_alive
+        return not is_gone and self.router.session is current()
+
+    def ask(self, request: Request) -> PendingResponse:
+        def send() -> Any:
+            requests: Any = RequestSet({"": request})
+            if request.rows.nbytes > _INLINE_BYTES:
+                requests = self.router.session.put(requests)
+            calls = len(request.calls) - 1
+            return self.router.call("ask", student, [requests], "", calls, returns=2)
+
+        def attempt() -> Iterator[list[Block]]:
+            response = self.router.answer(sent[0])
+            self._result(sent[1])
+            yield self.router.wait(response)(self.router.check)
+
+        def resend(losses: int) -> None:
+            sent[:] = send()
+
+        @self.reaching()
+        def wait() -> list[Block]:
+            try:
+                return next(retrying_lost_blocks(attempt, resend))
+            except KeyboardInterrupt:
+                self.withdraw(student)
+                raise
+
+        student = secrets.token_hex(8)
+        with self.reaching():
+            sent: list[Any] = send()
+        return wait
+
+    def prepare(self, wait: bool) -> None:
+        if wait:
+            self._ask("prepare")
+        else:
+            self.router.tell("prepare")
+
+    def resize(self, replicas: int) -> None:
+        self._ask("resize", replicas)
+
+    def replicas(self) -> int:
+        return self._ask("replicas")  # type: ignore[no-any-return]
+
+    def withdraw(self, student: str) -> None:
+        self.router.tell("withdraw", student)
+
+    def stop(self) -> None:
+        """The replicas end with the desk that made them."""
+        self.router.kill()
+
+    def publish(self, name: str, info: Any) -> Callable[[], None]:
+        """Until the result is called, `find(name)` gives this link and the card to any job."""
+        session = self.router.session
+        options = {"name": name, "namespace": _NAMESPACE, **beside_caller(session)}
+        try:
+            signpost = session.start("replicas.handle.NamedEndpoint", options, self, info)
+        except ValueError:
+            raise ArgumentError(f"a teacher is served as {name!r} already") from None
+        withdraw = session.advertise()
+
+        def remove() -> None:
+            withdraw()
+            signpost.kill()
+
+        return remove
+
+    @classmethod
+    def find(cls, name: str, seconds: float) -> tuple["RouterHandle", Any]:
+        _, (link, info) = connect().find("teacher", name, _NAMESPACE, seconds, TeacherError)
+        link.router.watch()
+        return link, info
+
+    def gone(self, error: BaseException) -> TeacherError:
+        if isinstance(error, ClusterLostError):
+            return TeacherError(f"{self.name} cannot be reached, since {error}")
+        self._has_died |= isinstance(error, ActorDiedError)
+        if silence := self.router.silence:
+            return TeacherError(
+                f"the process that deals out the calls of {self.name} {silence}; make its loaders "
+                "anew, and resume them from their state_dict()"
+            )
+        text = f"{self.name} was closed, or its job has ended; make its loaders anew"
+        is_closed = "ray.kill" in str(error)
+        return TeacherError(text if is_closed else f"{text}. Ray said: {said(error)}")
+
+    @contextmanager
+    def reaching(self) -> Iterator[None]:
+        """Turn a failure to reach the desk into a `TeacherError`."""
+        try:
+            yield
+        except CallError as error:
+            raise self.gone(error) from None
+
+    def _ask(self, method: str, *arguments: Any) -> Any:
+        with self.reaching():
+            return self._result(self.router.call(method, *arguments))
+
+    def _result(self, reference: Any) -> Any:
+        result = self.router.wait(self.router.answer(reference))
+        if isinstance(result, CarriedError):
+            raise result.rebuild()
+        return result
+
+
+class NamedEndpoint:
+    """An actor is named only as it starts, and a teacher may be served later, or twice."""
+
+    def __init__(self, link: RouterHandle, info: Any) -> None:
+        self._link, self._card = link, info
+
+    def info(self) -> tuple[RouterHandle, Any]:
+        return self._link, self._card
+
+
+@dataclass(eq=False)
+class RouterPool:
+    """A scheduler's calls to one teacher."""
+
+    link: RouterHandle
+    wake: Callable[[], None]
+    release: Callable[[], None]
+    depth: int = 4
+    _student: str = field(default_factory=lambda: secrets.token_hex(8))
+    _running: int = 0
+    _answers: queue.SimpleQueue[tuple[Job, Promise]] = field(default_factory=queue.SimpleQueue)
+
+    def __post_init__(self) -> None:
+        self.link.router.watch()
+
+    def idle(self) -> list[int]:
+        return list(range(self.depth - self._running))
+
+    def submit(self, worker: int, job: Job) -> None:
+        def on_answer(answer: Promise) -> None:
+            self._answers.put((job, answer))
+            self.wake()
+
+        call, router = job.task, self.link.router
+        assert isinstance(call, RemoteCall)
+        job.handle, summary = router.call(
+            "ask", self._student, [job.inputs[0].handle], call.backend, call.calls, returns=2
+        )
+        self._running += 1
+        router.answer(summary).when_done(on_answer)
+
+    def finished(self) -> list[tuple[Job, Outcome]]:
+        self.link.router.session.check()
+        if self.link.router.silence:  # Readers may be waiting for it too, and do not watch it.
+            raise self.link.gone(ActorDiedError())
+        finished: list[tuple[Job, Outcome]] = []
+        while not self._answers.empty():
+            job, answer = self._answers.get()
+            self._running -= 1
+            if answer.error is not None:
+                finished.append((job, self.link.gone(answer.error)))
+            elif isinstance(result := answer.result(), Summary):
+                self.depth = 2 * result.replicas + 2
+                finished.append((job, result))
+            else:
+                finished.append((job, result.rebuild()))
+        return finished
+
+    def close(self) -> None:
+        if self._running:
+            self.link.withdraw(self._student)
+        self.release()

@@ -1,0 +1,1 @@
+"""The service through which several ranks share one pool of readers."""

@@ -1,0 +1,276 @@
+"""A loader's side of a service."""
+
+import os
+import queue
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from raydata_feed.errors import ArgumentError, FeedTimeoutError, ReaderError
+from raydata_feed.plan.batches import Share
+from raydata_feed.plan.position import Position
+from raydata_feed.primitives.waiting import Promise, start_thread
+from raydata_feed.runtime.cluster import placement
+from raydata_feed.runtime.cluster.calls import (
+    CallError,
+    ClusterLostError,
+    ObjectLostError,
+    OwnerDiedError,
+    said,
+)
+from raydata_feed.runtime.cluster.protocol import Actor, Session
+from raydata_feed.runtime.session import connect
+from raydata_feed.runtime.sharing.service_config import ServiceConfig, ServiceInfo
+from raydata_feed.scheduler.client import SchedulerClient, too_late
+from raydata_feed.scheduler.planners.batch import ReadyBlock
+from raydata_feed.scheduler.prefetch import EpochEnd
+from raydata_feed.scheduler.retry import BlockLostError, LeaseExpiredError
+from raydata_feed.scheduler.stats import StatsReport
+from raydata_feed.usercode.pickling import CarriedError
+from raydata_feed.worker.collate import CollateFunction
+
+LEASE_SECONDS = 30.0
+"""How long a loader may be silent before its service takes it for dead."""
+_SERVED, _SHARED = "raydata_feed.feeds", "raydata_feed.jobs"
+_MOST_TRIES = 3
+_BEATS = 6
+"""In a lease."""
+
+
+class Connection(SchedulerClient):
+    """While the loop works through one block, the next is asked for and brought to this node."""
+
+    def __init__(self, actor: Actor, key: str, name: str) -> None:
+        """`key` is the feed's in that service, and `name` is for messages."""
+        self._actor, self._key, self._name = actor, key, name
+        self._member = secrets.token_hex(8)
+        self._report = StatsReport()
+        self._asked: tuple[int, Promise] | None = None
+        self._block: Promise | None = None
+        self._is_closed = False
+        self._closing: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._withdraw: Callable[[], None] = lambda: None
+        start_thread("beats", self._heartbeat)
+
+    @staticmethod
+    def serve(name: str, service_config: ServiceConfig) -> "Connection":
+        session = connect()
+        try:
+            actor = _start(session, False, name=name, namespace=_SERVED)
+        except ValueError:
+            raise ArgumentError(
+                f"a feed is served as {name!r} on this Ray cluster already; close that, or choose "
+                "another name"
+            ) from None
+        connection = Connection(actor, "", f"the service {name!r}")
+        try:
+            actor.kept = connection._load(service_config)
+            connection._withdraw = session.advertise()
+        except BaseException:
+            connection.stop()
+            raise
+        return connection
+
+    @staticmethod
+    def find(name: str, seconds: float) -> tuple["Connection", ServiceInfo]:
+        actor, info = connect().find("feed", name, _SERVED, seconds, ReaderError)
+        return Connection(actor, "", f"the service {name!r}"), info
+
+    @staticmethod
+    def share(
+        job: str, key: str, service_config: ServiceConfig
+    ) -> tuple["Connection", ServiceInfo]:
+        """Whichever rank comes first starts the job's service, and hands it the feed."""
+        connection = _SharedConnection(connect(), job, key, service_config)
+        try:
+            return connection, connection.join()
+        except BaseException:
+            connection.close()
+            raise
+
+    def open(
+        self,
+        start: Position,
+        share: Share,
+        first_step: int,
+        stop: int | None,
+        *,
+        collate: CollateFunction | None,
+    ) -> int:
+        return self._insist("open", self._member, start, share, stop, collate)  # type: ignore[no-any-return]
+
+    def next(self, consumer: int, last_epoch: int, timeout: float | None) -> ReadyBlock | EpochEnd:
+        if self._asked is None or self._asked[0] != consumer:
+            self._ask_for_block(consumer, last_epoch)
+        assert self._asked is not None
+        try:
+            item, report, self._block = self._result(self._asked[1], timeout)
+        except FeedTimeoutError:
+            raise too_late(timeout, self.activity()) from None
+        self._asked, self._report = None, report or self._report
+        if item is None:
+            raise LeaseExpiredError(f"{self._name} keeps taking this loader for dead")
+        if isinstance(item, CarriedError):
+            raise item.rebuild()
+        if isinstance(item, ReadyBlock):
+            self._ask_for_block(consumer, last_epoch)
+        return item  # type: ignore[no-any-return]
+
+    def ready(self, consumer: int) -> None:
+        """`next` has asked for the following block, which is fetched meanwhile."""
+
+    def fetch(self, handle: Any, timeout: float | None) -> Any:
+        block, self._block = self._block, None
+        assert block is not None
+        return self._result(block, timeout)
+
+    def leave(self, consumer: int) -> None:
+        if self._asked is not None and self._asked[0] == consumer:
+            self._asked = None
+        if not self._is_closed:
+            self._actor.tell("leave", self._key, self._member, consumer)
+
+    def forget_results(self, losses: int) -> None:
+        with suppress(LeaseExpiredError):  # Then it has none.
+            self.call("forget_results", losses)
+
+    def resize(self, readers: int) -> None:
+        self._insist("call", "resize", readers)
+
+    def report(self, fresh: bool = False) -> StatsReport:
+        if fresh:
+            try:
+                self._report = self.call("report", True)
+            except ReaderError:  # The totals can still be read once it is gone.
+                self._report = replace(self._report, loaders=0, bytes_ahead=0)
+        return self._report
+
+    def activity(self) -> str:
+        return self.call("activity")  # type: ignore[no-any-return]
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return self._ask("call", method, *arguments)
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._actor.tell("quit", self._key, self._member)
+        self._is_closed, self._asked, self._block = True, None, None
+        self._closing.put(None)
+
+    def stop(self) -> None:
+        """End the service. Its readers end with the actor that made them."""
+        self._is_closed = True
+        self.close()
+        self._withdraw()
+        self._actor.kill()
+
+    def _load(self, service_config: ServiceConfig) -> Any:
+        """Return a reference that the service needs, unless it is a detached one, which copies."""
+        session = self._actor.session
+        shipment = service_config.shipment.up_to_date(session.cluster.is_embedded)
+        stored = session.put(shipment, is_kept=True)
+        self._ask("load", replace(service_config, shipment=stored))
+        return stored
+
+    def _ask(self, method: str, *arguments: Any) -> Any:
+        return self._result(self._send(method, *arguments))
+
+    def _insist(self, method: str, *arguments: Any) -> Any:
+        """Ask for something that needs the feed to be running."""
+        return self._ask(method, *arguments)
+
+    def _send(self, method: str, *arguments: Any) -> Promise:
+        try:
+            self._check()
+            return self._actor.ask(method, self._key, *arguments)
+        except CallError as error:
+            raise self._gone(error) from None
+
+    def _ask_for_block(self, consumer: int, last_epoch: int) -> None:
+        def with_block(answer: Promise) -> tuple[Any, StatsReport | None, Promise | None]:
+            item, report = answer.result()
+            return item, report, fetch(item.handle) if isinstance(item, ReadyBlock) else None
+
+        asked, fetch = Promise(), self._actor.session.fetch
+        answer = self._send("next", self._member, consumer, last_epoch)
+        answer.when_done(lambda answer: asked.set_by(with_block, answer))
+        self._asked = consumer, asked
+
+    def _check(self) -> None:
+        if self._is_closed:
+            raise ReaderError(f"this side of {self._name} is closed")
+        self._actor.check()
+
+    def _result(self, answer: Promise, timeout: float | None = None) -> Any:
+        try:
+            result = self._actor.session.wait(answer, timeout, self._check)
+        except CallError as error:
+            if isinstance(error, ObjectLostError) and not isinstance(error, OwnerDiedError):
+                raise BlockLostError(f"a block was lost with its node: {error}") from None
+            raise self._gone(error) from None
+        if isinstance(result, CarriedError):
+            raise result.rebuild()
+        return result
+
+    def _gone(self, error: CallError) -> ReaderError:
+        text = f"{self._name} was closed, or has died with its job or cluster"
+        if isinstance(error, ClusterLostError):
+            return ReaderError(f"{text}: {error}")
+        why = "" if "ray.kill" in str(error) else f" Ray said: {said(error)}"
+        why = f" It {self._actor.silence}." if self._actor.silence else why
+        return ReaderError(f"{text}. This loader's state_dict() resumes on a new one.{why}")
+
+    def _heartbeat(self) -> None:
+        while not self._is_closed and self._actor.session.is_alive:
+            try:
+                self._closing.get(timeout=LEASE_SECONDS / _BEATS)
+            except queue.Empty:
+                self._actor.tell("heartbeat", self._key, self._member)
+
+
+class _SharedConnection(Connection):
+    """Each rank has the feed, and so can start the service again if that has ended.
+
+    It ends when it dies or freezes, and also when all its ranks were suspended for a lease.
+    """
+
+    def __init__(self, session: Session, job: str, key: str, service_config: ServiceConfig) -> None:
+        self._session, self._job = session, job
+        # On a machine's own cluster, only that machine's ranks will come.
+        here = os.environ.get("LOCAL_WORLD_SIZE") if session.cluster.is_embedded else None
+        self._offer = replace(
+            service_config, joining=min(int(here or 0), service_config.world_size)
+        )
+        super().__init__(self._find_or_start(), key, "the service of the shared loaders")
+
+    def join(self, tries: int = _MOST_TRIES) -> ServiceInfo:
+        try:
+            if self._ask("claim"):
+                self._load(self._offer)
+            return self._ask("info")  # type: ignore[no-any-return]
+        except LeaseExpiredError:
+            if tries == 1:
+                raise
+        self._actor = self._find_or_start()
+        return self.join(tries - 1)
+
+    def _find_or_start(self) -> Actor:
+        options = {"name": self._job, "namespace": _SHARED, "get_if_exists": True}
+        return _start(self._session, True, lifetime="detached", **options)
+
+    def _insist(self, method: str, *arguments: Any) -> Any:
+        with suppress(LeaseExpiredError):
+            return self._ask(method, *arguments)
+        self.join()
+        return self._ask(method, *arguments)
+
+    def _gone(self, error: CallError) -> ReaderError:
+        gone = super()._gone(error)
+        return gone if isinstance(error, ClusterLostError) else LeaseExpiredError(*gone.args)
+
+
+def _start(session: Session, is_detached: bool, **options: Any) -> Actor:
+    options |= {"max_concurrency": placement.MOST_WAITING, **placement.beside_caller(session)}
+    return session.start("sharing.service_actor.ServiceActor", options, LEASE_SECONDS, is_detached)

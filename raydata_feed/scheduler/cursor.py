@@ -1,0 +1,232 @@
+"""`Cursor`, which is all that the planners of one consumer see of the scheduler."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from raydata_feed.plan.batches import Share
+from raydata_feed.plan.permutation import Ints, Permutation
+from raydata_feed.plan.position import Bookmark, Position, ResumePoints
+from raydata_feed.plan.runs import Run, places_after
+from raydata_feed.plan.windows import Shuffle
+from raydata_feed.recipe.recipe import Recipe
+from raydata_feed.scheduler.block_sizer import BlockSizer
+from raydata_feed.scheduler.job_queue import JobQueue
+from raydata_feed.scheduler.jobs import BEFORE_ALL_EPOCHS, Job
+from raydata_feed.scheduler.prefetch import PrefetchQueue, wait_for
+from raydata_feed.scheduler.program_state import ProgramState
+from raydata_feed.scheduler.stats import SchedulerStats
+from raydata_feed.worker.collate import CollateFunction
+from raydata_feed.worker.compiler import Program
+from raydata_feed.worker.context import ProbeResult, RemoteProbe
+from raydata_feed.worker.tasks import Probe
+
+_MOST_BLOCK_ROWS = 2**18
+_LEAST_DEPTH = 3
+_AFTER_ALL_WINDOWS = 2**63
+
+
+@dataclass(eq=False)
+class Cursor:
+    """One consumer's way through the epochs, from `start` on.
+
+    A composed source reads each of its parts through a child, which is a cursor too.
+    """
+
+    state: ProgramState
+    queue: JobQueue
+    stats: SchedulerStats
+    budget: int
+    """Each of its prefetch queues may have this many bytes under way."""
+    start_child: Callable[["Cursor"], None]
+    """It gives a child the chain of planners that ends with the last phase of its program."""
+    number: int
+    start: Position
+    share: Share = field(default_factory=Share)
+    first_step: int = 0
+    """Earlier steps are planned but not made."""
+    last_epoch: int = 0
+    """No work is started on a later epoch."""
+    rereads: bool = True
+    """Whether it may read another epoch, so that keeping blocks can pay."""
+    collate: CollateFunction | None = None
+    first_pass: int | None = None
+    """In a child of a mix, the epochs after this one repeat the feed in a fresh order."""
+    is_migrated: bool = False
+    """Whether it is a child of a mix, in an epoch that was begun under state version 1."""
+    closed: bool = False
+    """Any thread may set it, and the scheduler then closes the cursor."""
+    chain: list[PrefetchQueue] = field(default_factory=list)
+    children: list["Cursor"] = field(default_factory=list)
+    _consumer_epoch: int | None = None
+    """In a child, this is the epoch of the consumer for which it works."""
+    _children_epoch: int | None = None
+    _bookmarks: dict[int, deque[Bookmark | None]] = field(default_factory=dict)
+
+    @property
+    def program(self) -> Program:
+        return self.state.program
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.state.program.recipe
+
+    @property
+    def probe(self) -> ProbeResult:
+        """The probe's result, for which a planner must have waited."""
+        assert self.state.probe is not None
+        return self.state.probe
+
+    @property
+    def num_readers(self) -> int:
+        return self.queue.readers.size
+
+    @property
+    def served_ranks(self) -> int:
+        """How many ranks share this scheduler, and so its readers and its budget."""
+        return self.queue.ranks
+
+    @property
+    def rank_budget(self) -> int:
+        """The bytes that a rank's own blocks may have under way."""
+        return self.budget // self.served_ranks
+
+    @property
+    def span(self) -> int:
+        """How many places its phases work on together, where no ranks divide the rows."""
+        wanted = max((probe.span for probe in self.remote_probes()), default=1)
+        return -(-wanted // self.program.span) * self.program.span
+
+    @property
+    def depth(self) -> int:
+        """How many of its own blocks may be under way."""
+        return min(self._rank_depth(self.queue.open_cursors), self.share.most_ahead)
+
+    @property
+    def most_block_steps(self) -> int:
+        """The most steps in a block. Beside `depth` blocks, the consumer is reading one more."""
+        return (self.share.most_ahead + 1) // (self.depth + 1)
+
+    def _rank_depth(self, ranks: int) -> int:
+        depth = self.queue.readers.depth
+        return max(-(-depth // ranks), min(_LEAST_DEPTH, depth))
+
+    def remote_probes(self) -> list[RemoteProbe]:
+        """Return what the probe has found of the remote operations of its phases."""
+        keys = (phase.remote.schema_key for phase in self.program.phases if phase.remote)
+        return [self.probe.remote[key] for key in keys if key in self.probe.remote]
+
+    def post(self, job: Job, key: Hashable = None, keep: bool = False) -> Job:
+        """Queue the job as `JobQueue.post` does. Its key need be unique only in this program."""
+        path = self.state.path
+        job.path, job.priority = path, (job.epoch, *job.priority)
+        if (epoch := self._consumer_epoch) is not None:  # It yields to the consumer's own jobs.
+            job.epoch, job.priority = epoch, (epoch, _AFTER_ALL_WINDOWS, *job.priority)
+        job.affinity = None if job.affinity is None else (path, job.affinity)
+        key = None if key is None else (path, key)
+        return self.queue.post(job, self.number, key, keep and self.rereads)
+
+    def find(self, key: Hashable) -> Job | None:
+        """Return the job that any cursor has posted under that key, if it is still held."""
+        return self.queue.find((self.state.path, key))
+
+    def phase_sizer(self, key: Hashable, first_rows: int, most_rows: int | None) -> BlockSizer:
+        """Return the sizer that all cursors use for the blocks of a phase."""
+        most_rows = most_rows or _MOST_BLOCK_ROWS
+        if self.served_ranks == 1:  # Only the rank's part of those rows is made.
+            most_rows *= self.share.world_size
+        return self._sizer(key, first_rows, most_rows, self.budget // self.queue.readers.depth)
+
+    def batch_sizer(self, first_rows: int) -> BlockSizer:
+        """Return the sizer of this rank's own blocks. It counts the rows of global batches."""
+        room = self.rank_budget // self._rank_depth(self.served_ranks)
+        return self._sizer(self.share, first_rows, _MOST_BLOCK_ROWS * self.share.world_size, room)
+
+    def _sizer(self, key: Hashable, first_rows: int, most_rows: int, room: int) -> BlockSizer:
+        block_bytes = max(min(self.queue.readers.block_bytes, room), 1)
+        fresh = BlockSizer(first_rows, most_rows, block_bytes, self.served_ranks)
+        return self.state.sizers.setdefault(key, fresh)
+
+    def wait_for_probe(self) -> Generator[None, None, None]:
+        """Have the probe run if no cursor has done so, and yield None until it has."""
+        state = self.state
+        if state.probe is None and not self.program.needs_probe:
+            state.probe = ProbeResult()
+        elif state.probe is None:
+            job = self.post(Job(Probe(state.stop), BEFORE_ALL_EPOCHS), key="probe")
+            yield from wait_for([job])
+            state.probe = job.summary.probe
+        state.stop = self.probe.stop
+
+    def is_repeat(self, epoch: int) -> bool:
+        """Tell whether a mix has read this feed through before that epoch of the feed."""
+        return self.first_pass is not None and epoch > self.first_pass
+
+    def row_order(self, epoch: int, window: int, rows: int) -> Permutation | None:
+        """Return a window's order. A feed that a mix repeats is reordered even with no shuffle."""
+        shuffle = self.recipe.shuffle or (Shuffle(0) if self.is_repeat(epoch) else None)
+        return shuffle.row_order(epoch, window, rows) if shuffle else None
+
+    def begin_epoch(self, epoch: int) -> None:
+        """Count its children's further jobs for the consumer's epoch, which may be this one."""
+        self._children_epoch = epoch if self._consumer_epoch is None else self._consumer_epoch
+        for child in self.children:
+            child._consumer_epoch = self._children_epoch
+            child.begin_epoch(epoch)
+
+    def open_child(
+        self, part: int, start: Position, first_pass: int | None, is_migrated: bool
+    ) -> "Cursor":
+        """Return a cursor on that part of the composed source. Its `chain` ends with its runs."""
+        child = Cursor(
+            self.state.part(part),
+            self.queue,
+            self.stats,
+            self.budget,
+            self.start_child,
+            self.queue.new_consumer(self.number),
+            start,
+            last_epoch=start.epoch,
+            rereads=self.rereads or first_pass is not None,
+            first_pass=first_pass,
+            is_migrated=is_migrated,
+            _consumer_epoch=self._children_epoch,
+        )
+        self.start_child(child)
+        self.children.append(child)
+        return child
+
+    def close_children(self) -> None:
+        while self.children:
+            self.children.pop().close()
+
+    def close(self) -> None:
+        self.close_children()
+        self.chain.clear()
+        self.queue.withdraw(self.number)
+
+    def prefetch_queues(self) -> Iterator[PrefetchQueue]:
+        """Yield its queues, with later ones first, since what they take makes room in the rest."""
+        yield from reversed(self.chain)
+        for child in self.children:
+            yield from child.prefetch_queues()
+
+    def add_bookmark(self, epoch: int, bookmark: Bookmark | None) -> None:
+        """Note the epoch's next bookmark. The first must serve for the first row that is cut."""
+        self._bookmarks.setdefault(epoch, deque()).append(bookmark)
+
+    def resume_points(self, runs: Sequence[Run], counts: Ints) -> ResumePoints:
+        """Return where reading goes on after each of these rising counts of one epoch's rows.
+
+        Calls must follow the rows' order, since earlier bookmarks are let go.
+        """
+        points, epoch = places_after(runs, counts), runs[0].window.epoch
+        if (trail := self._bookmarks.get(epoch)) is None:
+            return points
+        self._bookmarks = {later: kept for later, kept in self._bookmarks.items() if later >= epoch}
+        bookmarks, span = [], self.span
+        for window, place in zip(points.windows, points.places, strict=True):
+            while len(trail) > 1 and trail[1] and trail[1].place <= place - place % span:
+                trail.popleft()
+            bookmarks.append(trail[-1] if window else trail[0])
+        return points._replace(bookmarks=bookmarks)

@@ -1,0 +1,38 @@
+"""The number of steps in an epoch, for `len(loader)`."""
+
+from raydata_feed.plan.batches import Share
+from raydata_feed.plan.position import Position
+from raydata_feed.plan.selection import NO_STOP
+from raydata_feed.recipe.recipe import Recipe
+from raydata_feed.recipe.sizes import sizes_only
+from raydata_feed.scheduler.hosts import InlineHost
+from raydata_feed.scheduler.prefetch import EpochEnd
+from raydata_feed.worker.compiler import compile_recipe
+
+
+class StepCounter:
+    """Computes the steps where it can. Otherwise it runs the planners on the rows' sizes alone."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._sizes: Recipe | None = None
+        self._latest = (-1, 0)
+
+    def steps(self, epoch: int) -> int:
+        """Return the steps of that epoch, or raise `UnknownLengthError`."""
+        recipe, rows = self._recipe, self._recipe.num_rows
+        assert recipe.batching is not None
+        if rows is not None and recipe.batching.size:
+            return recipe.batching.steps(rows)
+        if self._latest[0] != epoch:
+            self._sizes = self._sizes or sizes_only(
+                recipe, recipe.weigher if recipe.batching.budget else None
+            )
+            host = InlineHost(compile_recipe(self._sizes))
+            try:
+                end = host.next(host.open(Position(epoch), Share(), NO_STOP, None), epoch, None)
+            finally:
+                host.close()
+            assert isinstance(end, EpochEnd)
+            self._latest = epoch, end.steps
+        return self._latest[1]

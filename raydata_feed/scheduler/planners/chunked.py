@@ -1,0 +1,35 @@
+"""The planner of a chunked source, whose windows are known from its metadata."""
+
+from functools import partial
+
+from raydata_feed.plan.position import Position
+from raydata_feed.recipe.windows import ChunkPlan, mixing_warning
+from raydata_feed.scheduler.cursor import Cursor
+from raydata_feed.scheduler.jobs import Job
+from raydata_feed.scheduler.planners.loaded_window import whole_window
+from raydata_feed.scheduler.prefetch import PendingResult, Planner
+from raydata_feed.worker.tasks import LoadChunks
+
+
+def plan_chunked(cursor: Cursor, start: Position) -> Planner:
+    program, plan = cursor.program, _chunk_plan(cursor)
+    windows, is_shuffled = plan.windows(start.epoch), program.recipe.shuffle is not None
+    # The only window of small data stays decoded, since it is the one that the next epoch needs.
+    keep = program.cached or len(windows) == 1
+    for number in range(start.window, len(windows)):
+        posted = []
+        for chunks, nbytes in plan.loads(start.epoch, number, program.cached):
+            job = Job(LoadChunks(cursor.probe, chunks), start.epoch, (number, -1), estimate=nbytes)
+            posted.append(cursor.post(job, ("chunks", chunks), keep))
+        jobs = tuple(posted)
+        window = partial(whole_window, cursor, start.epoch, number, number + 1, jobs)
+        yield PendingResult(jobs, window, is_window=is_shuffled)
+
+
+def _chunk_plan(cursor: Cursor) -> ChunkPlan:
+    state, recipe = cursor.state, cursor.recipe
+    if state.chunk_plan is None:
+        state.chunk_plan = ChunkPlan(recipe, cursor.probe.stop, cursor.num_readers)
+        if recipe.limits:  # Only now is it known which chunks the `take` leaves.
+            cursor.stats.warn(mixing_warning(recipe, state.chunk_plan))
+    return state.chunk_plan

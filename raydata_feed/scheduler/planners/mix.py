@@ -1,0 +1,217 @@
+"""The planner of a mix. It reads each feed through a child cursor, and decides the feeds' turns."""
+
+import logging
+from collections.abc import Generator, Iterator
+from itertools import chain
+from typing import cast
+
+import numpy as np
+
+from raydata_feed.columns.types import Array
+from raydata_feed.plan.keys import KeyPurpose, key_of, keys_of
+from raydata_feed.plan.mixing import start_in_version_1, turns_between
+from raydata_feed.plan.position import MixBookmark, Position
+from raydata_feed.plan.runs import Run, Window
+from raydata_feed.recipe.mix import Mixed
+from raydata_feed.recipe.windows import can_seek, position_of
+from raydata_feed.scheduler.cursor import Cursor
+from raydata_feed.scheduler.jobs import inputs_of
+from raydata_feed.scheduler.planners.phase import widest_span
+from raydata_feed.scheduler.row_buffer import RowBuffer
+from raydata_feed.steps.chain import SOURCE
+from raydata_feed.worker.composed import MixBuilder
+from raydata_feed.worker.gather import Gather
+
+_PLANNED_AT_ONCE = 2**16
+_BOOKMARK_PLACES = 1024
+_MOST_HELD_RUNS, _MOST_HELD_BYTES = 64, 4 * 2**20
+_MOST_EMPTY_PASSES = 32
+_PASSES_AHEAD = 8
+_LONG_REPLAY_ROWS = 2**18
+_LONG_REPLAY = (
+    "Reading %s rows of %s to find where epoch %d starts, since its feeds do not know their "
+    "lengths. If you have only looked at a first batch, call set_epoch(0) before the loop."
+)
+_log = logging.getLogger("raydata_feed")
+
+
+class MixPlanner:
+    """It plans one cursor's epochs of a mix. The feeds stay open from each epoch to the next."""
+
+    def __init__(self, cursor: Cursor) -> None:
+        mix = cast(Mixed, cursor.recipe.source)
+        self._mix, self._cursor, self._seed = mix, cursor, mix.turn_seed
+        self._used = [number for number, share in enumerate(mix.shares) if share]
+        marked = [number for number in self._used if not can_seek(mix.parts[number])]
+        self._bookmarked = sorted(marked, key=mix.names.__getitem__)
+        self._streams: dict[int, _Stream] = {}
+        saved = cursor.start.bookmark
+        self._latest = saved if isinstance(saved, MixBookmark) else None
+        self._is_migrated = False
+
+    def runs(self, start: Position) -> Iterator[Run | None]:
+        """Yield the runs of the rest of an epoch, or None while it waits."""
+        saved = self._latest
+        is_this_epochs = saved is not None and not saved.epochs_ago
+        self._is_migrated = self._cursor.is_migrated or bool(
+            saved and is_this_epochs and saved.is_migrated
+        )
+        if not start.window and start.place < self._mix.num_rows:
+            place = start.place - start.place % widest_span(self._cursor)
+            if self._bookmarked:
+                place -= place % _BOOKMARK_PLACES
+                place = max(place, saved.place if saved and is_this_epochs else 0)
+            if not self._streams:
+                yield from self._open(start.epoch, place, saved)
+            yield from self._plan(start.epoch, place)
+        self._latest = self._latest and self._latest.after(1)
+        if self._is_migrated:
+            self._cursor.close_children()
+            self._streams.clear()
+
+    def _turns(self, epoch: int, start: int, stop: int, is_migrated: bool) -> tuple[Array, Array]:
+        mix, keys = self._mix, None
+        if self._seed is not None and not is_migrated:
+            keys = keys_of(key_of(KeyPurpose.TURNS, self._seed, epoch), np.array(mix.part_keys))
+        return turns_between(mix.shares, start, stop, keys)
+
+    def _given(self, epoch: int, place: int, is_migrated: bool) -> list[int]:
+        """Return how many rows each feed has given in the epoch before that place."""
+        return list(self._turns(epoch, place, place, is_migrated)[0].tolist())
+
+    def _open(
+        self, epoch: int, place: int, saved: MixBookmark | None
+    ) -> Generator[None, None, None]:
+        """Open each feed where the bookmark has it, or else at its start, and go on to `place`."""
+        mix, is_migrated = self._mix, self._is_migrated
+        saved = saved or MixBookmark(0, ())
+        saved_epoch, positions = epoch - saved.epochs_ago, dict(saved.feeds)
+        now = self._given(epoch, place, is_migrated)
+        then = self._given(saved_epoch, saved.place, saved.is_migrated)
+        behind = {}
+        for number in self._used:
+            part, share = mix.parts[number], mix.shares[number]
+            rows = part.num_rows if can_seek(part) else None
+            # An epoch that is one whole pass repeats nothing, so it keeps the feed's own order.
+            fresh_after = self._cursor.first_pass if share == part.num_rows else 0
+            base, row = 0, epoch * share
+            serves = not saved.is_migrated or (
+                # Both versions read the same stream in epoch 0, unless it is a mix again.
+                saved_epoch == 0 and not any(each.source.repeats_rows for each in part.family())
+            )
+            if is_migrated:
+                base, row = start_in_version_1(share, rows, epoch)
+                fresh_after, serves = base - self._cursor.is_repeat(epoch), not saved.epochs_ago
+            start, behind[number] = Position(base), row + now[number]
+            if rows:
+                passes, row = divmod(behind.pop(number), rows)
+                start = position_of(part, base + passes, row)
+            elif serves and (at := positions.get(mix.names[number])):
+                start = at._replace(epoch=base + at.epoch)
+                behind[number] = saved.epochs_ago * share + now[number] - then[number]
+            child = self._cursor.open_child(number, start, fresh_after, is_migrated)
+            self._streams[number] = _Stream(mix, number, child, base, row if rows else None)
+        if (total := sum(behind.values())) > _LONG_REPLAY_ROWS:
+            _log.warning(_LONG_REPLAY, f"{total:,}", mix, epoch)
+        for number, count in behind.items():
+            yield from self._streams[number].skip(count)
+
+    def _plan(self, epoch: int, place: int) -> Iterator[Run | None]:
+        mix, cursor, streams = self._mix, self._cursor, self._streams
+        window = Window(epoch, 0, mix.num_rows, 1)
+        names = tuple(mix.schema or cursor.probe.schemas[SOURCE])
+        given = self._given(epoch, place, self._is_migrated)
+        for number, stream in streams.items():
+            stream.allow(mix.shares[number] - given[number])
+        if self._bookmarked or self._is_migrated:
+            self._add_bookmark(
+                epoch, place, [streams[n].positions(np.zeros(1, int))[0] for n in self._bookmarked]
+            )
+        while place < mix.num_rows:
+            first, stop = place, min(place + _PLANNED_AT_ONCE, mix.num_rows)
+            turns = self._turns(epoch, first, stop, self._is_migrated)[1]
+            turns = turns.astype(np.min_scalar_type(len(mix.shares)))
+            due = {number: first + np.flatnonzero(turns == number) for number in streams}
+            while place < stop:
+                end = stop
+                for number, stream in streams.items():
+                    yield from stream.fill(len(due[number]))
+                    end = min([end, *due[number][stream.buffer.rows :][:1].tolist()])
+                if self._bookmarked:
+                    self._add_bookmarks(epoch, place, end, due)
+                counts = {number: int(due[number].searchsorted(end)) for number in streams}
+                runs = {n: streams[n].buffer.advance(count) for n, count in counts.items() if count}
+                gathers = {n: Gather.of(streams[n].child.probe, own) for n, own in runs.items()}
+                builder = MixBuilder(names, turns[place - first : end - first], gathers)
+                blocks = inputs_of(list(chain(*runs.values())))
+                yield Run(window, range(place, end), range(end - place), blocks, builder=builder)
+                due, place = {number: due[number][counts[number] :] for number in streams}, end
+                del runs, blocks  # A suspended generator's variables would keep blocks alive.
+
+    def _add_bookmarks(self, epoch: int, start: int, end: int, due: dict[int, Array]) -> None:
+        """Leave a bookmark at regular places and at the end. `due` has each feed's turns."""
+        every = _BOOKMARK_PLACES
+        places = np.arange(start // every + 1, end // every + 1) * every
+        if end == self._mix.num_rows and end % every:
+            places = np.append(places, end)
+        each = [self._streams[n].positions(due[n].searchsorted(places)) for n in self._bookmarked]
+        for place, *positions in zip(places.tolist(), *each, strict=True):
+            self._add_bookmark(epoch, place, positions)
+
+    def _add_bookmark(self, epoch: int, place: int, positions: list[Position]) -> None:
+        feeds = tuple(zip((self._mix.names[n] for n in self._bookmarked), positions, strict=True))
+        self._latest = MixBookmark(place, feeds, 0, self._is_migrated)
+        self._cursor.add_bookmark(epoch, self._latest)
+
+
+class _Stream:
+    """One feed's rows without end: pass after pass, each an epoch of the feed's own."""
+
+    def __init__(self, mix: Mixed, number: int, child: Cursor, base: int, row: int | None) -> None:
+        """Bookmarks count passes from `base`. It starts at `row` of a pass, if that is known."""
+        self._mix, self._number, self._base, self._end = mix, number, base, row
+        self._empty_passes = 0
+        self.child, self.buffer = child, RowBuffer(child, child.chain[-1])
+
+    def allow(self, count: int) -> None:
+        """Let the readers work on the passes that hold that many more rows, where that is known."""
+        if self._end is not None:
+            self._end += count
+            passes = max(self._end - 1, 0) // (self._mix.parts[self._number].num_rows or 1)
+            self.child.last_epoch = self.child.start.epoch + passes
+
+    def fill(self, rows: int) -> Generator[None, None, None]:
+        """Wait for one of that many rows, and take more of them while that costs little."""
+        buffer = self.buffer
+        while buffer.rows < rows and (not buffer.rows or self._has_room()):
+            before = buffer.rows
+            if not buffer.poll():
+                if buffer.rows:
+                    return
+                yield None
+            elif buffer.end:
+                self._after_pass(buffer.next_epoch().epoch)
+            elif buffer.rows > before:
+                self._empty_passes = 0
+
+    def skip(self, rows: int) -> Generator[None, None, None]:
+        while rows:
+            yield from self.fill(rows)
+            rows -= sum(map(len, self.buffer.advance(min(rows, self.buffer.rows))))
+
+    def positions(self, counts: Array) -> list[Position]:
+        return [at._replace(epoch=at.epoch - self._base) for at in self.buffer.positions(counts)]
+
+    def _has_room(self) -> bool:
+        runs = self.buffer.runs
+        nbytes = sum(job.nbytes for job in set(inputs_of(runs)))
+        return len(runs) < _MOST_HELD_RUNS and nbytes < _MOST_HELD_BYTES
+
+    def _after_pass(self, number: int) -> None:
+        # A filter that draws at random may empty a pass now and then.
+        self._empty_passes += 1
+        if self._empty_passes > _MOST_EMPTY_PASSES:
+            raise self._mix.no_rows(self._number)
+        if self._end is None:
+            ahead = min(number - self.child.start.epoch, _PASSES_AHEAD)
+            self.child.last_epoch = number + 1 + ahead

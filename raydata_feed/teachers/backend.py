@@ -1,0 +1,217 @@
+"""Where a teacher runs: in this process while nothing holds it, and else on replicas."""
+
+import pickle
+import secrets
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from raydata_feed.columns.block import Block
+from raydata_feed.errors import TeacherError
+from raydata_feed.runtime.cluster.resources import ReplicaConfig
+from raydata_feed.shipping import Shipment
+from raydata_feed.teachers.calls import plan_calls
+from raydata_feed.teachers.local import Local
+from raydata_feed.teachers.model import Model, joined_answer
+from raydata_feed.teachers.spec import Spec
+from raydata_feed.usercode.function import UserCode
+from raydata_feed.usercode.pickling import dumps
+from raydata_feed.worker.remote_step import PendingResponse, Request
+
+if TYPE_CHECKING:
+    from raydata_feed.runtime.replicas.handle import RouterHandle
+
+Release = Callable[[], None]
+
+
+class TeacherBackend:
+    """A `with` block, a loader and a server each hold it. The last to let go stops the replicas."""
+
+    def __init__(self, spec: Spec, key: str | None) -> None:
+        self.spec, self.key = spec, key or secrets.token_hex(8)
+        self._lock = threading.RLock()
+        self._holds: dict[object, Release | None] = {}
+        self._link: RouterHandle | None = None
+
+    def hold(self, on_release: Release | None = None) -> Release:
+        """Starts nothing yet."""
+
+        def release() -> None:
+            if (end := self._holds.pop(token, None)) is not None:
+                end()
+            with self._lock:
+                if not self._holds:
+                    self._stop()
+
+        token = object()
+        with self._lock:
+            self._holds[token] = on_release
+        return release
+
+    def acquire(self, warm: bool, wait: bool = False) -> tuple["RouterHandle", Release]:
+        release = self.hold()
+        try:
+            link = self.link()
+            if warm:
+                link.prepare(wait)
+        except BaseException:
+            release()
+            raise
+        return link, release
+
+    def link(self) -> "RouterHandle":
+        with self._lock:
+            if self._link is None or not self._link.is_alive:
+                self._link = self._start()
+            return self._link
+
+    @property
+    def label(self) -> str:
+        return str(self.spec)
+
+    def ask(self, request: Request) -> PendingResponse:
+        raise NotImplementedError
+
+    def score(
+        self, rows: Block, ask: Callable[[Request], PendingResponse] | None = None, **details: Any
+    ) -> Block:
+        """Return the knowledge of rows that come from no feed. `details` go into the question."""
+        order, calls = plan_calls(rows, np.zeros_like(rows.ids), self.spec, "row {}".format)
+        request = Request(rows.take(order), calls, **details)
+        answer = joined_answer((ask or self.ask)(request)(), request, self.spec)
+        return answer.take(np.argsort(order))
+
+    @property
+    def replicas(self) -> int:
+        return self.link().replicas()
+
+    def resize(self, replicas: int) -> None:
+        self.link().resize(replicas)
+
+    def close(self) -> None:
+        with self._lock:
+            holds, self._holds = self._holds, {}
+        for end in filter(None, holds.values()):
+            end()
+        with self._lock:
+            self._stop()
+
+    def _start(self) -> "RouterHandle":
+        raise NotImplementedError
+
+    def _stop(self) -> None:
+        self._link = None
+
+
+class OwnBackend(TeacherBackend):
+    def __init__(
+        self, spec: Spec, replica_config: ReplicaConfig, code: Any, key: str | None = None
+    ) -> None:
+        super().__init__(spec, key)
+        self._replica_config, self._code = replica_config, code
+        self._local: Local | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is unstarted. Its code stays pickled, so that readers import none of it."""
+        code = self._code
+        if isinstance(code, UserCode):
+            code = np.frombuffer(dumps(code, str(self.spec)), np.uint8)
+        return OwnBackend, (self.spec, self._replica_config, code, self.key)
+
+    def ask(self, request: Request) -> PendingResponse:
+        with self._lock:
+            if self._holds:
+                return self._ask_replicas(request)
+            if self._local is None or self._local.is_stuck:
+                self._local = Local(self._model(), self._replica_config)
+            local = self._local
+        return local.ask(request)
+
+    def _ask_replicas(self, request: Request) -> PendingResponse:
+        """They may be a loader's, which may close before the answer is in."""
+
+        def wait() -> list[Block]:
+            try:
+                return answer()
+            finally:
+                release()
+
+        answer, release = self.link().ask(request), self.hold()
+        weakref.finalize(wait, release).atexit = False
+        return wait
+
+    @property
+    def replicas(self) -> int:
+        return super().replicas if self._link else self._replica_config.replicas
+
+    def resize(self, replicas: int) -> None:
+        if self._link:
+            super().resize(replicas)
+        self._replica_config = replace(self._replica_config, replicas=replicas)
+
+    def close(self) -> None:
+        super().close()
+        self._local = None
+
+    def _model(self) -> Model:
+        code = self._code if isinstance(self._code, UserCode) else pickle.loads(self._code)
+        return Model(self.spec, code)
+
+    def _start(self) -> "RouterHandle":
+        shipment = Shipment.of(self._model(), str(self.spec))
+        from raydata_feed.runtime.replicas.handle import RouterHandle
+
+        self._local = None
+        return RouterHandle.start(self._replica_config, shipment)
+
+    def _stop(self) -> None:
+        if self._link is not None:
+            self._link.stop()
+        super()._stop()
+
+
+class ConnectedBackend(TeacherBackend):
+    """Another job's, which this one neither starts nor stops."""
+
+    def __init__(self, spec: Spec, name: str, seconds: float, key: str | None = None) -> None:
+        super().__init__(spec, key)
+        self._name, self._seconds = name, seconds
+
+    @classmethod
+    def find(cls, name: str, seconds: float) -> "ConnectedBackend":
+        from raydata_feed.runtime.replicas.handle import RouterHandle
+
+        return cls(RouterHandle.find(name, seconds)[1], name, seconds)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ConnectedBackend, (self.spec, self._name, self._seconds, self.key)
+
+    def acquire(self, warm: bool, wait: bool = False) -> tuple["RouterHandle", Release]:
+        self._link = None  # The name may be served anew.
+        return super().acquire(warm, wait)
+
+    def ask(self, request: Request) -> PendingResponse:
+        def wait() -> list[Block]:
+            try:
+                return answer()
+            except TeacherError:
+                self._link = None
+                raise
+
+        answer = self.link().ask(request)
+        return wait
+
+    def _start(self) -> "RouterHandle":
+        from raydata_feed.runtime.replicas.handle import RouterHandle
+
+        link, spec = RouterHandle.find(self._name, self._seconds)
+        if spec.identity() != self.spec.identity() or spec.model.difference(self.spec.model):
+            raise TeacherError(
+                f"{self._name!r} was {self.spec}, but now serves {spec} with another model or "
+                "other fields; connect again to use that"
+            )
+        return link

@@ -1,0 +1,1 @@
+"""Users' functions: how they are named, pickled, fingerprinted and seeded."""

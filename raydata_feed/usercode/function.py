@@ -1,0 +1,89 @@
+"""A function or class that a user handed over."""
+
+import functools
+import inspect
+import os
+import pickle
+from contextlib import suppress
+from typing import Any
+
+from raydata_feed.errors import ArgumentTypeError, FeedError, ReaderError
+from raydata_feed.usercode.bound_values import bound_values
+from raydata_feed.usercode.pickling import dumps
+
+
+class UserCode:
+    """It pickles by value where it must, and an error on either side of the trip names it."""
+
+    def __init__(self, fn: Any, role: str) -> None:
+        if not callable(fn):
+            raise ArgumentTypeError(f"{role} needs a function or a class, not {repr(fn)[:80]}")
+        self.fn, self.role = fn, role
+        self.bound = bound_values(fn)
+        """They are taken now, since calls of the function may change them."""
+
+    def __str__(self) -> str:
+        return f"{self.role}({self.name})"
+
+    @property
+    def name(self) -> str:
+        # No module in the name: a script's function is the same one when the script is imported.
+        return str(getattr(self._bare, "__name__", type(self._bare).__name__))
+
+    @functools.cached_property
+    def label(self) -> str:
+        """For `stats()`, where lambdas must be told apart."""
+        if self.name != "<lambda>" or not inspect.isfunction(fn := self._bare):
+            return str(self)
+        file, line = os.path.basename(fn.__code__.co_filename), fn.__code__.co_firstlineno
+        return f"{self.role}(lambda at {file}:{line})"
+
+    @property
+    def _bare(self) -> Any:
+        fn = self.fn
+        while isinstance(fn, functools.partial):
+            fn = fn.func
+        return fn
+
+    def captured(self) -> list[Any]:
+        """The numbers and strings that it carries, which tell the functions of one line apart."""
+        fn, values = self.fn, []
+        while isinstance(fn, functools.partial):
+            values += [*fn.args, *fn.keywords.values()]
+            fn = fn.func
+        if inspect.isfunction(fn):
+            values += fn.__defaults__ or ()
+            for cell in fn.__closure__ or ():
+                with suppress(ValueError):  # The variable is not set yet.
+                    values.append(cell.cell_contents)
+        return [value for value in values if isinstance(value, int | float | str)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        data = dumps(self.fn, f"the function of {self}")
+        # The label goes along, since a function that is pickled by value loses its file's name.
+        return _load, (data, self.role, str(self)), {"label": self.label, "bound": self.bound}
+
+    @property
+    def is_class(self) -> bool:
+        fn = self.fn.func if isinstance(self.fn, functools.partial) else self.fn
+        return isinstance(fn, type) and any("__call__" in vars(kind) for kind in fn.__mro__)
+
+
+def _load(data: bytes, role: str, name: str) -> UserCode:
+    try:
+        return UserCode(pickle.loads(data), role)
+    except ImportError as error:
+        raise ReaderError(
+            f"{name} cannot be loaded in this process ({error}); install what it imports on every "
+            "node, or ship it with Ray's runtime_env"
+        ) from error
+
+
+def blame(error: BaseException, code: object, where: str) -> None:
+    """Say where an exception came from. A user's own keeps its args, and gains a note."""
+    if isinstance(error, StopIteration):  # As itself, it would end the consumer's loop quietly.
+        raise ReaderError(f"{code} raised StopIteration on {where}") from error
+    if isinstance(error, FeedError) and len(error.args) == 1:
+        error.args = (f"{error.args[0]} (at {where})",)
+    else:
+        error.add_note(f"Raised by {code} on {where}.")

@@ -1,0 +1,123 @@
+"""Repeatable draws from the global generators of `random`, NumPy and torch inside user code."""
+
+import pickle
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+Seed = Callable[[int], None]
+States = dict[str, Any]
+
+
+class _Global(NamedTuple):
+    seed: Callable[[int], Any]
+    get: Callable[[], Any]
+    """Its state, as a value that compares with ==."""
+    set: Callable[[Any], Any]
+
+
+_RANDOM = _Global(random.seed, random.getstate, random.setstate)
+_NUMPY = _Global(
+    lambda key: np.random.seed(key >> 32),
+    lambda: pickle.dumps(np.random.get_state(legacy=False)),
+    lambda state: np.random.set_state(pickle.loads(state)),
+)
+
+
+def _loaded() -> dict[str, _Global]:
+    loaded = {"random": _RANDOM, "numpy": _NUMPY}
+    torch: Any = sys.modules.get("torch")
+    if generator := getattr(torch, "default_generator", None):
+        # Torch keeps the low 32 bits and NumPy gets the high ones: equal seeds give equal streams.
+        loaded["torch"] = _Global(
+            generator.manual_seed,
+            lambda: generator.get_state().numpy().tobytes(),
+            lambda state: generator.set_state(
+                torch.frombuffer(bytearray(state), dtype=torch.uint8)
+            ),
+        )
+    return loaded
+
+
+def get_states() -> States:
+    return {name: generator.get() for name, generator in _loaded().items()}
+
+
+def set_states(states: States) -> None:
+    loaded = _loaded()
+    for name, state in states.items():
+        loaded[name].set(state)
+
+
+def seed_all(key: int) -> None:
+    for generator in _loaded().values():
+        generator.seed(key)
+
+
+@contextmanager
+def states_kept() -> Iterator[None]:
+    before = get_states()
+    try:
+        yield
+    finally:
+        set_states(before)
+
+
+class Seeder:
+    """Runs one piece of user code with seeded generators, and leaves the caller's as they were.
+
+    Seeding all three for each row costs more than a cheap function does. So a generator is seeded
+    only once the code is known to use it: when its state has moved, the work is done again.
+    `eager` seeds all of them from the start, for code that sees many rows for each seed.
+    """
+
+    def __init__(self, eager: bool) -> None:
+        self._eager = eager
+        self._seeds: dict[str, Callable[[int], Any]] = {}
+
+    @property
+    def is_seeding(self) -> bool:
+        """If not, the work may leave out its calls of `seed`."""
+        return bool(self._seeds)
+
+    @property
+    def has_learned(self) -> bool:
+        """Whether it seeds a generator because that was used."""
+        return self.is_seeding and not self._eager
+
+    def run(self, work: Callable[[Seed], T]) -> T:
+        before = get_states()
+        if self._eager:
+            self._seeds = {name: generator.seed for name, generator in _loaded().items()}
+        try:
+            while True:
+                try:
+                    result = work(self._seed)
+                except Exception:
+                    # An unseeded draw may be what raised.
+                    if not self._learn(before):
+                        raise
+                else:
+                    if not self._learn(before):
+                        return result
+        finally:
+            set_states({name: state for name, state in before.items() if name in self._seeds})
+
+    def _seed(self, key: int) -> None:
+        for seed in self._seeds.values():
+            seed(key)
+
+    def _learn(self, before: States) -> bool:
+        """Whether an unseeded generator was used. One imported meanwhile counts as used."""
+        moved = {
+            name: generator.seed
+            for name, generator in _loaded().items()
+            if name not in self._seeds and generator.get() != before.get(name)
+        }
+        self._seeds.update(moved)
+        return bool(moved)
