@@ -24,7 +24,8 @@ def own_modules() -> dict[str, ModuleType]:
 def is_own(name: object) -> bool:
     """Return whether that is the name of such a module. The script itself is not one."""
     module = sys.modules.get(name) if isinstance(name, str) else None
-    if not isinstance(module, ModuleType) or module is sys.modules.get("__main__"):
+    # Some entries only claim to be modules, such as the libraries of cffi.
+    if not issubclass(type(module), ModuleType) or module is sys.modules.get("__main__"):
         return False
     # A module that loads lazily would be loaded by `vars`.
     members = object.__getattribute__(module, "__dict__")

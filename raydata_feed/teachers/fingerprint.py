@@ -215,7 +215,7 @@ def _is_key(instruction: dis.Instruction) -> bool:
 def _followed(path: _Path, value: Any, links: list[Any]) -> tuple[_Path, Any] | None:
     """Follow attributes and keys as far as that runs no property, which might load the model."""
     for link in links:
-        if isinstance(value, ModuleType) and not _is_users(vars(value).get("__file__")):
+        if issubclass(type(value), ModuleType) and not _is_users(vars(value).get("__file__")):
             return None
         if isinstance(value, Mapping) and isinstance(link, str | int) and link in value:
             value = value[link]

@@ -3,6 +3,7 @@ import re
 import threading
 import time
 import urllib.request
+from contextlib import suppress
 from importlib.util import find_spec
 
 import numpy as np
@@ -143,7 +144,9 @@ def test_a_served_feed_logs_its_stall_and_gives_its_figures_to_prometheus(stalls
             ("ray_feed_reader_seconds", "map(parse)"): figures["reader_seconds"]["map(parse)"],
             ("ray_feed_bottleneck", "map(parse)"): 1,
         }
-        wait_until(is_published, 40)  # Ray exports every 10 seconds.
+        with suppress(AssertionError):  # The comparison below says what differs.
+            wait_until(is_published, 40)  # Ray exports every 10 seconds.
+        assert {key: samples[key].value for key in expected if key in samples} == expected
     assert any("map(parse)" in line for line in stalls)
     assert samples["ray_feed_rows", ""].labels["rank"] == "0"
     for closed in (service, loader):

@@ -222,3 +222,13 @@ def test_a_global_generator_that_is_imported_by_name_is_seeded_in_readers_too():
         return [batch[name].tolist() for name in "abc"]
 
     assert draws(1) == draws(0)
+
+
+def test_an_object_that_only_claims_to_be_a_module_is_passed_over(monkeypatch):
+    class Library:  # The libraries that cffi puts into `sys.modules` are like this.
+        __slots__ = ()
+        __class__ = type(sys)
+
+    monkeypatch.setitem(sys.modules, "a_library", Library())
+    with numbers(4).map(lambda row: row).batch(4).loader(1) as loader:
+        assert [batch["n"].tolist() for batch in loader] == [[0, 1, 2, 3]]

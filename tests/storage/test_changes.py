@@ -170,7 +170,9 @@ def test_building_opens_a_bounded_number_of_files_and_reading_each_once(many, mo
     monkeypatch.setattr(file, "_LocalHandle", lambda path: opened.append(path) or open_file(path))
     feed = rf.read_files(many[0])
     assert len(opened) == 4
-    assert len(read(feed)["data"]) == 40 == len(opened) - 4
+    loader = feed.batch(100).loader(0)
+    assert len(opened) == 4 + 16  # Saved state needs a sample of the content.
+    assert sum(batch.num_rows for batch in loader) == 40 == len(opened) - 20
 
 
 def test_storage_that_tells_no_times(tmp_path):

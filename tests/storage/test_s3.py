@@ -237,8 +237,9 @@ def test_watching_costs_few_requests(server, bucket, tmp_path, monkeypatch):
     server.requests.clear()
     feed = rf.read_files(f"{bucket}/files", filesystem=storage)
     assert sum("/files/" in request[:-1] for request, _ in server.requests) == 2 * 3
+    loader = feed.batch(100).loader(0)  # It samples the content, for saved state.
     server.requests.clear()
-    assert len(read(feed)["data"]) == 12 == len(server.requests) / 2
+    assert sum(batch.num_rows for batch in loader) == 12 == len(server.requests) / 2
     upload(server, f"{bucket}/a", save("parquet", tmp_path, range(3000)).read_bytes())
     read(feed := rf.read_parquet(f"{bucket}/a", filesystem=storage))
     server.requests.clear()
