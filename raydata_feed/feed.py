@@ -245,7 +245,7 @@ class Feed:
         group: Any = None,
         collate: Function | None = None,
         micro_batch_size: int | None = None,
-        shared: bool = False,
+        shared: bool | str = False,
         prefetch_bytes: int | None = None,
         prefetch_steps: int | None = None,
         reader_cpus: float | None = None,
@@ -287,7 +287,9 @@ class Feed:
             prefetch_steps,
         )
         if shared and not (ranks.known and ranks.known[1] == 1):
-            return Loader(shared_config(recipe, pool_config, prefetch_bytes, ranks), ranks, options)
+            return Loader(
+                shared_config(recipe, pool_config, prefetch_bytes, ranks, shared), ranks, options
+            )
         return Loader(private_config(recipe, pool_config, prefetch_bytes), ranks, options)
 
     def serve(

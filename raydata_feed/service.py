@@ -15,7 +15,7 @@ from raydata_feed.loading.stats.table import table_of
 from raydata_feed.primitives.arguments import amount, whole_number
 from raydata_feed.recipe.recipe import Recipe
 from raydata_feed.runtime.cluster.resources import PoolConfig
-from raydata_feed.runtime.launch import leases, own_lease, shipped
+from raydata_feed.runtime.launch import acquire_backends, acquire_own, shipped
 from raydata_feed.runtime.sharing.service_config import ServiceConfig
 from raydata_feed.worker.compiler import compile_recipe
 
@@ -48,7 +48,10 @@ class Service:
         from raydata_feed.runtime.sharing.connection import Connection
 
         with ExitStack() as holds:
-            links = {key: link for key, (link, _) in leases(program, own_lease, holds).items()}
+            links = {
+                key: link
+                for key, (link, _) in acquire_backends(program, acquire_own, holds).items()
+            }
             service_config = ServiceConfig(shipment, pool_config, budget, self.world_size, links)
             self._connection = Connection.serve(name, service_config)
             holds.callback(self._connection.stop)

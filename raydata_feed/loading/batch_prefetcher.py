@@ -45,7 +45,7 @@ class BatchPrefetcher:
         stock = _Stock(awaited, at_hand or awaited, self._habits)
         while (step := stock.take(self._held_up)) is not None:
             if at_hand and self._step_seconds > _LEAST_STEP_SECONDS and len(stock.ready) < 2:
-                self._thread = self._thread or start_thread("preparer", self._run)
+                self._thread = self._thread or start_thread("prefetcher", self._run)
                 self._orders.put(stock)
             given = perf_counter()
             yield step

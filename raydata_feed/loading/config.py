@@ -52,7 +52,11 @@ def private_config(
 
 
 def shared_config(
-    recipe: Recipe, pool_config: PoolConfig, prefetch_bytes: int | None, ranks: RankFinder
+    recipe: Recipe,
+    pool_config: PoolConfig,
+    prefetch_bytes: int | None,
+    ranks: RankFinder,
+    shared: bool | str,
 ) -> LoaderConfig:
     """If the process turns out to be the only rank, it gets readers of its own."""
     if ranks.known:

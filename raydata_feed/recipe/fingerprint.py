@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from raydata_feed.columns.value_sample import without_folder
 from raydata_feed.recipe.mix import Mixed
 from raydata_feed.recipe.pack import Packed
 from raydata_feed.recipe.recipe import Composed, Recipe, digest, shortened
 from raydata_feed.recipe.windows import can_seek
+from raydata_feed.sources.value_sample import without_folder
 
 CONTENT, BOUND_VALUES = "content", "bound values"
 _OF_A_RUN = re.compile(r"(.*_)?(rank|world_size|(num_)?workers|pid)", re.IGNORECASE)

@@ -12,7 +12,7 @@ from raydata_feed.shipping import Shipment
 from raydata_feed.worker.compiler import Program
 from raydata_feed.worker.remote_step import RemoteBackend
 
-Lease = Callable[[RemoteBackend, bool], tuple[Any, Callable[[], None]]]
+Acquire = Callable[[RemoteBackend, bool], tuple[Any, Callable[[], None]]]
 """As `RemoteBackend.acquire`."""
 
 
@@ -20,7 +20,7 @@ def host_starter(program: Program, pool_config: PoolConfig, budget: int) -> Call
     """What cannot be pickled fails here. Ray is imported and started only by the result."""
     if pool_config.size == 0:
         return lambda: InlineHost(program, budget)
-    pools = partial(start_pools, program, shipped(program), pool_config, own_lease)
+    pools = partial(start_pools, program, shipped(program), pool_config, acquire_own)
     return lambda: ThreadHost(program, pools, budget)
 
 
@@ -28,31 +28,37 @@ def shipped(program: Program) -> Shipment:
     return Shipment.of(program, f"the feed of {program.recipe.source}")
 
 
-def own_lease(service: RemoteBackend, warm: bool) -> tuple[Any, Callable[[], None]]:
-    return service.acquire(warm)
+def acquire_own(backend: RemoteBackend, warm: bool) -> tuple[Any, Callable[[], None]]:
+    return backend.acquire(warm)
 
 
-def leases(program: Program, lease: Lease, holds: ExitStack) -> dict[str, tuple[Any, Any]]:
+def acquire_backends(
+    program: Program, acquire: Acquire, holds: ExitStack
+) -> dict[str, tuple[Any, Any]]:
     """A link to each of its services, and what gives that up, which `holds` will call too."""
-    leased = {}
+    acquired = {}
     for step in program.remote_steps:
-        for service in step.backends:
-            if service.key not in leased:
-                leased[service.key] = lease(service, not step.caches_responses)
-                holds.callback(leased[service.key][1])
-    return leased
+        for backend in step.backends:
+            if backend.key not in acquired:
+                acquired[backend.key] = acquire(backend, not step.caches_responses)
+                holds.callback(acquired[backend.key][1])
+    return acquired
 
 
 def start_pools(
-    program: Program, shipment: Any, pool_config: PoolConfig, lease: Lease, wake: Callable[[], None]
+    program: Program,
+    shipment: Any,
+    pool_config: PoolConfig,
+    acquire: Acquire,
+    wake: Callable[[], None],
 ) -> Pools:
     from raydata_feed.runtime.readers.pool import ActorPool
     from raydata_feed.runtime.replicas.handle import RouterPool
 
     with ExitStack() as on_failure:
-        leased = leases(program, lease, on_failure)
+        acquired = acquire_backends(program, acquire, on_failure)
         pool = ActorPool(
-            shipment, {key: link for key, (link, _) in leased.items()}, pool_config, wake
+            shipment, {key: link for key, (link, _) in acquired.items()}, pool_config, wake
         )
         on_failure.pop_all()
-    return pool, {key: RouterPool(link, wake, release) for key, (link, release) in leased.items()}
+    return pool, {key: RouterPool(link, wake, release) for key, (link, release) in acquired.items()}

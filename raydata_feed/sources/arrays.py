@@ -9,8 +9,8 @@ from raydata_feed.columns.block import Block
 from raydata_feed.columns.column import Columns, Compound, Nested, checksums, cut, is_stretch, take
 from raydata_feed.columns.fit import Declared, as_columns, fit_columns, schema_of_columns
 from raydata_feed.columns.types import Array, Schema
-from raydata_feed.columns.value_sample import sampled_places
 from raydata_feed.sources.protocol import Indexed
+from raydata_feed.sources.value_sample import sampled_places
 
 _SAMPLED_BYTES, _SAMPLED_ROWS = 4 * 2**20, 1024
 

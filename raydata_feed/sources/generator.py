@@ -7,10 +7,10 @@ from typing import Any
 
 from raydata_feed.columns.fit import Declared, as_columns
 from raydata_feed.columns.samples import as_sample, detached
-from raydata_feed.columns.value_sample import sample_of_value
 from raydata_feed.errors import ArgumentError, ArgumentTypeError
 from raydata_feed.plan.selection import INDEX_BITS
 from raydata_feed.sources.protocol import Streamed
+from raydata_feed.sources.value_sample import sample_of_value
 from raydata_feed.storage.listing import below_common_folder, one_file
 from raydata_feed.storage.sampling import content_sample, spread
 from raydata_feed.usercode.function import UserCode

@@ -10,7 +10,7 @@ from raydata_feed.columns.arrays import is_pyg
 from raydata_feed.columns.column import Columns
 from raydata_feed.columns.pyg import names_of_nodes, sample_of
 from raydata_feed.columns.samples import as_sample
-from raydata_feed.columns.value_sample import sample_of_data_set
+from raydata_feed.sources.value_sample import sample_of_data_set
 from raydata_feed.steps.lists import PlainList, stored_list
 from raydata_feed.steps.protocol import RowCall, RowStep
 from raydata_feed.usercode.pickling import dumps_apart

@@ -11,11 +11,11 @@ import numpy as np
 from raydata_feed.columns.block import Block, join
 from raydata_feed.columns.fit import fit_columns
 from raydata_feed.columns.samples import size_of
-from raydata_feed.columns.value_sample import sample_of_value
 from raydata_feed.errors import DataError, FeedError
 from raydata_feed.plan.selection import INDEX_BITS
 from raydata_feed.plan.windows import UNSHUFFLED_WINDOW_BYTES, Shuffle
 from raydata_feed.sources.protocol import Streamed
+from raydata_feed.sources.value_sample import sample_of_value
 from raydata_feed.steps.chain import SOURCE
 from raydata_feed.usercode.function import blame
 from raydata_feed.usercode.seeding import Seed, States, get_states, set_states

@@ -32,7 +32,7 @@ class FileWriter:
         """`on_file` runs after each file. `earlier` are the attempts whose files may be kept."""
         self._host, self._on_file, self._earlier = host, on_file, earlier
         self._program = program
-        self._notifier = Notifier("counted", stacklevel=7)
+        self._notifier = Notifier("counted", stacklevel=9)
 
     def probe(self) -> ProbeResult:
         """Run the probe on a worker, and return its result."""

@@ -17,7 +17,7 @@ def test_block_sizes_never_change_a_batch(seed, monkeypatch):
     feed = feed.map_batches(lambda b: {"n": b["n"] - b["n"].min()}, rows=9).batch(11)
     expected, rng = epochs(feed, 2), np.random.default_rng(seed)
     monkeypatch.setattr(
-        "raydata_feed.scheduler.prefetch.BlockSizer.record",
+        "raydata_feed.scheduler.block_sizer.BlockSizer.record",
         lambda pace, rows, summary: setattr(pace, "rows", int(rng.integers(1, 120))),
     )
     assert epochs(feed, 2) == expected
@@ -26,8 +26,8 @@ def test_block_sizes_never_change_a_batch(seed, monkeypatch):
 def test_a_step_after_the_last_filter_is_fused_with_the_batches():
     recipe = numbers(9).map(dict).filter(bool).map(dict).map(dict).batch(2)._recipe
     program = compile_recipe(recipe)
-    assert [len(op.steps) for op in (*program.stages[0].operations, *program.assemble)] == [2, 2]
-    assert compile_recipe(replace(recipe, steps=recipe.steps[2:])).stages == ()
+    assert [len(op.steps) for op in (*program.phases[0].operations, *program.assemble)] == [2, 2]
+    assert compile_recipe(replace(recipe, steps=recipe.steps[2:])).phases == ()
 
 
 def test_the_short_last_block_of_an_epoch_does_not_shrink_the_next():

@@ -71,7 +71,7 @@ def test_calls_follow_neither_timing_nor_a_resume(seed, world_size, monkeypatch)
     share = {"rank": seed % world_size, "world_size": world_size}
     expected, rng = epochs(feed, **share), np.random.default_rng(seed)
     monkeypatch.setattr(
-        "raydata_feed.scheduler.prefetch.BlockSizer.record",
+        "raydata_feed.scheduler.block_sizer.BlockSizer.record",
         lambda pace, rows, summary: setattr(pace, "rows", int(rng.integers(1, 90))),
     )
     assert epochs(feed, **share) == expected

@@ -13,7 +13,7 @@ from pyarrow import fs
 
 import raydata_feed as rf
 from raydata_feed import recordio
-from raydata_feed.scheduler import prefetch
+from raydata_feed.scheduler import block_sizer
 from raydata_feed.scheduler.hosts import Host
 from raydata_feed.scheduler.pools import InlinePool
 from raydata_feed.writing import tasks
@@ -163,7 +163,7 @@ def test_shards_hold_the_feeds_rows_in_the_same_bytes_for_any_workers(name, tmp_
     monkeypatch.setattr(tasks, "CHUNK_BYTES", 1000)
     small = feed.write_recordio(tmp_path / "small", num_workers=0)
     monkeypatch.setattr(InlinePool, "block_bytes", 700)
-    monkeypatch.setattr(prefetch, "_GROWTH", 3)
+    monkeypatch.setattr(block_sizer, "_GROWTH", 3)
     monkeypatch.setattr("raydata_feed.writing.planner._GATHERED_BYTES", 333)
     assert contents(feed.write_recordio(tmp_path / "blocks", num_workers=0)) == contents(small)
     assert contents(small) != contents(first)

@@ -166,14 +166,14 @@ class ServiceActor:
             program,
             shipment,
             service_config.pool_config,
-            partial(self._lease_of, service_config),
+            partial(self._acquire, service_config),
         )
         feed.host = SharedHost(program, pools, service_config.budget, service_config.world_size)
         feed.info = ServiceInfo(service_config.world_size, Fingerprint.of(program.recipe))
         feed.awaited = service_config.joining or service_config.world_size
         feed.counter, feed.heard = StepCounter(program.recipe), time.monotonic()
 
-    def _lease_of(
+    def _acquire(
         self, service_config: ServiceConfig, teacher: RemoteBackend, warm: bool
     ) -> tuple[Any, Callable[[], None]]:
         if isinstance(given := service_config.teachers[teacher.key], str):

@@ -10,6 +10,7 @@ import pytest
 import raydata_feed as rf
 from raydata_feed.columns import ragged
 from raydata_feed.loading.batch_prefetcher import BatchPrefetcher
+from raydata_feed.loading.loaded_steps import LoadedStep
 from raydata_feed.scheduler.hosts import ThreadHost
 from tests.processes import wait_until
 from tests.promises import epochs, numbers, record
@@ -18,17 +19,17 @@ SEQUENCES = [list(range(1, 2 + row % 7)) for row in range(600)]
 
 
 @pytest.fixture
-def preparer():
-    preparer = BatchPrefetcher()
-    yield preparer
-    preparer.close()
+def prefetcher():
+    prefetcher = BatchPrefetcher()
+    yield prefetcher
+    prefetcher.close()
 
 
 def train():
     time.sleep(0.002)
 
 
-def in_blocks(preparer, steps):
+def in_blocks(prefetcher, steps):
     """Every third block is not at hand."""
     calls = count()
 
@@ -39,41 +40,43 @@ def in_blocks(preparer, steps):
     def block():
         return chain([first], islice(steps, 9)) if (first := next(steps, None)) else None
 
-    return preparer.steps(awaited, lambda: block() if next(calls) % 3 else None)
+    return prefetcher.steps(awaited, lambda: block() if next(calls) % 3 else None)
 
 
 def sequences(framework="numpy"):
     batches = rf.from_arrays({"x": SEQUENCES}).batch(5).loader(0, framework=framework)
-    return ((batch, batch, None, 5) for batch in batches)
+    return (LoadedStep(batch, batch, None, 5) for batch in batches)
 
 
-def test_steps_and_an_error_come_in_order_whichever_thread_cuts_them(preparer):
+def test_steps_and_an_error_come_in_order_whichever_thread_cuts_them(prefetcher):
     threads, got = set(), []
 
     def steps():
         for number in range(100):
             threads.add(threading.current_thread().name)
-            yield number, None
+            yield LoadedStep(number, None, None, 0)
         raise KeyError("the last")
 
     with pytest.raises(KeyError, match="the last"):
-        for number, _ in in_blocks(preparer, steps()):
+        for number, *_ in in_blocks(prefetcher, steps()):
             got.append(number)
             if number % 3:
                 train()
     assert got == list(range(100))
-    assert threads == {"MainThread", "raydata_feed preparer"}
+    assert threads == {"MainThread", "raydata_feed prefetcher"}
 
 
 @pytest.mark.parametrize("framework", ["numpy", "torch"])
-def test_padding_is_right_however_the_loop_changes_its_ways(preparer, framework, monkeypatch):
+def test_padding_is_right_however_the_loop_changes_its_ways(prefetcher, framework, monkeypatch):
     ways = [{}, {"value": -1}, {"value": 1.0}, {"length": 9}, {"multiple": 4, "side": "left"}]
     expected = [step[0]["x"] for step in sequences(framework)]
     threads, mask_of = set(), ragged._mask
     monkeypatch.setattr(
         ragged, "_mask", lambda *a: threads.add(threading.current_thread().name) or mask_of(*a)
     )
-    for (batch, *_), same in zip(in_blocks(preparer, sequences(framework)), expected, strict=True):
+    for (batch, *_), same in zip(
+        in_blocks(prefetcher, sequences(framework)), expected, strict=True
+    ):
         if batch.step % 7 == 6:
             batch["x"].values[0] = same.values[0] = 99
         way = ways[batch.step // 24]
@@ -83,12 +86,12 @@ def test_padding_is_right_however_the_loop_changes_its_ways(preparer, framework,
                 assert type(array) is type(right) and array.tolist() == right.tolist()
                 array[:] = 0
         train()
-    assert "raydata_feed preparer" in threads
+    assert "raydata_feed prefetcher" in threads
 
 
-def test_a_length_that_is_too_short_fails_in_the_loops_own_call(preparer):
+def test_a_length_that_is_too_short_fails_in_the_loops_own_call(prefetcher):
     failed = []
-    for batch, *_ in in_blocks(preparer, sequences()):
+    for batch, *_ in in_blocks(prefetcher, sequences()):
         try:
             batch["x"].pad(length=6)
         except rf.ArgumentError:
@@ -97,8 +100,8 @@ def test_a_length_that_is_too_short_fails_in_the_loops_own_call(preparer):
     assert failed == sorted({row // 5 for row in range(600) if len(SEQUENCES[row]) > 6})
 
 
-def test_a_loop_that_stops_padding_is_not_padded_for_and_cannot_fail_by_it(preparer, monkeypatch):
-    tries, steps = [], in_blocks(preparer, sequences())
+def test_a_loop_that_stops_padding_is_not_padded_for_and_cannot_fail_by_it(prefetcher, monkeypatch):
+    tries, steps = [], in_blocks(prefetcher, sequences())
     for batch, *_ in islice(steps, 10):
         batch["x"].pad()
         train()
@@ -112,9 +115,9 @@ def test_a_loop_that_stops_padding_is_not_padded_for_and_cannot_fail_by_it(prepa
     assert 0 < len(tries) < 60
 
 
-def test_what_collate_has_made_is_not_padded_early(preparer):
-    shared = ((batch, None, batch["x"].values) for batch, *_ in sequences())
-    for batch, _, values in in_blocks(preparer, shared):
+def test_what_collate_has_made_is_not_padded_early(prefetcher):
+    shared = (LoadedStep(batch, None, batch["x"].values, 5) for batch, *_ in sequences())
+    for batch, _, values, _ in in_blocks(prefetcher, shared):
         values[:] = 7
         assert batch["x"].pad()[0][0, 0] == 7
         train()
@@ -135,7 +138,7 @@ def test_a_wait_for_the_other_threads_fetch_counts_as_transfer(monkeypatch):
     fetch, fetching = ThreadHost.fetch, threading.Event()
 
     def slowly(*arguments):
-        if threading.current_thread().name == "raydata_feed preparer":
+        if threading.current_thread().name == "raydata_feed prefetcher":
             fetching.set()
             time.sleep(0.5)
         return fetch(*arguments)
@@ -162,13 +165,13 @@ def test_a_slow_trainer_gets_the_same_batches_and_state_and_leaves_no_thread():
                     state = loader.state_dict()
                 if len(got) == 45:
                     loader.load_state_dict(state)
-        (thread,) = (t for t in set(threading.enumerate()) - before if "preparer" in t.name)
+        (thread,) = (t for t in set(threading.enumerate()) - before if "prefetcher" in t.name)
     expected = epochs(feed, 2)
     assert got == expected[:45] + expected[40:]
     assert not thread.is_alive()
 
 
-def test_a_preparer_that_is_late_takes_nothing_of_the_next_epoch(monkeypatch):
+def test_a_prefetcher_that_is_late_takes_nothing_of_the_next_epoch(monkeypatch):
     late, steps = [], BatchPrefetcher.steps
     monkeypatch.setattr(BatchPrefetcher, "steps", lambda *a: late.append(a[2]) or steps(*a))
     feed = numbers(20).shuffle().batch(5)
