@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 LOWEST := build/lowest
-LOWEST_TESTS ?= $(addprefix tests/,columns formats plan sources steps loading \
+LOWEST_TESTS ?= $(addprefix tests/,columns formats plan sources steps scheduler loading \
   writing/test_shards.py teachers/test_forms.py teachers/test_cache.py teachers/test_endpoint.py)
 
-.PHONY: demo test lint lowest bench protos
+.PHONY: demo quick test lint lowest bench protos
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
+
+quick: $(VENV)/.dev
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --quick -r fE
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal

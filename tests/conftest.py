@@ -1,5 +1,7 @@
 import gc
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -33,6 +35,38 @@ def private_ray(tmp_path_factory):
         patch.setenv("RAY_SCHEDULER_EVENTS", "0")
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("RAY_ADDRESS", "local")
+        yield
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="skip what is slow or starts a process")
+
+
+def pytest_configure(config):
+    if config.getoption("quick"):
+        from tests import promises
+
+        promises.WITH_READERS = False
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_process_if_quick(pytestconfig):
+    """With `--quick`, a test is skipped as soon as it would start Ray or another Python."""
+    start = subprocess.Popen.__init__
+
+    def start_unless_python(process, command, *arguments, **options):
+        if not isinstance(command, str) and str(command[0]).startswith(sys.prefix):
+            pytest.skip("it starts a process")
+        start(process, command, *arguments, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if pytestconfig.getoption("quick"):
+            patch.setattr(subprocess.Popen, "__init__", start_unless_python)
         yield
 
 

@@ -10,6 +10,9 @@ import raydata_feed as rf
 from raydata_feed.plan.position import Position
 from raydata_feed.recipe.windows import is_at_step
 
+WITH_READERS = True
+"""`pytest --quick` turns it off, and `check_promises` then starts no Ray."""
+
 
 def plain(column):
     if isinstance(column, rf.Ragged | rf.Sparse):
@@ -87,7 +90,7 @@ def check_promises(feed, readers=(2,), rows=None, repeats=False):
     _check_resumes(feed, expected, states, 0)
     for epoch, step, *rest in expected[:: max(1, len(expected) // 4)]:
         assert record(feed.batch_at(step, epoch)) == (epoch, step, *rest)
-    for count in readers:
+    for count in readers if WITH_READERS else ():
         _check_resumes(feed, expected, [states[0], states[len(states) // 3]], count)
     return expected
 
