@@ -1,1 +1,1 @@
-"""The cutters and the position: NumPy only, with no Ray and no I/O."""
+"""The arithmetic of order, batches and positions. It uses only NumPy, with no Ray and no I/O."""

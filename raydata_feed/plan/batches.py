@@ -1,4 +1,4 @@
-"""The batch and rank cutters: which rows of each global batch a consumer gets."""
+"""The arithmetic that decides which rows of each global batch a consumer gets."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,7 @@ from raydata_feed.plan.permutation import Ints
 
 @dataclass(frozen=True)
 class Batching:
-    """One of `size` and `budget` is 0."""
+    """The settings that divide rows into global batches. Either `size` or `budget` is 0."""
 
     size: int
     drop_last: bool = False
@@ -21,6 +21,7 @@ class Batching:
     heavy: str = "raise"
 
     def settings(self) -> str:
+        """Return the settings as text, for the fingerprint of saved state."""
         limit = f"size={self.size}"
         if self.budget:
             limit = f"budget={self.budget} overshoot={self.overshoot} heavy={self.heavy}"
@@ -30,26 +31,29 @@ class Batching:
         return rows // self.size if self.drop_last else -(-rows // self.size)
 
     def sizes(self, rows: int) -> Ints:
-        """The sizes of the batches that `rows` rows make, if the epoch ends with them."""
+        """Return the sizes of the batches that `rows` rows make, if the epoch ends with them."""
         return np.minimum(self.size, rows - self.size * np.arange(self.steps(rows)))
 
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """A consumer's batches in some consecutive steps, by step, then micro-batch, then device."""
+    """Where a consumer's batches lie in the rows of some consecutive steps.
+
+    The batches are ordered by step, then by micro-batch, then by device.
+    """
 
     global_rows: Ints
-    """For each step."""
+    """It holds the number of rows in each step's global batch."""
     steps: Ints
-    """For each batch, which of the steps it belongs to."""
+    """It holds the index of each batch's step."""
     starts: Ints
-    """For each batch, its first row among all rows of the steps."""
+    """It holds the index of each batch's first row among all rows of the steps."""
     valid_rows: Ints
-    """For each batch. One with none gets a padding row: the first row of its step."""
+    """It holds each batch's row count. An empty batch is padded with the first row of its step."""
     global_weights: Ints
-    """For each step. Without weights, each row weighs 1."""
+    """It holds the total weight of each step. Without weights, each row weighs 1."""
     weights: Ints
-    """For each batch."""
+    """It holds the total weight of each batch."""
 
     @property
     def offsets(self) -> Ints:
@@ -57,7 +61,7 @@ class Layout:
         return np.concatenate([[0], np.cumsum(np.maximum(self.valid_rows, 1))])
 
     def rows(self) -> Ints:
-        """The consumer's rows among all rows of the steps."""
+        """Return the indices of the consumer's rows among all rows of the steps."""
         offsets = self.offsets
         return np.repeat(self.starts - offsets[:-1], np.diff(offsets)) + np.arange(offsets[-1])
 
@@ -71,10 +75,13 @@ class Share:
     devices: int = 1
     micro_batch_size: int | None = None
     most_ahead: int = 2**40
-    """The steps that may be made and not yet taken."""
+    """At most this many steps may be made and not yet taken by the consumer."""
 
     def lay_out(self, sizes: Ints, weights: Ints | None = None) -> Layout:
-        """With the rows' `weights`, ranks and devices get about equal weight, not equal rows."""
+        """Return this consumer's batches in global batches of these sizes.
+
+        Given the rows' `weights`, ranks and devices get about equal weight instead of equal rows.
+        """
         totals = None if weights is None else np.append(0, weights.cumsum())
         firsts = np.cumsum(sizes) - sizes
         starts, counts, largest = _part(firsts, sizes, totals, self.world_size, self.rank)
@@ -87,7 +94,7 @@ class Share:
         micro, device = np.divmod(within, self.devices)
         skipped = np.minimum(micro * at_once[steps], counts[steps])
         left = np.minimum(counts[steps] - skipped, at_once[steps])
-        # By weight, a device could get more rows than a micro-batch may have.
+        # Splitting by weight could give a device more rows than a micro-batch may have.
         by = None if self.micro_batch_size else totals
         starts, valid, _ = _part(starts[steps] + skipped, left, by, self.devices, device)
         starts = np.where(valid > 0, starts, firsts[steps])
@@ -100,7 +107,7 @@ class Share:
         return Layout(sizes, steps, starts, valid, whole, own)
 
     def needs(self, batching: Batching, total: int, start: int, stop: int) -> npt.NDArray[np.bool_]:
-        """Which of the rows `start` to `stop`, in an epoch of `total`, this consumer gets."""
+        """Return a mask of the rows `start` to `stop`, of an epoch's `total`, that it gets."""
         first = start // batching.size * batching.size
         last = min(-(-stop // batching.size) * batching.size, total)
         needed = np.zeros(last - first, bool)
@@ -111,7 +118,10 @@ class Share:
 def _part(
     firsts: Ints, rows: Ints, totals: Ints | None, parts: int, number: Any
 ) -> tuple[Ints, Ints, Ints]:
-    """Of stretches of rows: where part `number` of each starts, its size, and the largest size."""
+    """Split each range of rows into `parts`, by weight if there are running `totals`.
+
+    Return, for each range, the start and size of part `number`, and the size of the largest part.
+    """
     if totals is None or parts == 1:
         each, extra = np.divmod(rows, parts)  # The first parts take one more row each.
         starts = firsts + number * each + np.minimum(number, extra)
@@ -122,13 +132,14 @@ def _part(
 
 
 def _cuts_by_weight(firsts: Ints, rows: Ints, totals: Ints, parts: int) -> Ints:
-    """For each stretch, the offsets of its parts: each as near as can be to an equal share.
+    """Return the offsets that split each range of rows into parts of nearly equal weight.
 
     No part is empty while another has two rows.
     """
     numbers, firsts, rows = np.arange(parts + 1), firsts[:, None], rows[:, None]
     start, weight = totals[firsts], totals[firsts + rows] - totals[firsts]
-    # In units of 1/parts, so that no rounding depends on where the block starts.
+    # Weights are counted in units of 1/parts, so that no rounding depends on where the block
+    # starts.
     scaled, targets = totals * parts, start * parts + weight * numbers
     above = scaled.searchsorted(targets)
     cuts = above - (targets - scaled[np.maximum(above - 1, 0)] < scaled[above] - targets) - firsts

@@ -15,7 +15,7 @@ _GAMMA, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB1331
 
 
 class KeyPurpose(enum.IntEnum):
-    """What a key is for. It keeps the uses of one seed unrelated."""
+    """What a key is for. Including it in a key keeps the different uses of one seed unrelated."""
 
     ROWS = 1
     CHUNKS = 2
@@ -29,14 +29,17 @@ class KeyPurpose(enum.IntEnum):
 
 
 def key_of(*parts: int) -> int:
-    """Each part counts by its place, so seed 1 of epoch 0 is not seed 0 of epoch 1."""
+    """Return a key for these numbers.
+
+    Their order matters, so seed 1 of epoch 0 differs from seed 0 of epoch 1.
+    """
     key = 0
     for part in parts:
         key = (key + (int(part) + 1) * _GAMMA) & _MASK
         key = (key ^ key >> 30) * _FIRST & _MASK
         key = (key ^ key >> 27) * _SECOND & _MASK
         key ^= key >> 31
-        if part > _MASK:  # As the passes of a mix within a mix are.
+        if part > _MASK:  # The pass numbers of a mix within a mix can exceed 64 bits.
             key = key_of(key, part >> 64)
     return key
 
@@ -52,7 +55,7 @@ def key_of_name(name: str) -> int:
 def keys_of(
     key: int | npt.NDArray[np.uint64], numbers: npt.NDArray[np.int64]
 ) -> npt.NDArray[np.uint64]:
-    """A key for each number. Under one key, distinct numbers get distinct keys."""
+    """Return a key for each number. Under one key, distinct numbers get distinct keys."""
     keys = (numbers.astype(np.uint64) + np.uint64(1)) * np.uint64(_GAMMA) + np.uint64(key)
     keys = (keys ^ keys >> np.uint64(30)) * np.uint64(_FIRST)
     keys = (keys ^ keys >> np.uint64(27)) * np.uint64(_SECOND)

@@ -1,4 +1,4 @@
-"""The arithmetic of a mix: each feed's share of an epoch, and whose turn each place is."""
+"""The arithmetic of a mix: each feed's share of an epoch, and which feed gives each row."""
 
 from collections.abc import Sequence
 from fractions import Fraction
@@ -12,7 +12,7 @@ from raydata_feed.plan.weights import stretches
 
 
 def shares_of(weights: Sequence[float], rows: int) -> tuple[int, ...]:
-    """Whole numbers that add up to `rows`. The largest remainders are rounded up."""
+    """Divide `rows` by weight into whole numbers. The largest remainders are rounded up."""
     total = sum(map(Fraction, weights))
     exact = [Fraction(weight) / total * rows for weight in weights]
     by_remainder = sorted(range(len(exact)), key=lambda part: -(exact[part] % 1))
@@ -34,8 +34,8 @@ def turns_between(
     firsts = np.clip(np.floor(early * counts), 0, counts).astype(np.int64)
     sizes = np.clip(np.ceil(late * counts), 0, counts).astype(np.int64) - firsts
     feeds, rows = np.arange(len(counts)).repeat(sizes), stretches(firsts, sizes)
-    phases = 0.5 if keys is None else (keys_of(keys[feeds], rows) >> np.uint64(32)) / 2.0**32
-    turns = feeds[((rows + phases) / counts[feeds]).argsort(kind="stable")]
+    fractions = 0.5 if keys is None else (keys_of(keys[feeds], rows) >> np.uint64(32)) / 2.0**32
+    turns = feeds[((rows + fractions) / counts[feeds]).argsort(kind="stable")]
     skipped = start - int(firsts.sum())
     before = firsts + np.bincount(turns[:skipped], minlength=len(counts))
     return before, turns[skipped : skipped + stop - start]

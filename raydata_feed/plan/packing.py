@@ -1,4 +1,4 @@
-"""The pack cutter: which pieces of a span's sequences share a row."""
+"""The arithmetic of `pack`: which pieces of a span's sequences share a packed row."""
 
 from bisect import bisect_right
 from dataclasses import dataclass
@@ -14,19 +14,25 @@ _SPAN_ROWS, _FEWEST_ROWS = (256, 4096), 16
 
 @dataclass(frozen=True, eq=False)
 class Pieces:
-    """By row. Piece i is `lengths[i]` tokens of sequence `sequences[i]`, from `starts[i]`."""
+    """The pieces of sequences that make up some packed rows, ordered by row.
+
+    Piece i is `lengths[i]` tokens of sequence `sequences[i]`, from token `starts[i]` on.
+    """
 
     sequences: Ints
     starts: Ints
     lengths: Ints
     offsets: Ints
-    """Of the rows among the pieces."""
+    """Row r consists of the pieces from `offsets[r]` up to `offsets[r + 1]`."""
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
     def of_rows(self, rows: Ints) -> "Pieces":
-        """As int64. `pack` gives the narrowest types, since its result travels with each task."""
+        """Return the pieces of these rows, as int64 arrays.
+
+        `pack` itself returns the narrowest types, since its result travels with each task.
+        """
         counts = self.offsets[rows + 1] - self.offsets[rows]
         picked, offsets = stretches(self.offsets[rows], counts), np.append(0, counts.cumsum())
         sequences, starts, lengths = (
@@ -36,15 +42,20 @@ class Pieces:
 
 
 def pack_span_rows(length: int, totals: Ints, most_bytes: int) -> int | None:
-    """A span ends with a row that is half empty on average, and planning it costs milliseconds."""
+    """Return how many sequences the next span packs together, or None if more are needed to tell.
+
+    Spans are long, because each ends with a row that is half empty on average and takes
+    milliseconds to plan.
+    """
     rows = int(np.clip(_SPAN_TOKENS // length, *_SPAN_ROWS))
     return span_rows(totals, rows * length, _FEWEST_ROWS * length, most_bytes)
 
 
 def pack(tokens: Ints, length: int, splits: bool) -> Pieces:
-    """Sequences of so many tokens. What is past `length` becomes further pieces, or is left out.
+    """Pack sequences with these token counts into rows of at most `length` tokens.
 
-    Rows stand in the order of their longest pieces, which says nothing of their lengths.
+    With `splits`, tokens past `length` become further pieces; otherwise they are left out. Each row
+    stands where its longest piece stood in the input, so the rows are not sorted by length.
     """
     sequences = np.flatnonzero(tokens)
     starts, lengths = np.zeros_like(sequences), np.minimum(tokens[sequences], length)
@@ -70,7 +81,7 @@ def _narrowed(numbers: Ints) -> Ints:
 
 
 def _first_fit(falling: Ints, length: int) -> Ints:
-    """The bin of each piece, where each bin in turn takes the longest pieces that still fit.
+    """Return the bin of each piece, where each bin in turn takes the longest pieces that fit.
 
     It works on the count of each length, and fills as many equal bins at once as the counts allow.
     """

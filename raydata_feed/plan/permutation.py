@@ -16,18 +16,23 @@ _ROUNDS = 6
 
 @dataclass(frozen=True)
 class Permutation:
-    """Small orders come from sorting keys. Large ones are a Feistel network, and need no index."""
+    """A random order of the rows 0 to `size - 1`, which `key` decides.
+
+    A small order comes from sorting random keys. A large one is computed by a Feistel network, and
+    so needs no table of all rows.
+    """
 
     size: int
     key: int
 
     def __getitem__(self, places: Ints) -> Ints:
-        """The rows at these places."""
+        """Return the rows at these places."""
         if self.size <= _SORTED_UP_TO:
             return _sorted_order(self.size, self.key)[places]
         return self._walk(places, backwards=False)
 
     def places_of(self, rows: Ints) -> Ints:
+        """Return the places of these rows, which is the inverse of indexing."""
         if self.size <= _SORTED_UP_TO:
             return np.argsort(_sorted_order(self.size, self.key))[rows]
         return self._walk(rows, backwards=True)
@@ -36,7 +41,8 @@ class Permutation:
         return self[np.arange(self.size)]
 
     def _walk(self, values: Ints, backwards: bool) -> Ints:
-        # The network orders a power of two; applying it again brings any value back into range.
+        # The network permutes a power of two of values. Applying it again and again brings any
+        # value back into range (cycle walking).
         values = self._network(values, backwards)
         outside = np.flatnonzero(values >= self.size)
         while outside.size:
@@ -56,7 +62,7 @@ class Permutation:
 
 @dataclass(frozen=True)
 class Reordering:
-    """The order `wanted`, of rows that are stored in the order `stored`."""
+    """The order `wanted`, for rows that are already stored in the order `stored`."""
 
     wanted: Permutation
     stored: Permutation
@@ -72,7 +78,10 @@ def _sorted_order(size: int, key: int) -> Ints:
 
 @functools.lru_cache(maxsize=4)
 def _round_tables(high_bits: int, low_bits: int, key: int) -> list[Ints]:
-    """Even rounds mix the low half into the high one, and odd rounds the reverse."""
+    """Return the look-up table of each round of the network.
+
+    Even rounds mix the low half into the high one, and odd rounds do the reverse.
+    """
     tables = []
     for number in range(_ROUNDS):
         bits_in, bits_out = (high_bits, low_bits) if number % 2 else (low_bits, high_bits)

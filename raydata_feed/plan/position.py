@@ -5,7 +5,7 @@ from itertools import repeat
 from typing import Any, NamedTuple
 
 PLAN_VERSION = 2
-"""Changes whenever the same feed would be cut or ordered otherwise. Saved state records it."""
+"""It changes whenever the same feed would be cut or ordered otherwise. Saved state records it."""
 
 _ALWAYS = ("epoch", "step", "window", "place")
 
@@ -22,10 +22,11 @@ class Position(NamedTuple):
     window: int = 0
     place: int = 0
     emitted: int = 0
-    """With buckets, `place` starts a span, and this many of its batches are past."""
+    """With buckets, `place` starts a span, and this many of the span's batches were delivered."""
     bookmark: "Bookmark | None" = None
+    """For a pack or a mix, it records the positions of the feeds that are read."""
     sibling: int = 0
-    """If a step has made several rows of the one at `place`, those below this number are past."""
+    """If a step has made several rows of the one at `place`, those numbered below this are past."""
 
     @property
     def is_migrated(self) -> bool:
@@ -84,7 +85,7 @@ class PackBookmark(NamedTuple):
 
     place: int
     source: Position
-    """Its epoch is that of the packed rows, and is stored as 0."""
+    """Its epoch is always that of the packed rows, so it is stored as 0."""
 
     @property
     def is_migrated(self) -> bool:

@@ -25,10 +25,11 @@ class Window:
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """Row i has place `places[i]` in its window, and is row `order[index[i]]` of `blocks` joined.
+    """Some consecutive rows of one window, and where their values are.
 
-    With a `builder`, they are the rows that its `take` makes from the blocks. With neither, they
-    are those of a source with random access.
+    Row i has place `places[i]` in its window, and is row `order[index[i]]` of `blocks` joined. With
+    a `builder`, the rows are those that its `take` makes from the blocks. With neither blocks nor a
+    builder, they are rows of a source with random access.
     """
 
     window: Window
@@ -39,7 +40,7 @@ class Run:
     order: Permutation | Reordering | None = None
     builder: Any = None
     sizes: Ints | None = None
-    """Once the rows are weighed, it has shape (2, rows): their weights, and their bytes."""
+    """Once the rows are weighed, it has shape (2, rows): weights in row 0, and bytes in row 1."""
     siblings: Ints | None = None
     """After a step that makes several rows of one, it numbers the rows that share a place."""
 
@@ -53,6 +54,7 @@ class Run:
         return replace(self, places=places, index=index, sizes=sizes, siblings=siblings)
 
     def count_before(self, place: int) -> int:
+        """Return how many of its rows have a place before that one."""
         return bisect.bisect_left(self.places, place)
 
     def whole_spans(self, rows: int, span: int) -> int:
@@ -64,6 +66,7 @@ class Run:
         return _pick(self.places, rows)
 
     def sources_of(self, rows: Ints) -> Ints:
+        """Return the indices of these rows in the joined blocks, or among the selected rows."""
         index = _pick(self.index, rows)
         return index if self.order is None else self.order[index]
 
@@ -86,7 +89,7 @@ def passed(run: Run, start: Position, span: int | None = None) -> int:
 
 
 def join_runs(first: Run, second: Run) -> Run:
-    """Join two neighbours of one window, whose rows lie in their blocks in order."""
+    """Join two neighbouring runs of one window, whose rows lie in their blocks in order."""
     assert first.offsets is not None and second.offsets is not None
     assert first.order is None and second.order is None
     rows = np.arange(len(first)), np.arange(len(second))
@@ -94,7 +97,7 @@ def join_runs(first: Run, second: Run) -> Run:
     later = second.sources_of(rows[1]) + first.offsets[-1]
     index = np.concatenate([first.sources_of(rows[0]), later])
     sizes = np.concatenate([np.diff(first.offsets), np.diff(second.offsets)])
-    # Blocks that are used up are let go, or a chain of joins would hold the whole window.
+    # Blocks that are used up are dropped, or a chain of joins would hold the whole window.
     is_used = (sizes > 0) & (np.cumsum(sizes) > index[0])
     is_used[-1] |= not is_used.any()
     blocks = tuple(compress(first.blocks + second.blocks, is_used))
@@ -148,7 +151,7 @@ def places_after(runs: Sequence[Run], counts: Ints) -> ResumePoints:
             ended = after == run.window.rows
             windows[here] = np.where(ended, run.window.following, run.window.number)
             places[here] = np.where(ended, 0, after)
-        else:  # The same place may have more rows.
+        else:  # More rows may follow at the same place.
             windows[here], places[here] = run.window.number, run.places_of(last)
             siblings[here] = run.siblings[last] + 1
         start += len(run)

@@ -15,7 +15,7 @@ from raydata_feed.plan.permutation import Ints, Permutation
 
 NO_STOP = 2**63 - 1
 INDEX_BITS = 40
-"""Where counts are unknown, a row id is its chunk or shard, shifted by this, plus its index."""
+"""Where row counts are unknown, a row id is `(chunk or shard number << INDEX_BITS) + index`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,10 +23,13 @@ class Selection:
     """The rows with an id below `stop`, among `ids` if given, and inside every band."""
 
     ids: Ints | None = None
-    """Sorted."""
+    """The ids are sorted."""
     stop: int = NO_STOP
     bands: tuple[tuple[int, float, float], ...] = ()
-    """A key and a part of [0, 1) that a row's hash must fall in: a split of unknown rows."""
+    """Each band is a key, and the part of [0, 1) in which a row's hash under that key must fall.
+
+    Bands split a feed whose rows are not known in advance.
+    """
     is_named: bool = False
     """Whether `subset` named the ids, so that each must exist."""
 
@@ -34,6 +37,7 @@ class Selection:
         return replace(self, stop=min(stop, self.stop))
 
     def mask(self, ids: Ints) -> npt.NDArray[np.bool_]:
+        """Return which of these row ids are selected."""
         keep = ids < self.stop
         if self.ids is not None:
             keep &= np.searchsorted(self.ids, ids, "right") > np.searchsorted(self.ids, ids)
@@ -43,7 +47,7 @@ class Selection:
         return keep
 
     def count_below(self, bound: Any) -> Any:
-        """How many selected ids are below `bound`: at most that many, if ids may not exist."""
+        """Return how many selected ids are below `bound`. Ids that no row has are counted too."""
         bound = np.minimum(bound, self.stop)
         return bound if self.ids is None else np.searchsorted(self.ids, bound)
 
@@ -64,13 +68,14 @@ class Selection:
                 )
 
     def at(self, index: Ints) -> Ints:
-        """The ids of the selected rows with these numbers, where rows are numbered from 0."""
+        """Return the ids at these indices among the selected rows."""
         return index if self.ids is None else self.ids[index]
 
     def first(self, count: int) -> "Selection":
         return self.before(count) if self.ids is None else replace(self, ids=self.ids[:count])
 
     def identity(self) -> object:
+        """Return plain values that stand for the selection in a fingerprint."""
         ids = None if self.ids is None else hashlib.sha256(self.ids.astype("<i8").data).hexdigest()
         return ids, self.stop, self.bands
 
@@ -78,7 +83,7 @@ class Selection:
 def split_alike(
     selections: Sequence[Selection], fractions: list[float], seed: int, id_range: int | None
 ) -> list[list[Selection]]:
-    """The parts of each selection. A row that several of them hold is in the same part of all.
+    """Split each selection. A row that several of them hold is in the same part of each.
 
     Parts have exact sizes if the ids are 0 to `id_range`; else each row's own hash decides.
     """
@@ -100,7 +105,7 @@ def split_alike(
 
 
 def _held_alike(selections: Sequence[Selection], id_range: int) -> list[Ints]:
-    """The selected ids, in groups that the same selections hold."""
+    """Return the selected ids, grouped by the set of selections that hold them."""
     groups: list[Ints] = []
     for number, selection in enumerate(selections):
         groups = [ids[selection.mask(ids) == side] for ids in groups for side in (True, False)]

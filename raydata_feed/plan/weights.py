@@ -1,4 +1,4 @@
-"""The cutters of batches by weight: in the rows' order, or in buckets of similar weight."""
+"""The arithmetic of batches by weight: in the rows' order, or in buckets of similar weight."""
 
 from typing import NamedTuple
 
@@ -14,18 +14,21 @@ _WEIGHTLESS_ROWS = 2**16
 
 
 class Cut(NamedTuple):
+    """Batches cut from the first of some weighed rows, with a count of the skipped rows."""
+
     rows: int
-    """How many of the first rows it uses up."""
+    """This many of the first rows are used up, including skipped and dropped ones."""
     order: Ints
-    """Those that are in a batch, batch after batch."""
+    """These are the indices of the rows that are in a batch, one batch after another."""
     sizes: Ints
     skipped: int
 
 
 def span_rows(totals: Ints, weight: int, least_weight: int, most_bytes: int) -> int | None:
-    """How many rows the span has that starts here; None if more must come to tell.
+    """Return the row count of the span that starts here, or None if more rows are needed to tell.
 
-    `totals` has the running totals of the rows' weights, and of their bytes.
+    `totals` has the running totals of the rows' weights and of their bytes. The span ends when it
+    reaches `weight`, or when it has reached both `most_bytes` and `least_weight`.
     """
     weights, nbytes = totals
     enough, least = weights.searchsorted([weights[0] + weight, weights[0] + least_weight]).tolist()
@@ -36,6 +39,7 @@ def span_rows(totals: Ints, weight: int, least_weight: int, most_bytes: int) -> 
 
 
 def bucket_span_rows(batching: Batching, totals: Ints, most_bytes: int) -> int | None:
+    """Return how many rows are bucketed together next, or None if more are needed to tell."""
     if budget := batching.budget:
         return span_rows(totals, _SPAN_BATCHES * budget, _FEWEST_SPAN_BATCHES * budget, most_bytes)
     size, nbytes = batching.size, totals[1]
@@ -45,7 +49,7 @@ def bucket_span_rows(batching: Batching, totals: Ints, most_bytes: int) -> int |
 
 
 def cut_in_order(batching: Batching, weights: Ints, is_end: bool) -> Cut:
-    """The batches that no later row could change; or with `is_end`, all."""
+    """Return the batches that no later row could change, or all of them if `is_end`."""
     if not batching.budget:
         sizes = batching.sizes(
             len(weights) if is_end else len(weights) // batching.size * batching.size
@@ -86,7 +90,10 @@ def _ends_in_order(batching: Batching, weights: Ints, is_end: bool) -> list[int]
 
 
 def cut_buckets(batching: Batching, weights: Ints, is_last: bool, key: int) -> Cut:
-    """Of one span. `is_last` says that the epoch ended before the span was full."""
+    """Cut one span into batches of rows with similar weights, in an order that `key` decides.
+
+    `is_last` says that the epoch ended before the span was full.
+    """
     kept = _kept(batching, weights)
     skipped, drops = len(weights) - len(kept), is_last and batching.drop_last
     # The short batch has the lightest rows, and those must not be dropped in every epoch.
@@ -103,7 +110,7 @@ def cut_buckets(batching: Batching, weights: Ints, is_last: bool, key: int) -> C
 
 
 def _padded_sizes(batching: Batching, falling: Ints) -> Ints:
-    """How many rows each batch has room for."""
+    """Return how many rows each batch has room for, if each counts as much as its heaviest."""
     budget, sizes, start = batching.budget, [], 0
     while start < len(falling):
         size = max(budget, _WEIGHTLESS_ROWS)
@@ -115,14 +122,14 @@ def _padded_sizes(batching: Batching, falling: Ints) -> Ints:
 
 
 def heaviest_first(weights: Ints) -> Ints:
-    """Equal ones keep their order."""
+    """Return the indices that sort the weights from high to low. Equal ones keep their order."""
     lightness = weights.max(initial=0) - weights
     # A small type makes the stable sort a radix sort.
     return np.argsort(lightness.astype(np.min_scalar_type(lightness.max(initial=0))), kind="stable")
 
 
 def stretches(starts: Ints, sizes: Ints) -> Ints:
-    """The numbers from each start on, as many as its size."""
+    """Return the ranges `start` to `start + size`, for each start and size, as one array."""
     ends = sizes.cumsum()
     numbers: Ints = (starts - ends + sizes).repeat(sizes) + np.arange(ends[-1] if len(ends) else 0)
     return numbers

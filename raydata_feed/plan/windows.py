@@ -1,4 +1,4 @@
-"""The shuffle cutter: which chunks are decoded together, and the order of their rows."""
+"""The arithmetic of a shuffle: which chunks are decoded together, and the order of their rows."""
 
 from dataclasses import dataclass
 
@@ -17,6 +17,8 @@ OPEN_SHARDS = 16
 
 @dataclass(frozen=True)
 class Shuffle:
+    """The settings of `Feed.shuffle`, and the orders that follow from them."""
+
     seed: int
     window_bytes: int = DEFAULT_WINDOW_BYTES
     full: bool = False
@@ -43,7 +45,10 @@ class Windows:
 
 
 def cut_windows(nbytes: Ints, shuffle: Shuffle | None, epoch: int) -> Windows:
-    """Windows of about equal size, each within `window_bytes` plus one chunk."""
+    """Group chunks of these sizes into an epoch's windows.
+
+    The windows are about equal in size, and each is within `window_bytes` plus one chunk.
+    """
     nbytes = np.maximum(nbytes, 1)
     total, order = int(nbytes.sum()), np.arange(len(nbytes))
     if not total:
@@ -59,7 +64,7 @@ def cut_windows(nbytes: Ints, shuffle: Shuffle | None, epoch: int) -> Windows:
 
 
 def _interleave(chunks: int, windows: int, key: int) -> Ints:
-    """An order in which each window gets one random chunk from every stretch of the storage.
+    """Return an order that gives each window one random chunk from every region of the data.
 
     Drawing chunks freely would often leave a window of sorted data without some label.
     """
@@ -69,5 +74,5 @@ def _interleave(chunks: int, windows: int, key: int) -> Ints:
     drawn = np.lexsort((keys_of(key, number), stretch))
     sizes = np.bincount(stretch)
     turn = number - (np.cumsum(sizes) - sizes)[stretch]
-    phase = (keys_of(key_of(key), stretch) >> np.uint64(44)).astype(np.int64)
-    return drawn[np.argsort((turn * 2**20 + phase) // sizes[stretch], kind="stable")]
+    jitter = (keys_of(key_of(key), stretch) >> np.uint64(44)).astype(np.int64)
+    return drawn[np.argsort((turn * 2**20 + jitter) // sizes[stretch], kind="stable")]
