@@ -1,4 +1,4 @@
-"""The arguments of `batch`, as the settings of its cutter and a scale."""
+"""The checks of the arguments of `Feed.batch`."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ from raydata_feed.usercode.function import UserCode
 def batch_settings(
     size: Any, budget: Any, weight: Any, bucket: bool, drop_last: bool, overshoot: bool, heavy: str
 ) -> tuple[Batching, Weigher | None]:
+    """Check the arguments, and return the batch settings and the weigher if one is needed."""
     heavy = one_of("heavy", heavy, ("raise", "skip", "alone"))
     if budget is None and size is None:
         raise ArgumentTypeError("batch needs a size, as batch(32), or budget= and weight=")

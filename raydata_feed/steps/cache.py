@@ -7,7 +7,7 @@ from raydata_feed.steps.protocol import Step
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Cache(Step):
-    """The steps before this marker run as part of loading, and the scheduler keeps the blocks."""
+    """A marker: the steps before it run during loading, and the scheduler keeps their blocks."""
 
     freeze_draws: bool = False
     """Whether those steps may draw at random. It changes no batch, so saved state lacks it."""
@@ -20,6 +20,7 @@ class Cache(Step):
 
     @staticmethod
     def refusal(code: object) -> str:
+        """Return the error message for a `cache()` that follows code which draws at random."""
         return (
             f"cache() after {code} would repeat one epoch's draws for ever; put cache() before "
             "what draws, or write cache(freeze_draws=True) to keep those draws"

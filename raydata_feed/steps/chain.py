@@ -1,4 +1,4 @@
-"""Questions about a feed's steps as a whole, whose answers depend on their order."""
+"""Facts about a feed's list of steps that depend on the order of the steps."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -7,7 +7,7 @@ from raydata_feed.steps.cache import Cache
 from raydata_feed.steps.protocol import Step
 
 SOURCE = -1
-"""The code index of the source's own code, which runs before the first step."""
+"""This is the code index of the source's own code, which runs before the first step."""
 
 
 def with_code_indices(steps: Sequence[Step]) -> list[tuple[int, Step]]:

@@ -1,4 +1,4 @@
-"""The step behind `from_items`: looking an item up is user code, run on each row."""
+"""The step behind `from_items`. Looking an item up is user code, which runs for each row."""
 
 import hashlib
 import pickle
@@ -16,11 +16,11 @@ from raydata_feed.steps.protocol import RowCall, RowStep
 from raydata_feed.usercode.pickling import dumps_apart
 from raydata_feed.usercode.seeding import states_kept
 
-_SURVEYED = 32
+_SAMPLED_GRAPHS = 32
 
 
 class Items:
-    """A user's data set. It pickles so that all readers share one copy of its bulk."""
+    """A user's data set, pickled in such a way that all readers share one copy of its buffers."""
 
     def __init__(self, items: Any) -> None:
         self.items = items
@@ -34,9 +34,12 @@ class Items:
 
     @cached_property
     def _names_of_nodes(self) -> set[str]:
-        """One graph cannot tell: it may have one node, or as many as its label has numbers."""
+        """The names of the attributes that have a value for each node, judged by the first graphs.
+
+        One graph is not enough: it may have one node, or as many nodes as its label has numbers.
+        """
         with states_kept():
-            first = (self.items[row] for row in range(min(len(self.items), _SURVEYED)))
+            first = (self.items[row] for row in range(min(len(self.items), _SAMPLED_GRAPHS)))
             return names_of_nodes(filter(is_pyg, first))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -52,10 +55,12 @@ def _load(data: bytes, buffers: list[Any]) -> Items:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Fetch(RowStep):
+    """The step that turns each row id into the sample at that index of `data`."""
+
     data: Items
     names: tuple[str, ...] | None
     content: str = ""
-    """A digest of a sample of the items, as they were before any was looked up."""
+    """This is a digest of a sample of the items, taken before any of them was looked up."""
 
     rewrites = True
 

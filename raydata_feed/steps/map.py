@@ -1,4 +1,4 @@
-"""`map` and `random_map`."""
+"""The step behind `Feed.map` and `Feed.random_map`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -39,7 +39,7 @@ def _generator(key: int) -> np.random.Generator:
 
 
 class _KeySeed(ISpawnableSeedSequence):
-    """Seeds a generator from a key that is mixed already, which `SeedSequence` would do again."""
+    """A generator's seed that skips the mixing of `SeedSequence`: the key is mixed already."""
 
     def __init__(self, key: int) -> None:
         self._key, self._children = key, 0

@@ -1,4 +1,4 @@
-"""What the rest of the package knows of a step. It asks these questions, and never for a class."""
+"""The interface of a step. Other packages use its attributes, and never test a step's class."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -29,7 +29,8 @@ class Step:
 
     code: UserCode | None = None
     seed: int | None = None
-    """It is set if the step's purpose is to draw anew in each epoch. Others use the shuffle's."""
+    """It is set for a step that exists to draw anew in each epoch. Others use the shuffle's seed.
+    """
     declared: Declared = field(default_factory=Declared)
     skips_errors: bool = False
 
@@ -103,7 +104,7 @@ class Step:
 
 
 class RowStep(Step):
-    """A step that sees one sample at a time. Neighbours are fused, and pass samples on directly."""
+    """A step that sees one sample at a time. Adjacent row steps run together in one loop."""
 
     mode = "row"
 

@@ -1,4 +1,4 @@
-"""`Weigher`: what a row weighs, for batches by weight and for `pack`."""
+"""`Weigher`, which finds each row's weight for batches by weight and for `pack`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,13 +16,13 @@ from raydata_feed.primitives.arguments import require_fields
 from raydata_feed.steps.protocol import RowCall, RowStep
 
 SIZES = "\0sizes"
-"""A column of this name stands in for all others, with what a scale has read from them."""
+"""A column of this name replaces all others, and holds the sizes that a weigher found in them."""
 HEAVIEST = 2**40
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Weigher(RowStep):
-    """It reads `field`; or else it runs `code`, and gives each row's weight as its sample."""
+    """It reads a row's weight from `field`, or runs `code` and returns the weight as a sample."""
 
     field: str | None = None
     most: int | None = None
@@ -46,6 +46,7 @@ class Weigher(RowStep):
         return call
 
     def require_in(self, schema: Schema) -> None:
+        """Raise if the schema lacks the field, or if the field's type cannot be a weight."""
         if self.field is None or not schema:
             return
         require_fields([self.field], schema, "weight=", "the feed")
@@ -60,7 +61,10 @@ class Weigher(RowStep):
         name_row: Callable[[int], str],
         weights: Array | None = None,
     ) -> Array:
-        """The weight of each of those rows, above its bytes. `weights` are what `code` gave."""
+        """Return an array of shape (2, rows), with these rows' weights and their sizes in bytes.
+
+        `weights` are the results of `code`, if there is any. `name_row` names a row in an error.
+        """
         if (known := columns.get(SIZES)) is not None:
             sizes = np.asarray(known)[rows].T
             self._check(sizes[0], name_row)
