@@ -1,4 +1,4 @@
-"""Where a thread's time goes. Each moment counts for one stage: the innermost that is open."""
+"""Timing of a thread's work by stage. Each moment counts for the innermost stage that is open."""
 
 import threading
 import time
@@ -8,13 +8,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 STORAGE, DECODING, GATHERING, TRANSFER = "storage", "decoding", "gathering", "transfer"
-"""The other stages are users' functions and teachers, by name."""
+"""These stages are built in. The others are named after users' functions and teachers."""
 
 _threads = threading.local()
 
 
 @dataclass
 class Spent:
+    """The seconds spent in each stage, and named counts of events."""
+
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     counts: Counter[str] = field(default_factory=Counter)
 
@@ -25,13 +27,17 @@ class Spent:
 
 
 class Meter:
-    """One thread's. Another may use it while that one waits for it, as Arrow's threads do."""
+    """The timer of one thread.
+
+    Another thread may use it while its owner waits for that thread, as Arrow's threads do.
+    """
 
     def __init__(self) -> None:
         self.stage, self.spent, self._since = "", Spent(), time.perf_counter()
 
     @contextmanager
     def timed(self, stage: str) -> Iterator[None]:
+        """Count the time inside the `with` block for that stage."""
         outer = self._switch(stage)
         try:
             yield
@@ -40,7 +46,10 @@ class Meter:
 
     @contextmanager
     def measuring(self, stage: str) -> Iterator[Spent]:
-        """What is spent inside, apart. To whatever measures outside, it is all of one stage."""
+        """Yield a separate record of what is spent inside the `with` block.
+
+        An enclosing measurement counts all of that time for its own current stage.
+        """
         outer = self.stage, self.spent, self._since
         self.stage, self.spent, self._since = stage, Spent(), time.perf_counter()
         try:
@@ -51,9 +60,10 @@ class Meter:
 
     @contextmanager
     def split(self, stage: str) -> Iterator[Spent]:
-        """Divides the time inside as the result's seconds are divided, or gives it to `stage`.
+        """Divide the time inside the `with` block in proportion to the seconds in what it yields.
 
-        For work that is timed only in samples, or that runs on several threads at once.
+        If the caller adds none, all the time counts for `stage`. This suits work that is timed only
+        in samples, or that runs on several threads at once.
         """
         sample = Spent()
         with self.measuring(stage) as whole:
@@ -72,11 +82,12 @@ class Meter:
 
 
 def meter() -> Meter:
-    """The calling thread's."""
+    """Return the calling thread's meter."""
     if not hasattr(_threads, "meter"):
         _threads.meter = Meter()
     return _threads.meter  # type: ignore[no-any-return]
 
 
 def count(name: str, amount: int = 1) -> None:
+    """Add to a named counter of the calling thread."""
     meter().spent.counts[name] += amount

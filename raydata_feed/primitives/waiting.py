@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 TICK_SECONDS = 0.5
-"""A thread that waits looks up this often, to see whether there is still reason to."""
+"""A waiting thread wakes this often, to check whether it should go on waiting."""
 _LONGEST_GAP_SECONDS = 3.0
 
 
@@ -58,6 +58,7 @@ class Promise:
         return self._value
 
     def when_done(self, callback: Callable[["Promise"], None]) -> None:
+        """Call `callback` with this promise once it has been set, or now if it already has."""
         self._callbacks.append(callback)
         if self.done:
             self._call_back()
@@ -72,7 +73,7 @@ class Promise:
 
 
 class Stopwatch:
-    """Counts the time during which this process runs. It must be read about once a second.
+    """A clock that counts the time in which this process runs. Read it about once a second.
 
     A longer gap between two readings means that the process was suspended, probably together with
     whatever it waits for, and so counts for little.
