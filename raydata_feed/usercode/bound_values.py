@@ -78,7 +78,7 @@ def _bound(fn: Any, depth: int) -> dict[str, Any]:
 def _parameters(fn: Any) -> Mapping[str, inspect.Parameter]:
     try:
         return inspect.signature(fn).parameters
-    except (TypeError, ValueError):  # Many built-in functions tell none.
+    except (TypeError, ValueError):  # Many built-in functions have no signature.
         return {}
 
 

@@ -1,4 +1,4 @@
-"""Finding out whether user code draws from a global generator, and whether others do."""
+"""Detection of draws from the global random generators, by user code or by other threads."""
 
 import math
 from collections.abc import Callable
@@ -10,22 +10,22 @@ from raydata_feed.usercode.seeding import Seed, States, get_states
 from raydata_feed.usercode.threads import OtherThreads
 
 Notes = dict[int, States]
-"""The generators' states after some calls of user code, by the key that seeded each call."""
+"""It maps the key that seeded a call of user code to the generators' states after that call."""
 
 
 class DrawDetector:
-    """It stands in for `seed`, and notes where each call of user code has left the generators.
+    """A wrapper of `seed` that notes where each call of user code has left the generators.
 
     No draw by another thread can be prevented, or told from the code's own. But a call that is made
     again with the same key must leave the generators in the same state.
     """
 
     def __init__(self, seed: Seed, first_calls: float) -> None:
-        """It notes that many first calls, and all during which another thread ran."""
+        """Prepare to note the `first_calls` first calls, and all in which another thread ran."""
         self._seed, self._first_calls, self._others = seed, first_calls, OtherThreads()
         self._key: int | None = None
         self._notes: Notes = {}
-        self._was_joined = False
+        self._others_ran = False
 
     @property
     def is_needed(self) -> bool:
@@ -34,7 +34,7 @@ class DrawDetector:
     @property
     def is_alone(self) -> bool:
         """Whether no other thread has run during a call."""
-        return not self._was_joined
+        return not self._others_ran
 
     def __call__(self, key: int) -> None:
         self._end_call()
@@ -52,11 +52,11 @@ class DrawDetector:
 
         `again` repeats the calls that the notes are of, and returns what they make.
         """
-        before, witness = _pickled(made), DrawDetector(self._seed, math.inf)
-        after, repeated = _pickled(again(witness)), witness.notes()
+        before, detector = _pickled(made), DrawDetector(self._seed, math.inf)
+        after, repeated = _pickled(again(detector)), detector.notes()
         same = {key: states for key, states in notes.items() if repeated.get(key) == states}
-        is_disturbed = len(same) < len(notes) and not (self.is_alone and witness.is_alone)
-        # With no note the second time, the code did not draw then, or drew only to build something.
+        is_disturbed = len(same) < len(notes) and not (self.is_alone and detector.is_alone)
+        # If the repeat left no note, the code did not draw in it, or drew only to build something.
         if is_disturbed and repeated and (before is None or before != after):
             raise ReaderError(
                 f"another thread drew from the global generator of random, NumPy or torch while "
@@ -72,7 +72,7 @@ class DrawDetector:
         has_run = self._others.have_run()
         if key is not None and (has_run or self._first_calls > 0):
             self._first_calls -= 1
-            self._was_joined |= has_run
+            self._others_ran |= has_run
             states = get_states()
             self._seed(key)
             if get_states() != states:

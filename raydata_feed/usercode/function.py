@@ -1,4 +1,4 @@
-"""A function or class that a user handed over."""
+"""The wrapper of a user's function or class, and the naming of it in errors."""
 
 import functools
 import inspect
@@ -13,26 +13,30 @@ from raydata_feed.usercode.pickling import dumps
 
 
 class UserCode:
-    """It pickles by value where it must, and an error on either side of the trip names it."""
+    """A user's function or class, with its `role`, such as "map".
+
+    It is pickled by value where that is needed. An error in pickling or in loading names it.
+    """
 
     def __init__(self, fn: Any, role: str) -> None:
         if not callable(fn):
             raise ArgumentTypeError(f"{role} needs a function or a class, not {repr(fn)[:80]}")
         self.fn, self.role = fn, role
         self.bound = bound_values(fn)
-        """They are taken now, since calls of the function may change them."""
+        """The bound values are taken now, since calls of the function may change them."""
 
     def __str__(self) -> str:
         return f"{self.role}({self.name})"
 
     @property
     def name(self) -> str:
-        # No module in the name: a script's function is the same one when the script is imported.
+        # The name leaves out the module, so that a script's function keeps its name when the script
+        # is imported.
         return str(getattr(self._bare, "__name__", type(self._bare).__name__))
 
     @functools.cached_property
     def label(self) -> str:
-        """For `stats()`, where lambdas must be told apart."""
+        """Its name in `stats()`. A lambda's includes the file and line, to tell lambdas apart."""
         if self.name != "<lambda>" or not inspect.isfunction(fn := self._bare):
             return str(self)
         file, line = os.path.basename(fn.__code__.co_filename), fn.__code__.co_firstlineno
@@ -46,7 +50,7 @@ class UserCode:
         return fn
 
     def captured(self) -> list[Any]:
-        """The numbers and strings that it carries, which tell the functions of one line apart."""
+        """Return the numbers and strings that it has bound, which tell apart those of one line."""
         fn, values = self.fn, []
         while isinstance(fn, functools.partial):
             values += [*fn.args, *fn.keywords.values()]
@@ -80,8 +84,9 @@ def _load(data: bytes, role: str, name: str) -> UserCode:
 
 
 def blame(error: BaseException, code: object, where: str) -> None:
-    """Say where an exception came from. A user's own keeps its args, and gains a note."""
-    if isinstance(error, StopIteration):  # As itself, it would end the consumer's loop quietly.
+    """Add to an exception where it came from. A user's own keeps its args, and gains a note."""
+    # Left as it is, it would silently end the consumer's loop.
+    if isinstance(error, StopIteration):
         raise ReaderError(f"{code} raised StopIteration on {where}") from error
     if isinstance(error, FeedError) and len(error.args) == 1:
         error.args = (f"{error.args[0]} (at {where})",)

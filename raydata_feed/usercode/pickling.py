@@ -33,7 +33,7 @@ _GENERATOR_CLASSES = ("Random", "RandomState", "Generator")
 _noted: ContextVar[list[Any] | None] = ContextVar("noted", default=None)
 
 functions_sent_by_value: weakref.WeakSet[FunctionType] = weakref.WeakSet()
-"""Those that this process has received. Each has copies of the globals that it uses."""
+"""This process has received these functions by value. Each has copies of its globals."""
 
 
 @contextmanager
@@ -48,6 +48,8 @@ def noting_code() -> Iterator[list[Any]]:
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A cloudpickle that also handles tensors and the global generators, and notes code."""
+
     def reducer_override(self, obj: Any) -> Any:
         torch = sys.modules.get("torch")
         if torch is not None and type(obj) is getattr(torch, "Tensor", None):
@@ -57,7 +59,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             except (TypeError, RuntimeError):
                 return NotImplemented
         if type(obj).__name__ in _GENERATOR_CLASSES:
-            # `from random import random` is a method of one. Its copy would never be seeded.
+            # `from random import random` gives a method of the global generator. A copy of that
+            # generator would never be seeded.
             for library in filter(sys.modules.__contains__, _GLOBAL_GENERATORS):
                 if obj is _global_generator(library):
                     return _global_generator, (library,)
@@ -68,7 +71,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             noted.append(obj)
             if type(obj) is FunctionType and reduced is not NotImplemented:
                 return partial(_function, reduced[0]), *reduced[1:]
-        elif callable(obj):  # One such as an `lru_cache` is pickled by its name alone.
+        elif callable(obj):  # A wrapper such as an `lru_cache` is pickled by its name alone.
             wrapped = inspect.getattr_static(obj, "__wrapped__", None)
             noted += [wrapped] if type(wrapped) is FunctionType else []
         return reduced
@@ -88,7 +91,8 @@ def _tensor(array: Any) -> Any:
 
     if array.flags.writeable:
         return torch.from_numpy(array)
-    with warnings.catch_warnings(action="ignore"):  # A data set's tensor, shared by the readers.
+    # Torch warns of a read-only array, such as a data set's tensor that the readers share.
+    with warnings.catch_warnings(action="ignore"):
         return torch.from_numpy(array)
 
 
@@ -100,7 +104,7 @@ def dumps(value: Any, what: str) -> bytes:
 
 
 def dumps_apart(value: Any, what: str) -> tuple[bytes, list[Any]]:
-    """A pickle and, beside it, its large buffers, which the object store shares without a copy."""
+    """Return a pickle and its large buffers, which the object store can share without a copy."""
     file, buffers = io.BytesIO(), []
 
     def in_band(buffer: pickle.PickleBuffer) -> bool:
@@ -114,7 +118,7 @@ def dumps_apart(value: Any, what: str) -> tuple[bytes, list[Any]]:
 
 
 def dumps_each(values: Iterable[Any], what: str) -> tuple[bytes, list[int]]:
-    """Pickles that load one by one, joined, and the offsets that part them."""
+    """Pickle each value on its own, and return the joined pickles and their offsets."""
     file = io.BytesIO()
     pickler = Pickler(file, protocol=5)
     offsets = [0]
@@ -139,7 +143,7 @@ def _dump(pickler: Pickler, value: Any, what: str) -> None:
 
 @dataclass(frozen=True)
 class CarriedError:
-    """An exception on its way out of an actor.
+    """An exception in a form that can be sent from an actor to its caller.
 
     Plain pickling calls the class with the exception's args, which fails for most classes with an
     `__init__` of their own, and one unpicklable attribute would lose the whole exception.
@@ -153,7 +157,7 @@ class CarriedError:
 
     @classmethod
     def of(cls, error: BaseException, actor: str = "reader") -> "CarriedError":
-        """With no `actor`, its traceback is left behind."""
+        """Capture an exception. If `actor` is empty, its traceback is left out."""
         trace = "".join(traceback.format_exception(error)).rstrip()
         kinds = [kind for kind in type(error).__mro__ if issubclass(kind, BaseException)]
         reduced: Any = _built_in(type(error)).__reduce__(error)
@@ -167,6 +171,7 @@ class CarriedError:
         )
 
     def rebuild(self) -> BaseException:
+        """Return the exception, as the nearest of its classes that this process can load."""
         kind = next(filter(None, (_try_loads(data, None) for data in self.classes)))
         args = [_try_loads(data, shown) for data, shown in self.args]
         error: BaseException

@@ -14,27 +14,28 @@ Seed = Callable[[int], None]
 States = dict[str, Any]
 
 
-class _Global(NamedTuple):
+class _GlobalGenerator(NamedTuple):
     seed: Callable[[int], Any]
     get: Callable[[], Any]
-    """Its state, as a value that compares with ==."""
+    """It returns the generator's state, as a value that can be compared with `==`."""
     set: Callable[[Any], Any]
 
 
-_RANDOM = _Global(random.seed, random.getstate, random.setstate)
-_NUMPY = _Global(
+_RANDOM = _GlobalGenerator(random.seed, random.getstate, random.setstate)
+_NUMPY = _GlobalGenerator(
     lambda key: np.random.seed(key >> 32),
     lambda: pickle.dumps(np.random.get_state(legacy=False)),
     lambda state: np.random.set_state(pickle.loads(state)),
 )
 
 
-def _loaded() -> dict[str, _Global]:
+def _loaded() -> dict[str, _GlobalGenerator]:
     loaded = {"random": _RANDOM, "numpy": _NUMPY}
     torch: Any = sys.modules.get("torch")
     if generator := getattr(torch, "default_generator", None):
-        # Torch keeps the low 32 bits and NumPy gets the high ones: equal seeds give equal streams.
-        loaded["torch"] = _Global(
+        # Torch keeps the low 32 bits of a key, so NumPy gets the high ones: with equal seeds, the
+        # two would give equal streams.
+        loaded["torch"] = _GlobalGenerator(
             generator.manual_seed,
             lambda: generator.get_state().numpy().tobytes(),
             lambda state: generator.set_state(
@@ -61,6 +62,7 @@ def seed_all(key: int) -> None:
 
 @contextmanager
 def states_kept() -> Iterator[None]:
+    """Restore the states of the global generators when the `with` block ends."""
     before = get_states()
     try:
         yield
@@ -69,7 +71,7 @@ def states_kept() -> Iterator[None]:
 
 
 class Seeder:
-    """Runs one piece of user code with seeded generators, and leaves the caller's as they were.
+    """It runs one piece of user code with seeded generators, and then restores their states.
 
     Seeding all three for each row costs more than a cheap function does. So a generator is seeded
     only once the code is known to use it: when its state has moved, the work is done again.
@@ -82,15 +84,16 @@ class Seeder:
 
     @property
     def is_seeding(self) -> bool:
-        """If not, the work may leave out its calls of `seed`."""
+        """Whether it seeds any generator. If not, the work may leave out its calls of `seed`."""
         return bool(self._seeds)
 
     @property
     def has_learned(self) -> bool:
-        """Whether it seeds a generator because that was used."""
+        """Whether it seeds a generator because the code was seen to use it."""
         return self.is_seeding and not self._eager
 
     def run(self, work: Callable[[Seed], T]) -> T:
+        """Return the result of `work(seed)`, repeating it if it used an unseeded generator."""
         before = get_states()
         if self._eager:
             self._seeds = {name: generator.seed for name, generator in _loaded().items()}
@@ -113,7 +116,10 @@ class Seeder:
             seed(key)
 
     def _learn(self, before: States) -> bool:
-        """Whether an unseeded generator was used. One imported meanwhile counts as used."""
+        """Start to seed each unseeded generator that was used, and tell whether there was any.
+
+        A generator whose library was imported meanwhile counts as used.
+        """
         moved = {
             name: generator.seed
             for name, generator in _loaded().items()

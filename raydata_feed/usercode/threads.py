@@ -18,7 +18,7 @@ _of_user_code: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 class OtherThreads:
-    """Tells from their CPU clocks whether any of them has run."""
+    """The threads that could draw random numbers, whose CPU clocks show whether they have run."""
 
     def __init__(self) -> None:
         self._threads = _others()
@@ -38,10 +38,10 @@ class OtherThreads:
 
 @contextmanager
 def own_turn() -> Iterator[None]:
-    """Keep loaders on other threads from running user code meanwhile.
+    """Hold a lock that keeps loaders on other threads from running user code meanwhile.
 
-    The code that has the turn may be waiting for this very thread. So a thread that has once waited
-    in vain goes ahead from then on.
+    The code that holds the lock may be waiting for this very thread. So a thread that has once
+    timed out on the lock never waits for it again.
     """
     current = threading.current_thread()
     has_turn = _turn.acquire(timeout=0 if current in _not_waiting else _LONGEST_WAIT_SECONDS)
@@ -51,7 +51,7 @@ def own_turn() -> Iterator[None]:
         earlier, others = set(threading.enumerate()), OtherThreads()
         yield
         if (new := set(threading.enumerate()) - earlier) and not others.have_run():
-            _of_user_code.update(new)  # No other thread can have started them.
+            _of_user_code.update(new)  # No other thread has run, so the user code started these.
     finally:
         if has_turn:
             _turn.release()
