@@ -19,6 +19,7 @@ _MOST_HANG_UPS = 3
 
 
 def tcp_address(address: Any) -> str:
+    """Return "host:port" as "tcp://host:port", or raise if it is not such an address."""
     found = re.fullmatch(
         r"(?:tcp://)?([\w.-]+|\[[\da-fA-F:.]+\]):(\d{1,5})", str(address), re.ASCII
     )
@@ -28,13 +29,13 @@ def tcp_address(address: Any) -> str:
 
 
 class Client:
-    """For one thread at a time. It can be used again after any failure."""
+    """A connection to a server, for one thread at a time. It stays usable after any failure."""
 
     def __init__(self, address: str, timeout: float) -> None:
         self._address, self._timeout = tcp_address(address), timeout
         self._sockets: list[zmq.Socket[bytes]] = []
-        """The one for requests, and the one that tells when its server hangs up."""
-        # Not at exit, when a thread may still be using them.
+        """They are the request socket, and the monitor that reports when the server hangs up."""
+        # The sockets are not closed at exit, when a thread may still be using them.
         weakref.finalize(self, _close, self._sockets).atexit = False
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
@@ -57,7 +58,10 @@ class Client:
         _close(self._sockets)
 
     def _exchange(self, request: bytes, deadline: float) -> memoryview:
-        """The server keeps no state, so one that has started again gets the request again."""
+        """Send the request, and return the reply.
+
+        The server keeps no state, so the request is sent again if the server hangs up and restarts.
+        """
         for _ in range(_MOST_HANG_UPS):
             requests, hang_ups = self._sockets or self._connect()
             if not requests.poll(
@@ -88,7 +92,7 @@ class Client:
 
 
 def _until(deadline: float) -> int | None:
-    """In milliseconds."""
+    """Return the milliseconds until the deadline, or None if it is infinite."""
     return None if math.isinf(deadline) else max(int((deadline - time.monotonic()) * 1000), 0)
 
 

@@ -1,4 +1,4 @@
-"""A server that answers each `Slots` request, whatever it holds."""
+"""A Propeller server, which replies to every request, even a malformed one."""
 
 import logging
 import queue
@@ -17,19 +17,19 @@ from raydata_feed.wire.replies import FAILED
 Handler = Callable[[list[Array]], Sequence[Array]]
 
 _AT_ONCE = 32
-"""Further requests wait in their connections."""
+"""The server handles this many requests at once. Further ones wait in their connections."""
 _log = logging.getLogger("raydata_feed")
 
 
 class Server:
-    """One thread owns the socket, and others run the handler. Making one binds the port."""
+    """It binds its port when made. One thread owns the socket, and others run the handler."""
 
     def __init__(self, host: str, port: int, handler: Handler, most_bytes: int) -> None:
         self._handler, self._most_bytes = handler, most_bytes
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.rcvhwm, self._socket.ipv6 = 2, ":" in host
-        # ZeroMQ hangs up on a larger one unread, which leaves no way to reply.
+        # ZeroMQ hangs up on a larger message without reading it, which leaves no way to reply.
         self._socket.maxmsgsize = LARGEST_MESSAGE
         try:
             name = f"[{host}]" if ":" in host else socket.gethostbyname(host)
@@ -40,7 +40,7 @@ class Server:
         self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
         self._requests: queue.SimpleQueue[list[zmq.Frame] | None] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[list[zmq.Frame | bytes] | None] = queue.SimpleQueue()
-        self._bell, self._button = socket.socketpair()
+        self._wake_reader, self._wake_writer = socket.socketpair()
         self._thread = threading.Thread(target=self._run, name="raydata_feed server", daemon=True)
         self._thread.start()
 
@@ -52,11 +52,11 @@ class Server:
     def _reply(self, frames: list[zmq.Frame | bytes] | None) -> None:
         self._replies.put(frames)
         with suppress(OSError):  # The server has closed.
-            self._button.send(b"\0")
+            self._wake_writer.send(b"\0")
 
     def _run(self) -> None:
         poller, busy, handlers = zmq.Poller(), 0, 0
-        poller.register(self._bell.fileno(), zmq.POLLIN)
+        poller.register(self._wake_reader.fileno(), zmq.POLLIN)
         try:
             while True:
                 poller.register(self._socket, zmq.POLLIN if busy < _AT_ONCE else 0)
@@ -66,7 +66,9 @@ class Server:
                     if (busy := busy + 1) > handlers:
                         handlers += 1
                         threading.Thread(target=self._handle, daemon=True).start()
-                for _ in self._bell.recv(4096) if self._bell.fileno() in ready else b"":
+                for _ in (
+                    self._wake_reader.recv(4096) if self._wake_reader.fileno() in ready else b""
+                ):
                     if (frames := self._replies.get()) is None:
                         return
                     self._socket.send_multipart(frames, copy=False)
@@ -75,8 +77,8 @@ class Server:
             for _ in range(handlers):
                 self._requests.put(None)
             self._context.destroy(0)
-            self._bell.close()
-            self._button.close()
+            self._wake_reader.close()
+            self._wake_writer.close()
 
     def _handle(self) -> None:
         while (frames := self._requests.get()) is not None:
@@ -85,7 +87,8 @@ class Server:
             try:
                 reply = encode_slots(self._handler(self._arrays(frames[body:])))
             except BaseException as error:
-                # Its notes hold tracebacks, which are not for whoever can reach the port.
+                # The error's notes are left out, since they hold tracebacks, which not everyone who
+                # can reach the port should see.
                 text = f"{type(error).__name__}: {error}"[:2000]
                 _log.warning("A request to %s failed with %r", self.address, text)
                 reply = FAILED + text.encode(errors="replace")
