@@ -23,13 +23,13 @@ READERS: dict[str, Callable[..., rf.Feed]] = {
     "files": rf.read_files,
     "graphs": rf.read_graphs,
 }
-_PACKED = r"(\.(gz|bz2|zst|lz4|xz))?"
+_COMPRESSED = r"(\.(gz|bz2|zst|lz4|xz))?"
 _ENDINGS = {
     "recordio": rf"(^|/){re.escape(manifest.NAME)}|\.(recordio|rec)",
-    "webdataset": rf"\.(tar{_PACKED}|tgz)",
+    "webdataset": rf"\.(tar{_COMPRESSED}|tgz)",
     "parquet": r"\.(parquet|parq|pq)",
-    "csv": rf"\.(csv|tsv|tab){_PACKED}",
-    "jsonl": rf"\.(jsonl|ndjson){_PACKED}",
+    "csv": rf"\.(csv|tsv|tab){_COMPRESSED}",
+    "jsonl": rf"\.(jsonl|ndjson){_COMPRESSED}",
     "files": r"\.(jpe?g|png|gif|bmp|webp|tiff?|wav|flac|mp3|ogg|mp4)",
 }
 _MAGICS = {fluid.MAGIC: "recordio", mxnet.MAGIC: "recordio", b"PAR1": "parquet"}
@@ -38,7 +38,7 @@ _NOT_GIVEN = argparse.SUPPRESS
 
 
 def add_record_flags(parser: Any) -> None:
-    """Those that `index` shares."""
+    """Add the flags that describe records, which `index` shares with the reading commands."""
     parser.add_argument(
         "--names",
         type=spelling.names,
@@ -63,6 +63,7 @@ def add_record_flags(parser: Any) -> None:
 
 
 def add_input_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that stand for the arguments of the `read_*` functions."""
     group = parser.add_argument_group("reading", argument_default=_NOT_GIVEN)
     add = group.add_argument
     add("--from", dest="kind", choices=READERS, default=None, help="by default, from the names")
@@ -99,7 +100,7 @@ def _label(text: str) -> Any:
 
 
 def options_of(args: argparse.Namespace, kind: str) -> dict[str, Any]:
-    """The reading flags that were given, as arguments of that kind's reader."""
+    """Return the reading flags that were given, as arguments of that kind's `read_*` function."""
     known = {name for read in READERS.values() for name in inspect.signature(read).parameters}
     given = {name: value for name, value in vars(args).items() if name in known - {"paths"}}
     for name in given.keys() - inspect.signature(READERS[kind]).parameters.keys():
@@ -108,7 +109,7 @@ def options_of(args: argparse.Namespace, kind: str) -> dict[str, Any]:
 
 
 def find_input(args: argparse.Namespace) -> tuple[str, list[File]]:
-    """The kind of the input, and the files that its paths hold."""
+    """Return the format of the input, as a key of `READERS`, and the files that its paths hold."""
     files = list_files(args.paths, skip=CLUTTER)
     if args.kind:
         return args.kind, files
@@ -140,5 +141,6 @@ def find_input(args: argparse.Namespace) -> tuple[str, list[File]]:
 
 
 def kind_by_name(file: File) -> str | None:
+    """Return the format that the ending of the file's name suggests, if any."""
     path = file.path.lower()
     return next((kind for kind, end in _ENDINGS.items() if re.search(rf"(?:{end})$", path)), None)

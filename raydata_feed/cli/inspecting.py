@@ -1,4 +1,4 @@
-"""`raydata-feed inspect`."""
+"""The command `raydata-feed inspect`, which shows an input's schema, sizes and first rows."""
 
 import argparse
 import json
@@ -55,7 +55,7 @@ def inspect(args: argparse.Namespace) -> int:
 
 
 def _shard_sizes(files: list[File]) -> dict[str, int]:
-    """What the manifests among the files list; or with none, the files of records themselves."""
+    """Return the size of each shard that the manifests list, or else of each file of records."""
     listed = [file for file in files if file.path.endswith(f"/{manifest.NAME}")]
     if not listed:
         return {file.path: file.size for file in files if not file.path.endswith((".idx", ".lst"))}
@@ -77,7 +77,7 @@ def _first_rows(feed: rf.Feed, count: int) -> list[dict[str, Any]]:
 
 
 def _plain(value: Any) -> Any:
-    """As JSON can hold it. Long values end in "...", and bytes are shown as Python writes them."""
+    """Return the value as JSON data. Long values end in "...", and bytes appear as their `repr`."""
     if isinstance(value, rf.Graph):
         return {
             name: _plain(getattr(value, name))

@@ -1,4 +1,4 @@
-"""The command's arguments, and how it ends."""
+"""The command's entry point: its parser, its simpler subcommands and its exit codes."""
 
 import argparse
 import os
@@ -18,7 +18,7 @@ BAD_DATA, BAD_USE = 1, 2
 _PROGRAM = "raydata-feed"
 _NOT_WRITTEN = (".csv", ".tsv", ".json", ".jsonl", ".tar", ".gz", ".rec")
 _SMALL_INPUT = 256 * 2**20
-"""Converted in less time than Ray takes to start."""
+"""An input below this size is converted in less time than Ray takes to start."""
 
 
 def convert(args: argparse.Namespace) -> int:
@@ -146,6 +146,7 @@ def _complain(message: object, *where: object, **more: object) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command with these arguments, or else the process's, and return its exit code."""
     args = _parser().parse_args(arguments)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,4 +1,4 @@
-"""Python's options as flags: reading types and values, and rewording the library's advice."""
+"""Translation between Python's arguments and flags, for parsing and for advice in errors."""
 
 import argparse
 import ast
@@ -41,7 +41,7 @@ def pair(text: str) -> tuple[str, str]:
 
 
 def filling(text: str) -> tuple[str, Any]:
-    """The value is JSON, or else text."""
+    """Parse NAME=VALUE, where the value is JSON if it is valid as such, and otherwise text."""
     name, value = pair(text)
     try:
         return name, json.loads(value)
@@ -50,6 +50,7 @@ def filling(text: str) -> tuple[str, Any]:
 
 
 def declaration(text: str) -> tuple[str, Any]:
+    """Parse NAME=TYPE into a field's name and its type."""
     name, equals, spelt = text.rpartition("=")
     try:
         kind = _built(ast.parse(spelt.strip() if equals else "", mode="eval").body)
@@ -60,7 +61,7 @@ def declaration(text: str) -> tuple[str, Any]:
 
 
 def _built(node: ast.expr) -> Any:
-    """Only the functions that make types are ever called."""
+    """Evaluate a type's expression, calling only the functions that make field types."""
     match node:
         case ast.Call(ast.Name(name) | ast.Attribute(ast.Name("rf"), name), arguments, []):
             return _MAKERS[name](*map(_built, arguments))
@@ -70,13 +71,13 @@ def _built(node: ast.expr) -> Any:
 
 
 def spelt(kind: object) -> str:
-    """A field type as `--schema` takes it."""
+    """Return a field type as `--schema` takes it."""
     text = re.sub(r'rf\.|"(?=\w+")|(?<=\w)"|\(\)', "", repr(kind))
     return re.sub(r"^dense\((\w+)\)$", r"\1", text)
 
 
 def with_flags(message: str) -> str:
-    """`skip_rows=1` as `--skip-rows 1`, and so on."""
+    """Reword the arguments in a message as flags, such as `skip_rows=1` as `--skip-rows 1`."""
     message = _SUBJECT.sub(
         lambda m: "--" + m[0].replace("_", "-").replace("seed", "shuffle"), message
     )
@@ -100,5 +101,5 @@ def _as_flag(found: re.Match[str]) -> str:
 
 
 def printable(text: str) -> str:
-    """One line, in which nothing from a file or its name can act on a terminal."""
+    """Escape control characters, so that a file's text is one line and cannot steer a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

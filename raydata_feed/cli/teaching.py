@@ -1,4 +1,4 @@
-"""`raydata-feed teach`."""
+"""The command `raydata-feed teach`, which serves a model to Propeller's clients."""
 
 import argparse
 import importlib
