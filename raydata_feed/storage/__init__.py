@@ -1,1 +1,1 @@
-"""Listing, reading and atomic writing on `pyarrow.fs`, with retries where a failure may pass."""
+"""Listing, reading and atomic writing on `pyarrow.fs`, with retries of transient failures."""

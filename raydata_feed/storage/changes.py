@@ -1,4 +1,4 @@
-"""Noticing that a file is no longer the one that a feed was built on, although its size is.
+"""Detection of a file that has changed since its feed was built, even if its size has not.
 
 A file's stamp (its inode and times, or its ETag) costs next to nothing to check, and changes with
 every write. It also changes when the file is touched, and differs between the copies on two nodes.
@@ -24,7 +24,7 @@ from raydata_feed.storage.retries import retrying
 from raydata_feed.storage.sampling import spread
 
 MOST_LOCAL_FILES, MOST_REMOTE_FILES = 4096, 64
-"""How many files of a source are sampled."""
+"""At most this many of a source's files are sampled."""
 
 _LOCAL_BYTES = 32 * 2**20
 """Local files are sampled whole, if they fit an equal share of this."""
@@ -41,10 +41,10 @@ class _Stamp(NamedTuple):
     """What storage tells of a file's version without reading it. Times are in nanoseconds."""
 
     tag: int | bytes | None
-    """The inode, or the ETag."""
+    """This is the inode, or the ETag."""
     modified: int | None
     changed: int | None
-    """When the file was last written, moved or touched. No program can set this time back."""
+    """This is when the file was last written, moved or touched. No program can set it back."""
 
 
 class _Sample(NamedTuple):
@@ -54,7 +54,7 @@ class _Sample(NamedTuple):
 
 
 def watch(files: Sequence[File]) -> None:
-    """From now on, reading one of these files is an error if it has changed."""
+    """Sample these files, so that reading one later is an error if it has changed."""
     originals = Originals(files)
     for file in files:
         file.originals = originals
@@ -65,13 +65,13 @@ class Originals:
 
     def __init__(self, files: Sequence[File]) -> None:
         self._count, self._built = len(files), time.time_ns()
-        chosen = [files[place] for place in spread(len(files), MOST_REMOTE_FILES)]
+        chosen = [files[index] for index in spread(len(files), MOST_REMOTE_FILES)]
         is_remote = any(file.is_remote for file in chosen)
         if not is_remote:
-            chosen = [files[place] for place in spread(len(files), MOST_LOCAL_FILES)]
+            chosen = [files[index] for index in spread(len(files), MOST_LOCAL_FILES)]
         self._whole = _REMOTE_BYTES if is_remote else _LOCAL_BYTES // max(len(chosen), 1)
         self._sound: dict[tuple[str, int | None], _Stamp] = {}
-        """The stamp under which each file was last found unchanged."""
+        """It holds the stamp under which each file was last found unchanged."""
         self._touched_until = 0
         """A new stamp up to this time comes from touching or copying the whole set."""
         samples = list(map(self._sample, chosen[:8] if not is_remote else ()))
@@ -136,7 +136,10 @@ class Originals:
             )
 
     def _look_for_touches(self, is_remote: bool) -> None:
-        """Several sampled files with new stamps and their old bytes were touched with the rest."""
+        """Find out whether the whole set was touched or copied, and until when.
+
+        Several sampled files with new stamps but their old bytes show that it was.
+        """
 
         def touched_at(sample: _Sample) -> int | None:
             with contextlib.suppress(StorageError), sample.file.opened_plainly() as handle:
@@ -151,7 +154,7 @@ class Originals:
 
 
 def _key(file: File) -> tuple[str, int | None]:
-    """Two file systems may have one path, so the time of the listing is part of it."""
+    """Return a file's key. It has the listed time, since two file systems may share a path."""
     return file.path, file.modified
 
 
@@ -169,7 +172,7 @@ def _stamp(file: File, handle: Any) -> _Stamp:
 
 
 def _is_settled(stamp: _Stamp) -> bool:
-    """Whether any later write must give another stamp, which one in the same tick does not."""
+    """Tell whether any later write must change the stamp. One in the same clock tick does not."""
     if isinstance(stamp.tag, bytes) or stamp.changed is None:
         return stamp.changed is not None
     tick = _CLOCK_TICK if stamp.changed % _SECOND else 2 * _SECOND
@@ -177,7 +180,10 @@ def _is_settled(stamp: _Stamp) -> bool:
 
 
 def _etags_differ(old: _Stamp, new: _Stamp) -> bool:
-    """An ETag is a checksum of all bytes, which also depends on the number of uploaded parts."""
+    """Tell whether two ETags prove that the bytes differ.
+
+    An ETag is a checksum of all bytes, but it also depends on the number of uploaded parts.
+    """
     if not isinstance(old.tag, bytes) or not isinstance(new.tag, bytes):
         return False
     return old.tag != new.tag and old.tag.partition(b"-")[2] == new.tag.partition(b"-")[2]

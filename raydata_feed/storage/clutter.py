@@ -1,4 +1,4 @@
-"""Telling data from what programs and people leave beside it in a folder."""
+"""The rules that tell data from the other files that programs and people leave in a folder."""
 
 import posixpath
 import re
@@ -10,32 +10,36 @@ from typing import Any
 from raydata_feed.errors import ArgumentError
 
 SYSTEM_FILE = re.compile(r"\..*|.*_\$folder\$|_SUCCESS|__MACOSX|Thumbs\.db|[Dd]esktop\.ini")
-"""Hidden names, and those that Hadoop and desktops leave. They are never data."""
+"""It matches hidden names, and those that Hadoop and desktops leave. They are never data."""
 NOTE = re.compile(r"(README|LICEN[CS]E)(\.\w+)?")
 """Such a file is a note, unless it looks like the data around it."""
 PROSE = ("", "txt", "md", "rst")
-"""The extensions of notes."""
+"""Notes have these extensions."""
 
 _WORKING = (
     r"_(te?mp|committed|started|unfinished-)[^=]*"
     r"|_(delta_log|change_data|symlink_format_manifest|impala_insert_staging|checkpoints?|logs)"
     r"|_((common_|spark_)?metadata|manifest|schema|stats|index|info)(\.\w+)?"
 )
-"""The working files of Spark, Delta, Hive and this library. `_key=value` is a Hive partition."""
+"""It matches the working files of Spark, Delta, Hive and this library, but not `_key=value`.
+
+A name of that form is a Hive partition.
+"""
 
 
 @dataclass(frozen=True)
 class Clutter:
-    """What one kind of source passes over in a folder or a glob."""
+    """The rules for what one kind of source ignores in a folder or a glob."""
 
     names: re.Pattern[str]
-    """Files and folders that are never looked at."""
+    """Files and folders with these names are never looked at."""
     has_one_format: bool
     """Whether all data is in one format. If so, a leading `_` may mean that a name is hidden."""
     marks: re.Pattern[str] | None = None
-    """Names that the source wants to see, although they would be passed over."""
+    """The source wants to see these names, although the other rules would ignore them."""
 
     def also(self, names: str) -> "Clutter":
+        """Return rules that also ignore the names which match this regular expression."""
         return replace(self, names=re.compile(f"{self.names.pattern}|{names}"))
 
     def hides(self, name: str) -> bool:

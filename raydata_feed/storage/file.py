@@ -1,4 +1,4 @@
-"""`File`: a listed file, and reading it."""
+"""`File`, which is a listed file that can be read with retries and with checks for changes."""
 
 import contextlib
 import io
@@ -28,7 +28,7 @@ def is_remote(filesystem: Any) -> bool:
 
 
 def each_of(request: Callable[[Any], T], items: Sequence[Any], remote: bool) -> Iterator[T]:
-    """`map`, with some requests under way side by side where storage is remote."""
+    """Yield `request(item)` for each item in order, several at once if storage is remote."""
     if not remote or len(items) < 2:
         yield from map(request, items)
         return
@@ -39,9 +39,9 @@ def each_of(request: Callable[[Any], T], items: Sequence[Any], remote: bool) -> 
 
     def earliest() -> T:
         with meter().split(stage) as sample:
-            answer, spent = started.popleft().result()
+            result, spent = started.popleft().result()
             sample.add(spent)
-        return answer
+        return result
 
     stage = meter().stage
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
@@ -60,11 +60,13 @@ class _Originals(Protocol):
 
 @dataclass(slots=True)
 class File:
+    """A file on some file system, with the size and time that its listing gave."""
+
     filesystem: Any
     path: str
     size: int
     name: str
-    """The path below the folder that was asked for, which stays the same when data is moved."""
+    """This is the path below the folder that was asked for, so it stays the same if data moves."""
     modified: int | None = None
     originals: _Originals | None = field(default=None, compare=False, repr=False)
     """If it is set, as by `changes.watch`, what was read is checked against it before its use."""
@@ -83,10 +85,10 @@ class File:
 
     @contextlib.contextmanager
     def open(self) -> Iterator[Any]:
-        """A seekable handle. Any failure inside becomes an error that names the file.
+        """Yield a seekable handle. Any failure inside becomes an error that names the file.
 
-        What is read at an offset may be passed on once the block has ended, and what is read as a
-        stream at once.
+        Bytes that are read at an offset have been checked for changes once the `with` block has
+        ended. Bytes that are read as a stream are checked before they are returned.
         """
         with self._naming_failures(), meter().timed(STORAGE):
             reads = (_RemoteReads if self.is_remote else _Reads)(self)
@@ -95,7 +97,8 @@ class File:
             try:
                 yield _Handle(reads, "r")
             except Exception as error:
-                # A parser fails in many ways on a file that was swapped. Only this names the cause.
+                # A parser fails in many ways on a file that was replaced, and only this check names
+                # the cause.
                 if not may_pass(error.__cause__):
                     with contextlib.suppress(StorageError):
                         reads.confirm()
@@ -111,7 +114,7 @@ class File:
 
     @contextlib.contextmanager
     def opened_plainly(self) -> Iterator[Any]:
-        """A handle with `read_at`, whose reads are neither tried again nor checked."""
+        """Yield a handle with `read_at`, whose reads are not retried or checked for changes."""
         with self._naming_failures(), retrying(self._open) as handle:
             yield handle
 
@@ -122,7 +125,7 @@ class File:
         return data
 
     def read_ahead(self, offset: int, size: int) -> None:
-        """Have a local disk fetch these bytes in the background. The read reports any failure."""
+        """Have a local disk fetch these bytes in the background. Failures are left to the read."""
         if self.is_remote or not hasattr(os, "posix_fadvise"):
             return
         with meter().timed(STORAGE), contextlib.suppress(OSError):
@@ -158,7 +161,7 @@ class File:
 
 
 class _LocalHandle(io.FileIO):
-    """Arrow's own handle does not give out its descriptor, which checking the file needs."""
+    """A local file with its descriptor, which the checks need and Arrow's own handle hides."""
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
@@ -178,9 +181,9 @@ class _LocalHandle(io.FileIO):
 
 
 class _Reads(io.RawIOBase):
-    """Each read is a ranged request of its own, so one that fails can be sent again.
+    """A file object whose every read is a ranged request of its own, so that it can be retried.
 
-    A local file is checked after each, which takes a microsecond.
+    A local file is checked for changes after each read, which takes a microsecond.
     """
 
     def __init__(self, file: File) -> None:
@@ -230,9 +233,10 @@ class _Reads(io.RawIOBase):
 
 
 class _RemoteReads(_Reads):
-    """An object may be replaced between two requests, so it is opened again after them, to check.
+    """The reads of a remote object, which is opened again after them to check for changes.
 
-    On S3 that handle then serves the next reader of the file, which makes up for its request.
+    An object may be replaced between any two requests. On S3, the new handle then serves the next
+    reader of the file, which makes up for the extra request.
     """
 
     def __init__(self, file: File) -> None:
@@ -261,9 +265,9 @@ class _RemoteReads(_Reads):
 
     def _open(self) -> Any:
         with _spares_lock:
-            for place, (file, handle) in enumerate(_spares):
+            for index, (file, handle) in enumerate(_spares):
                 if file is self._file:
-                    del _spares[place]
+                    del _spares[index]
                     return handle
         return super()._open()
 
@@ -272,7 +276,8 @@ class _RemoteReads(_Reads):
             return super()._next(size)
         data = self._ahead.read(size)
         if missing := size - len(data):
-            # A decompressor asks for little at a time, and each request here needs a second one.
+            # A decompressor asks for little at a time, and each request here needs a second one for
+            # the check. So this reads ahead.
             more = self.read_at(max(missing, _STREAMED_AT_ONCE), self._offset + len(data))
             self.confirm()
             self._ahead = io.BytesIO(more)
@@ -286,12 +291,12 @@ class _RemoteReads(_Reads):
 
 
 _spares: deque[tuple[File, Any]] = deque(maxlen=256)
-"""Open handles on S3. One holds no connection, only the headers that opening it has fetched."""
+"""These handles on S3 are kept for reuse. They hold no connection, only the fetched headers."""
 _spares_lock = threading.Lock()
 
 
 class _Handle(pa.PythonFile):  # type: ignore[misc]
-    """Arrow's own `read_at` would copy what it gets from Python."""
+    """An Arrow file that passes `read_at` straight on, since Arrow's own would copy the bytes."""
 
     def __init__(self, reads: _Reads, mode: str) -> None:
         self.read_at = reads.read_at

@@ -1,4 +1,4 @@
-"""`Folder`: a place where files are written, so that each appears whole or not at all."""
+"""`Folder`, which writes files in such a way that each appears whole or not at all."""
 
 import contextlib
 import errno
@@ -22,12 +22,14 @@ _TEMPORARY = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp")
 
 
 def final_name(name: str) -> str:
-    """What a temporary file was to be called. Any other name stays as it is."""
+    """Return the name that a temporary file was meant to get. Any other name stays as it is."""
     return found[1] if (found := _TEMPORARY.fullmatch(name)) else name
 
 
 @dataclass(frozen=True)
 class Folder:
+    """A folder on some file system. Its methods retry, and their errors name the path."""
+
     filesystem: Any
     path: str
 
@@ -37,7 +39,7 @@ class Folder:
 
     @classmethod
     def around(cls, given: Any, filesystem: Any) -> tuple["Folder", str]:
-        """The folder of a file, and the file's name."""
+        """Return the folder that holds a file, and the file's name."""
         filesystem, path = resolve(given, filesystem)
         return cls(filesystem, posixpath.dirname(path)), posixpath.basename(path)
 
@@ -59,7 +61,7 @@ class Folder:
                     _flush(os.path.dirname(path))
 
     def files(self, recursive: bool = False) -> dict[str, File]:
-        """By their path below the folder."""
+        """Return its files, keyed by their paths below the folder."""
         with naming_failures(self.path, "listed"):
             infos = [i for i in infos_in(self.filesystem, self.path, recursive) if i.is_file]
             names = [info.path[len(self.path) :].lstrip("/") for info in infos]
@@ -83,11 +85,11 @@ class Folder:
             retrying(lambda: self.filesystem.move(self / name, self / new_name))
 
     def put(self, name: str, data: bytes | Callable[[Any], None], durable: bool = True) -> None:
-        """Whole or not at all, whatever happens. If `durable`, it is on the disk by then."""
+        """Write or replace a file atomically. If `durable`, it is on the disk on return."""
         self._write(lambda: self._renamed_at_end(name, durable), name, data)
 
     def write(self, name: str, content: bytes | Callable[[Any], T], durable: bool = True) -> T:
-        """For a new name. A function fills the stream, and runs again after a passing failure.
+        """Write a file under a new name. A function fills the stream, and is called again to retry.
 
         On an object store, an exception leaves the bytes so far under the name: pyarrow cannot
         abandon an upload, and renaming would copy the file.
@@ -98,8 +100,9 @@ class Folder:
 
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[Any]:
-        """A stream for a file that is on the disk when the block ends, unless it raises."""
-        # S3 cannot rename a file of over 5 GB, so that is done only to protect an older one.
+        """Yield a stream to a file, which is on the disk once the `with` block succeeds."""
+        # S3 cannot rename a file of over 5 GB, so an object store gets a temporary file only if
+        # there is an older file to protect.
         is_direct = self.filesystem.type_name in _OBJECT_STORES and not self.find(name)
         with contextlib.ExitStack() as stack:
             with naming_failures(self / name, "written"):
@@ -110,7 +113,7 @@ class Folder:
                 stack.close()
 
     def sync(self, names: Iterable[str]) -> None:
-        """Have these files, and the entries of their folders, outlast a loss of power."""
+        """Flush these files and their folders' entries, so that they outlast a loss of power."""
         paths = [self / name for name in names]
         for path in dict.fromkeys([*paths, *map(posixpath.dirname, paths), self.path]):
             with naming_failures(path, "written"):
@@ -153,7 +156,7 @@ class Folder:
 
 
 def _on_disk(filesystem: Any, path: str) -> str | None:
-    """Return the path that the operating system knows, if the file system is its own."""
+    """Return the operating system's path for a path, or None if the file system is not local."""
     if filesystem.type_name == "subtree":
         return _on_disk(filesystem.base_fs, filesystem.base_path + path.lstrip("/"))
     return None if is_remote(filesystem) or os.name != "posix" else path or "/"

@@ -1,4 +1,4 @@
-"""From paths, folders, globs and URLs to files."""
+"""The expansion of paths, folders, globs and URLs into lists of files."""
 
 import contextlib
 import fnmatch
@@ -33,7 +33,7 @@ _CREDENTIALS = re.compile(r"(?<=://)[^/\s:]*:\S*@")
 
 
 def list_files(paths: Paths, filesystem: Any = None, skip: Clutter = NOT_A_TABLE) -> list[File]:
-    """The files of a path, folder, glob or URL, sorted; or of each item of a list in turn."""
+    """Return the sorted files of a path, folder, glob or URL, or of each item of a list in turn."""
     given = list(paths) if isinstance(paths, list | tuple) else [paths]
     if not given:
         raise ArgumentError("the list of paths is empty")
@@ -55,13 +55,14 @@ def one_file(path: PathLike, filesystem: Any) -> File:
 
 
 def below_common_folder(paths: list[str]) -> list[str]:
+    """Return each path relative to the deepest folder that holds them all."""
     parts = [path.split("/") for path in paths]
     depth = _common_depth([names[:-1] for names in parts])
     return ["/".join(names[depth:]) for names in parts]
 
 
 def resolve(given: Any, filesystem: Any) -> tuple[Any, str]:
-    """The file system of a path or URL, and the path there."""
+    """Return the file system of a path or URL, and the path within that file system."""
     from pyarrow import fs
 
     if not isinstance(given, str | os.PathLike):
@@ -72,7 +73,7 @@ def resolve(given: Any, filesystem: Any) -> tuple[Any, str]:
     if filesystem is not None and filesystem.type_name != "local":
         return filesystem, path.rpartition("://")[2].rstrip("/")
     if "://" in path:
-        # People write keys as they are: with spaces, a # or the brackets of a pattern.
+        # People write object keys unescaped: with spaces, a # or the brackets of a pattern.
         scheme, _, rest = path.partition("://")
         host, slash, below = rest.partition("/")
         url = f"{scheme}://{host}{slash}" + quote(below, safe="%/:?&=@+,;")
@@ -81,15 +82,16 @@ def resolve(given: Any, filesystem: Any) -> tuple[Any, str]:
         return filesystem, path.rstrip("/")
     if not path:
         raise ArgumentError("the path is empty")
-    # Absolute, since a reader has a working folder of its own.
+    # The path is made absolute, since a reader has a working folder of its own.
     path = os.path.abspath(os.path.expanduser(path)).replace(os.sep, "/")
     return filesystem or fs.LocalFileSystem(), path
 
 
 def times_of_change(files: Sequence[File]) -> list[int | None]:
-    """As they are now. Where a folder has many of the files, one listing serves for them all.
+    """Return the time at which each file last changed, as storage reports it now.
 
-    For a local file it is the inode's time of change, which a copy cannot keep.
+    For a local file that is the inode's time of change, which a copy cannot preserve. Where a
+    remote folder has many of the files, one listing serves for them all.
     """
     by_folder: dict[tuple[int, str], list[File]] = {}
     for file in files:
@@ -115,11 +117,11 @@ def _inode_time(path: str) -> int | None:
 
 
 def like_given(given: PathLike, filesystem: Any, path: str) -> str:
-    """A resolved path as a URL with the scheme and settings of `given`, if that is one."""
+    """Return a resolved path as a URL with the scheme and settings of `given`, if that is a URL."""
     url = urlsplit(os.fspath(given), allow_fragments=False)
     if filesystem is not None or "://" not in os.fspath(given):
         return path
-    # Object stores count the bucket to the path, and other file systems leave the host out.
+    # An object store's paths start with the bucket, but other file systems leave the host out.
     below = path if path.startswith("/") else "/" + path.partition("/")[2]
     return f"{url.scheme}://{url.netloc}{quote(below)}" + f"?{url.query}" * bool(url.query)
 
@@ -137,6 +139,7 @@ def infos_in(filesystem: Any, folder: str, recursive: bool = False) -> list[Any]
 
 @contextlib.contextmanager
 def naming_failures(path: str, verb: str) -> Iterator[None]:
+    """Turn a failure into a `StorageError`, "`path` cannot be `verb`", with no credentials."""
     try:
         yield
     except FeedError:
@@ -155,7 +158,7 @@ def _common_depth(folders: list[list[str]]) -> int:
 
 
 def _expand(given: Any, filesystem: Any, skip: Clutter) -> tuple[str, list[File]]:
-    """The folder that `given` starts from, and its files."""
+    """Return the folder that `given` starts from, and the files that it names."""
     filesystem, path = resolve(given, filesystem)
     with naming_failures(path, "listed"):
         root, infos = _Lister(filesystem, skip).find(path)
@@ -197,7 +200,10 @@ class _Lister:
         return root, [info for path in paths for info in self.find(path)[1]]
 
     def _children(self, folder: str, recursive: bool = False, pattern: str = "") -> list[Any]:
-        """Clutter is left out, unless the pattern names it, or starts with a dot as in a shell."""
+        """List a folder without its clutter.
+
+        Clutter is kept if the pattern names it or, as in a shell, starts with a dot.
+        """
         infos = infos_in(self.filesystem, folder, recursive)
         if not is_remote(self.filesystem) and os.path.isdir(folder or "/"):
             inner = [i.path for i in infos if not i.is_file] if recursive else []
@@ -230,7 +236,7 @@ class _Lister:
 
 
 def _broken_links(folders: list[str]) -> list[Any]:
-    """pyarrow leaves them out of a listing, which would make an epoch short."""
+    """Return the folders' broken links. pyarrow omits them, which would shorten an epoch."""
     from pyarrow import fs
 
     return [

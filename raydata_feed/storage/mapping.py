@@ -1,4 +1,4 @@
-"""Files that never change, mapped into memory, which all processes of a node then share."""
+"""Memory mapping of files that never change, so that all processes of a node share them."""
 
 import errno
 import hashlib
@@ -18,15 +18,15 @@ _COPIED_AT_ONCE = 8 * 2**20
 
 
 class Mapper:
-    """For the files of one folder. Those of a remote one are copied to this node's disk first."""
+    """It maps the files of one folder. Those of a remote folder are copied to this node first."""
 
     def __init__(self, folder: Folder) -> None:
         self._copies: Folder | None = None
         self._doubted: set[str] = set()
         if folder.is_remote:
             home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-            place = hashlib.sha256(f"{folder.filesystem.type_name} {folder.path}".encode())
-            self._copies = Folder.of(Path(home, "raydata_feed", place.hexdigest()[:24]), None)
+            digest = hashlib.sha256(f"{folder.filesystem.type_name} {folder.path}".encode())
+            self._copies = Folder.of(Path(home, "raydata_feed", digest.hexdigest()[:24]), None)
 
     def map(self, file: File) -> memoryview:
         path = file.path if self._copies is None else _copy(file, self._copies)
@@ -41,9 +41,10 @@ class Mapper:
             ) from error
 
     def is_still(self, file: File, size: int) -> bool:
-        """Whether a mapping of that size is safe to touch, which one of a cut file is not.
+        """Tell whether a mapping of that size is still safe to read.
 
-        Nor is one of a file that another NFS client has deleted, and only opening it tells.
+        It is not if the file was truncated, or if another NFS client has deleted it, which only
+        opening the file reveals.
         """
         if self._copies is None:
             try:
@@ -53,7 +54,10 @@ class Mapper:
         return file.size == size
 
     def blames_copy(self, name: str) -> bool:
-        """For damage in a mapping. If it may be in this node's copy alone, that is thrown away."""
+        """Delete this node's copy of a damaged file, and tell whether mapping it again may help.
+
+        Each file gets one such chance, since the damage may be in the original.
+        """
         if self._copies is None or name in self._doubted:
             return False
         self._doubted.add(name)
@@ -61,6 +65,7 @@ class Mapper:
         return True
 
     def keep_only(self, names: Collection[str]) -> None:
+        """Delete this node's copies of all files but these."""
         for name in self._copies.files() if self._copies else ():
             if self._copies and name == final_name(name) and name not in names:
                 with suppress(StorageError):

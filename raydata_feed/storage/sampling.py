@@ -1,4 +1,4 @@
-"""A cheap sample of the bytes of a list of files, which tells other data from moved data."""
+"""A cheap sample of some files' bytes, which tells different data from data that has moved."""
 
 import hashlib
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ _BYTES = 48 * 1024
 
 
 def content_sample(files: Sequence[File]) -> str:
-    """Return a hex digest of at most 48 KiB of the files' bytes, whatever their names and places.
+    """Return a hex digest of at most 48 KiB of the files' bytes, whatever their paths.
 
     Saved state of version 2 holds this digest, so its definition must not change:
 
@@ -23,7 +23,7 @@ def content_sample(files: Sequence[File]) -> str:
 
     It raises as any read does, if a sampled file is gone or has changed since the feed was built.
     """
-    chosen = [files[place] for place in spread(len(files), _FILES)]
+    chosen = [files[index] for index in spread(len(files), _FILES)]
 
     def sample(file: File) -> bytes:
         share = _BYTES // len(chosen)
@@ -42,6 +42,6 @@ def content_sample(files: Sequence[File]) -> str:
 
 
 def spread(count: int, most: int) -> list[int]:
-    """Return up to `most` evenly spaced places below `count`, with the first and the last."""
+    """Return up to `most` evenly spaced indices below `count`, with the first and the last."""
     taken = min(count, most)
     return [number * (count - 1) // max(taken - 1, 1) for number in range(taken)]
