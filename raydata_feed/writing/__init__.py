@@ -1,1 +1,1 @@
-"""Feeds into storage: shards, the spilled shuffle, the commit, and checks of what is stored."""
+"""Writing a feed to storage: shards, the shuffle on disk, the commit, and checks of stored data."""

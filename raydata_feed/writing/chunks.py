@@ -1,4 +1,4 @@
-"""Rows into the chunks of a file, at places that depend on the rows alone."""
+"""The cutting of rows into a file's chunks, at boundaries that depend on the rows alone."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -16,14 +16,14 @@ from raydata_feed.formats.files import Extent, paddle_records
 from raydata_feed.storage.file import File
 
 CHUNK_BYTES = 2**20
-"""Small enough for a shuffle's window to hold hundreds, and to be coded within the CPU's cache."""
+"""A chunk is small enough for a shuffle's window to hold hundreds, and to fit the CPU's cache."""
 LARGEST_ROW = 2**30
 
 
 def cut_chunks(
     blocks: Iterable[Block], name_row: Callable[[int], str], nbytes: int
 ) -> Iterator[Block]:
-    """A chunk ends with the row that brings it to `nbytes`."""
+    """Yield the blocks' rows as chunks, each of which ends with the row that reaches `nbytes`."""
     held: list[Block] = []
     room = nbytes
     for block in blocks:
@@ -42,7 +42,10 @@ def cut_chunks(
 
 
 def write_chunk(stream: Any, columns: Columns, compressor: str) -> tuple[int, int, int, int]:
-    """One chunk of one record. Returns its entry in the index."""
+    """Write the columns as a chunk with one record.
+
+    Return its entry in the index: its stored size, its checksum, its rows and its decoded size.
+    """
     record = encode_columns(columns)
     header, body = fluid.encode_chunk([record], compressor)
     stream.write(header)
@@ -53,7 +56,7 @@ def write_chunk(stream: Any, columns: Columns, compressor: str) -> tuple[int, in
 
 
 def read_back(file: File, chunks: Array, offset: int) -> Iterator[memoryview]:
-    """The record of each of some neighbouring chunks of an index, fetched in one read."""
+    """Yield the records of some adjacent chunks, given their index entries, from a single read."""
     sizes_and_crcs = [(size, crc) for size, crc, _, _ in chunks.tolist() if size]
     with file.open() as handle:
         data = memoryview(handle.read_at(sum(size for size, _ in sizes_and_crcs), offset))

@@ -1,4 +1,4 @@
-"""`Destination`: a folder from a job's start to its commit, and which files there are ours.
+"""`Destination`, which manages an output folder from a job's start to its commit.
 
 Each attempt at a job has a random name, which is in the name of all its files, so no attempt ever
 writes over another's. It first puts its `_unfinished` mark in the folder. Only the files of marked
@@ -38,7 +38,10 @@ _log = logging.getLogger("raydata_feed")
 
 
 def present_manifest(folder: Folder) -> tuple[bool, Manifest | None]:
-    """Whether the folder has one, and what it says if it is sound. Raises if it is not ours."""
+    """Return whether the folder has a manifest, and its content unless it is damaged.
+
+    Raise if the file is another program's.
+    """
     if (file := folder.find(NAME)) is None:
         return False, None
     try:
@@ -58,19 +61,26 @@ def refusal(folder: Folder) -> PathExistsError:
 
 
 class Destination:
+    """The output folder of one attempt at a job."""
+
     def __init__(self, folder: Folder, overwrite: bool) -> None:
         self.folder, self._overwrite = folder, overwrite
         self.attempt = secrets.token_hex(6)
         self.earlier: set[str] = set()
-        """Interrupted attempts at the same job, whose files this one may keep."""
+        """These are the interrupted attempts at the same job, whose files this one may keep."""
         folder.make()
         is_taken, manifest = present_manifest(folder)
         if is_taken and not overwrite:
             if manifest and manifest.attempt and manifest.attempt == self._text(_TURN):
-                self._clear_up(_marked(folder.files()), manifest.attempt)  # It died just after.
+                # That attempt died between its commit and its clean-up.
+                self._clear_up(_marked(folder.files()), manifest.attempt)
             raise refusal(folder)
 
     def begin(self, identity: str | None) -> None:
+        """Mark the folder, take its turn, and delete the files of other unfinished jobs.
+
+        Earlier attempts with the same `identity` are at the same job, so their files stay.
+        """
         mark = f"{_MARK}{identity or self.attempt}\n"
         self.folder.write(unfinished_name(self.attempt), mark.encode())
         self.folder.put(_TURN, self.attempt.encode(), durable=False)
@@ -88,10 +98,12 @@ class Destination:
             )
 
     def check_turn(self) -> None:
+        """Raise if a later attempt has begun to write to the folder."""
         if self._text(_TURN) != self.attempt:
             raise StorageError(f"another job has begun to write to {self.folder.path}")
 
     def commit(self, manifest: Manifest) -> None:
+        """Publish the manifest once its shards are durable, and delete what is no longer needed."""
         data = manifest.encode()
         is_taken, old = present_manifest(self.folder)
         if is_taken and not self._overwrite:
@@ -109,7 +121,8 @@ class Destination:
                     f"{self.folder / shard.name} was written, but is not there whole; all nodes "
                     "must see the same folder, and nothing else may change it"
                 )
-        self.folder.sync(manifest.by_name)  # Also those that an earlier attempt wrote.
+        # This includes the shards that an earlier attempt wrote.
+        self.folder.sync(manifest.by_name)
         old_names = old.by_name if old and old.attempt else {}
         replaced = set(filter(None, map(_attempt_of, old_names)))
         for attempt in replaced:
@@ -126,11 +139,11 @@ class Destination:
         self._clear_up(_marked(found) | replaced, self.attempt)
 
     def abandon(self) -> None:
-        """After a failure, which a second one here must not hide."""
+        """Clear up after a failure. Errors here are suppressed, so as not to hide that one."""
         with contextlib.suppress(FeedError):
             found, mark = self.folder.files(), unfinished_name(self.attempt)
             has_receipts = any(name.startswith(mark) and name.endswith(".json") for name in found)
-            # Only a job that can go on later writes receipts.
+            # Only a job that can be resumed writes receipts.
             if has_receipts and mark in found:
                 for name in found:
                     if name != final_name(name) and _attempt_of(name) == self.attempt:
@@ -162,15 +175,16 @@ class Destination:
             _log.warning("The data set is whole, but files that it does not need remain: %s", error)
 
     def _sweep(self, attempts: Collection[str]) -> bool:
-        """Delete their files, but for what the manifest lists. True if any was a shard."""
+        """Delete these attempts' files, unless in the manifest. Tell whether any was a shard."""
         marks, had_shards = set(map(unfinished_name, attempts)), False
-        # Twice, since a writer that is being stopped may yet finish a file.
+        # It sweeps twice, since a writer that is being stopped may yet finish a file.
         for is_last in (False, True) if attempts else ():
             found = self.folder.files()
             due = {name for name in found if _attempt_of(name) in attempts}
             try:
                 due -= read_manifest(found[NAME]).by_name.keys() if NAME in found else set()
-            except DataError:  # It may list any shard, except one of an attempt still under way.
+            except DataError:
+                # A damaged manifest may list any shard, except one of an attempt under way.
                 due = {name for name in due if _attempt_of(name) == self.attempt}
             had_shards |= any(map(SHARD_NAME.fullmatch, due))
             list(each_of(self.folder.delete, sorted(due - marks), self.folder.is_remote))
@@ -185,6 +199,6 @@ def _attempt_of(name: str) -> str | None:
 
 
 def _marked(names: Collection[str]) -> set[str]:
-    """With those that died while they wrote their mark."""
+    """Return the attempts that have a mark, including those that died while writing it."""
     attempts = {name: _attempt_of(name) for name in names}
     return {a for name, a in attempts.items() if a and final_name(name) == unfinished_name(a)}

@@ -1,4 +1,4 @@
-"""The driver's side of writing: it runs the rows into a series of files, and sees only receipts."""
+"""The driver's side of writing. It has the workers write files, and sees only their receipts."""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
@@ -22,6 +22,8 @@ from raydata_feed.writing.tasks import Check, Filler
 
 
 class FileWriter:
+    """It runs a program on a host, to write a series of files or to fetch the blocks."""
+
     def __init__(
         self,
         host: Host,
@@ -29,7 +31,7 @@ class FileWriter:
         on_file: Callable[[], None] = lambda: None,
         earlier: Collection[str] = (),
     ) -> None:
-        """`on_file` runs after each file. `earlier` are the attempts whose files may be kept."""
+        """Take a function to call after each file, and the attempts whose files may be kept."""
         self._host, self._on_file, self._earlier = host, on_file, earlier
         self._program = program
         self._notifier = Notifier("counted", stacklevel=9)
@@ -40,11 +42,14 @@ class FileWriter:
         return probe  # type: ignore[no-any-return]
 
     def finished(self, series: FileSeries, basis: str) -> dict[int, Receipt]:
-        """The sound files of earlier attempts, by number. The workers read them through."""
+        """Return the receipts of earlier attempts' undamaged files, by file number.
+
+        The workers read each file in full to check it.
+        """
         receipts = [receipt for receipt in series.receipts(self._earlier) if receipt.basis == basis]
         chain = PlannerChain(partial(_checks, series, receipts), stop_phase=0, last=None)
         is_sound = list(self._results(chain, Position())) if receipts else []
-        return {r.start.step: r for r, sound in zip(receipts, is_sound, strict=True) if sound}
+        return {r.number: r for r, sound in zip(receipts, is_sound, strict=True) if sound}
 
     def write(
         self,
@@ -56,7 +61,10 @@ class FileWriter:
         finished: dict[int, Receipt],
         make_bar: Callable[..., Any],
     ) -> list[Receipt]:
-        """Reading starts after the finished files with which the series begins."""
+        """Write the series, and return the receipts of all its files.
+
+        Reading starts after the `finished` files with which the series begins.
+        """
         receipts: list[Receipt] = []
         start = Position()
         while (kept := finished.get(len(receipts))) and kept.start == start:
@@ -121,7 +129,7 @@ def _probe(cursor: Cursor) -> Planner:
 
 def _checks(series: FileSeries, receipts: list[Receipt], cursor: Cursor) -> Planner:
     for receipt in receipts:
-        job = cursor.post(Job(Check(series.folder, receipt.shard), 0, (receipt.start.step,)))
+        job = cursor.post(Job(Check(series.folder, receipt.shard), 0, (receipt.number,)))
         yield PendingResult((job,), partial(_is_sound, job))
     yield EpochEnd(0)
 

@@ -1,4 +1,4 @@
-"""Whether two jobs write the same rows, so that one may keep what the other has finished."""
+"""The identity of a writing job, by which a job may keep the files of an interrupted equal one."""
 
 from dataclasses import astuple
 
@@ -13,7 +13,10 @@ from raydata_feed.version import __version__
 
 
 def identity_of(recipe: Recipe, version: str | int | None, settings: object) -> str | None:
-    """None where it cannot be told. Nothing here can see into a function, so `version` must."""
+    """Return a digest of all that decides the written rows, or None if that cannot be known.
+
+    Nothing here can see what a function does, so a feed with functions needs a `version`.
+    """
     source, shuffle = recipe.source, recipe.shuffle and astuple(recipe.shuffle)
     models = [labels for step in recipe.steps if (labels := step.model_labels())]
     steps = [step.settings() for step in recipe.steps], list(bound_values_of(recipe)), models
@@ -25,7 +28,7 @@ def identity_of(recipe: Recipe, version: str | int | None, settings: object) -> 
     lists = [data for step in recipe.steps for data in step.held_data()] + source.held_data()
     if version is None and (lists or any(step.code for step in recipe.steps)):
         return None
-    # As they are now, since the feed may be older than a change to its files.
+    # The times are read afresh, since the files may have changed after the feed was built.
     files = source.stored_files()
     times = times_of_change(files)
     if version is None and None in times:

@@ -1,4 +1,4 @@
-"""`index_recordio`: a manifest for files that another program wrote."""
+"""The work of `index_recordio`, which writes a manifest for files that another program wrote."""
 
 from typing import Any
 
@@ -17,6 +17,7 @@ from raydata_feed.writing.written import Written
 def write_index(
     paths: Paths, filesystem: Any, foreign: Foreign, overwrite: bool, progress: bool | None
 ) -> Written:
+    """Read every chunk of the files, and write a manifest of them into their folder."""
     files = record_files(paths, filesystem)
     folder = Folder(files[0].filesystem, files[0].path.removesuffix(files[0].name).rstrip("/"))
     is_taken, old = present_manifest(folder)
@@ -47,7 +48,8 @@ def write_index(
                     bar.update(extent.size)
             shards.append(Shard.of(part.file.name, chunks, part.dialect))
     manifest = Manifest(layout, shards)
-    folder.sync(manifest.by_name)  # They may have been copied here just now.
+    # The files may have been copied here just now, and not be on the disk yet.
+    folder.sync(manifest.by_name)
     folder.put(NAME, manifest.encode())
     first: Any = paths[0] if isinstance(paths, list | tuple) else paths
     shown = [like_given(first, filesystem, file.path) for file in files]

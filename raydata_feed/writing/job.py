@@ -1,4 +1,4 @@
-"""`write_recordio` from start to commit."""
+"""The work of `write_recordio`, from the start of a job to its commit."""
 
 import warnings
 from dataclasses import astuple, dataclass, replace
@@ -25,15 +25,15 @@ from raydata_feed.writing.commit import Destination
 from raydata_feed.writing.file_writer import FileWriter
 from raydata_feed.writing.identity import identity_of
 from raydata_feed.writing.progress import progress_bar
-from raydata_feed.writing.receipts import PILES, SHARDS, FileSeries, Receipt
-from raydata_feed.writing.spilling import PileWindows, into_buckets
+from raydata_feed.writing.receipts import SHARDS, SPILLS, FileSeries, Receipt
+from raydata_feed.writing.spilling import SpillWindows, into_buckets
 from raydata_feed.writing.tasks import in_order
 from raydata_feed.writing.written import Written
 
 
 @dataclass(frozen=True)
 class Settings:
-    """What decides the shards' bytes, beside the feed."""
+    """The arguments that, together with the feed, decide the shards' bytes."""
 
     rows_per_shard: int | None
     compressor: str
@@ -57,12 +57,14 @@ def write_data_set(
     workers: PoolConfig,
     progress: bool | None,
 ) -> Written:
+    """Write the recipe's rows to the folder as shards, and commit their manifest."""
     if not needs_spilling(recipe) and (warning := check_shuffle(recipe)):
         warnings.warn(f"{warning}; or pass full=True", FeedWarning, stacklevel=3)
     program, early_phases = compile_for_writing(recipe)
     start_host = host_starter(program, workers, DEFAULT_BUDGET)
     destination = Destination(Folder.of(folder, filesystem), overwrite)
-    host = start_host()  # First, so that the workers start while the data is hashed.
+    # The host is started first, so that the workers start while the data is hashed.
+    host = start_host()
     try:
         try:
             layout = *astuple(settings), planner.SHARD_BYTES
@@ -99,30 +101,32 @@ def _write_shards(
     settings: Settings,
     progress: bool | None,
 ) -> tuple[Schema, list[Receipt], int]:
-    """The shards' fields and receipts, and how many of them an earlier run wrote."""
+    """Write the shards. Return their schema, their receipts, and how many an earlier run wrote."""
     probe, chain, rows = writer.probe(), PlannerChain(), recipe.num_rows
     schema = final_schema(program, probe)
     require_storable(schema)
     basis = digest(schema)
     if early_phases is not None and recipe.shuffle:
-        piling = replace(series, kind=PILES)
-        piled_schema = final_schema(program, probe, early_phases)
-        piled_basis = digest(piled_schema)
+        spilling = replace(series, kind=SPILLS)
+        spilled_schema = final_schema(program, probe, early_phases)
+        spilled_basis = digest(spilled_schema)
         receipts = writer.write(
             PlannerChain(stop_phase=early_phases),
-            piling,
+            spilling,
             partial(into_buckets, 0),
             None,
-            piled_basis,
-            writer.finished(piling, piled_basis),
+            spilled_basis,
+            writer.finished(spilling, spilled_basis),
             partial(progress_bar, progress, "shuffling", rows),
         )
-        piles = [receipt.shard for receipt in receipts]
-        chain = PlannerChain(PileWindows(piling, piled_schema, recipe.shuffle, piles), early_phases)
-        basis = digest((basis, [digest(pile.chunks.tolist()) for pile in piles]))
+        spill_files = [receipt.shard for receipt in receipts]
+        chain = PlannerChain(
+            SpillWindows(spilling, spilled_schema, recipe.shuffle, spill_files), early_phases
+        )
+        basis = digest((basis, [digest(file.chunks.tolist()) for file in spill_files]))
         if len(program.phases) == early_phases:
-            rows = sum(pile.rows for pile in piles)
+            rows = sum(file.rows for file in spill_files)
     finished = writer.finished(series, basis)
     bar = partial(progress_bar, progress, "writing", rows)
     receipts = writer.write(chain, series, in_order, settings.rows_per_shard, basis, finished, bar)
-    return schema, receipts, sum(finished.get(r.start.step) is r for r in receipts)
+    return schema, receipts, sum(finished.get(r.number) is r for r in receipts)

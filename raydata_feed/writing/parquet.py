@@ -1,4 +1,4 @@
-"""`write_parquet`: the way out, for tools that read no RecordIO."""
+"""The work of `write_parquet`, which exports a feed for tools that cannot read RecordIO."""
 
 import re
 import warnings
@@ -43,6 +43,7 @@ def write_parquet(
     workers: PoolConfig,
     progress: bool | None,
 ) -> Written:
+    """Write the recipe's rows to one Parquet file, from this process."""
     if warning := check_shuffle(recipe):
         warnings.warn(warning, FeedWarning, stacklevel=3)
     folder, name = Folder.around(path, filesystem)
@@ -88,12 +89,15 @@ def write_parquet(
 
 
 def _storable(name: str, column: Column) -> Any:
-    """Parquet holds seconds as milliseconds, and some releases of pyarrow let those overflow."""
+    """Return the column as an Arrow array, or raise if it has a time that Parquet cannot hold.
+
+    Parquet stores seconds as milliseconds, and some releases of pyarrow let those overflow.
+    """
     items: Any
     for items in flatten(column):
         while isinstance(items, Nested):
             items = items.items
-        # NaT is the one value that stays negative.
+        # NaT passes this test, since it is the one value that `abs` leaves negative.
         if items.dtype == "M8[s]" and np.abs(items.view(np.int64)).max(initial=0) > _MOST_SECONDS:
             raise SchemaError(
                 f"field {name!r} has a time over 292 million years from 1970, which Parquet cannot "
@@ -104,7 +108,8 @@ def _storable(name: str, column: Column) -> Any:
 
 def _writer(stream: Any, schema: Any) -> Any:
     for field in schema:
-        if re.search(r">\[0\]", str(field.type)):  # pyarrow writes it, and cannot read it again.
+        # pyarrow would write a list of fixed size 0, but could not read it back.
+        if re.search(r">\[0\]", str(field.type)):
             raise SchemaError(f"Parquet cannot hold field {field.name!r}, whose shape has a 0")
     try:
         return pq.ParquetWriter(stream, schema, write_page_checksum=True)

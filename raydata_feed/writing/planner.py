@@ -1,4 +1,4 @@
-"""The last planner of a writer, which cuts runs into files at places that no timing affects."""
+"""The last planner of a writer, which cuts runs into files at boundaries that no timing affects."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from raydata_feed.writing.receipts import FileSeries, Receipt
 from raydata_feed.writing.tasks import Filler, Write
 
 SHARD_BYTES = 32 * 2**20
-"""Each writer's next file waits in the object store, so this is also its share of the memory."""
+"""A shard has about this size, which is also what each writer holds in the object store."""
 _MOST_ROWS = 2**20
 _WEIGHED_AT_ONCE = 2**14
 _GATHERED_BYTES = 4 * 2**20
@@ -27,7 +27,10 @@ _GATHERED_BYTES = 4 * 2**20
 
 @dataclass(frozen=True)
 class FilePlanner:
-    """It yields a tuple with the handle of each file's receipt, or a receipt from `finished`."""
+    """A planner that posts a `Write` task for each file.
+
+    For each file it yields a tuple with the handle of the receipt, or the receipt from `finished`.
+    """
 
     series: FileSeries
     fill: Filler
@@ -35,7 +38,7 @@ class FilePlanner:
     basis: str
     finished: Mapping[int, Receipt]
     on_made: Callable[[int], None]
-    """It is told of rows as they come out of the phases."""
+    """It is called with the count of rows that have just come out of the phases."""
 
     def __call__(self, cursor: Cursor, upstream: PrefetchQueue) -> Planner:
         start, workers = cursor.start, cursor.num_readers
@@ -91,20 +94,20 @@ def _handle(job: Job) -> tuple[object]:
 
 def _fitting(run: Run, room: int, cursor: Cursor) -> tuple[int, int]:
     """Return how many of the run's rows it takes to fill `room` bytes, and their size."""
-    weights = _weights(run, cursor)
-    if isinstance(weights, int):
-        count = min(len(run), -(-room // weights))
-        return count, count * weights
-    sizes = np.cumsum(weights, dtype=np.int64)
+    row_bytes = _row_bytes(run, cursor)
+    if isinstance(row_bytes, int):
+        count = min(len(run), -(-room // row_bytes))
+        return count, count * row_bytes
+    sizes = np.cumsum(row_bytes, dtype=np.int64)
     count = min(len(sizes), int(np.searchsorted(sizes, room)) + 1)
     return count, int(sizes[count - 1])
 
 
-def _weights(run: Run, cursor: Cursor) -> int | Array:
-    """Return the bytes of each of the first rows, or a mean over rows that no timing has chosen.
+def _row_bytes(run: Run, cursor: Cursor) -> int | Array:
+    """Return the size in bytes of each of the run's first rows, or one mean size for all.
 
-    A phase's blocks follow timing, so it weighs each row unless all are equal. The blocks that a
-    source loads do not.
+    The result must not depend on timing. The bounds of a phase's blocks do, so a phase reports each
+    row's size unless all are equal. The blocks that a source loads do not, so their mean serves.
     """
     summaries = [job.summary for job in run.blocks]
     if summaries and summaries[0].row_bytes is not None:

@@ -1,4 +1,4 @@
-"""The progress bar."""
+"""The progress bar of writing, indexing and verifying."""
 
 import shutil
 import threading
@@ -11,10 +11,10 @@ from tqdm import tqdm
 def progress_bar(
     shown: bool | None, doing: str, total: int | None, unit: str = " rows", initial: int = 0
 ) -> Any:
-    """With `shown=None` it shows only on a terminal."""
+    """Return a tqdm bar. With `shown=None`, it shows only on a terminal."""
 
     class Bar(tqdm):  # type: ignore[type-arg]
-        """All other bars share a lock across processes, which a killed one never gives back."""
+        """A bar with its own lock. A killed process never releases the one that others share."""
 
         monitor_interval = 0
         _instances: ClassVar[Any] = weakref.WeakSet()

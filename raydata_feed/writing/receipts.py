@@ -11,17 +11,25 @@ from raydata_feed.plan.position import Position
 from raydata_feed.storage.file import File, each_of
 from raydata_feed.storage.folder import Folder
 
-SHARDS, PILES = "shard", "pile"
+SHARDS, SPILLS = "shard", "pile"
+"""These are the kinds of file series, as the names of their working files spell them."""
 
 
 @dataclass(frozen=True, eq=False)
 class Receipt:
+    """The record of one finished file, and of the positions between which its rows lie."""
+
     shard: Shard
     start: Position
     end: Position
-    """A position's step is the number of the file that starts there."""
+    """In both positions, `step` holds the number of the file that starts there."""
     basis: str
-    """What else must be equal for the file to be kept, of all that only running the job tells."""
+    """This is a digest of what only running the job reveals. It must match to keep the file."""
+
+    @property
+    def number(self) -> int:
+        """The file's number in its series."""
+        return self.start.step
 
     def encode(self) -> bytes:
         where = {"start": self.start.to_json(), "end": self.end.to_json()}
@@ -46,10 +54,11 @@ class FileSeries:
         )
 
     def working(self, ending: str) -> str:
+        """Return the name of one of the attempt's working files, which the commit deletes."""
         return f"{unfinished_name(self.attempt)}.{self.kind}-{ending}"
 
     def require_seen(self) -> None:
-        """On a writer's node. A folder on a disk of its own lacks the attempt's mark."""
+        """Raise unless this node sees the job's folder. One on a separate disk lacks the mark."""
         if not self.folder.is_remote and not self.folder.find(unfinished_name(self.attempt)):
             raise StorageError(
                 f"{self.folder.path} on the writer's node {socket.gethostname()} is not the folder "
@@ -59,12 +68,12 @@ class FileSeries:
 
     def record(self, receipt: Receipt) -> None:
         if self.has_receipts:
-            # A receipt that a loss of power has damaged only has its file written again.
-            name = self.working(f"{receipt.start.step}.json")
+            # A receipt need not be durable: if it is damaged, its file is merely written again.
+            name = self.working(f"{receipt.number}.json")
             self.folder.write(name, receipt.encode(), durable=False)
 
     def receipts(self, attempts: Collection[str]) -> list[Receipt]:
-        """Those of these attempts whose file is there, at its size."""
+        """Return the receipts of these attempts whose files are present and have the right size."""
         found = self.folder.files() if attempts else {}
         starts = tuple(replace(self, attempt=attempt).working("") for attempt in attempts)
         files = [

@@ -1,9 +1,9 @@
-"""A uniform order for more rows than memory holds.
+"""A uniform shuffle of more rows than memory holds, by way of files.
 
-First the rows go to piles: files with a chunk for each of 256 buckets, into which a hash of its id
-puts each row. Then neighbouring buckets, read from all piles, make a window, which is shuffled as
-any other. A bucket too large for that is split again, by the next byte of the hash. Buckets drawn
-at random and a uniform order within each give a uniform order of the whole.
+First the rows go to spill files. Each has a chunk for each of 256 buckets, and a hash of a row's id
+chooses its bucket. Then adjacent buckets, read from all spill files, make a window, which is
+shuffled as any other. A bucket too large for that is split again, by the next byte of the hash.
+Random buckets and a uniform order within each give a uniform order of the whole.
 """
 
 from collections.abc import Iterable, Iterator
@@ -32,7 +32,7 @@ from raydata_feed.writing.receipts import FileSeries
 
 _BUCKETS = 256
 _LEVELS = 7
-"""A window's number is the leading bytes of the hash that its buckets start at."""
+"""Buckets nest this deep. A window's number is the hash prefix at which its range starts."""
 _IDS = "\0ids"
 _LOAD_BYTES = 16 * 2**20
 _SPLIT_BYTES = 32 * 2**20
@@ -41,6 +41,7 @@ _SPLIT_BYTES = 32 * 2**20
 def into_buckets(
     level: int, stream: Any, blocks: Iterable[Block], compressor: str, worker: Worker
 ) -> list[Any]:
+    """Write a spill file, bucketed by byte `level` of the rows' hashes, and return its index."""
     block = join(list(blocks))
     keys = keys_of(key_of(KeyPurpose.BUCKETS, worker.program.draws.seed), block.ids)
     buckets = (keys >> np.uint64(56 - 8 * level)).astype(np.uint8)
@@ -54,8 +55,8 @@ def into_buckets(
 
 
 @dataclass(frozen=True, eq=False)
-class _Piece:
-    """Neighbouring buckets of one pile."""
+class _BucketRange:
+    """Some adjacent buckets of one spill file."""
 
     name: str
     file_size: int
@@ -68,20 +69,23 @@ class _Piece:
 
 
 @dataclass(frozen=True, eq=False)
-class _Unpile(Task):
-    """Reads pieces. With `into`, it writes their rows to that pile of the next level."""
+class _ReadBuckets(Task):
+    """It reads ranges of buckets. With `into`, it writes their rows to a new spill file.
+
+    `into` has that file's name and its level.
+    """
 
     series: FileSeries
     schema: Schema
-    pieces: list[_Piece]
+    ranges: list[_BucketRange]
     into: tuple[str, int] | None = None
 
     def __str__(self) -> str:
-        return f"reading {self.series.folder / self.pieces[0].name} to shuffle it"
+        return f"reading {self.series.folder / self.ranges[0].name} to shuffle it"
 
     def run(self, worker: Worker, inputs: list[Block]) -> tuple[Any, Summary]:
         folder = self.series.folder
-        block = join([b for bs in each_of(self._read, self.pieces, folder.is_remote) for b in bs])
+        block = join([b for bs in each_of(self._read, self.ranges, folder.is_remote) for b in bs])
         if self.into is None:
             return block, Summary(len(block), block.nbytes)
         name, level = self.into
@@ -90,10 +94,10 @@ class _Unpile(Task):
         )
         return None, Summary(file=Shard.of(name, folder.write(name, fill)))
 
-    def _read(self, piece: _Piece) -> list[Block]:
-        file = self.series.folder.file(piece.name, piece.file_size)
+    def _read(self, buckets: _BucketRange) -> list[Block]:
+        file = self.series.folder.file(buckets.name, buckets.file_size)
         schema, blocks = {_IDS: dense("int64"), **self.schema}, []
-        for record in read_back(file, piece.chunks, piece.offset):
+        for record in read_back(file, buckets.chunks, buckets.offset):
             columns: Any = decode_columns(record, schema, schema)
             ids = columns.pop(_IDS)
             blocks.append(Block(columns, ids))
@@ -101,62 +105,69 @@ class _Unpile(Task):
 
 
 @dataclass(frozen=True, eq=False)
-class PileWindows:
-    """The first planner of the second pass."""
+class SpillWindows:
+    """The first planner of the second pass, which reads the spill files back as windows."""
 
     series: FileSeries
     schema: Schema
     shuffle: Shuffle
-    piles: list[Shard]
+    spill_files: list[Shard]
 
     def __call__(self, cursor: Cursor) -> Planner:
         yield from cursor.wait_for_probe()
-        yield from self._windows(cursor, self.piles, 0, 0)
+        yield from self._windows(cursor, self.spill_files, 0, 0)
         yield EpochEnd(0)
 
-    def _windows(self, cursor: Cursor, piles: list[Shard], level: int, base: int) -> Planner:
-        totals = sum((pile.chunks for pile in piles), np.zeros((_BUCKETS, 4), np.int64))
+    def _windows(self, cursor: Cursor, spill_files: list[Shard], level: int, base: int) -> Planner:
+        totals = sum(
+            (spill_file.chunks for spill_file in spill_files), np.zeros((_BUCKETS, 4), np.int64)
+        )
         width = _BUCKETS ** (_LEVELS - 1 - level)
         for first, stop in _groups(totals[:, 3].tolist(), self.shuffle.window_bytes):
             number, following = base + first * width, base + stop * width
             _, _, rows, nbytes = totals[first:stop].sum(axis=0).tolist()
             if not rows or following <= cursor.start.window:
                 continue
-            pieces = [
-                _piece(pile, first, stop) for pile in piles if pile.chunk_sizes[first:stop].any()
+            ranges = [
+                _bucket_range(spill_file, first, stop)
+                for spill_file in spill_files
+                if spill_file.chunk_sizes[first:stop].any()
             ]
             if nbytes > self.shuffle.window_bytes and rows > 1 and level + 1 < _LEVELS:
-                jobs = self._post(cursor, number, pieces, _SPLIT_BYTES, level + 1)
+                jobs = self._post(cursor, number, ranges, _SPLIT_BYTES, level + 1)
                 yield from wait_for(jobs)
                 split = [file for job in jobs if (file := job.summary.file) is not None]
                 yield from self._windows(cursor, split, level + 1, number)
             else:
-                jobs = self._post(cursor, number, pieces, _LOAD_BYTES, None)
+                jobs = self._post(cursor, number, ranges, _LOAD_BYTES, None)
                 order = self.shuffle.row_order(0, number, rows)
                 window = partial(whole_window, cursor, 0, number, following, jobs, order)
                 yield PendingResult(jobs, window, is_window=True)
 
     def _post(
-        self, cursor: Cursor, window: int, pieces: list[_Piece], most: int, level: int | None
+        self, cursor: Cursor, window: int, ranges: list[_BucketRange], most: int, level: int | None
     ) -> tuple[Job, ...]:
         jobs = []
-        for first, stop in _groups([piece.nbytes for piece in pieces], most):
+        for first, stop in _groups([buckets.nbytes for buckets in ranges], most):
             name = self.series.working(f"{level}-{window}-{first}.recordio")
-            task = _Unpile(
-                self.series, self.schema, pieces[first:stop], (name, level) if level else None
+            task = _ReadBuckets(
+                self.series, self.schema, ranges[first:stop], (name, level) if level else None
             )
             jobs.append(cursor.post(Job(task, 0, (window, -1))))
         return tuple(jobs)
 
 
-def _piece(pile: Shard, first: int, stop: int) -> _Piece:
-    return _Piece(
-        pile.name, pile.size, int(pile.chunk_sizes[:first].sum()), pile.chunks[first:stop]
+def _bucket_range(spill_file: Shard, first: int, stop: int) -> _BucketRange:
+    return _BucketRange(
+        spill_file.name,
+        spill_file.size,
+        int(spill_file.chunk_sizes[:first].sum()),
+        spill_file.chunks[first:stop],
     )
 
 
 def _groups(sizes: list[int], most: int) -> Iterator[tuple[int, int]]:
-    """Ranges of neighbours whose sizes add up to at most `most`, or that are one alone."""
+    """Yield ranges of adjacent items whose sizes add up to at most `most`, or single items."""
     first = total = 0
     for number, size in enumerate(sizes):
         if number > first and total + size > most:

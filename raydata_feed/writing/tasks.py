@@ -18,47 +18,54 @@ from raydata_feed.writing.receipts import SHARDS, FileSeries, Receipt
 _CHECKED_AT_ONCE = 16
 
 Filler = Callable[[Any, Iterable[Block], str, Worker], list[Any]]
-"""Writes rows to a stream with a compressor, and returns the index of the chunks."""
+"""It writes blocks to a stream with a compressor, and returns the index of the chunks."""
 
 
 def in_order(stream: Any, blocks: Iterable[Block], compressor: str, worker: Worker) -> list[Any]:
+    """Write a shard, with the rows in the order given, and return its index."""
     chunks = cut_chunks(blocks, worker.program.recipe.source.name_row, CHUNK_BYTES)
     return [write_chunk(stream, chunk.columns, compressor) for chunk in chunks]
 
 
 @dataclass(frozen=True)
 class Write(Task):
+    """It gathers the rows of one file, writes the file, and returns its receipt."""
+
     series: FileSeries
     fill: Filler
     source: Gather
     at_once: int
-    """How many rows to gather at a time."""
+    """This many rows are gathered at a time."""
     start: Position
     end: Position
     basis: str
 
+    @property
+    def file_name(self) -> str:
+        return self.series.name(number=self.start.step)
+
     def __str__(self) -> str:
-        return f"writing {self.series.folder / self.series.name(self.start.step)}"
+        return f"writing {self.series.folder / self.file_name}"
 
     def run(self, worker: Worker, inputs: list[Block]) -> tuple[Any, Summary]:
-        series, name = self.series, self.series.name(self.start.step)
+        series, name = self.series, self.file_name
         series.require_seen()
 
         def fill(stream: Any) -> Receipt:
             blocks = self.source.pieces(self.at_once, worker, inputs)
             shard = Shard.of(name, self.fill(stream, blocks, series.compressor, worker))
             receipt = Receipt(shard, self.start, self.end, self.basis)
-            # Before the file appears, so that every finished file has one.
+            # The receipt is written before the file appears, so that every finished file has one.
             series.record(receipt)
             return receipt
 
-        # Only the node that wrote a shard can flush it, on some network file systems.
+        # On some network file systems, only the node that wrote a shard can flush it.
         return series.folder.write(name, fill, durable=series.kind == SHARDS), Summary()
 
 
 @dataclass(frozen=True)
 class Check(Task):
-    """Its summary has the shard's rows if every checksum matches, and else none."""
+    """It reads a whole file. Its summary has the row count, or 0 if the file is damaged."""
 
     folder: Folder
     shard: Shard

@@ -1,4 +1,4 @@
-"""`verify_recordio`: every chunk of every file, read and checked."""
+"""The work of `verify_recordio`, which reads and checks every chunk of every file."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,13 +14,13 @@ from raydata_feed.storage.listing import Paths
 from raydata_feed.writing.progress import progress_bar
 
 _Check = Callable[[], Iterator[tuple[int, bool]]]
-"""Yields the size of each sound chunk, and whether it had a checksum."""
+"""It checks one file, and yields the size of each sound chunk and whether it had a checksum."""
 
 
 def verify(
     paths: Paths, filesystem: Any, progress: bool | None
 ) -> tuple[int, int, int, int, list[str]]:
-    """The fields of `Verified`."""
+    """Check the files, and return the fields of `Verified` in order."""
     checks: list[tuple[int, _Check]] = []
     try:
         for found in find_recordio(paths, filesystem):
