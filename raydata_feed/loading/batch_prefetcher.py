@@ -1,7 +1,7 @@
-"""`BatchPrefetcher`: a thread that cuts the next batches while the trainer is in its step.
+"""`BatchPrefetcher`, whose thread slices the next batches while the trainer is in its step.
 
-After a step the CPU's caches are cold, and cutting a batch takes several times as long as in a loop
-that does nothing else. So several are cut at once, and not in the time that the trainer waits.
+After a step the CPU's caches are cold, and slicing a batch takes several times as long as in a loop
+that does nothing else. So several are sliced at once, at a time when the trainer is not waiting.
 """
 
 import queue
@@ -20,61 +20,67 @@ NextBlock = Callable[[], Iterator[LoadedStep] | None]
 Clock = Callable[[], AbstractContextManager[None]]
 
 _LEAST_STEP_SECONDS = 0.001
-"""Beside a shorter step, the two threads would only contend for the interpreter."""
+"""If training steps are shorter than this, the two threads would only contend for the GIL."""
 _MOST_SECONDS, _MOST_STEPS = 0.002, 16
-"""Of cutting at once."""
+"""The thread slices for at most this long at a time, and keeps at most this many steps ready."""
 _CLOSE_SECONDS = 1
 
 
 class BatchPrefetcher:
     def __init__(self, held_up: Clock = nullcontext) -> None:
-        """`held_up` times the caller while it waits for the other thread."""
+        """Take `held_up`, a timer for the caller's waits for the prefetching thread."""
         self._held_up = held_up
-        self._orders: queue.SimpleQueue[_Stock | None] = queue.SimpleQueue()
+        self._to_fill: queue.SimpleQueue[_StepBuffer | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._step_seconds = 0.0
         self._habits: defaultdict[str, PadHabit] = defaultdict(PadHabit)
 
-    def steps(self, awaited: NextBlock, at_hand: NextBlock | None) -> Iterator[LoadedStep]:
-        """The steps of each block, and any error in its turn.
+    def steps(
+        self, wait_for_block: NextBlock, poll_block: NextBlock | None
+    ) -> Iterator[LoadedStep]:
+        """Yield the steps of each block, and raise any error after the steps that came before it.
 
-        Only the caller's thread calls `awaited`, whose None is the end. The other one calls
-        `at_hand`, whose None is "not yet". They never run at once. With no `at_hand`, the
-        caller's thread does all the work.
+        Only the caller's thread calls `wait_for_block`, which returns None at the end. The
+        prefetching thread calls `poll_block`, which returns None if no block is ready. The two
+        never run at once. Without `poll_block`, the caller's thread does all the work.
         """
-        stock = _Stock(awaited, at_hand or awaited, self._habits)
-        while (step := stock.take(self._held_up)) is not None:
-            if at_hand and self._step_seconds > _LEAST_STEP_SECONDS and len(stock.ready) < 2:
+        buffer = _StepBuffer(wait_for_block, poll_block or wait_for_block, self._habits)
+        while (step := buffer.take(self._held_up)) is not None:
+            if poll_block and self._step_seconds > _LEAST_STEP_SECONDS and len(buffer.ready) < 2:
                 self._thread = self._thread or start_thread("prefetcher", self._run)
-                self._orders.put(stock)
+                self._to_fill.put(buffer)
             given = perf_counter()
             yield step
             self._step_seconds = perf_counter() - given
 
     def close(self) -> None:
-        """Safe to call from a finaliser on any thread."""
-        self._orders.put(None)
+        """Stop the thread. This is safe to call from a finaliser on any thread."""
+        self._to_fill.put(None)
         if self._thread and threading.current_thread() is not self._thread:
             self._thread.join(_CLOSE_SECONDS)
 
     def _run(self) -> None:
-        while (stock := self._orders.get()) is not None:
-            stock.fill(min(self._step_seconds / 2, _MOST_SECONDS))
-            del stock  # It holds a block.
-        self._orders.put(None)  # Ctrl-C during the start may have led to a second thread.
+        while (buffer := self._to_fill.get()) is not None:
+            buffer.fill(min(self._step_seconds / 2, _MOST_SECONDS))
+            # The buffer holds a block, which must not stay alive while this thread waits.
+            del buffer
+        self._to_fill.put(None)  # Ctrl-C during the start may have led to a second thread.
 
 
-class _Stock:
-    """Either thread may cut. The trainer's does so when it finds nothing ready."""
+class _StepBuffer:
+    """The steps that are sliced and ready. The trainer's thread slices one itself if none is."""
 
     def __init__(
-        self, awaited: NextBlock, at_hand: NextBlock, habits: defaultdict[str, PadHabit]
+        self, wait_for_block: NextBlock, poll_block: NextBlock, habits: defaultdict[str, PadHabit]
     ) -> None:
         self.ready: deque[LoadedStep | BaseException] = deque()
-        self._awaited, self._at_hand, self._habits = awaited, at_hand, habits
+        self._wait_for_block, self._poll_block, self._habits = wait_for_block, poll_block, habits
         self._block: Iterator[LoadedStep] = iter(())
         self._made: list[object] = []
-        """What the last `fill` made. Freeing tensors takes time too, so the next one does it."""
+        """It holds what `fill` has made.
+
+        Freeing tensors takes time too, so the next `fill` does it.
+        """
         self._lock = threading.Lock()
 
     def take(self, held_up: Clock) -> LoadedStep | None:
@@ -84,7 +90,7 @@ class _Stock:
                     pass
             with self._lock:
                 if not self.ready:
-                    return self._cut(self._awaited)
+                    return self._slice(self._wait_for_block)
         if isinstance(step := self.ready.popleft(), BaseException):
             raise step
         return step
@@ -95,7 +101,7 @@ class _Stock:
         while len(self.ready) < _MOST_STEPS and perf_counter() < deadline:
             with self._lock:
                 try:
-                    if (step := self._cut(self._at_hand)) is None:
+                    if (step := self._slice(self._poll_block)) is None:
                         return
                     self._made.append((step, self._padded(step.value, step.info)))
                     self.ready.append(step)
@@ -103,7 +109,7 @@ class _Stock:
                     self.ready.append(error)
                     return
 
-    def _cut(self, next_block: NextBlock) -> LoadedStep | None:
+    def _slice(self, next_block: NextBlock) -> LoadedStep | None:
         while (step := next(self._block, None)) is None:
             if (block := next_block()) is None:
                 return None
@@ -111,6 +117,9 @@ class _Stock:
         return step
 
     def _padded(self, batch: object, info: object) -> list[object]:
-        """Not what `collate` has made, whose fields may share arrays."""
+        """Pad the batch's ragged fields in advance, as the trainer last padded them.
+
+        What `collate` has made is left alone, since its fields may share arrays.
+        """
         columns = batch.items() if batch is info and isinstance(batch, Batch) else ()
         return [self._habits[n].prepare(c) for n, c in columns if isinstance(c, Ragged)]

@@ -1,4 +1,4 @@
-"""The copy to a device, ahead of the consumer. It needs torch, and nothing of Ray."""
+"""The copying of batches to a device ahead of the consumer. It needs torch, but not Ray."""
 
 import copy
 import dataclasses
@@ -21,6 +21,7 @@ Move = Callable[[torch.Tensor], torch.Tensor]
 
 
 def find_device(given: Any) -> torch.device:
+    """Return the torch device that `device=` names, or raise if it cannot be used."""
     try:
         device = torch.device("cuda", given) if isinstance(given, int) else torch.device(given)
     except (RuntimeError, TypeError) as error:
@@ -42,7 +43,7 @@ def find_device(given: Any) -> torch.device:
 
 
 class _Copy:
-    """One batch on its way to one device."""
+    """The copy of one batch to one device, which starts when this object is made."""
 
     def __init__(self, device: torch.device, stream: Any, value: Any, info: Any) -> None:
         self._device, self._stream = device, stream
@@ -61,17 +62,20 @@ class _Copy:
         return moved
 
     def hand_over(self) -> tuple[Any, Any]:
-        """Make the consumer's stream wait for the copy. The host does not wait."""
+        """Return the copied value and info. The consumer's stream waits for them, not the CPU."""
         if self._stream is not None:
             consumer = torch.cuda.current_stream(self._device)
             consumer.wait_event(self._arrived)
             for tensor in self._tensors:
-                # Else its memory would return to the side stream while a kernel still reads it.
+                # Otherwise its memory could return to the side stream while a kernel still reads
+                # it.
                 tensor.record_stream(consumer)
         return self._value, self._info
 
 
 class DeviceCopier:
+    """It copies steps to their devices, on a side stream for each CUDA device."""
+
     def __init__(self, devices: list[torch.device], by_device: bool, by_micro_batch: bool) -> None:
         self._devices, self._by_device, self._by_micro_batch = devices, by_device, by_micro_batch
         self._streams = [
@@ -80,7 +84,7 @@ class DeviceCopier:
         ]
 
     def ahead_of(self, steps: Iterator[LoadedStep], counters: LoaderStats) -> Iterator[LoadedStep]:
-        """The steps on their devices. The next one's copy runs while the consumer has this one."""
+        """Yield the steps on their devices. Each is copied while the one before is in use."""
         under_way: deque[tuple[list[list[_Copy]], Any, int]] = deque()
         failure = None
         while True:
@@ -89,7 +93,7 @@ class DeviceCopier:
                     value, info, position, rows = next(steps)
                     with counters.timed(DEVICE):
                         under_way.append((self._start(value, info), position, rows))
-            except Exception as error:  # Kept for its turn, after the steps before it.
+            except Exception as error:  # It is raised only after the steps that came before it.
                 failure = error
             if not under_way:
                 break
@@ -107,7 +111,7 @@ class DeviceCopier:
         ]
 
     def _grid(self, step: Any) -> list[list[Any]]:
-        """A step by micro-batch, then by device."""
+        """Return a step's batches, indexed by micro-batch and then by device."""
         micros = step if self._by_micro_batch else [step]
         return [micro if self._by_device else [micro] for micro in micros]
 
@@ -118,7 +122,7 @@ class DeviceCopier:
 
 
 def map_tensors(value: Any, move: Move) -> Any:
-    """A copy of `value` with `move` applied to each tensor in it, however it is nested."""
+    """Return a copy of `value` with `move` applied to each tensor in it, however it is nested."""
     if isinstance(value, torch.Tensor):
         return move(value)
     if isinstance(value, Ragged):
@@ -146,12 +150,15 @@ def map_tensors(value: Any, move: Move) -> Any:
         and hasattr(value, "to_dict")
         and hasattr(value, "to")
     ):
-        return copy.copy(value).apply(move)  # PyG's Data, and TensorDict.
+        return copy.copy(value).apply(move)  # This serves PyG's Data, and TensorDict.
     return _map_attributes(value, move)
 
 
 def _map_attributes(value: Any, move: Move) -> Any:
-    """Of a dataclass; or of a plain object, whose links to other objects are not followed."""
+    """Apply `map_tensors` to the attributes of a dataclass or of a plain object.
+
+    A plain object's references to other plain objects are not followed.
+    """
     if isinstance(value, type | torch.nn.Module) or callable(value):
         return value
     if dataclasses.is_dataclass(value):

@@ -24,11 +24,13 @@ from raydata_feed.scheduler.stats import Notifier, StatsReport
 from raydata_feed.worker.collate import CollateFunction
 
 _HELD_UP_SECONDS = 2.0
-_AT_HAND_SECONDS = 0.02
+_POLL_FETCH_SECONDS = 0.02
 """A longer transfer is left to the trainer's thread, where it is timed and can be interrupted."""
 
 
 class EpochReader:
+    """It reads one consumer's epochs from a host, which it starts at first use."""
+
     def __init__(
         self,
         start_host: Callable[[], SchedulerClient],
@@ -42,19 +44,19 @@ class EpochReader:
         self._by_device, self._timeout, self._collate = by_device, timeout, collate
         self._host: SchedulerClient | None = None
         self._pid = os.getpid()
-        """Of the process that started the host."""
+        """This is the id of the process that started the host."""
         self._first_epoch: StatsSnapshot | None = None
-        """The totals at the end of the first whole epoch, which fills any cache."""
+        """These are the totals at the end of the first whole epoch, which fills any cache."""
         self._consumer = -1
         self._resting_at: Position | None = None
-        """Where that consumer stands, while it is between epochs."""
+        """This is the consumer's position while it is between epochs."""
         self._epoch = -1
         self._is_fetching = False
         self._prefetcher = BatchPrefetcher(self._held_up)
         self.counters, self.report, self.closed = LoaderStats(), StatsReport(), threading.Event()
         self._notifier = Notifier("counted in stats()", stacklevel=4)
         self.stop: int | None = None
-        """Where the feed's `take` ends, once that is known."""
+        """This is the row id at which the feed's `take` ends, once that is known."""
 
     def host(self) -> SchedulerClient:
         if self._host is None:
@@ -72,7 +74,7 @@ class EpochReader:
             self._share, self._resting_at = share, None
 
     def epoch(self, start: Position, repeats: bool, first_step: int = 0) -> Iterator[LoadedStep]:
-        """The rest of an epoch. With `repeats`, the readers go on into the next one meanwhile."""
+        """Yield the rest of an epoch. With `repeats`, the readers work ahead into the next one."""
         host, position, self._epoch = self.host(), start, start.epoch
         goes_on, self._resting_at, told = self._resting_at == start, None, None
         is_stale = host.refresh(self._collate)
@@ -94,7 +96,7 @@ class EpochReader:
                 position = step.position
                 yield step
             self._notifier.pass_on(self.report)
-        except BaseException:  # An error, or a loop that was left early.
+        except BaseException:  # This is an error, or else the loop was left early.
             host.leave(consumer)
             raise
         self._resting_at = position.start_of(start.epoch + 1)
@@ -102,21 +104,21 @@ class EpochReader:
             self._first_epoch = StatsSnapshot.of(self.counters, self.report)
 
     def figures(self, fresh: bool = False) -> dict[str, Any]:
-        """Any thread may ask, also while the consumer waits."""
+        """Return the figures of `stats()`. Any thread may call it, even during a wait."""
         since = self.counters.waiting_since
         # With no readers, a consumer holds the scheduler for as long as it waits.
         if fresh and self._host and not (self._host.is_inline and since):
             self.report = self._host.report(fresh=True)
         figures = loader_figures(self.counters, self.report, self._epoch, self._first_epoch)
         waited = perf_counter() - since if since else 0.0
-        # A task is counted when it ends, so the stages know nothing of one that is stuck.
+        # A task is counted when it ends, so the stages' times do not show one that is stuck.
         if waited > max(_HELD_UP_SECONDS, figures["wait_seconds"] / 2):
             figures["bottleneck"] = figures["bottleneck"] and (self.counters.part or CUTTING)
             figures["verdict"] = f"This batch has taken {waited:.0f} s so far: {self.activity()}."
         return figures
 
     def activity(self) -> str:
-        """What a consumer that waits is waiting for."""
+        """Return a phrase that says what the consumer is waiting for."""
         if self._host is None:
             return "Ray is starting, or the service is not there yet"
         if self.counters.part == DEVICE:
@@ -144,35 +146,36 @@ class EpochReader:
         unfetched: list[ReadyBlock | EpochEnd] = []
         timeout = self._timeout
 
-        def awaited() -> Iterator[LoadedStep] | None:
+        def wait_for_block() -> Iterator[LoadedStep] | None:
             host = self.host()
             with self.counters.timed(BLOCKS):
                 item = unfetched.pop() if unfetched else host.next(consumer, last_epoch, timeout)
-                self._hear(host)
+                self._update_report(host)
             if isinstance(item, EpochEnd):
-                unfetched.append(item)  # Or a late `at_hand` would take the next epoch's block.
+                # Otherwise a late `poll_block` would take the next epoch's first block.
+                unfetched.append(item)
                 return None
             with self.counters.timed(TRANSFER):
                 return self._fetch(host, item, timeout)
 
-        def at_hand() -> Iterator[LoadedStep] | None:
+        def poll_block() -> Iterator[LoadedStep] | None:
             if unfetched or (item := host.ready(consumer)) is None:
                 return None
-            self._hear(host)
+            self._update_report(host)
             if isinstance(item, ReadyBlock):
                 with suppress(FeedTimeoutError):
-                    return self._fetch(host, item, _AT_HAND_SECONDS)
+                    return self._fetch(host, item, _POLL_FETCH_SECONDS)
             unfetched.append(item)
             return None
 
-        # To take a block early is to let the readers run further ahead than `prefetch_steps`.
+        # Taking a block early would let the readers run further ahead than `prefetch_steps`.
         is_held_back = host.is_inline or self._share.most_ahead < Share.most_ahead
-        return self._prefetcher.steps(awaited, None if is_held_back else at_hand)
+        return self._prefetcher.steps(wait_for_block, None if is_held_back else poll_block)
 
     def _held_up(self) -> AbstractContextManager[None]:
         return self.counters.timed(TRANSFER) if self._is_fetching else nullcontext()
 
-    def _hear(self, host: SchedulerClient) -> None:
+    def _update_report(self, host: SchedulerClient) -> None:
         self.report = host.report()
         self.stop = self.report.stop
 

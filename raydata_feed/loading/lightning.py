@@ -1,4 +1,4 @@
-"""What it takes to resume exactly under Lightning, which tells a loader nothing of its own state.
+"""Support for exact resumption under Lightning, which tells a loader nothing of its own state.
 
 Lightning takes each batch of a loader with no `len` one step before it trains on it, to learn which
 batch is an epoch's last. So the loader looks for Lightning's objects among its callers.
@@ -19,16 +19,17 @@ _MOST_CALLERS = 12
 
 @dataclass
 class LookAhead:
-    """One loop over a loader, of which Lightning holds a batch that it has not trained on."""
+    """The progress of one loop in which Lightning fetches each batch a step ahead."""
 
     fetcher: "weakref.ref[Any]"
     start: Position
     before: Position
-    """The position before the latest batch, or after it once the epoch has ended."""
+    """This is the position before the latest batch, or after it once the epoch has ended."""
     latest: Position
 
     @classmethod
     def of_caller(cls, start: Position) -> "LookAhead | None":
+        """Return a new record if a Lightning fetcher that looks ahead is calling, or else None."""
         for caller in _callers():
             if getattr(caller, "prefetch_batches", 0) and caller.length is None:
                 return cls(weakref.ref(caller), start, start, start)

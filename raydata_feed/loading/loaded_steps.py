@@ -1,4 +1,4 @@
-"""A consumer's steps, cut from the blocks that the scheduler delivers."""
+"""The slicing of the scheduler's blocks into a consumer's training steps."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -31,7 +31,11 @@ class LoadedStep(NamedTuple):
 def steps_of(
     ready: ReadyBlock, result: Block | Collated, framework: str, by_device: bool
 ) -> Iterator[LoadedStep]:
-    """With micro-batches a step is a list, and with `by_device` each batch is a list in turn."""
+    """Yield the steps of one fetched block.
+
+    With micro-batches, a step is a list of them. With `by_device`, each batch is in turn a list
+    with an entry for each device.
+    """
     share, slices = ready.batches.share, ready.batches.slices()
     layout = ready.batches.layout
     rows = np.bincount(layout.steps, layout.valid_rows).astype(np.int64).tolist()

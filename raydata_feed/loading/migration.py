@@ -1,4 +1,4 @@
-"""State of version 1, rewritten as version 2.
+"""The conversion of saved state from version 1 to version 2.
 
 The two differ in their order only for a mix. The bookmark of a mix is marked as migrated, and the
 planner then ends that epoch with the rows that version 1 would have given.
@@ -12,7 +12,10 @@ from raydata_feed.recipe.recipe import shortened
 
 
 def from_version_1(state: Mapping[str, Any], fingerprint: Fingerprint) -> dict[str, Any]:
-    """The digests that version 1 lacks are taken from `fingerprint`, and so are not checked."""
+    """Return the state in the form of version 2.
+
+    The digests that version 1 lacks are taken from `fingerprint`, and so are not checked.
+    """
     saved = state["feed"]
     entries = {**saved}
     for name, ours in fingerprint.items():
@@ -25,7 +28,7 @@ def from_version_1(state: Mapping[str, Any], fingerprint: Fingerprint) -> dict[s
 
 
 def _bookmark(saved: Any, nesting: Nesting) -> Any:
-    """One that does not fit the feed is left as it is, for the checks of version 2 to refuse."""
+    """Convert a bookmark. One that does not fit the feed is left for later checks to refuse."""
     match saved, nesting:
         case None, [inner]:
             first = _bookmark(None, inner)

@@ -1,4 +1,4 @@
-"""A loader's thread that logs what a stalled feed waits for, and hands the figures to Ray."""
+"""A loader's thread that logs what a stalled feed waits for, and publishes its metrics to Ray."""
 
 import logging
 import sys
@@ -14,34 +14,34 @@ TICK_SECONDS = 2.0
 _log = logging.getLogger("raydata_feed")
 
 
-def watch(reading: EpochReader, tags: dict[str, str]) -> None:
-    """Until the reading is closed."""
-    start_thread("watch", _run, reading, tags)
+def watch(epoch_reader: EpochReader, tags: dict[str, str]) -> None:
+    """Start the thread, which runs until the epoch reader is closed."""
+    start_thread("watch", _run, epoch_reader, tags)
 
 
-def _run(reading: EpochReader, tags: dict[str, str]) -> None:
+def _run(epoch_reader: EpochReader, tags: dict[str, str]) -> None:
     session = None
-    stall, patience = None, STALL_SECONDS
-    while not reading.closed.wait(TICK_SECONDS):
-        if (since := reading.counters.waiting_since) != stall:
-            stall, patience = since, STALL_SECONDS
-        if since is not None and (waited := perf_counter() - since) > patience:
-            patience = 2 * waited
+    stall, log_after = None, STALL_SECONDS
+    while not epoch_reader.closed.wait(TICK_SECONDS):
+        if (since := epoch_reader.counters.waiting_since) != stall:
+            stall, log_after = since, STALL_SECONDS
+        if since is not None and (waited := perf_counter() - since) > log_after:
+            log_after = 2 * waited
             _log.warning(
                 "Rank %s has waited %.0f s for a batch of %s: %s.",
                 tags["rank"],
                 waited,
                 tags["feed"],
-                reading.activity(),
+                epoch_reader.activity(),
             )
         if session := _session():
-            session.submit("publish", tags, reading.figures())
+            session.submit("publish", tags, epoch_reader.figures())
     if session and session.is_alive:
         session.submit("publish", tags, None)
 
 
 def _session() -> Any:
-    """Return the current one. A program whose loaders have no readers may never have any."""
+    """Return the current Ray session, if any. A program whose loaders have no readers has none."""
     if "ray" not in sys.modules and "raydata_feed.runtime.session" not in sys.modules:
         return None
     from raydata_feed.runtime.session import current

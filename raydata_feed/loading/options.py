@@ -1,4 +1,4 @@
-"""`Options`: the form in which one rank wants its batches."""
+"""The checked arguments of a loader that say in what form one rank wants its batches."""
 
 import importlib.util
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ from raydata_feed.worker.collate import CollateFunction
 class Options:
     framework: str
     devices: int
-    """How many, if they were given as a list."""
+    """This is the number of devices if they were given as a list, and otherwise 0."""
     to_device: Callable[[Iterator[LoadedStep], LoaderStats], Iterator[LoadedStep]]
     collate: CollateFunction | None
     micro_batch_size: int | None

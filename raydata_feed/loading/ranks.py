@@ -1,4 +1,4 @@
-"""Which rank a loader is, and of which job."""
+"""The discovery of a loader's rank, its world size and the training job that it belongs to."""
 
 import logging
 import os
@@ -16,12 +16,12 @@ _PROCESS_COUNTS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE",
 
 
 class RankFinder:
-    """A loader's rank and world size. It may be made before the process group is."""
+    """It finds a loader's rank and world size, even if the process group is made later."""
 
     def __init__(self, rank: int | None, world_size: int | None, group: Any) -> None:
         self._given = rank, world_size, group
         self.known: tuple[int, int] | None = None
-        """They are set once nothing can change them."""
+        """The rank and world size are kept here once nothing can change them."""
         if self._is_settled() or group is not None or not _launcher():
             self.find()
         else:
@@ -29,6 +29,7 @@ class RankFinder:
             whole_number("world_size", 1 if world_size is None else world_size, 1)
 
     def find(self) -> tuple[int, int]:
+        """Return the rank and world size. Raise if a launcher's processes have no group yet."""
         if self.known:
             return self.known
         if self._is_settled():
@@ -50,9 +51,10 @@ class RankFinder:
 def find_rank(
     rank: int | None, world_size: int | None, group: Any, served: str = ""
 ) -> tuple[int, int]:
-    """What is not given comes from an initialised `torch.distributed`, or else is 0 and 1.
+    """Return the rank and the world size.
 
-    `served` names the service whose world size it is.
+    What is not given comes from an initialised `torch.distributed`, or else is 0 and 1. If the
+    world size is a service's, `served` names that service for the errors.
     """
     distributed = _distributed()
     is_up, whose = distributed is not None, served and f" of the service {served!r}"
@@ -90,7 +92,7 @@ def _launcher() -> str | None:
 
 
 def job_name() -> str:
-    """Equal on the job's ranks, with no wait for any, and not that of an earlier job."""
+    """Return a name that all ranks of this job share and no earlier job had, without a barrier."""
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     if distributed := _distributed():
         store = distributed.distributed_c10d._get_default_store()

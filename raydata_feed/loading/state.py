@@ -18,10 +18,14 @@ _HINTS = {
 
 
 def save_state(position: Position, fingerprint: Fingerprint, stop: int | None) -> dict[str, Any]:
-    """`stop` is where the feed's `take` ends, which spares a resumed run the search for it."""
+    """Return the state as JSON data.
+
+    `stop` is where the feed's `take` ends, which spares a resumed run the search for it.
+    """
     state = {"version": PLAN_VERSION, **position.to_json(), "feed": dict(fingerprint)}
     if stop is not None:
-        state["take"] = str(stop)  # Some readers of JSON keep numbers as doubles.
+        # It is stored as text, since some JSON parsers keep numbers as doubles.
+        state["take"] = str(stop)
     return {**state, "check": _check_of(position, stop)}
 
 
@@ -95,6 +99,7 @@ def _require_same_feed(ours: Mapping[str, str], theirs: Mapping[str, Any], same_
 
 
 def _fits(bookmark: Bookmark | None, nesting: Nesting, at: Position) -> bool:
+    """Tell whether the bookmark has the feed's nesting, and does not lie past the position."""
     match bookmark, nesting:
         case None, _:
             return True

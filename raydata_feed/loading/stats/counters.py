@@ -11,20 +11,20 @@ BLOCKS, CUTTING, DEVICE = "waiting for blocks", "cutting batches", "device copy"
 
 @dataclass(slots=True)
 class LoaderStats:
-    """The clocks run from the first step on, and only inside loops."""
+    """The counters of one loader. The clocks run from the first step on, and only inside loops."""
 
     steps: int = 0
     rows: int = 0
     start_seconds: float = 0.0
-    """Until the first step."""
+    """This is the time until the first step."""
     wait_seconds: float = 0.0
-    """Inside the loader's `next`."""
+    """This is the time spent inside the loader's `next`."""
     train_seconds: float = 0.0
     waiting_since: float | None = None
     parts: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
-    """Of `wait_seconds`. What they leave went into cutting batches."""
+    """They divide `wait_seconds` by stage. The remainder went into slicing batches."""
     part: str = ""
-    """The one that is under way."""
+    """This is the stage that is being timed now."""
     fetched_rows: int = 0
     fetched_bytes: int = 0
     lost_blocks: int = 0
@@ -40,7 +40,7 @@ class LoaderStats:
                 self.parts[part] += perf_counter() - began
 
     def waits(self) -> dict[str, float]:
-        """By stage, with the wait that is under way."""
+        """Return the seconds waited in each stage, including the wait that is under way."""
         parts, since = dict(self.parts), self.waiting_since
         parts[CUTTING] = max(self.wait_seconds - sum(parts.values()), 0.0)
         if since is not None and self.steps:

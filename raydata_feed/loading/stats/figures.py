@@ -30,7 +30,7 @@ class StatsSnapshot:
         return cls(counters.steps, counters.waits(), counters.train_seconds, report)
 
     def since(self, earlier: "StatsSnapshot") -> "StatsSnapshot":
-        """Of the times alone; the counts stay whole."""
+        """Return the times and steps since an earlier snapshot. The other counts stay totals."""
         new, old = self.report, earlier.report
         report = replace(
             new,
@@ -50,7 +50,7 @@ class StatsSnapshot:
 def loader_figures(
     counters: LoaderStats, report: StatsReport, last_epoch: int, first_epoch: StatsSnapshot | None
 ) -> dict[str, Any]:
-    """Rows that the readers have skipped in later epochs do not count yet."""
+    """Return a loader's figures and verdict. Rows skipped after `last_epoch` do not count yet."""
     now = StatsSnapshot.of(counters, report)
     figures = _figures(counters, now, last_epoch)
     stage, text = judge_loader(figures | _for_advice(report), report.active_seconds)
@@ -66,9 +66,9 @@ def loader_figures(
     return {**figures, "bottleneck": stage, "verdict": text}
 
 
-def _figures(counters: LoaderStats, span: StatsSnapshot, last_epoch: int) -> dict[str, Any]:
-    waited = sum(span.waits.values())
-    seconds = waited + span.train_seconds
+def _figures(counters: LoaderStats, snapshot: StatsSnapshot, last_epoch: int) -> dict[str, Any]:
+    waited = sum(snapshot.waits.values())
+    seconds = waited + snapshot.train_seconds
     # The first step's rows were made before the clock started.
     rate = (
         counters.rows * (counters.steps - 1) / counters.steps / seconds
@@ -76,7 +76,7 @@ def _figures(counters: LoaderStats, span: StatsSnapshot, last_epoch: int) -> dic
         else 0.0
     )
     return {
-        "steps": span.steps,
+        "steps": snapshot.steps,
         "rows": counters.rows,
         "start_seconds": counters.start_seconds,
         "seconds": seconds,
@@ -84,13 +84,14 @@ def _figures(counters: LoaderStats, span: StatsSnapshot, last_epoch: int) -> dic
         "bytes_per_second": rate * counters.fetched_bytes / max(counters.fetched_rows, 1),
         "wait_seconds": waited,
         "wait_share": waited / seconds if seconds else 0.0,
-        "trainer_seconds": _largest_first(span.waits),
+        "trainer_seconds": _largest_first(snapshot.waits),
         "lost_blocks": counters.lost_blocks,
-        **_pool_figures(span.report, last_epoch),
+        **_pool_figures(snapshot.report, last_epoch),
     }
 
 
 def service_figures(report: StatsReport) -> dict[str, Any]:
+    """Return the figures and the verdict of a service, which has readers but no trainer."""
     figures = {"loaders": report.loaders, **_pool_figures(report, math.inf)}
     figures["bottleneck"], figures["verdict"] = judge_pools(figures | _for_advice(report))
     return figures

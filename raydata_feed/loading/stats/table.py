@@ -28,25 +28,25 @@ def _rates(figures: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _stages(figures: Mapping[str, Any]) -> Iterator[str]:
-    """Each stage's share is of its own place's time."""
+    """Yield a line for each stage, with its share of the time of the processes that run it."""
     readers, own = figures["readers"], figures["reader_seconds"]
     trainer = figures.get("trainer_seconds", {})
     if trainer:
         trainer = {"training": figures["seconds"] - figures["wait_seconds"], **trainer}
-    places = [
+    groups = [
         ("trainer", trainer),
         (_counted(readers, "reader") if readers else "making blocks", own),
     ]
-    places += [
+    groups += [
         (_counted(figures["replicas"][name], "replica"), {name: seconds})
         for name, seconds in figures["teacher_seconds"].items()
     ]
     rows = [("where", "stage", "seconds", "share")]
-    for place, stages in places:
+    for where, stages in groups:
         for stage, seconds in stages.items():
             if seconds and (share := seconds / sum(stages.values())) >= _LEAST_SHARE:
-                rows.append((place, stage, f"{seconds:,.2f}", f"{share:.0%}"))
-                place = ""
+                rows.append((where, stage, f"{seconds:,.2f}", f"{share:.0%}"))
+                where = ""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows if len(rows) > 1 else ():
         cells = zip(row, "<<>>", widths, strict=True)
@@ -54,7 +54,8 @@ def _stages(figures: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _others(figures: Mapping[str, Any]) -> Iterator[str]:
-    # Small files count as cached from the start, which would puzzle whoever asked for no cache.
+    # The blocks of small files are cached unasked, and a hit rate of 0% would puzzle a user who
+    # asked for no cache.
     hits = {n: share for n, share in figures["cache_hit_share"].items() if share or n != "blocks"}
     for title, shares in (("Cache hits", hits), ("Padding", figures["padding_share"])):
         if shares:

@@ -1,4 +1,4 @@
-"""From the figures of `stats()` to the stage that limits the feed, and the setting to change."""
+"""The verdict of `stats()`: which stage limits the feed, and which setting to change."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,12 +9,12 @@ from raydata_feed.primitives.timing import DECODING, GATHERING, STORAGE, TRANSFE
 
 Figures = Mapping[str, Any]
 Verdict = tuple[str | None, str]
-"""The stage, and some sentences."""
+"""A verdict is the limiting stage, if that is known, and some sentences of advice."""
 
 _KEEPS_UP = 0.05
-"""The share of its time that a trainer may wait."""
+"""A feed keeps up if the trainer waits for less than this share of its time."""
 _IDLE = 0.6
-"""Readers that are busy for less of the time would not be helped by more."""
+"""If the readers are busy for less than this share of the time, more of them would not help."""
 _MUCH_PADDING = 0.5
 _PER_ROW = "make it cheaper, or work on columns with map_batches"
 _ADVICE = {
@@ -40,7 +40,7 @@ _CACHEABLE = ("map", "filter", "map_batches", "from_items", "from_generator")
 
 
 def judge_loader(figures: Figures, active_seconds: float) -> Verdict:
-    """`active_seconds` are those during which blocks were being made."""
+    """Return a loader's verdict. `active_seconds` is the time in which blocks were being made."""
     if figures["steps"] < 2:
         return None, "There are too few steps for a verdict."
     stage, text = _judge_waits(figures, active_seconds)
@@ -50,22 +50,26 @@ def judge_loader(figures: Figures, active_seconds: float) -> Verdict:
 
 
 def _judge_waits(figures: Figures, active_seconds: float) -> Verdict:
-    """Blocks that were made before the first step count, since small data has no others."""
+    """Judge by the trainer's waits.
+
+    Time spent on blocks before the first step counts too, since small data is all read by then.
+    """
     if figures["wait_share"] < _KEEPS_UP:
-        advice = _for_trainer(figures["padding_share"])
+        advice = _advice_on_padding(figures["padding_share"])
         return "trainer", f"The feed keeps up, and the trainer sets the pace. {advice}."
     waits, stages = dict(figures["trainer_seconds"]), figures["reader_seconds"]
     if figures["readers"]:
         early = min(max(active_seconds - figures["seconds"], 0), figures["start_seconds"])
         waits[BLOCKS] = waits.get(BLOCKS, 0) + early
-    else:  # The trainer does their work too, so each of their stages is one of its own.
+    else:
+        # The trainer does the readers' work too, so each of their stages counts as one of its own.
         waits[BLOCKS] = max(stages.values(), default=0)
     if (stage := max(waits, key=waits.__getitem__)) == BLOCKS:
         return judge_pools(figures)
     return stage, f"The limit is {stage}, in the trainer's process: {_ADVICE[stage]}."
 
 
-def _for_trainer(padding: Mapping[str, float]) -> str:
+def _advice_on_padding(padding: Mapping[str, float]) -> str:
     for name, share in padding.items():
         if share > _MUCH_PADDING and name != PACKED:
             return (
@@ -76,7 +80,7 @@ def _for_trainer(padding: Mapping[str, float]) -> str:
 
 
 def judge_pools(figures: Figures) -> Verdict:
-    """The pool whose workers each had the most to do, and its largest stage."""
+    """Return a verdict on the largest stage of the pool whose workers were the busiest."""
     stages, readers = figures["reader_seconds"], figures["readers"]
     if not stages:
         return None, "The readers have not finished any work yet."
@@ -84,26 +88,26 @@ def judge_pools(figures: Figures) -> Verdict:
     if teachers and max(teachers.values()) > sum(stages.values()) / max(readers, 1):
         teacher = max(teachers, key=teachers.__getitem__)
         first = f"raise its replicas (now {figures['replicas'][teacher]})"
-        return teacher, _of_teacher(teacher, first, figures)
+        return teacher, _advice_on_teacher(teacher, first, figures)
     stage = max(stages, key=stages.__getitem__)
     if stage.startswith("teacher "):
         first = "raise its replicas" if readers else "set num_workers, so that it runs on replicas"
-        return stage, _of_teacher(stage, first, figures)
+        return stage, _advice_on_teacher(stage, first, figures)
     advice = _ADVICE.get(kind := stage.partition("(")[0], _PER_ROW)
     if kind in _CACHEABLE and stage not in figures.get("not_cacheable", ()):
         advice += ", or run it once with cache() after it"
     if stage == TRANSFER:
         return stage, f"The limit is {stage}, of blocks between processes: {advice}."
-    return stage, f"The limit is {stage}: {_more_hands(stage, figures)}. Or {advice}."
+    return stage, f"The limit is {stage}: {_advice_on_readers(stage, figures)}. Or {advice}."
 
 
-def _of_teacher(teacher: str, first: str, figures: Figures) -> str:
+def _advice_on_teacher(teacher: str, first: str, figures: Figures) -> str:
     has_cache = "knowledge" in figures["cache_hit_share"]
     once = "" if has_cache else ", or score each row once with distill(cache=)"
     return f"The limit is {teacher}: {first}. Or raise its batch_size{once}."
 
 
-def _more_hands(stage: str, figures: Figures) -> str:
+def _advice_on_readers(stage: str, figures: Figures) -> str:
     readers, busy = figures["readers"], figures["reader_busy_share"]
     if not readers:
         return "set num_workers, so that readers do it while the trainer works"
