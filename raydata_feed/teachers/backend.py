@@ -1,4 +1,4 @@
-"""Where a teacher runs: in this process while nothing holds it, and else on replicas."""
+"""A teacher's backend, which runs its model on replicas while held, and else in this process."""
 
 import pickle
 import secrets
@@ -15,8 +15,8 @@ from raydata_feed.errors import TeacherError
 from raydata_feed.runtime.cluster.resources import ReplicaConfig
 from raydata_feed.shipping import Shipment
 from raydata_feed.teachers.calls import plan_calls
-from raydata_feed.teachers.local import Local
-from raydata_feed.teachers.model import Model, joined_answer
+from raydata_feed.teachers.local import LocalRunner
+from raydata_feed.teachers.model import ModelRunner, joined_response
 from raydata_feed.teachers.spec import Spec
 from raydata_feed.usercode.function import UserCode
 from raydata_feed.usercode.pickling import dumps
@@ -29,16 +29,19 @@ Release = Callable[[], None]
 
 
 class TeacherBackend:
-    """A `with` block, a loader and a server each hold it. The last to let go stops the replicas."""
+    """The connection from a teacher to wherever its model runs.
+
+    A `with` block, a loader and a server each hold it. The last to release it stops the replicas.
+    """
 
     def __init__(self, spec: Spec, key: str | None) -> None:
         self.spec, self.key = spec, key or secrets.token_hex(8)
         self._lock = threading.RLock()
         self._holds: dict[object, Release | None] = {}
-        self._link: RouterHandle | None = None
+        self._handle: RouterHandle | None = None
 
     def hold(self, on_release: Release | None = None) -> Release:
-        """Starts nothing yet."""
+        """Hold the backend without starting it, and return the function that releases the hold."""
 
         def release() -> None:
             if (end := self._holds.pop(token, None)) is not None:
@@ -53,37 +56,43 @@ class TeacherBackend:
         return release
 
     def acquire(self, warm: bool, wait: bool = False) -> tuple["RouterHandle", Release]:
+        """Hold and start it, and return its handle and the function that releases the hold.
+
+        With `warm`, the replicas begin to load their models now, and with `wait` it waits for that.
+        """
         release = self.hold()
         try:
-            link = self.link()
+            handle = self.link()
             if warm:
-                link.prepare(wait)
+                handle.prepare(wait)
         except BaseException:
             release()
             raise
-        return link, release
+        return handle, release
 
     def link(self) -> "RouterHandle":
+        """Return the handle of the replicas' router, which is started if it is not running."""
         with self._lock:
-            if self._link is None or not self._link.is_alive:
-                self._link = self._start()
-            return self._link
+            if self._handle is None or not self._handle.is_alive:
+                self._handle = self._start()
+            return self._handle
 
     @property
     def label(self) -> str:
         return str(self.spec)
 
     def ask(self, request: Request) -> PendingResponse:
+        """Send a request, and return a function that waits for the response."""
         raise NotImplementedError
 
     def score(
         self, rows: Block, ask: Callable[[Request], PendingResponse] | None = None, **details: Any
     ) -> Block:
-        """Return the knowledge of rows that come from no feed. `details` go into the question."""
+        """Return the knowledge of rows that come from no feed. `details` go into the request."""
         order, calls = plan_calls(rows, np.zeros_like(rows.ids), self.spec, "row {}".format)
         request = Request(rows.take(order), calls, **details)
-        answer = joined_answer((ask or self.ask)(request)(), request, self.spec)
-        return answer.take(np.argsort(order))
+        response = joined_response((ask or self.ask)(request)(), request, self.spec)
+        return response.take(np.argsort(order))
 
     @property
     def replicas(self) -> int:
@@ -93,6 +102,7 @@ class TeacherBackend:
         self.link().resize(replicas)
 
     def close(self) -> None:
+        """End all holds, and stop the replicas."""
         with self._lock:
             holds, self._holds = self._holds, {}
         for end in filter(None, holds.values()):
@@ -104,19 +114,21 @@ class TeacherBackend:
         raise NotImplementedError
 
     def _stop(self) -> None:
-        self._link = None
+        self._handle = None
 
 
 class OwnBackend(TeacherBackend):
+    """The backend of a teacher that this program has defined, and whose replicas it owns."""
+
     def __init__(
         self, spec: Spec, replica_config: ReplicaConfig, code: Any, key: str | None = None
     ) -> None:
         super().__init__(spec, key)
         self._replica_config, self._code = replica_config, code
-        self._local: Local | None = None
+        self._local: LocalRunner | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy is unstarted. Its code stays pickled, so that readers import none of it."""
+        """Pickle it as not started. Its code stays pickled, so that readers import none of it."""
         code = self._code
         if isinstance(code, UserCode):
             code = np.frombuffer(dumps(code, str(self.spec)), np.uint8)
@@ -127,29 +139,32 @@ class OwnBackend(TeacherBackend):
             if self._holds:
                 return self._ask_replicas(request)
             if self._local is None or self._local.is_stuck:
-                self._local = Local(self._model(), self._replica_config)
+                self._local = LocalRunner(self._model(), self._replica_config)
             local = self._local
         return local.ask(request)
 
     def _ask_replicas(self, request: Request) -> PendingResponse:
-        """They may be a loader's, which may close before the answer is in."""
+        """Send a request to the replicas, and hold them until the response has come.
+
+        Otherwise they might be held only by a loader, which may close before then.
+        """
 
         def wait() -> list[Block]:
             try:
-                return answer()
+                return response()
             finally:
                 release()
 
-        answer, release = self.link().ask(request), self.hold()
+        response, release = self.link().ask(request), self.hold()
         weakref.finalize(wait, release).atexit = False
         return wait
 
     @property
     def replicas(self) -> int:
-        return super().replicas if self._link else self._replica_config.replicas
+        return super().replicas if self._handle else self._replica_config.replicas
 
     def resize(self, replicas: int) -> None:
-        if self._link:
+        if self._handle:
             super().resize(replicas)
         self._replica_config = replace(self._replica_config, replicas=replicas)
 
@@ -157,9 +172,9 @@ class OwnBackend(TeacherBackend):
         super().close()
         self._local = None
 
-    def _model(self) -> Model:
+    def _model(self) -> ModelRunner:
         code = self._code if isinstance(self._code, UserCode) else pickle.loads(self._code)
-        return Model(self.spec, code)
+        return ModelRunner(self.spec, code)
 
     def _start(self) -> "RouterHandle":
         shipment = Shipment.of(self._model(), str(self.spec))
@@ -169,13 +184,13 @@ class OwnBackend(TeacherBackend):
         return RouterHandle.start(self._replica_config, shipment)
 
     def _stop(self) -> None:
-        if self._link is not None:
-            self._link.stop()
+        if self._handle is not None:
+            self._handle.stop()
         super()._stop()
 
 
 class ConnectedBackend(TeacherBackend):
-    """Another job's, which this one neither starts nor stops."""
+    """The backend of a teacher that another job serves. This job neither starts nor stops it."""
 
     def __init__(self, spec: Spec, name: str, seconds: float, key: str | None = None) -> None:
         super().__init__(spec, key)
@@ -191,27 +206,27 @@ class ConnectedBackend(TeacherBackend):
         return ConnectedBackend, (self.spec, self._name, self._seconds, self.key)
 
     def acquire(self, warm: bool, wait: bool = False) -> tuple["RouterHandle", Release]:
-        self._link = None  # The name may be served anew.
+        self._handle = None  # The name may have been served anew since the last look-up.
         return super().acquire(warm, wait)
 
     def ask(self, request: Request) -> PendingResponse:
         def wait() -> list[Block]:
             try:
-                return answer()
+                return response()
             except TeacherError:
-                self._link = None
+                self._handle = None
                 raise
 
-        answer = self.link().ask(request)
+        response = self.link().ask(request)
         return wait
 
     def _start(self) -> "RouterHandle":
         from raydata_feed.runtime.replicas.handle import RouterHandle
 
-        link, spec = RouterHandle.find(self._name, self._seconds)
+        handle, spec = RouterHandle.find(self._name, self._seconds)
         if spec.identity() != self.spec.identity() or spec.model.difference(self.spec.model):
             raise TeacherError(
                 f"{self._name!r} was {self.spec}, but now serves {spec} with another model or "
                 "other fields; connect again to use that"
             )
-        return link
+        return handle

@@ -1,4 +1,4 @@
-"""`KnowledgeCache`: the knowledge that one teacher may take from a cache, and where it adds more.
+"""`KnowledgeCache`, which finds the folders of a cache that one teacher may read and write.
 
 Each model writes to a folder of its own, so two that start at the same moment cannot mix their
 entries. A folder from before models were recorded goes to the first model that opens it, and gets
@@ -23,27 +23,30 @@ from raydata_feed.storage.folder import Folder
 from raydata_feed.storage.listing import infos_in, naming_failures
 from raydata_feed.teachers.fingerprint import Fingerprint
 from raydata_feed.teachers.spec import Spec
-from raydata_feed.teachers.store import Store, Warn, hash_of
+from raydata_feed.teachers.store import KnowledgeStore, Warn, hash_of
 
 _MODEL = "model.json"
 _LARGEST_MODEL = 2**24
 
 
 class KnowledgeCache:
+    """One teacher's view of a cache: its own folder, and perhaps an older one to read."""
+
     def __init__(self, root: Folder, spec: Spec, inputs: Schema) -> None:
-        """No storage is touched until it is used."""
+        """Describe the cache. No storage is touched until it is used."""
         self._root, self._spec = root, spec
         self._teacher = spec.identity() | {"inputs": fields_to_json(inputs)}
         label = re.sub(r"[^A-Za-z0-9]+", "-", str(spec.version))[:60].strip("-") or "v"
         self.stem = f"{label}-{hash_of(self._teacher):016x}"
-        self._home: Store | None = None
+        self._home: KnowledgeStore | None = None
         self._model = spec.model
-        """The model that `_home` is recorded for, which may be this one under another name."""
-        self._earlier: Store | None = None
+        """This is the model on record for `_home`, which may be this one under another name."""
+        self._earlier: KnowledgeStore | None = None
         self._earlier_schema: Schema | None = None
 
     @staticmethod
     def keys_of(inputs: Columns) -> Array:
+        """Return the cache key of each row, which is a hash of its inputs."""
         return segments.keys_of(encode_rows(inputs))
 
     def schema(self, warn: Warn) -> Schema | None:
@@ -70,12 +73,13 @@ class KnowledgeCache:
     def put(self, keys: Array, knowledge: Block, warn: Warn) -> None:
         self._opened(warn).put(keys, knowledge, warn, {_MODEL: _record_of(self._model)})
 
-    def _opened(self, warn: Warn) -> Store:
+    def _opened(self, warn: Warn) -> KnowledgeStore:
         if self._home is None:
             self._home = self._open(warn)
         return self._home
 
-    def _open(self, warn: Warn) -> Store:
+    def _open(self, warn: Warn) -> KnowledgeStore:
+        """Return the store of this model's folder, or raise if only other models have one."""
         own, stem = self._spec.model, self.stem
         home, names = f"{stem}-{own.digest}", self._folder_names()
         models = {name: model for name in names if (model := self._model_in(name, warn))}
@@ -99,9 +103,9 @@ class KnowledgeCache:
             names = [info.base_name for info in infos_in(self._root.filesystem, self._root.path)]
         return sorted(n for n in names if re.fullmatch(f"{self.stem}(-[0-9a-f]{{16}})?", n))
 
-    def _store(self, name: str) -> Store:
+    def _store(self, name: str) -> KnowledgeStore:
         folder = Folder(self._root.filesystem, self._root / name)
-        return Store(folder, self._teacher, str(self._spec))
+        return KnowledgeStore(folder, self._teacher, str(self._spec))
 
     def _model_in(self, name: str, warn: Warn) -> Fingerprint | None:
         store = self._store(name)

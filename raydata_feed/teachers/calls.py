@@ -1,4 +1,4 @@
-"""Which rows share a call of the model. It follows from the rows and their places alone."""
+"""The grouping of rows into calls of a model, which depends only on the rows and their places."""
 
 import math
 from collections.abc import Iterable
@@ -20,9 +20,9 @@ _SPAN_ROWS = 8192
 
 
 def span_for(specs: Iterable[Spec], rows: Block) -> tuple[int, int]:
-    """How many such rows to sort by length, and how many to hold at most.
+    """Return how many rows like these to sort by length together, and how many to hold at most.
 
-    More waste less on padding, but wait longer.
+    Sorting more rows wastes less on padding, but delays the first batch.
     """
     most = _SPAN_BYTES * len(rows) // rows.nbytes
     size = max(spec.batch_size for spec in specs)
@@ -30,7 +30,7 @@ def span_for(specs: Iterable[Spec], rows: Block) -> tuple[int, int]:
 
 
 def plan_calls(rows: Block, spans: Array, spec: Spec, name_row: NameRow) -> tuple[Array, Array]:
-    """An order of the rows, and the offsets that part it into calls.
+    """Return an order of the rows, and the offsets that divide that order into calls.
 
     The longest of a span come first, so a model that lacks the memory for them fails at once.
     """
@@ -52,7 +52,7 @@ def plan_calls(rows: Block, spans: Array, spec: Spec, name_row: NameRow) -> tupl
 
 
 def _tokens(rows: Block) -> tuple[Array, bool]:
-    """Of each row, and whether they are exact: only the model knows those of a text.
+    """Return each row's token count, and whether those are exact, which they are not for text.
 
     A graph's tokens are its nodes.
     """

@@ -16,7 +16,7 @@ def seed_cuda(key: int) -> None:
 
 @contextmanager
 def cuda_states_kept(wants_gpu: bool) -> Iterator[bool]:
-    """Put the trainer's generators back at the end, and yield whether they may be seeded.
+    """Restore the trainer's generators at the end, and yield whether they may be seeded.
 
     Reading their state initialises CUDA, after which the trainer could no longer fork. So that is
     done only where it is initialised already, or the teacher has asked for a GPU.

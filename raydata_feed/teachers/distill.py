@@ -1,4 +1,4 @@
-"""`distill`: the step that joins teachers' knowledge to the rows."""
+"""The step behind `Feed.distill`, which adds teachers' knowledge to the rows."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,8 +18,8 @@ from raydata_feed.teachers.backend import TeacherBackend
 from raydata_feed.teachers.calls import plan_calls, span_for
 from raydata_feed.teachers.knowledge import temperatures_of
 from raydata_feed.teachers.merge import RULES, merged, require_rules
-from raydata_feed.teachers.model import joined_answer
-from raydata_feed.teachers.packed import Layout, Segments, layout_of
+from raydata_feed.teachers.model import joined_response
+from raydata_feed.teachers.packed import PackedLayout, Segments, layout_of
 from raydata_feed.teachers.spec import Spec
 from raydata_feed.teachers.teacher import Teacher
 from raydata_feed.worker.context import Context, RemoteProbe
@@ -30,30 +30,35 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class _Known:
-    """What the first rows showed of one teacher."""
+class _TeacherProbe:
+    """What the probe has found out about one teacher."""
 
     schema: Schema
-    """The types of its knowledge of one row, or of one segment."""
-    layout: Layout | None
-    """How packed rows are taken apart for it, if they are."""
+    """These are the types of its knowledge of one row, or of one segment."""
+    layout: PackedLayout | None
+    """It says how packed rows are taken apart for the teacher, if they are."""
     per_token: frozenset[str] | None
-    """Which outputs then have an item for each token."""
+    """If they are, these outputs have an item for each token."""
 
 
 @dataclass(frozen=True, eq=False)
-class _Note:
-    """Of one teacher. Its row or segment i gets row `sources[i]` of `recalled` and the answer."""
+class _RequestNote:
+    """What `merge_responses` needs to know of one teacher's request.
 
-    recalled: Block | None
+    Row or segment i gets row `sources[i]` of the cached knowledge and the response, joined.
+    """
+
+    cached: Block | None
     sources: Array
     keys: Array | None
-    """In the cache, of the rows that were asked."""
-    known: _Known
+    """These are the cache keys of the rows in the request."""
+    known: _TeacherProbe
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Distill(RemoteStep):
+    """The step that takes each teacher's knowledge from the cache or else requests it."""
+
     teachers: tuple[TeacherBackend, ...]
     prefixes: tuple[str, ...]
     cache: Folder | None
@@ -61,6 +66,7 @@ class Distill(RemoteStep):
 
     @classmethod
     def of(cls, teachers: Any, cache: Any, merge: Any, filesystem: Any) -> "Distill":
+        """Check the arguments of `Feed.distill`, and return the step."""
         is_named = isinstance(teachers, Mapping)
         listed = list(
             teachers.values()
@@ -92,7 +98,11 @@ class Distill(RemoteStep):
         return f"distill({', '.join(spec.name for spec in self._specs)})"
 
     def settings(self) -> str:
-        """Not the functions' names or the cache: a version is the same teacher wherever it runs."""
+        """Return the teachers' identities and the merge rules.
+
+        The functions' names and the cache are left out: a version is the same teacher wherever it
+        runs.
+        """
         teachers = [
             prefix + " ".join(str(part) for part in spec.identity().values() if part)
             for prefix, spec in zip(self.prefixes, self._specs, strict=True)
@@ -120,7 +130,7 @@ class Distill(RemoteStep):
         return [teacher.spec for teacher in self.teachers]
 
     def check(self, earlier: Iterable[object], fields: Schema | None) -> None:
-        """What can be told from the steps before it, and from their `fields` if those are known."""
+        """Raise if it conflicts with the earlier steps, or with their `fields` if known."""
         twins = [s for s in earlier if isinstance(s, Distill) and s.cache == self.cache]
         seen = [teacher for step in twins for teacher in step.teachers]
         for teacher in self.teachers if self.cache else ():
@@ -151,16 +161,16 @@ class Distill(RemoteStep):
                 rows, own_spans = segments.rows(), spans[segments.owners]
             else:
                 rows, own_spans = spec.sees(block, "the feed"), spans
-            recalled, keys, asked = None, None, np.arange(len(rows))
+            cached, keys, asked = None, None, np.arange(len(rows))
             schema, sources = own.schema if own else None, np.empty_like(asked)
             missing = copies = asked
             if cache := self._cache_of(spec, rows, context):
                 schema, keys = schema or cache.schema(context.warn), cache.keys_of(rows.columns)
                 if schema:
                     hits, columns = cache.get(keys, schema, context.warn, rows)
-                    recalled, sources[hits] = Block(columns, rows.ids[hits]), np.arange(len(hits))
+                    cached, sources[hits] = Block(columns, rows.ids[hits]), np.arange(len(hits))
                     missing = np.delete(missing, hits)
-                # Rows with equal content are asked once.
+                # Rows with equal content are requested only once.
                 _, firsts, copies = np.unique(keys[missing].view("V16")[:, 0], True, True)
                 asked = missing[firsts]
             if len(asked):
@@ -169,7 +179,11 @@ class Distill(RemoteStep):
                 requests[teacher.key] = Request(rows.take(asked[order]), calls, key, schema, arrays)
                 sources[missing] = len(rows) - len(missing) + np.argsort(order)[copies]
                 keys = None if keys is None else keys[asked[order]]
-            notes.append(_Note(recalled, sources, keys, own or _Known(schema or {}, layout, None)))
+            notes.append(
+                _RequestNote(
+                    cached, sources, keys, own or _TeacherProbe(schema or {}, layout, None)
+                )
+            )
         return RequestSet(requests, notes)
 
     def merge_responses(
@@ -179,17 +193,17 @@ class Distill(RemoteStep):
         responses: Mapping[str, PendingResponse],
         context: Context,
     ) -> tuple[Block, RemoteProbe]:
-        taught: list[tuple[Spec, Columns]] = []
-        learnt = []
+        emitted: list[tuple[Spec, Columns]] = []
+        probes = []
         for teacher, prefix, note in zip(
             self.teachers, self.prefixes, request_set.notes, strict=True
         ):
-            spec, parts, asked = teacher.spec, [note.recalled] if note.recalled else [], 0
+            spec, parts, asked = teacher.spec, [note.cached] if note.cached else [], 0
             if request := request_set.requests.get(teacher.key):
-                parts.append(answer := joined_answer(responses[teacher.key](), request, spec))
+                parts.append(response := joined_response(responses[teacher.key](), request, spec))
                 if cache := self._cache_of(spec, request.rows, context):
-                    cache.put(note.keys, answer, context.warn)
-                asked = len(answer)
+                    cache.put(note.keys, response, context.warn)
+                asked = len(response)
             count("scored_rows", asked)
             if self.cache:
                 count("cached_rows", len(note.sources) - asked)
@@ -198,11 +212,13 @@ class Distill(RemoteStep):
             columns |= temperatures_of(spec, len(block))
             columns = {prefix + name: column for name, column in columns.items()}
             _require_new(columns, block.columns, spec)
-            taught.append((spec, columns))
-            learnt.append(known)
-        added = merged(taught, self.rules, lambda row: context.source.name_row(int(block.ids[row])))
+            emitted.append((spec, columns))
+            probes.append(known)
+        added = merged(
+            emitted, self.rules, lambda row: context.source.name_row(int(block.ids[row]))
+        )
         made = Block(block.columns | added, block.ids)
-        return made, RemoteProbe(*span_for(self._specs, made), learnt)
+        return made, RemoteProbe(*span_for(self._specs, made), probes)
 
     def _calls(
         self, rows: Block, asked: Array, spans: Array, spec: Spec, context: Context
@@ -223,7 +239,9 @@ class Distill(RemoteStep):
         return context.cache.instances.setdefault((self, id(spec), fresh.stem), fresh)  # type: ignore[no-any-return]
 
 
-def _knowledge_for(block: Block, found: Block, note: _Note, spec: Spec) -> tuple[Columns, _Known]:
+def _knowledge_for(
+    block: Block, found: Block, note: _RequestNote, spec: Spec
+) -> tuple[Columns, _TeacherProbe]:
     """Return a teacher's columns for the block's rows, and what they show of all other rows."""
     known = note.known
     # Packed rows that hold only padding have no segment, so nothing was found for them.
@@ -234,7 +252,7 @@ def _knowledge_for(block: Block, found: Block, note: _Note, spec: Spec) -> tuple
         segments = Segments(block, known.layout, spec)
         per_token = segments.per_token(columns) if per_token is None else per_token
         columns = segments.packed(columns, per_token)
-    return columns, _Known(found.schema, known.layout, per_token)
+    return columns, _TeacherProbe(found.schema, known.layout, per_token)
 
 
 def _require_new(names: Iterable[str], fields: Mapping[str, Any], spec: Spec) -> None:

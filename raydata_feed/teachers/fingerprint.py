@@ -1,4 +1,4 @@
-"""`Fingerprint`: what tells one model from another without loading either."""
+"""The fingerprint of a model, which tells it from another without loading either."""
 
 import dis
 import functools
@@ -27,7 +27,7 @@ _INSTALLED = (
     *site.getsitepackages(),
     site.getusersitepackages(),
 )
-"""How the file names of the standard library, this package and other installed ones begin."""
+"""The file names of the standard library, this package and other installed ones begin so."""
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT", "RETURN_CONST")
 _Path = tuple[Any, ...]
@@ -35,16 +35,18 @@ _Path = tuple[Any, ...]
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """Caches store it, so it holds hashes and none of the values themselves."""
+    """What identifies a model. Caches store it, so it has hashes and not the values themselves."""
 
     name: str
     bound: str
-    """The hash of the function's plain bound values, or of a hub model's revision and options."""
+    """This is the hash of the function's bound values, or of a hub model's revision and options."""
     reads: dict[str, str]
-    """A hash for each further value that the code reads. Edits of the code add and remove these, so
-    one tells two models apart only if both have it."""
+    """It has a hash for each further value that the code reads.
+
+    Edits of the code add and remove entries, so one tells two models apart only if both have it.
+    """
     same_as: tuple[str, ...] = ()
-    """The labels of the models that the user has declared to be this one."""
+    """These are the labels of the models that the user has declared to be this one."""
 
     @classmethod
     def of(cls, name: str, bound: Mapping[str, Any], reads: Mapping[str, Any]) -> "Fingerprint":
@@ -53,7 +55,7 @@ class Fingerprint:
 
     @classmethod
     def of_code(cls, code: UserCode) -> "Fingerprint":
-        reads = _Reads()
+        reads = _ReadValues()
         reads.add(code.fn, "", _DEEPEST_CALL)
         return cls.of(code.name, code.bound, reads.unchanged())
 
@@ -67,7 +69,7 @@ class Fingerprint:
 
     @property
     def label(self) -> str:
-        """Its name for `same_as=`."""
+        """The name by which `same_as=` refers to it."""
         return f"{self.name}@{self.digest}"
 
     def difference(self, other: "Fingerprint") -> str:
@@ -83,6 +85,7 @@ class Fingerprint:
 
 
 def labels_of(same_as: Any) -> tuple[str, ...]:
+    """Check the argument `same_as=`, and return its labels."""
     labels = [] if same_as is None else same_as if isinstance(same_as, list | tuple) else [same_as]
     if not all(isinstance(label, str) and "@" in label for label in labels):
         raise ArgumentTypeError(
@@ -101,8 +104,8 @@ def modules_named_by(fn: Any) -> set[str]:
     return {each.argval.partition(".")[0] for each in instructions if each.opname == "IMPORT_NAME"}
 
 
-class _Reads:
-    """Collects what the user's functions read from outside, such as `MODEL` or `args.model`."""
+class _ReadValues:
+    """A collector of what user code reads from outside itself, such as `MODEL` or `args.model`."""
 
     def __init__(self) -> None:
         self._found: dict[str, tuple[_Path, Any]] = {}
@@ -110,7 +113,10 @@ class _Reads:
         self._visited: set[int] = set()
 
     def unchanged(self) -> dict[str, Any]:
-        """Leave out counters and memos, and switches such as `verbose`, which name no model."""
+        """Return the values, less counters, memos and switches such as `verbose`.
+
+        None of those identifies a model.
+        """
         return {
             name: value
             for name, (path, value) in self._found.items()
@@ -119,7 +125,7 @@ class _Reads:
 
     def _is_changed(self, path: _Path) -> bool:
         if path[:1] == ("self",):
-            return any(f".{link}" in self._changed for link in path[1:])
+            return any(f".{accessor}" in self._changed for accessor in path[1:])
         return not self._changed.isdisjoint(path[:1])
 
     def add(self, fn: Any, prefix: str, depth: int) -> None:
@@ -177,7 +183,10 @@ def _unwrapped(fn: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def _is_users(file: Any) -> bool:
-    """A library's values are left out, since they change with its version and with the process."""
+    """Tell whether a source file is the user's own.
+
+    A library's values are left out, since they change with its version and with the process.
+    """
     return isinstance(file, str) and not file.startswith(_INSTALLED)
 
 
@@ -200,10 +209,12 @@ def _paths(code: CodeType) -> Iterator[tuple[bool, list[Any]]]:
             *others, name = each.argval if isinstance(each.argval, tuple) else [each.argval]
             yield from ((False, [other]) for other in others)
             path = [name]
-            for link, following in pairwise(islice(instructions, at + 1, None)):
-                if link.opname in _ATTRIBUTES or (_is_key(following) and link.opname in _CONSTANTS):
-                    path.append(link.argval)
-                elif not _is_key(link):
+            for accessor, following in pairwise(islice(instructions, at + 1, None)):
+                if accessor.opname in _ATTRIBUTES or (
+                    _is_key(following) and accessor.opname in _CONSTANTS
+                ):
+                    path.append(accessor.argval)
+                elif not _is_key(accessor):
                     break
             yield is_global, path
 
@@ -212,21 +223,21 @@ def _is_key(instruction: dis.Instruction) -> bool:
     return instruction.opname == "BINARY_SUBSCR" or instruction.argrepr == "[]"
 
 
-def _followed(path: _Path, value: Any, links: list[Any]) -> tuple[_Path, Any] | None:
+def _followed(path: _Path, value: Any, accessors: list[Any]) -> tuple[_Path, Any] | None:
     """Follow attributes and keys as far as that runs no property, which might load the model."""
-    for link in links:
+    for accessor in accessors:
         if issubclass(type(value), ModuleType) and not _is_users(vars(value).get("__file__")):
             return None
-        if isinstance(value, Mapping) and isinstance(link, str | int) and link in value:
-            value = value[link]
-        elif isinstance(link, str) and link in getattr(value, "__dict__", ()):
-            value = vars(value)[link]
+        if isinstance(value, Mapping) and isinstance(accessor, str | int) and accessor in value:
+            value = value[accessor]
+        elif isinstance(accessor, str) and accessor in getattr(value, "__dict__", ()):
+            value = vars(value)[accessor]
         else:
-            method = getattr(type(value), link, None) if isinstance(link, str) else None
+            method = getattr(type(value), accessor, None) if isinstance(accessor, str) else None
             if inspect.isfunction(method) and _is_users(method.__code__.co_filename):
-                return (*path, link), getattr(value, link)
+                return (*path, accessor), getattr(value, accessor)
             break
-        path = (*path, link)
+        path = (*path, accessor)
     return path, value
 
 

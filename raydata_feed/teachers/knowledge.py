@@ -1,4 +1,4 @@
-"""What a model returns, as columns in the forms that its teacher asks for."""
+"""The conversion of a model's result into columns, in the forms that its teacher asks for."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,7 +23,7 @@ _UNPAD = "return outputs for each token as rf.Ragged.from_padded(output, mask)"
 
 
 def knowledge_of(made: Any, ids: Array, spec: Spec, schema: Schema | None) -> Block:
-    """A copy of the model's result for these rows, since it may fill the same arrays again."""
+    """Return the model's result for these rows as a copy, since it may reuse its arrays."""
     if not isinstance(made, Mapping) or not made:
         kind = "no field" if isinstance(made, Mapping) else f"a {type(made).__name__}"
         raise SchemaError(
@@ -50,7 +50,10 @@ def temperatures_of(spec: Spec, rows: int) -> Columns:
 
 
 def _as_they_are(made: Mapping[str, Any], ids: Array, schema: Schema) -> Columns | None:
-    """The common case, which matters to a quick model: arrays of the types that are known."""
+    """Return copies of the outputs if all are arrays of the known types, and otherwise None.
+
+    This fast path for the common case matters to a quick model.
+    """
     columns: Columns = {}
     for name, kind in schema.items():
         array = as_array(made[name]) if isinstance(kind, Dense) else None
@@ -82,7 +85,7 @@ def _in_forms(made: Mapping[str, Any], forms: dict[str, Form], ids: Array, spec:
 
 
 def refuse_padding(knowledge: Block, rows: Block, spec: Spec) -> None:
-    """For a first call: rows of unequal length must not all get as many items as the longest."""
+    """Raise if rows of unequal length all got as many items as the longest, which is padding."""
     given = [lengths for lengths in _lengths(rows).values() if len(set(lengths.tolist())) > 1]
     for name, lengths in _lengths(knowledge).items():
         if any((lengths == each.max()).all() for each in given):
@@ -103,7 +106,7 @@ def _lengths(block: Block) -> dict[str, Array]:
 def conformed(
     columns: Columns, schema: Schema, ids: Array, spec: Spec, whose: str = _EARLIER
 ) -> Columns:
-    """`whose` says where the schema comes from."""
+    """Return the columns cast to the schema. `whose` tells in an error where that comes from."""
     if columns.keys() != schema.keys():
         raise SchemaError(f"{spec} returned {list(columns)}, but {whose} {list(schema)}")
     return {
@@ -115,7 +118,8 @@ def _cast(name: str, column: Column, kind: FieldType, ids: Array, spec: Spec, wh
     have = type_of(column)
     try:
         if isinstance(kind, Sequence) and isinstance(have, Dense) and len(column):
-            raise Misfit(0, f"shape {have.shape}")  # Padding would pass for knowledge.
+            # As a sequence, its padding would pass for knowledge.
+            raise Misfit(0, f"shape {have.shape}")
         return cast(column, kind)
     except Misfit as misfit:
         fix = ""
@@ -130,7 +134,7 @@ def _cast(name: str, column: Column, kind: FieldType, ids: Array, spec: Spec, wh
 
 
 def _formed(have: FieldType, form: Form) -> FieldType:
-    """The type that `form` means for values of type `have`."""
+    """Return the type that `form` means for values of type `have`."""
     if isinstance(form, Sequence):
         return Sequence(_formed(have.item, form.item)) if isinstance(have, Sequence) else form
     if isinstance(form, Dense) and not form.shape:
@@ -141,7 +145,7 @@ def _formed(have: FieldType, form: Form) -> FieldType:
 
 
 def _joined(values: Any, form: Form, what: str) -> Any:
-    """A list of arrays is a sequence for each row, also in a call whose rows are equally long."""
+    """Join a list of arrays into a `Ragged`, even if all rows of this call are equally long."""
     is_arrays = isinstance(values, list | tuple) and all(getattr(v, "ndim", 0) for v in values)
     if not is_arrays or not values or (isinstance(form, Dense) and form.shape):
         return values

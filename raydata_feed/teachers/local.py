@@ -1,4 +1,4 @@
-"""A teacher that runs in the calling process."""
+"""The running of a teacher's model in the calling process."""
 
 import math
 import queue
@@ -12,30 +12,31 @@ from typing import Any
 from raydata_feed.errors import FeedTimeoutError
 from raydata_feed.runtime.cluster.resources import ReplicaConfig
 from raydata_feed.teachers.cuda import cuda_states_kept
-from raydata_feed.teachers.model import Model
+from raydata_feed.teachers.model import ModelRunner
 from raydata_feed.usercode.seeding import states_kept
 from raydata_feed.worker.remote_step import PendingResponse, Request
 
 _Work = tuple[Callable[[], Any], Future[Any]]
 
 
-class Local:
-    """The model runs on the caller's thread, unless it has a deadline.
+class LocalRunner:
+    """It runs a model on the caller's thread, unless the teacher has a timeout.
 
-    Nothing can interrupt a call, so then it gets a thread of its own, which is left if it hangs.
+    Nothing can interrupt a call, so with a timeout the model gets a thread of its own, which is
+    abandoned if it hangs.
     """
 
-    def __init__(self, model: Model, replica_config: ReplicaConfig) -> None:
+    def __init__(self, model: ModelRunner, replica_config: ReplicaConfig) -> None:
         self._model, self._replica_config = model, replica_config
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._work: queue.SimpleQueue[_Work | None] | None = None
-        self._beat = 0.0
+        self._last_heartbeat = 0.0
         self.is_stuck = False
 
     def ask(self, request: Request) -> PendingResponse:
         replica_config, model = self._replica_config, self._model
         wants_gpu = "GPU" in replica_config.needs.held
-        with self._turn:
+        with self._lock:
             if not model.is_loaded:
                 model.import_framework()
                 with states_kept(), cuda_states_kept(wants_gpu) as model.seeds_cuda:
@@ -43,8 +44,8 @@ class Local:
                         model.load, replica_config.load_timeout, replica_config.loads_too_late
                     )
             with states_kept(), cuda_states_kept(wants_gpu) as model.seeds_cuda:
-                answer = partial(model.answer, request, self._on_beat)
-                block = self._run(answer, replica_config.timeout, replica_config.too_late)
+                respond = partial(model.answer, request, self._heartbeat)
+                block = self._run(respond, replica_config.timeout, replica_config.too_late)
         return lambda: [block]
 
     def close(self) -> None:
@@ -54,10 +55,10 @@ class Local:
 
     __del__ = close
 
-    def _on_beat(self) -> None:
+    def _heartbeat(self) -> None:
         if self.is_stuck:
             raise FeedTimeoutError("nobody waits for the other calls")
-        self._beat = time.monotonic()
+        self._last_heartbeat = time.monotonic()
 
     def _run(
         self, work: Callable[[], Any], seconds: float | None, late: Callable[[float], str]
@@ -71,10 +72,10 @@ class Local:
             self._work = queue.SimpleQueue()
             threading.Thread(target=_serve, args=(self._work,), daemon=True).start()
         result: Future[Any] = Future()
-        self._on_beat()
+        self._heartbeat()
         self._work.put((work, result))
         while seconds is not None and not wait([result], min(seconds, 0.1)).done:
-            if time.monotonic() > self._beat + seconds:
+            if time.monotonic() > self._last_heartbeat + seconds:
                 self.is_stuck = True
                 raise FeedTimeoutError(late(seconds))
         return result.result()

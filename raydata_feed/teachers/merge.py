@@ -1,4 +1,4 @@
-"""The knowledge of several teachers as one set of fields."""
+"""The merging of several teachers' knowledge into one set of fields."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -16,6 +16,7 @@ RULES = ("mean", "sum")
 
 
 def require_rules(emitted: Iterable[tuple[Spec, Iterable[str]]], rules: Mapping[str, str]) -> None:
+    """Raise if two teachers emit a field that has no rule, or if a top-k field would be merged."""
     first: dict[str, Spec] = {}
     for spec, names in emitted:
         small = [name for name, form in (spec.outputs or {}).items() if isinstance(form, TopK)]
@@ -37,11 +38,12 @@ def require_rules(emitted: Iterable[tuple[Spec, Iterable[str]]], rules: Mapping[
 
 
 def merged(
-    taught: Sequence[tuple[Spec, Columns]], rules: Mapping[str, str], row: NameRow
+    emitted: Sequence[tuple[Spec, Columns]], rules: Mapping[str, str], row: NameRow
 ) -> Columns:
-    require_rules(taught, rules)
+    """Return all teachers' columns, with those of one name combined by that name's rule."""
+    require_rules(emitted, rules)
     shares: dict[str, list[tuple[Spec, Column]]] = {}
-    for spec, columns in taught:
+    for spec, columns in emitted:
         for name, column in columns.items():
             shares.setdefault(name, []).append((spec, column))
     require_fields(rules, shares, "merge=", "the teachers' knowledge")
@@ -81,7 +83,10 @@ def _require_alike(
 
 
 def _combined(columns: list[Any], rule: str) -> Column:
-    """Floats add up in 64 bits, and come out in 32 or more. A mean of integers is a float."""
+    """Return the columns' sum or mean.
+
+    Floats are added in 64 bits, and come out in 32 or more. A mean of integers is a float.
+    """
     if isinstance(first := columns[0], Nested):
         return Nested(first.kind, first.offsets, _combined([c.items for c in columns], rule))
     given = np.result_type(*columns)

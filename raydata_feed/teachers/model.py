@@ -1,4 +1,4 @@
-"""`Model`: a teacher's own code, as a replica or the calling process runs it."""
+"""The loading and calling of a teacher's own code, in a replica or in the calling process."""
 
 import importlib
 import sys
@@ -26,8 +26,8 @@ from raydata_feed.usercode.seeding import seed_all
 from raydata_feed.worker.remote_step import Request
 
 
-class Model:
-    """It seeds the global generators, and does not put them back."""
+class ModelRunner:
+    """It loads and calls a model. It seeds the global generators, and does not restore them."""
 
     def __init__(self, spec: Spec, code: UserCode) -> None:
         self._spec, self._code = spec, code
@@ -48,7 +48,10 @@ class Model:
                 importlib.import_module("torch")
 
     def load(self) -> None:
-        """Once. With one seed everywhere, so that replicas of a model with random weights agree."""
+        """Load the model, unless it is loaded.
+
+        Every process uses the same seed, so that the replicas of a model with random weights agree.
+        """
         if self.is_loaded:
             return
         try:
@@ -66,6 +69,7 @@ class Model:
         self._score = score
 
     def answer(self, request: Request, after_call: Callable[[], None]) -> Block:
+        """Return the knowledge of the request's rows. `after_call` runs after each call."""
         if request.arrays is None or self._spec.is_ready_made:
             return self._answer(request, after_call)
         try:
@@ -79,10 +83,10 @@ class Model:
 
     def _answer(self, request: Request, after_call: Callable[[], None]) -> Block:
         spec, schema, blocks = self._spec, request.schema, []
-        cut_batch = batch_slicer(request.rows, spec.framework)
+        slicer = batch_slicer(request.rows, spec.framework)
         for start, stop in pairwise(request.calls.tolist()):
             ids = request.rows.ids[start:stop]
-            made = self._call(request, cut_batch(BatchSlice.alone(start, stop)), ids)
+            made = self._call(request, slicer(BatchSlice.alone(start, stop)), ids)
             blocks.append(knowledge_of(made, ids, spec, schema))
             if request.schema is None:
                 refuse_padding(blocks[-1], request.rows.cut(start, stop), spec)
@@ -118,12 +122,15 @@ class Model:
         )
 
 
-def joined_answer(blocks: list[Block], request: Request, spec: Spec) -> Block:
-    """Of the blocks that replicas gave, which agree on the types only if the question had them."""
+def joined_response(blocks: list[Block], request: Request, spec: Spec) -> Block:
+    """Join the replicas' blocks into one response.
+
+    They are cast to one schema, since their types agree only if the request had a schema.
+    """
     schema = request.schema or blocks[0].schema
-    answer = join([Block(conformed(b.columns, schema, b.ids, spec), b.ids) for b in blocks])
-    assert np.array_equal(answer.ids, request.rows.ids), "an answer is for other rows"
-    return answer
+    response = join([Block(conformed(b.columns, schema, b.ids, spec), b.ids) for b in blocks])
+    assert np.array_equal(response.ids, request.rows.ids), "an answer is for other rows"
+    return response
 
 
 def _no_gradients() -> AbstractContextManager[Any]:

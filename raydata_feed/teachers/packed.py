@@ -1,7 +1,7 @@
-"""Packed rows taken apart into their segments for a teacher, and its knowledge packed alongside.
+"""The unpacking of packed rows into segments for a teacher, and the packing of its knowledge.
 
-A segment's knowledge then depends on that segment alone. So it is right, and a cache serves it in
-every epoch, whichever segments share its row there.
+A segment's knowledge then depends on that segment alone. So it is right, and a cache can serve it
+in every epoch, whichever other segments share its row in that epoch.
 """
 
 from dataclasses import dataclass
@@ -24,15 +24,17 @@ _TOKEN, _SEGMENT, _ROW = "token", "segment", "row"
 
 
 @dataclass(frozen=True)
-class Layout:
+class PackedLayout:
+    """How a teacher's inputs lie in a packed row."""
+
     units: dict[str, str]
-    """Whether each input has a value for each token, for each segment or for the whole row."""
+    """It says whether each input has a value for each token, each segment or the whole row."""
     arrays: tuple[str, ...]
-    """The inputs with a value for each token that are arrays in a packed row."""
+    """These inputs have a value for each token, and are arrays in a packed row."""
 
 
-def layout_of(block: Block, spec: Spec, holder: str, follows_pack: bool) -> Layout | None:
-    """Tell from the first rows how to take rows apart, or return None if the teacher gets them.
+def layout_of(block: Block, spec: Spec, holder: str, follows_pack: bool) -> PackedLayout | None:
+    """Return how to unpack rows like these, or None if the teacher gets them as they are.
 
     Packed rows that were stored have no `pack` before them, so their fields must tell.
     """
@@ -55,11 +57,12 @@ def layout_of(block: Block, spec: Spec, holder: str, follows_pack: bool) -> Layo
                 + f". {WHOLE_ROWS}"
                 * (not spec.is_ready_made)
             )
-    # A sequence with a value for each segment shows a user's own model where they part.
+    # A user's own model can tell the segments apart in a sequence with a value for each of them, so
+    # it needs no unpacking.
     if _TOKEN not in units.values() and not (spec.is_ready_made and _SEGMENT in units.values()):
         return None
     arrays = (n for n, column in inputs.items() if units[n] == _TOKEN and not _is_sequence(column))
-    return Layout(units, tuple(arrays))
+    return PackedLayout(units, tuple(arrays))
 
 
 def _numbers_in(block: Block) -> Array | None:
@@ -75,7 +78,10 @@ def _numbers_in(block: Block) -> Array | None:
 
 
 def _are_packed(numbers: Array, block: Block) -> bool:
-    """BERT's token types are often called `segment_ids` too, but they count from 0."""
+    """Tell whether `segment_ids` came from `pack`.
+
+    BERT's token types are often called `segment_ids` too, but they count from 0.
+    """
     is_ours = numbers.dtype == MARKS["segment_ids"] or "positions" in block.columns
     return bool(is_ours and numbers.size and numbers[:, 0].all())
 
@@ -106,7 +112,7 @@ def _starts_of(numbers: Array) -> Array:
 class Segments:
     """The segments of a block of packed rows, in order."""
 
-    def __init__(self, block: Block, layout: Layout, spec: Spec) -> None:
+    def __init__(self, block: Block, layout: PackedLayout, spec: Spec) -> None:
         if (numbers := _numbers_in(block)) is None:
             raise SchemaError(
                 f"the first rows for {spec} were packed, but later ones have 'segment_ids' of "
@@ -114,16 +120,16 @@ class Segments:
             )
         self._block, self._layout, self._spec, self._width = block, layout, spec, numbers.shape[1]
         is_start = _starts_of(numbers)
-        self._places = np.flatnonzero(numbers)
-        """Where each token lies, if the rows are joined."""
+        self._token_indices = np.flatnonzero(numbers)
+        """These are the tokens' indices in the flattened rows, which leaves out the padding."""
         self._token_offsets = np.append(
-            np.flatnonzero(is_start.reshape(-1)[self._places]), len(self._places)
+            np.flatnonzero(is_start.reshape(-1)[self._token_indices]), len(self._token_indices)
         )
         self._offsets = offsets_of(is_start.sum(axis=1))
 
     @cached_property
     def owners(self) -> Array:
-        """The row of each segment."""
+        """The index of the packed row that holds each segment."""
         return np.arange(len(self._block)).repeat(np.diff(self._offsets))
 
     def rows(self) -> Block:
@@ -143,8 +149,9 @@ class Segments:
             items = column.items
         if unit == _SEGMENT:
             return items
-        tokens: Any = take(items, self._places)
-        if name == "segment_ids":  # A segment's number follows the packing, which keys must not.
+        tokens: Any = take(items, self._token_indices)
+        # A segment's number depends on the packing, and its cache key must not.
+        if name == "segment_ids":
             tokens = np.ones_like(tokens)
         return Nested("sequence", self._token_offsets, tokens)
 
@@ -172,10 +179,10 @@ class Segments:
         self._require(f"output {name!r}", column.offsets, self._token_offsets, ids, _TOKEN)
         if isinstance(tokens := column.items, np.ndarray):
             padded = np.zeros((rows * self._width, *tokens.shape[1:]), tokens.dtype)
-            padded[self._places] = tokens
+            padded[self._token_indices] = tokens
             return padded.reshape(rows, self._width, *tokens.shape[1:])
         kind, index = type_of(tokens), np.zeros(rows * self._width, np.int64)
-        index[self._places] = np.arange(1, len(tokens) + 1)
+        index[self._token_indices] = np.arange(1, len(tokens) + 1)
         pad = build([{Text: "", Binary: b""}.get(type(kind), [])], kind)
         items = take(concat([pad, tokens]), index)
         return Nested("sequence", np.arange(rows + 1) * self._width, items)

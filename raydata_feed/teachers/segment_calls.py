@@ -21,12 +21,14 @@ from raydata_feed.teachers.topk import SUFFIXES, TopK
 from raydata_feed.worker.remote_step import Request
 
 Call = Callable[[Any, Array], Any]
-"""From a batch and its row ids to what the model returns."""
+"""It calls the model with a batch and its row ids, and returns the model's result."""
 _OF_ANOTHER_TYPE = AttributeError, IndexError, TypeError
-"""What code raises when it gets an array in place of a `Ragged`, or the other way round."""
+"""Code raises these when it gets an array instead of a `Ragged`, or the other way round."""
 
 
 class SegmentCalls:
+    """It finds by trial whether a model takes arrays or sequences, and calls it that way."""
+
     def __init__(self, spec: Spec) -> None:
         self._spec = spec
         self._takes_arrays: bool | None = None
@@ -48,7 +50,7 @@ class SegmentCalls:
     def _score(
         self, request: Request, rows: Block, call: Call, schema: Schema | None
     ) -> tuple[Block, Any]:
-        """Score the first of these rows, or all. Return those, and what the model made of them."""
+        """Score the first few of these rows, or all. Return those rows and the model's result."""
         if not (names := request.arrays) or self._takes_arrays is False:
             return rows, call(self._batch_of(rows, ()), rows.ids)
         lengths = _lengths(rows, names)
@@ -76,7 +78,8 @@ class SegmentCalls:
             other = _of_another_length(request.rows, names, width)
             again = call(self._batch_of(other, names), other.ids)
             wide &= _as_wide_as(again, 1, int(_lengths(other, names)[0]), self._spec)
-            made = call(self._batch_of(alike, names), alike.ids)  # It may have reused its arrays.
+            # The second call may have overwritten the arrays of the first.
+            made = call(self._batch_of(alike, names), alike.ids)
         offsets = np.arange(len(alike) + 1) * width
         return alike, dict(made) | {
             name: unchecked(made[name].reshape(offsets[-1], *made[name].shape[2:]), [offsets])
@@ -89,8 +92,8 @@ class SegmentCalls:
         for name in names:
             items = columns[name].items
             columns[name] = items.reshape(len(rows), len(items) // len(rows), *items.shape[1:])
-        cut_batch = batch_slicer(Block(columns, rows.ids), self._spec.framework)
-        return cut_batch(BatchSlice.alone(0, len(rows)))
+        slicer = batch_slicer(Block(columns, rows.ids), self._spec.framework)
+        return slicer(BatchSlice.alone(0, len(rows)))
 
     def _is_sequence_in(self, schema: Schema, name: str) -> bool:
         is_top_k = isinstance((self._spec.outputs or {}).get(name), TopK)
@@ -110,12 +113,12 @@ def _as_wide_as(made: Mapping[str, Any], rows: int, width: int, spec: Spec) -> s
 
 
 def _of_another_length(rows: Block, names: tuple[str, ...], width: int) -> Block:
-    """Return one of the rows that has not `width` tokens, or else make one from the first."""
+    """Return a row whose token count is not `width`. If none has, make one from the first."""
     if (others := np.flatnonzero(_lengths(rows, names) != width)).size:
         return rows.take(others[:1])
-    places, first = np.arange(width - 1) if width > 1 else np.zeros(2, np.int64), rows.cut(0, 1)
+    indices, first = np.arange(width - 1) if width > 1 else np.zeros(2, np.int64), rows.cut(0, 1)
     columns = {
-        name: Nested("sequence", np.array([0, len(places)]), take(column.items, places))
+        name: Nested("sequence", np.array([0, len(indices)]), take(column.items, indices))
         for name, column in first.columns.items()
         if isinstance(column, Nested) and column.kind == "sequence" and len(column.items) == width
     }

@@ -1,4 +1,4 @@
-"""Columns as Propeller's slots, which have no names, no sequences and no text."""
+"""Conversion between columns and Propeller's slots, which have no names, sequences or text."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -27,6 +27,7 @@ MOST_ROWS = 2**20
 def answer_slots(
     score: Callable[[Block], Block], spec: Spec, texts: Collection[str], slots: list[Array]
 ) -> list[Array]:
+    """Score the rows in a request's slots, and return the knowledge as the reply's slots."""
     rows = _rows_of(slots, spec, texts)
     try:
         knowledge = score(rows)
@@ -40,7 +41,7 @@ def answer_slots(
 
 
 def _rows_of(slots: list[Array], spec: Spec, texts: Collection[str]) -> Block:
-    """Of a request. The fields in `texts` come as rows of UTF-8, filled up with zeros."""
+    """Return a request's rows. The fields in `texts` come as rows of UTF-8, padded with zeros."""
     names = spec.inputs or [f"slot{number}" for number in range(max(len(slots), 1))]
     if len(slots) != len(names):
         raise SchemaError(f"the request has {len(slots)} slot(s), but {spec} takes {list(names)}")
@@ -85,7 +86,7 @@ def _text_of(slot: Array, name: str) -> Column:
 
 
 class RemoteModel:
-    """The model of `Teacher.remote`: each call is one request."""
+    """The model of `Teacher.remote`, which sends each call to a Propeller server as one request."""
 
     def __init__(self, address: str, forms: dict[str, Form], timeout: float) -> None:
         self._address, self._forms, self._client = address, forms, Client(address, timeout)
@@ -105,7 +106,10 @@ class RemoteModel:
 
 
 def _is_per_token(form: Form, slot: Array, sent: Sequence[Ragged]) -> bool:
-    """If no sequence was sent, as with the segments of packed rows, no reply has padding."""
+    """Tell whether an output has an item for each token, and so has padding to remove.
+
+    If no sequence was sent, as with the segments of packed rows, no reply has padding.
+    """
     is_top_k = isinstance(form, TopK) and slot.ndim > 2
     return bool(sent) and (isinstance(form, types.Sequence) or is_top_k)
 

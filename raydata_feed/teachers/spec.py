@@ -1,4 +1,4 @@
-"""`Spec`: all that a student needs to know of a teacher."""
+"""`Spec`, which describes a teacher without its code, and so is all that a student needs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -12,24 +12,27 @@ from raydata_feed.teachers.fingerprint import Fingerprint, labels_of
 from raydata_feed.teachers.topk import SUFFIXES, TEMPERATURE, TopK
 
 Form = FieldType | TopK | None
-"""A dtype is a dense type with no shape, and leaves the shape and the levels as they come."""
+"""The form says how an output is kept.
+
+A dtype is held as a dense type with no shape, and leaves the output's shape and nesting alone.
+"""
 
 
 class Audit(Protocol):
-    """Tells which entries are right, of those that were cached before models were recorded."""
+    """A check of which entries are right, among those cached before models were recorded."""
 
     @property
     def is_sound(self) -> bool:
-        """Whether any of them can be."""
+        """Whether any of those entries can be right."""
 
     def sound_rows(self, rows: Block) -> Array:
-        """Return whether the entry for each of these inputs is."""
+        """Return whether the entry for each of these inputs is right."""
 
 
 class ReadyLoad:
-    """A `load` of this library, which describes its own model.
+    """A `load` function that this library provides, and that describes its own model.
 
-    Its model takes sequences, and pays no heed to the fields that mark a packed row's segments.
+    Its model takes sequences, and ignores the fields that mark a packed row's segments.
     """
 
     def bound(self) -> dict[str, Any]:
@@ -45,6 +48,8 @@ class ReadyLoad:
 
 @dataclass(frozen=True)
 class Spec:
+    """A teacher's name, version, fields and batch limits, and its model's fingerprint."""
+
     name: str
     version: str | int
     inputs: tuple[str, ...] | None
@@ -54,7 +59,7 @@ class Spec:
     framework: str
     model: Fingerprint
     bound: dict[str, Any] = field(default_factory=dict)
-    """The plain values that its `load` has bound."""
+    """These are the plain values that its `load` has bound."""
     audit: Audit | None = None
     is_ready_made: bool = False
     """Whether its `load` is a `ReadyLoad`."""
@@ -87,7 +92,7 @@ class Spec:
         )
 
     def same_as(self, labels: Any) -> "Spec":
-        """Return it with the user's word that its model is also the one with these labels."""
+        """Return a copy whose model is declared to be the same as those with these labels."""
         known = (*self.model.same_as, *labels_of(labels))
         return replace(self, model=replace(self.model, same_as=known))
 
@@ -95,12 +100,12 @@ class Spec:
         return f"teacher {self.name} (version {self.version!r})"
 
     def identity(self) -> dict[str, Any]:
-        """What decides its knowledge of a row, as JSON data. Caches are keyed on it."""
+        """Return what decides its knowledge of a row, as JSON data. Caches are keyed on it."""
         forms = self.outputs and [[name, repr(form)] for name, form in self.outputs.items()]
         return {"version": str(self.version), "inputs": self.inputs, "outputs": forms}
 
     def fields(self) -> list[str]:
-        """Those that it is known to add."""
+        """Return the names of the fields that it is known to add."""
         return [
             name + suffix
             for name, form in (self.outputs or {}).items()
@@ -111,6 +116,7 @@ class Spec:
         require_fields(self.inputs or (), fields, f"inputs= of {self}", holder)
 
     def sees(self, block: Block, holder: str) -> Block:
+        """Return the block with only the teacher's inputs. `holder` names the block in an error."""
         self.require_inputs(block.columns, holder)
         return Block(
             {name: block.columns[name] for name in self.inputs or block.columns}, block.ids

@@ -1,8 +1,9 @@
-"""`Store`: one folder of a knowledge cache, which holds outputs under hashes of their inputs.
+"""One folder of a knowledge cache, which holds outputs under the hashes of their inputs.
 
-A folder holds the types of the knowledge, and segments that are never changed. Each appears whole,
-and is deleted only once another holds its entries. So any number of processes can use the folder
-with no lock, and the worst that a race or a kill does is to store an entry twice.
+A folder holds the types of the knowledge, and cache segments, which are files that never change.
+Each appears whole, and is deleted only once another holds its entries. So any number of processes
+can use the folder with no lock, and the worst that a race or a kill does is to store an entry
+twice.
 """
 
 import json
@@ -37,24 +38,26 @@ VERSION = 1
 _FORMAT = "raydata_feed knowledge"
 _TYPES = "knowledge.json"
 _LARGEST_TYPES = 2**24
-_SEGMENT = re.compile(r"\d{20}-[0-9a-f]{16}\.segment")
-"""The time comes first, so that all who merge choose the same oldest ones."""
+_CACHE_SEGMENT = re.compile(r"\d{20}-[0-9a-f]{16}\.segment")
+"""A name starts with the time, so that all merging processes choose the same oldest files."""
 _MERGED_TOGETHER = 8
 _SMALL_BYTES, _LARGE_BYTES = 2**15, 2**27
 _ABANDONED_NS = 6 * 3600 * 10**9
 _MOST_LISTINGS = 5
 
 
-class Store:
+class KnowledgeStore:
+    """The reader and writer of one folder of cache segments."""
+
     def __init__(self, folder: Folder, teacher: dict[str, Any], name: str) -> None:
-        """`teacher` is stored for people who look into the folder, and `name` is for messages."""
+        """Take `teacher`, which is stored for people who look into the folder, and its `name`."""
         self.folder, self._teacher, self._name = folder, teacher, name
         self._mapper = Mapper(self.folder)
-        self._segments: dict[str, Segment] = {}
+        self._cache_segments: dict[str, Segment] = {}
         self._salt = 0
 
     def schema(self, warn: Warn) -> Schema | None:
-        """Of the knowledge, if some is stored."""
+        """Return the types of the knowledge, if some is stored."""
         if (file := self.folder.find(_TYPES)) is None:
             return None
         try:
@@ -72,12 +75,12 @@ class Store:
         )
 
     def get(self, keys: Array, schema: Schema, warn: Warn) -> tuple[Array, Columns]:
-        """Which of the keys it has, in any order, and their knowledge."""
+        """Return the indices of the keys that it has, in any order, and their knowledge."""
         self._refresh(schema, warn)
         order = np.argsort(keys[:, 0])
         high, low = keys[order, 0], keys[order, 1]
         entries, homes = np.zeros(len(keys), ENTRY), np.full(len(keys), -1)
-        searched = list(self._segments.values())
+        searched = list(self._cache_segments.values())
         for number, segment in enumerate(searched):
             at, found = segment.search(high, low)
             is_first = (homes[at] < 0) | (found["check"] < entries["check"][at])
@@ -89,8 +92,8 @@ class Store:
             read, is_sound = searched[number].read(entries[at])
             hits.append(order[at[is_sound]])
             values += read if is_sound.all() else [read[row] for row in np.flatnonzero(is_sound)]
-        damaged = [name for name, segment in self._segments.items() if segment.is_damaged]
-        if [self._segments.pop(name) for name in damaged if self._mapper.blames_copy(name)]:
+        damaged = [name for name, segment in self._cache_segments.items() if segment.is_damaged]
+        if [self._cache_segments.pop(name) for name in damaged if self._mapper.blames_copy(name)]:
             return self.get(keys, schema, warn)
         for name in damaged:
             self._on_damage(name, warn)
@@ -99,7 +102,10 @@ class Store:
         return np.concatenate(hits), decode_rows(values, schema)
 
     def put(self, keys: Array, knowledge: Block, warn: Warn, records: Mapping[str, bytes]) -> None:
-        """`records` are small files, by name, that the folder must hold before any entry."""
+        """Add the entries as a new cache segment, and merge small ones that have become many.
+
+        `records` are small files, by name, that the folder must hold before any entry.
+        """
         files = self._refresh(knowledge.schema, warn)
         if not files:
             self.folder.make()
@@ -114,7 +120,8 @@ class Store:
         while names := self._crowded():
             self._merge(names, warn)
             self._refresh(knowledge.schema, warn)
-            if names[0] in self._segments:  # They cannot be deleted.
+            # The merged files cannot be deleted, so merging again would never end.
+            if names[0] in self._cache_segments:
                 break
         long_ago = time.time_ns() - _ABANDONED_NS
         self._delete(
@@ -124,21 +131,21 @@ class Store:
         )
 
     def _refresh(self, schema: Schema, warn: Warn) -> dict[str, File]:
-        """Map the segments that the folder has now, and give all its files."""
+        """Map the cache segments that the folder has now, and return all its files."""
         if (salt := hash_of(fields_to_json(schema))) != self._salt:
-            self._salt, self._segments = salt, {}
+            self._salt, self._cache_segments = salt, {}
         for _ in range(_MOST_LISTINGS):
             files = self.folder.files()
-            listed = {name: file for name, file in files.items() if _SEGMENT.fullmatch(name)}
-            # A listing during a merge may have neither its result nor all that went into it.
-            is_whole = self._segments.keys() <= listed.keys()
-            mapped, self._segments = self._segments, {}
+            listed = {name: file for name, file in files.items() if _CACHE_SEGMENT.fullmatch(name)}
+            # A listing during a merge may lack both its result and some of its inputs.
+            is_whole = self._cache_segments.keys() <= listed.keys()
+            mapped, self._cache_segments = self._cache_segments, {}
             for name, file in listed.items():
                 try:
                     segment = mapped.get(name)
                     if segment is None or not self._mapper.is_still(file, segment.size):
                         segment = Segment(self._mapper.map(file), salt)
-                    self._segments[name] = segment
+                    self._cache_segments[name] = segment
                 except PathNotFoundError:
                     is_whole = False
                 except Damage:
@@ -149,13 +156,13 @@ class Store:
                         self._delete([name])
             if is_whole:
                 break
-        self._mapper.keep_only(self._segments)
+        self._mapper.keep_only(self._cache_segments)
         return files
 
     def _crowded(self) -> list[str]:
-        """The oldest of the smallest segments that are many and of about one size."""
+        """Return the cache segments to merge: the oldest in the smallest crowded size class."""
         tiers: dict[int, list[str]] = {}
-        for name, segment in sorted(self._segments.items()):
+        for name, segment in sorted(self._cache_segments.items()):
             if segment.size < _LARGE_BYTES:
                 tier = math.ceil(math.log(max(segment.size / _SMALL_BYTES, 1), _MERGED_TOGETHER))
                 tiers.setdefault(tier, []).append(name)
@@ -163,8 +170,8 @@ class Store:
         return next(crowded, [])[:_MERGED_TOGETHER]
 
     def _merge(self, names: list[str], warn: Warn) -> None:
-        """Two processes that merge the same segments write the same file."""
-        parts = [self._segments[name] for name in names]
+        """Replace these cache segments by one. Two processes that do so write the same file."""
+        parts = [self._cache_segments[name] for name in names]
         merged = f"{names[-1][:20]}-{hash_of(names):016x}.segment"
         if not self.folder.find(merged):
             self._write(merged, partial(segments.merged, parts), durable=True)
@@ -188,4 +195,5 @@ class Store:
 
 
 def hash_of(data: Any) -> int:
+    """Return a 64-bit hash of JSON data, whatever the order of its keys."""
     return xxhash.xxh3_64_intdigest(json.dumps(data, sort_keys=True).encode())
