@@ -1,4 +1,4 @@
-"""`from_arrays`, and the bare row numbers that `from_items` starts from."""
+"""The source of `from_arrays`, and the bare row numbers that `from_items` starts from."""
 
 from itertools import chain
 from typing import Any, Self
@@ -10,12 +10,14 @@ from raydata_feed.columns.column import Columns, Compound, Nested, checksums, cu
 from raydata_feed.columns.fit import Declared, as_columns, fit_columns, schema_of_columns
 from raydata_feed.columns.types import Array, Schema
 from raydata_feed.sources.protocol import Indexed
-from raydata_feed.sources.value_sample import sampled_places
+from raydata_feed.sources.value_sample import sampled_indices
 
 _SAMPLED_BYTES, _SAMPLED_ROWS = 4 * 2**20, 1024
 
 
 class Arrays(Indexed):
+    """A source whose columns are all in memory."""
+
     schema: Schema
     columns: Columns
 
@@ -29,7 +31,9 @@ class Arrays(Indexed):
             *(c.parts.values() if isinstance(c, Compound) else [c] for c in self.columns.values())
         ):
             if isinstance(column, Nested) and isinstance(column.items, np.ndarray):
-                _ = column.byte_offsets  # Made here it is shared; made in a reader it is private.
+                # Computed here, the offsets are shared by all readers; otherwise each would compute
+                # its own.
+                _ = column.byte_offsets
         self._identity = self.num_rows, [(n, repr(kind)) for n, kind in self.schema.items()]
 
     def __str__(self) -> str:
@@ -46,11 +50,14 @@ class Arrays(Indexed):
         return self._identity, list(map(checksums, self.columns.values()))
 
     def sample(self) -> object:
-        """Small data counts whole. Saved state holds a digest of this, so it must not change."""
+        """Return checksums of some rows, or of all if the data is small.
+
+        Saved state holds a digest of this, so it must not change.
+        """
         most = self.num_rows
         if (nbytes := self.nbytes) > _SAMPLED_BYTES:
             most = max(min(most * _SAMPLED_BYTES // nbytes, _SAMPLED_ROWS), 3)
-        rows = sampled_places(self.num_rows, most)
+        rows = sampled_indices(self.num_rows, most)
         return [checksums(take(column, rows)) for column in self.columns.values()]
 
     def project(self, names: tuple[str, ...]) -> Self:

@@ -1,4 +1,4 @@
-"""The records of `read_csv`: CSV and TSV, parsed by pyarrow with the types of the first piece."""
+"""The format of `read_csv`: CSV and TSV, parsed by pyarrow with the types of the first piece."""
 
 import codecs
 import re
@@ -46,6 +46,8 @@ _TRUE, _FALSE = ["True", "TRUE", "true"], ["False", "FALSE", "false"]
 
 
 class Csv:
+    """The `TextFormat` of CSV. It learns the dialect and the types from the first file."""
+
     name = "read_csv"
 
     def __init__(
@@ -70,7 +72,8 @@ class Csv:
 
     def identity(self) -> object:
         parts = self._dialect.identity(), self._names, list(self._types), self._decimal
-        # State that was saved while such rows were passed over counts other rows, and is refused.
+        # State that was saved by a release which skipped rows of nulls counts other rows, so this
+        # makes it be refused.
         return (*parts, "rows of nulls") if self._has_null_rows else parts
 
     def header_size(self, start: bytes, file: File) -> int:
@@ -139,7 +142,7 @@ class Csv:
         return columns
 
     def _kind(self, inferred: Any, texts: Any) -> Any:
-        """Beside decimal commas, pyarrow takes a number with points for text."""
+        """Return a column's type. With decimal commas, pyarrow takes `1.234,5` for text."""
         if self._decimal == "," and inferred.type == pa.string() and matches(texts, GROUPED).any():
             for kind in (pa.int64(), pa.float64()):
                 with suppress(Misfit):
@@ -147,7 +150,7 @@ class Csv:
         return inferred.type
 
     def _keep_null_rows(self, names: list[str], piece: bytes) -> None:
-        """A line of empty values is a row if `fill_null` has a value for each of its nulls."""
+        """Make a line of empty values count as a row, if `fill_null` covers all its nulls."""
         nullable = {name for name, kind in self._types.items() if kind != pa.string()}
         if self._declared.fills and nullable <= self._declared.fills.keys():
             self._dialect = replace(self._dialect, null_row=len(names))
@@ -168,7 +171,11 @@ class Csv:
                     raise self._misfit(self.line_of(piece, row), name, texts[row].as_py())
 
     def _typed(self, names: list[str], piece: bytes) -> dict[str, Any]:
-        """pyarrow parses the numbers itself, unless it cannot, or would let a hexadecimal wrap."""
+        """Parse the piece into columns of the learnt types.
+
+        pyarrow parses the numbers itself, unless it cannot, or would let a hexadecimal one
+        overflow.
+        """
         numbers, declared = self._numbers(), self._declared.types
         has_integers = any(pa.types.is_integer(self._types[n]) for n in declared.keys() & numbers)
         if not (has_integers and (b"0x" in piece or b"0X" in piece)):
@@ -194,7 +201,10 @@ class Csv:
         return [name for name in self._numbers() if name not in self._declared.types]
 
     def _refuse_numbers_as_names(self, names: list[str]) -> None:
-        """A file with no header would lose its first row. pandas numbers unnamed columns from 0."""
+        """Raise if the header looks like data, since a file with none would lose its first row.
+
+        The names 0, 1, 2 and so on are accepted, since pandas writes them for unnamed columns.
+        """
         numbers = self._guessed_numbers()
         unindexed = [name for name in names if name != "index"]
         is_counted = unindexed == list(map(str, range(len(unindexed))))
@@ -211,7 +221,7 @@ class Csv:
             return list(self._names)
         names = self._dialect.names(header.removeprefix(codecs.BOM_UTF8))
         if names and not names[0] and all(names[1:]):
-            names[0] = "index"  # As pandas and R write it.
+            names[0] = "index"  # pandas and R write the index column with no name.
         shown = [name for name in names if name and name in (self._columns or names)]
         if len(set(shown)) < len(shown):
             advice = f"{_NO_HEADER}; {self._dialect.title_advice}; {_OTHER_HEADER}"
@@ -275,7 +285,7 @@ class Csv:
         )
 
     def _wider(self, name: str, text: str) -> FieldType:
-        """A type that keeps the value, which a float does not for a long whole number."""
+        """Return a type to suggest that keeps the value. A float would round a long integer."""
         is_inferred = name not in self._declared.types
         if is_nanos(self._types[name]) and is_far_date(text) and is_inferred:
             return Dense(np.dtype("M8[us]"))

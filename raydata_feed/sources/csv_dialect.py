@@ -1,4 +1,4 @@
-"""How a CSV file parts its records and values: the delimiter, the quote and the header's place."""
+"""How a CSV file separates records and values: its delimiter, its quote and its header line."""
 
 import re
 from collections.abc import Iterator
@@ -19,25 +19,25 @@ _LINE = rb"[^\r\n]*+(?:\r\n?|\n|\Z)"
 
 @dataclass(frozen=True)
 class Dialect:
-    """What the user left open is settled from the start of the first file."""
+    """The syntax of a CSV file. What the user left open is settled from the first file's start."""
 
     delimiter: str | None
     quote: str | None
     skip_rows: int
     multiline: bool | None
     title_lines: int = 0
-    """The `skip_rows` that the start of the file seems to need, if it has a title."""
+    """If the file seems to start with a title, this is the `skip_rows` that it would need."""
     may_quote: bool = False
     """Whether this is TSV whose start had no value that shows if its writer quotes."""
     seems_quoted: bool = False
-    """Whether this is TSV whose start, and not the user, said that it has quotes."""
+    """Whether this is TSV whose quoting was inferred from its start, and not given by the user."""
     spaced: bool = False
     """Whether a space follows each delimiter, and is no part of the value."""
     null_row: int = 0
-    """If a line of empty values is a row of nulls, how many values it has."""
+    """If a line of empty values counts as a row of nulls, this is how many values it has."""
 
     def identity(self) -> str:
-        """Saved state holds a digest of this text, so no character of it may change."""
+        """Return the dialect as text. Saved state holds its digest, so it must never change."""
         return (
             f"Dialect(delimiter={self.delimiter!r}, quote={self.quote!r}, "
             f"skip_rows={self.skip_rows!r}, multiline={self.multiline!r})"
@@ -51,6 +51,7 @@ class Dialect:
         return f"delimiter={self.delimiter!r} and quote={self.quote!r}"
 
     def settled(self, start: bytes, path: str, names: tuple[str, ...] | None) -> "Dialect":
+        """Return the dialect with its open choices decided from the start of a file."""
         skipped = self._skipped(start)
         body = start[skipped:]
         if not body:
@@ -92,7 +93,10 @@ class Dialect:
         return dialect
 
     def _usual_quote(self, body: bytes, is_start: bool = True) -> str | None:
-        """CSV has quotes. TSV has none by its standard, yet pandas, R and Excel write them."""
+        """Return the quote that the text uses, or raise if that is ambiguous.
+
+        CSV has quotes. TSV has none by its standard, yet pandas, R and Excel write them.
+        """
         if self.delimiter != "\t":
             return '"'
         quoting = replace(self, quote='"')
@@ -147,11 +151,11 @@ class Dialect:
             end = data.rfind(b"\n", 0, end) + 1 or data.rfind(b"\r", 0, max(end - 1, 0)) + 1
             sound = self._sound_until(data[:end])
             if sound == end or self._pattern(rb"Q(?:[^Q]++|QQ)*+Q").match(data, sound, end):
-                return end  # A quote that closes in the wrong place is for the parser to report.
+                return end  # The parser reports a quote that closes too early or late.
             end = sound
 
     def check_quotes(self, piece: bytes) -> None:
-        """pyarrow would take a stray quote as the start of a value, and swallow rows into it."""
+        """Raise at a stray quote, after which pyarrow would take whole rows for one value."""
         if self.may_quote and b'"' in piece:
             self._usual_quote(piece, is_start=False)
         for value in self._quoted_values(piece) if self.seems_quoted else ():
@@ -170,9 +174,9 @@ class Dialect:
             )
 
     def tidied(self, piece: bytes) -> bytes:
-        """Lines of only spaces and delimiters made empty, as spreadsheets mean them.
+        """Empty the lines that have only spaces and delimiters, as spreadsheets mean them.
 
-        A row of nulls stays. So does the number of each line.
+        A row of nulls stays, and every line keeps its number.
         """
         piece = self._unspaced(piece)
         if not self._pattern(_BLANK).search(b"\n" + piece):
@@ -221,7 +225,7 @@ class Dialect:
         return found.end()
 
     def _sound_until(self, data: bytes) -> int:
-        """The offset of the first quote that opens a value and does not close it properly."""
+        """Return the offset of the first quote that is not closed properly, or else the length."""
         if not self.quote or self.quote.encode() not in data:
             return len(data)
         sound = rb"(?:[^Q]++|(?<=[^D\r\n])Q|Q(?:[^Q]++|QQ)*+Q(?![^D\r\n]))*+"
@@ -238,6 +242,6 @@ class Dialect:
         return self._pattern(rb"(?:(?<![^D\r\n])Q(?:[^Q]++|QQ)*+Q|[^\r\n])*+(?:\r\n?|\n|\Z)")
 
     def _pattern(self, template: bytes) -> re.Pattern[bytes]:
-        """`template` with the delimiter for D and the quote for Q."""
+        """Compile `template`, with the delimiter in place of D and the quote in place of Q."""
         marks = {b"D": self.delimiter or ",", b"Q": self.quote or '"'}
         return re.compile(re.sub(rb"[DQ]", lambda mark: rb"\x%02x" % ord(marks[mark[0]]), template))

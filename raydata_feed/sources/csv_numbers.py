@@ -14,13 +14,13 @@ from raydata_feed.sources.csv_types import IS_NULL, LineOf, matches
 from raydata_feed.sources.text import BadLine
 
 GROUPED = r"^\s*[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?\s*$"
-"""A number with points between its thousands."""
+"""It matches a number with points between its thousands."""
 _EITHER = r"^\s*[-+]?[1-9]\d{0,2}\.\d{3}\s*$"
 _HEXADECIMAL = r"^0[xX][0-9a-fA-F]{1,32}$"
 
 
 def numbers_of(texts: Any, kind: Any, decimal: str, is_declared: bool) -> Any:
-    """Strings as numbers of an Arrow type. Raises `Misfit` for the first that is none.
+    """Parse strings as numbers of an Arrow type, or raise `Misfit` for the first that is not one.
 
     A column that is declared as integers may also have `12.0`, `1.2e1` and `0xC`.
     """
@@ -30,7 +30,7 @@ def numbers_of(texts: Any, kind: Any, decimal: str, is_declared: bool) -> Any:
     if decimal == ",":
         is_grouped = pc.match_substring_regex(plain, GROUPED)
         plain = pc.if_else(is_grouped, pc.replace_substring(plain, ".", ""), plain)
-    if decimal != ".":  # Any point that is left makes its value no number.
+    if decimal != ".":  # Any point that is left must make its value fail to parse.
         plain = pc.replace_substring(pc.replace_substring(plain, ".", "?"), decimal, ".")
     if is_declared and pa.types.is_integer(kind):
         if pc.any(pc.match_substring_regex(plain, _HEXADECIMAL)).as_py():
@@ -59,16 +59,17 @@ def _first_misfit(texts: Any, kind: Any) -> int:
 
 
 def shows_decimal_point(texts: Any) -> bool:
-    """Whether a column of numbers has a point that cannot stand between thousands."""
+    """Tell whether a column of numbers has a point that cannot be a thousands separator."""
     has_point = matches(texts, r"^\s*[-+]?\d*\.\d+([eE][-+]?\d+)?\s*$")
     return bool((has_point & ~matches(texts, _EITHER)).any())
 
 
 def refuse_unclear_points(columns: Mapping[str, Any], delimiter: str, line_of: LineOf) -> None:
-    """Where commas do not part the values they may be the decimal mark, and `12.500` is 12500.
+    """Raise if a number such as `12.500` could mean either 12.5 or 12500.
 
-    That is usual with semicolons. With other delimiters, it takes a trailing zero beside a number
-    that has no point, which a writer of decimals would not give.
+    Where commas do not separate the values, they may be the decimal mark. That is usual with
+    semicolons. With other delimiters, it raises only for a trailing zero in a column that also has
+    a number with no point, which a writer of decimals would not produce.
     """
     if any(map(shows_decimal_point, columns.values())):
         return

@@ -9,7 +9,7 @@ _FEWEST_RECORDS = 2
 
 
 def find_title(body: bytes) -> tuple[int, str] | None:
-    """How many lines stand above the table, and its delimiter, if the first line seems a title.
+    """Return the line count above the table and its delimiter, if the first line seems a title.
 
     The table starts with the first line that fills as many cells as most lines have.
     """
@@ -29,14 +29,14 @@ def find_title(body: bytes) -> tuple[int, str] | None:
 
 
 def steady_delimiters(body: bytes, marks: list[str]) -> list[str]:
-    """Those of the marks that each of the first lines has equally often."""
+    """Return those of the delimiters that occur equally often in each of the first lines."""
     lines = [line for line in _first_lines(body) if line.strip()]
     lines = lines[: max(len(lines) - 1, 2)]
     return [mark for mark in marks if len({line.count(mark.encode()) for line in lines}) == 1]
 
 
 def is_spaced(body: bytes, mark: str) -> bool:
-    """Whether a space follows every delimiter of the first lines, and so belongs to it."""
+    """Tell whether a space follows every delimiter of the first lines, and so belongs to it."""
     lines = [line for line in _first_lines(body) if line.replace(mark.encode(), b"").strip()]
     text = b"\n".join(lines[: max(len(lines) - 1, 2)])
     is_table = len(lines) > 1 and mark.encode() in lines[0] and not mark.isspace()

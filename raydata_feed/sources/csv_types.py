@@ -1,4 +1,4 @@
-"""Which type a CSV column is parsed as, and the values that parsing so would change."""
+"""The choice of each CSV column's type, and the checks for values that it would change."""
 
 import math
 import re
@@ -18,11 +18,12 @@ from raydata_feed.errors import SchemaError
 from raydata_feed.sources.far_dates import FAR_DATE, is_far_date, is_nanos
 from raydata_feed.sources.text import BadLine
 
-# Those of pyarrow, less the spellings of NaN, which is a float like any other.
+# These are pyarrow's nulls without the spellings of NaN, which is a float like any other.
 NULLS = ["", "NA", "N/A", "n/a", "#N/A", "#NA", "NULL", "null", "None"]
 IS_NULL = "^(" + "|".join(NULLS) + ")$"
 NUMBER = r"^\s*[-+]?\d*\.?\d+([eE][-+]?\d+)?\s*$"
-# Codes that parsing as a number would change: a leading zero, hexadecimal, a telephone number.
+# It matches codes that parsing as a number would change: those with a leading zero, hexadecimal
+# ones and telephone numbers.
 _CODE = r"^\s*([-+]?0\d+|0[xX]\w+|\+\d{7,})\s*$"
 _WHOLE = r"^\s*-?\d+\s*$"
 _DECIMAL_COMMA = r"^\s*[-+]?[\d.'\pZ]+,[\d.,]+\s*$"
@@ -31,11 +32,11 @@ _COMMA_THOUSANDS = r"^\s*[-+]?[1-9]\d{0,2},\d{3}((,\d{3})+|(,\d{3})*\.\d+)\s*$"
 _NANOS = Dense(np.dtype("M8[ns]"))
 
 LineOf = Callable[[int], int]
-"""From a row of a piece to its line there."""
+"""It maps the index of a row in a piece to the index of its line there."""
 
 
 def column_type(name: str, kind: Any, texts: Any, declared: Declared, line_of: LineOf) -> Any:
-    """The Arrow type to parse a column as. `kind` is what pyarrow makes of the first `texts`."""
+    """Return the Arrow type to parse a column as. `kind` is what pyarrow inferred from `texts`."""
     wanted = declared.types.get(name)
     if wanted is None and pa.types.is_null(kind):
         wanted = infer([], declared.fills.get(name, ""))
@@ -61,7 +62,7 @@ def first_far_date(texts: Any) -> int | None:
 
 
 def _refuse_spoilt_numbers(name: str, texts: Any, is_null: Array, line_of: LineOf) -> None:
-    """A column of numbers must not turn into text for a decimal comma or a few stray cells."""
+    """Raise if a column of numbers would become text because of commas or a few stray cells."""
     is_number = matches(texts, NUMBER)
     is_other = ~is_number & ~is_null
     if not is_other.any():
@@ -89,7 +90,7 @@ def _refuse_spoilt_numbers(name: str, texts: Any, is_null: Array, line_of: LineO
 
 
 def may_hold_code(piece: bytes, marks: str) -> bool:
-    """False for most pieces with no code, and much faster than parsing them again."""
+    """Tell cheaply whether a piece may hold a code such as 007, so that most need no check."""
     data = np.frombuffer(b"\n" + piece, np.uint8)
     zeros = np.flatnonzero(data[1:-1] == ord("0"))
     opens, follows = np.zeros((2, 256), bool)
@@ -99,7 +100,10 @@ def may_hold_code(piece: bytes, marks: str) -> bool:
 
 
 def refuse_codes(name: str, kind: Any, texts: Any, line_of: LineOf) -> None:
-    """For a later piece of a column of numbers. In the first, 007 would have made it text."""
+    """Raise if a column of numbers has a code such as 007.
+
+    This is for later pieces. In the first piece, such a value makes the column text.
+    """
     if (is_code := matches(texts, _CODE)).any():
         row = int(is_code.argmax())
         raise BadLine(
@@ -118,7 +122,7 @@ def has_vast_floats(column: Any) -> bool:
 
 
 def refuse_rounded(name: str, texts: Any, line_of: LineOf) -> None:
-    """A number that a float cannot hold is more likely an id than a measure."""
+    """Raise for a number that a float cannot hold, which is more likely an id than a measure."""
     for row in np.flatnonzero(
         matches(texts, r"^\s*[-+]?(\d{16,}|[\d.]+[eE]\+?\d{3,})\s*$")
     ).tolist():
@@ -134,7 +138,7 @@ def refuse_rounded(name: str, texts: Any, line_of: LineOf) -> None:
 
 
 def refuse_total(columns: Mapping[str, Any], declared: Declared, line_of: LineOf) -> None:
-    """A spreadsheet's last row may say "Total", and hold the sums of the rows above it."""
+    """Raise if the last row says "Total" and holds the sum of a column, as in a spreadsheet."""
     import pyarrow.compute as pc
 
     rows = len(next(iter(columns.values()), ()))
@@ -154,13 +158,14 @@ def refuse_total(columns: Mapping[str, Any], declared: Declared, line_of: LineOf
 
 
 def matches(texts: Any, pattern: str) -> Array:
+    """Return which of the Arrow strings match the regular expression."""
     import pyarrow.compute as pc
 
     return np.asarray(from_arrow(pc.match_substring_regex(texts, pattern)))
 
 
 def _parsed_as(declared: FieldType, inferred: Any) -> Any:
-    """The widest type of the declared kind, so that the cast to it can name what does not fit."""
+    """Return the widest type of the declared kind, so that the later cast can name a misfit."""
     if not isinstance(declared, Dense):
         return pa.string()
     if declared.dtype.kind in "fc":

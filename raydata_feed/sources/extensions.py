@@ -1,4 +1,4 @@
-"""The extensions of file names that mean one format."""
+"""Groups of file name extensions that mean the same format."""
 
 SPELLINGS = (
     ("jpg", "jpeg", "jpe", "jfif"),

@@ -8,7 +8,7 @@ import pyarrow as pa
 FAR_DATE = (
     r"(0\d{3}|1[0-5]\d\d|16[0-6]\d|167[0-7]|226[2-9]|22[7-9]\d|2[3-9]\d\d|[3-9]\d{3})-\d\d-\d\d"
 )
-"""It also takes the whole of the years 1677 and 2262, in which the range ends."""
+"""It matches dates outside the range, and all of 1677 and 2262, the years in which that ends."""
 _FIRST, _LAST = "1677-09-22", "2262-04-10"
 
 

@@ -1,4 +1,4 @@
-"""`read_files`: a row for each file."""
+"""The source of `read_files`, which has a row for each file."""
 
 import hashlib
 import posixpath
@@ -23,7 +23,10 @@ LARGEST_FILE = 2**30
 
 
 class WholeFiles(Indexed):
-    """The listing is kept as columns, which readers share, since it may have millions of files."""
+    """A source with a row for each file.
+
+    The listing may have millions of files, so it is kept as columns, which the readers share.
+    """
 
     schema: Schema
 
@@ -38,7 +41,7 @@ class WholeFiles(Indexed):
         self._times = np.array([file.modified or 0 for file in files], np.int64)
         self._listed: Columns = {"path": build([file.name for file in files], Text())}
         self.label_names: list[str] | None = None
-        """The name of each number in the field `label`, if that holds numbers."""
+        """If the field `label` holds numbers, this has the name for each of them."""
         if label is not None and label is not False:
             self._listed["label"], self.label_names = _labels(files, label)
         self._path_bytes = np.array([len(file.name) for file in files], np.int32)
@@ -115,7 +118,7 @@ class _Listing(Sequence[File]):
 
 
 def chosen_files(files: list[File], extensions: tuple[str, ...] | None) -> list[File]:
-    """Those with one of the extensions, less the shards that were written into the same tree."""
+    """Return the files with one of the extensions, without shards that were written among them."""
     from raydata_feed.formats.manifest import NAME, SHARD_NAME, unfinished_name
 
     split = [posixpath.split(file.path) for file in files]

@@ -1,4 +1,4 @@
-"""`from_generator`."""
+"""The source of `from_generator`."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Set
@@ -19,6 +19,8 @@ _SAMPLED_FILES = 16
 
 
 class Generated(Streamed):
+    """A source whose rows a user's function yields. It is called once for each shard."""
+
     code: UserCode
 
     def __init__(
@@ -41,7 +43,8 @@ class Generated(Streamed):
         self._names, self.batched, self.declared = names, batched, declared
         self.num_shards = 1 if self.shards is None else len(self.shards)
         if names and declared.types.keys() == set(names) >= declared.fills.keys():
-            self.schema = {name: declared.types[name] for name in names}  # So no probe calls it.
+            # With the schema known, no probe needs to call the function.
+            self.schema = {name: declared.types[name] for name in names}
         self._opened: Iterator[Any] | None = None
 
     def __str__(self) -> str:
@@ -97,7 +100,10 @@ class Generated(Streamed):
 
 
 def _identities(shards: list[Any]) -> object:
-    """Shards are often paths, whose common folder may change, or objects with no useful repr."""
+    """Return what identifies the shards in a fingerprint.
+
+    Shards are often paths, whose common folder may change, or objects with no useful `repr`.
+    """
     if all(isinstance(shard, str | os.PathLike) for shard in shards):
         return below_common_folder([os.fspath(shard) for shard in shards])
     is_records = all(isinstance(shard, tuple | list | Mapping) for shard in shards)

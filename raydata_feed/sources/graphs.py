@@ -1,4 +1,4 @@
-"""`read_graphs`. Neither format can be read in parts, so the graphs are held as arrays."""
+"""The source of `read_graphs`. Its formats cannot be read in parts, so it holds all in memory."""
 
 import posixpath
 import re
@@ -27,13 +27,15 @@ LARGEST_TEXT = 2**31
 _MOST_ONE_HOT_VALUES = 2**30
 _TU_FILE = re.compile(rf"(.*)_({'|'.join(TU_PARTS)})\.txt(\.\w+)?")
 _NOT_GRAPHS = NOT_A_TABLE.also(r"10fold_idx|.*\.(pth?|pkl)")
-"""The GIN paper's folds, and what PyG keeps in `processed/` beside the files."""
+"""It also ignores the GIN paper's folds, and what PyG keeps in `processed/` beside the files."""
 _LABELS = ("label", "tag", "edge_label")
 _ENOUGH_ALIKE = 8
 
 
 @dataclass(frozen=True)
 class Options:
+    """The checked arguments of `read_graphs`."""
+
     self_loops: bool
     one_hot: str | None
     renumber: bool
@@ -49,6 +51,8 @@ class Options:
 
 
 class GraphFiles(Arrays):
+    """A source of the graphs in files of the TU or the GIN format."""
+
     def __init__(self, paths: Paths, filesystem: Any, options: Options, declared: Declared) -> None:
         self.files = list_files(paths, filesystem, _NOT_GRAPHS)
         sets = list(_read_sets(self.files, options))
@@ -57,7 +61,8 @@ class GraphFiles(Arrays):
         offsets = offsets_of(graphs.nodes), offsets_of(graphs.edge_counts)
         column = GraphBatch(_shifted(graphs), *offsets, graphs.node_feat, graphs.edge_feat)
         super().__init__({"graph": column, **graphs.fields}, declared)
-        # Of the values and not of the files, which may have been saved with other line ends.
+        # The identity comes from the values, since the files may be saved again with other line
+        # ends.
         self._identity: Any = super().content()
 
     def __str__(self) -> str:
@@ -65,7 +70,7 @@ class GraphFiles(Arrays):
 
 
 def _read_sets(files: list[File], options: Options) -> Iterator[tuple[str, GraphSet]]:
-    """Other files beside those of a TU data set are its notes."""
+    """Yield the path and graphs of each data set. Other files in a TU folder are ignored."""
     matches = {file.path: _TU_FILE.fullmatch(file.path) for file in files}
     tu_folders = {posixpath.dirname(path) for path, match in matches.items() if match}
     done = set()
@@ -89,7 +94,7 @@ def _read_sets(files: list[File], options: Options) -> Iterator[tuple[str, Graph
 
 
 def _is_ended(text: str) -> bool:
-    """Whether the last number is surely whole."""
+    """Tell whether the text ends with white space, so that its last number is surely whole."""
     return text[-1:].isspace()
 
 
@@ -114,12 +119,16 @@ def _text(file: File, encoding: str) -> str:
 
 
 def _shifted(graphs: GraphSet) -> Array:
+    """Return the edges with their nodes numbered across all graphs."""
     shifts = offsets_of(graphs.nodes)[:-1].repeat(graphs.edge_counts)
     return np.asarray(graphs.edges + shifts[:, None])
 
 
 def _refuse_if_cut(graphs: GraphSet, path: str, is_counted: bool) -> None:
-    """Where no count shows a cut in a list of edges, an end that is unlike all before it does."""
+    """Raise if the list of edges seems truncated, because its last graph is unlike all others.
+
+    `is_counted` says that a count has already shown that no line is missing.
+    """
     filled = np.flatnonzero(graphs.edge_counts)
     if len(filled) <= _ENOUGH_ALIKE:
         return
@@ -199,7 +208,10 @@ def _one_hot(graphs: GraphSet, of: str, shown: str) -> Array:
 
 
 def _with_loops(graphs: GraphSet) -> GraphSet:
-    """They follow each graph's own edges, with a label of their own and attributes of 0."""
+    """Add a self-loop to each node that has none.
+
+    The loops follow each graph's own edges, with a label of their own and attributes of 0.
+    """
     sources, targets = _shifted(graphs).T
     looped = np.setdiff1d(np.arange(graphs.nodes.sum()), sources[sources == targets])
     node_offsets = offsets_of(graphs.nodes)

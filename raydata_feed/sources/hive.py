@@ -17,9 +17,10 @@ _DECIMAL = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 
 
 def partition_columns(files: list[File], declared: Schema) -> dict[str, Any]:
-    """For each key, an Arrow array with each file's value: int64 if all are whole, else text.
+    """Return, for each key, an Arrow array of each file's value.
 
-    A leading zero makes a code, and so text, but for the two digits of a month, day or hour.
+    It is int64 if all values are whole numbers, and otherwise text. A leading zero marks a code,
+    and so makes it text, except in the two digits of a month, day or hour.
     """
     found = list(map(_pairs, files))
     keys = dict.fromkeys(key for pairs in found for key in pairs)
@@ -34,7 +35,7 @@ def _pairs(file: File) -> dict[str, str]:
 
 
 def _unquoted(text: str) -> str:
-    """Bytes that are not UTF-8 stay apart, where the usual replacement would make them equal."""
+    """Decode percent escapes. Bytes that are not UTF-8 stay distinct, instead of being replaced."""
     return unquote(text, errors="backslashreplace")
 
 

@@ -1,4 +1,4 @@
-"""The records of `read_jsonl`: a JSON object on each line, parsed by pyarrow."""
+"""The format of `read_jsonl`: a JSON object on each line, parsed by pyarrow."""
 
 import json
 import re
@@ -39,6 +39,8 @@ _NOT_CONVERTED = (pa.ArrowException, OverflowError, UnicodeError)
 
 
 class JsonLines:
+    """The `TextFormat` of JSON Lines. It learns the keys and types from the first piece."""
+
     name = "read_jsonl"
     multiline = False
 
@@ -51,7 +53,7 @@ class JsonLines:
             for name, kind in declared.types.items()
             if isinstance(item := innermost(kind), Dense) and item.dtype.kind in "iu"
         }
-        """The fields that are declared as integers."""
+        """It has the widest integer dtype for each field that is declared as integers."""
 
     def identity(self) -> object:
         return list(self._schema)
@@ -92,7 +94,7 @@ class JsonLines:
         return self._schema
 
     def parse(self, header: bytes, piece: bytes, file: File) -> dict[str, Any]:
-        # Some releases of pyarrow end the process at a `null` that comes before any object.
+        # Some releases of pyarrow crash the process at a `null` that comes before any object.
         if not _OBJECT_FIRST.match(piece):
             raise self._explained(piece, "it starts with no object")
         try:
@@ -121,7 +123,7 @@ class JsonLines:
         return arrow_json.read_json(pa.BufferReader(piece), read, options)
 
     def _table_with_floats(self, piece: bytes, message: str) -> Any:
-        """A field that is declared as integers may have `1.0`, which pyarrow reads as a float."""
+        """Parse again with floats for the fields declared as integers, which may have `1.0`."""
         types = {
             key: retyped(key, kind, self._integers, lambda _: pa.float64())
             for key, kind in self._types.items()
@@ -132,7 +134,7 @@ class JsonLines:
         raise self._explained(piece, message, types) from None
 
     def _is_in_doubt(self, name: str, array: Any, piece: bytes) -> bool:
-        """Whether pyarrow may have changed a value that must stay exact."""
+        """Tell whether pyarrow may have changed a value that must stay exact."""
         if "timestamp[ns" in str(array.type):
             return may_hold_far_date(piece)
         if name in self._integers:
@@ -140,14 +142,14 @@ class JsonLines:
         return self._refuses_rounding(name) and may_be_rounded(array, piece, as_integers=False)
 
     def _refuses_rounding(self, name: str) -> bool:
-        """To declare a field as floats is to accept that its numbers round."""
+        """Tell whether a field must stay exact. Declaring it as floats accepts rounding."""
         declared = self._declared.types.get(name)
         item = declared and innermost(declared)
         is_floats = isinstance(item, Dense) and item.dtype.kind in "fc"
         return name in self._schema and not is_floats
 
     def _exactly(self, key: str, kind: Any, piece: bytes) -> Any:
-        """The values of a key from Python's parser, which is slow but keeps every digit."""
+        """Return a key's values from Python's parser, which is slow but keeps every digit."""
         kind = retyped(key, kind, self._integers, pa.from_numpy_dtype)
         values = []
         for line, record in _records(piece, parse_float=Decimal, parse_constant=Decimal):
@@ -158,7 +160,7 @@ class JsonLines:
         return pa.array(values, kind)
 
     def _first_type(self, key: str, records: list[tuple[int, dict[str, Any]]]) -> Any:
-        """Where a key's values clash, the type of the earliest, so that parsing names the line."""
+        """Return a key's type. If its values clash, the earliest win, so parsing names the line."""
         values = [record.get(key) for _, record in records]
         while values:
             try:
@@ -168,7 +170,7 @@ class JsonLines:
         return pa.null()
 
     def _resolved(self, name: str, kind: Any, depth: int = 0) -> Any:
-        """`kind`, with the user's word put in for what is declared or not yet known.
+        """Return `kind`, with declared types applied and unknown ones taken from `fill_null`.
 
         `depth` counts the lists around it, which are levels of a declared sequence too.
         """
@@ -188,6 +190,7 @@ class JsonLines:
     def _explained(
         self, piece: bytes, message: str, types: dict[str, Any] | None = None
     ) -> BadLine:
+        """Return an error that names the line and the reason for which pyarrow failed."""
         for line, record in _records(piece):
             for key, value in record.items():
                 if key not in self._types:
@@ -260,7 +263,7 @@ def _fits(value: Any, kind: Any) -> bool:
 
 
 def _parsed_as(declared: FieldType, seen: Any) -> Any:
-    """The JSON type that holds the declared one, so that the cast can name what does not fit."""
+    """Return the type to parse a declared field as, so that the later cast can name a misfit."""
     if isinstance(declared, SparseType):
         declared = Sequence(dense("float64", 2)) if declared.value else declared.parts["indices"]
     if isinstance(declared, Dense) and declared.shape:

@@ -41,7 +41,7 @@ def _as_floats(kind: FieldType) -> FieldType:
 
 
 def retyped(name: str, kind: Any, dtypes: Mapping[str, Any], arrow: Callable[[Any], Any]) -> Any:
-    """An Arrow type with `arrow(dtype)` for the numbers of each field that has a dtype."""
+    """Return the Arrow type with `arrow(dtype)` for the numbers of each field in `dtypes`."""
     if pa.types.is_struct(kind):
         return pa.struct(
             [(m.name, retyped(f"{name}.{m.name}", m.type, dtypes, arrow)) for m in kind]
@@ -53,7 +53,7 @@ def retyped(name: str, kind: Any, dtypes: Mapping[str, Any], arrow: Callable[[An
 
 
 def may_be_rounded(array: Any, piece: bytes, as_integers: bool) -> bool:
-    """False for nearly all floats that are just the whole numbers which the piece has.
+    """Tell cheaply whether parsing as floats may have rounded one of the piece's whole numbers.
 
     With `as_integers`, a fraction that was rounded away counts too.
     """
@@ -70,7 +70,7 @@ def may_be_rounded(array: Any, piece: bytes, as_integers: bool) -> bool:
 
 
 def vast_number(value: Any) -> int | None:
-    """The first whole number in a parsed value that 64 bits do not hold."""
+    """Return the first whole number in a parsed value that does not fit in 64 bits."""
     if isinstance(value, dict | list):
         items = value.values() if isinstance(value, dict) else value
         return next(filter(None, map(vast_number, items)), None)
@@ -78,7 +78,7 @@ def vast_number(value: Any) -> int | None:
 
 
 def exact(name: str, value: Any, kind: Any, refuses_rounding: Callable[[str], bool]) -> Any:
-    """A parsed value, whose fractions are `Decimal`, as one of an Arrow type. Raises `Inexact`."""
+    """Convert a value, parsed with `Decimal` fractions, to an Arrow type, or raise `Inexact`."""
     if value is None:
         return None
     if pa.types.is_struct(kind):

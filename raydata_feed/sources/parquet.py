@@ -1,4 +1,4 @@
-"""`read_parquet`: a chunk for each row group."""
+"""The source of `read_parquet`, which has a chunk for each row group."""
 
 from itertools import compress
 from typing import Any, NamedTuple
@@ -46,6 +46,8 @@ class _Group(NamedTuple):
 
 
 class Parquet(Chunked):
+    """A source of Parquet files. It reads all their footers when it is made."""
+
     schema: Schema
 
     def __init__(
@@ -104,7 +106,7 @@ class Parquet(Chunked):
         return self._filter.columns if self._filter else []
 
     def _arrays(self, group: RowGroup, stored: list[str]) -> dict[str, Any]:
-        """Those columns of a row group, and of its file's partitions."""
+        """Return these columns of a row group, including those that are its file's partitions."""
         wanted = [name for name in dict.fromkeys(stored) if name not in self._partitions]
         arrays = self._decoder.arrays(group, wanted)
         for key in self._partitions.keys() & stored:
@@ -112,6 +114,7 @@ class Parquet(Chunked):
         return arrays
 
     def _plan(self, first: Footer, names: list[str], every_field: bool) -> None:
+        """Read the footers, to settle the schema and the row groups that the filter keeps."""
         partitions = {name: self._partitions[name] for name in names if name in self._partitions}
         types = schema_of_columns(partitions, self._declared, "the partitions")
         origins: dict[str, str] = {}
@@ -150,31 +153,33 @@ class Parquet(Chunked):
         self.num_rows = None if self._filter else int(rows[chunks].sum())
 
     def _far_fields(self, groups: list[_Group]) -> set[str]:
-        """The undeclared INT96 fields whose dates need microseconds."""
+        """Return the undeclared INT96 fields whose dates lie outside the range of nanoseconds."""
         undeclared = {n: c for n, c in self._stored_as.items() if n not in self._declared.types}
         columns = list(dict.fromkeys([*undeclared.values(), *self._tested]))
         far = self._decoder.find_far_fields([g.stored for g in groups if g.is_kept], columns)
         if columns_beside(far, self._tested):
-            # A filter that saw these dates wrapped round kept other rows, so its state is refused.
+            # A release that let these dates overflow kept other rows, so this makes its state be
+            # refused.
             self._identity += ("far dates",)
         return far & undeclared.keys()
 
     def _keep_matching(self, groups: list[_Group], doubtful: list[int]) -> None:
-        """Keep those of the doubtful row groups that have a match."""
+        """Keep those of the doubtful row groups that have a matching row."""
 
         def has_match(at: int) -> bool:
             assert self._filter is not None
             arrays = self._arrays(groups[at].stored, self._tested)
             return bool(self._filter.rows(arrays, self.files[groups[at].file].path).num_rows)
 
-        answers = each_of(has_match, doubtful, self.files[0].is_remote)
-        if found := list(compress(doubtful, answers)):
-            self._identity += (found,)  # So state that was saved without these rows is refused.
+        has_matches = each_of(has_match, doubtful, self.files[0].is_remote)
+        if found := list(compress(doubtful, has_matches)):
+            # This makes state that was saved without these rows be refused.
+            self._identity += (found,)
         for at in found:
             groups[at] = groups[at]._replace(is_kept=True)
 
     def _string_bytes_per_row(self, groups: list[_Group]) -> int:
-        """From a few row groups, leaving out those too large to open for a glance."""
+        """Estimate the bytes of strings in a row, from a few row groups that are cheap to open."""
         small = [group for group in groups if 0 < group.string_bytes < _LARGEST_SAMPLED]
         sampled = small[:: len(small) // _SAMPLED_GROUPS + 1]
         footers = {n: Footer(self.files[n]) for n in {group.file for group in sampled}}
@@ -183,7 +188,11 @@ class Parquet(Chunked):
         return sum(sizes) // max(len(sizes), 1)
 
     def _matching_files(self) -> set[int]:
-        """A filter on partitions alone picks whole files, so that their rows can be counted."""
+        """Return the numbers of the files to read.
+
+        A filter on partitions alone is applied here and then dropped, so that the rows can be
+        counted.
+        """
         numbers = np.arange(len(self.files))
         if self._filter is None or not self._partitions.keys() >= set(self._filter.columns):
             return set(numbers.tolist())
@@ -192,7 +201,7 @@ class Parquet(Chunked):
         return set(table[_IDS].to_pylist())
 
     def _pruned(self, number: int, footer: Footer, groups: set[int]) -> tuple[set[int], set[int]]:
-        """Those of a file's row groups that the statistics keep, and those left in doubt."""
+        """Return the row groups of a file that its statistics keep, and those left in doubt."""
         if self._filter is None or not groups:
             return groups, set()
         pruning = Pruning(
@@ -217,7 +226,7 @@ class Parquet(Chunked):
                 )
 
     def _check_types(self, footer: Footer, types: Schema, origins: dict[str, str]) -> None:
-        """Add the file's types to those seen so far. A column of nulls alone has none."""
+        """Add the file's types to those seen so far. A column with only nulls has no type."""
         arrays = {
             name: footer.fields[name]
             for name in self._stored_as

@@ -1,4 +1,4 @@
-"""The columns of a row group, with the values that were written."""
+"""The decoding of a Parquet row group into exactly the values that were written."""
 
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -21,6 +21,8 @@ class RowGroup(NamedTuple):
 
 
 class Decoder:
+    """It reads row groups, and restores the times that Parquet or pyarrow would change."""
+
     def __init__(self, files: list[File], declared: Schema) -> None:
         self._files, self._declared, self._footers = files, declared, RecentFooters(files)
         self._int96: dict[int, frozenset[str]] = {}
@@ -37,7 +39,7 @@ class Decoder:
             self._marked[number] = footer.marked
 
     def find_far_fields(self, groups: list[RowGroup], columns: list[str]) -> set[str]:
-        """The INT96 fields with dates that nanoseconds cannot hold, from a sample of row groups."""
+        """Return the INT96 fields with dates that nanoseconds cannot hold, judged by a sample."""
 
         def far_in(group: RowGroup) -> list[str]:
             timed = columns_beside(self._int96[group.file], columns)
@@ -46,8 +48,8 @@ class Decoder:
 
         files = {n for n, int96 in self._int96.items() if columns_beside(int96, columns)}
         groups = [group for group in groups if group.file in files]
-        step = max(len(groups) // _INT96_GROUPS, sum(g.rows for g in groups) // _INT96_ROWS) + 1
-        self._far.update(*each_of(far_in, groups[::step], self._files[0].is_remote))
+        stride = max(len(groups) // _INT96_GROUPS, sum(g.rows for g in groups) // _INT96_ROWS) + 1
+        self._far.update(*each_of(far_in, groups[::stride], self._files[0].is_remote))
         return self._far
 
     def arrays(self, group: RowGroup, columns: list[str]) -> dict[str, Any]:
@@ -62,7 +64,7 @@ class Decoder:
         return arrays
 
     def restored(self, file: int, name: str, array: Any) -> Any:
-        """A field, with NaT again where `write_parquet` put a null for it."""
+        """Return a field's array, with NaT restored where `write_parquet` stored it as a null."""
         return with_nat(array) if name in self._marked.get(file, ()) else array
 
     def _int96_columns(
@@ -95,6 +97,6 @@ class Decoder:
 
 
 def columns_beside(fields: Collection[str], columns: list[str]) -> list[str]:
-    """Those of the columns that pyarrow returns in one array with one of the fields."""
+    """Return those of the columns that pyarrow puts in one array with one of the fields."""
     tops = {field.partition(".")[0] for field in fields}
     return [column for column in columns if column.partition(".")[0] in tops]

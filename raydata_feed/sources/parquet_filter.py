@@ -1,4 +1,4 @@
-"""`filters=` of `read_parquet`. It needs `pyarrow.dataset`, which is slow to import."""
+"""The `filters=` of `read_parquet`. They need `pyarrow.dataset`, which is slow to import."""
 
 import hashlib
 from collections.abc import Iterable, Mapping
@@ -11,8 +11,10 @@ from raydata_feed.primitives.arguments import require_fields
 
 
 class RowFilter:
+    """A checked filter: its Arrow expression, the columns that it tests, and its identity."""
+
     def __init__(self, filters: Any, types: Mapping[str, Any]) -> None:
-        """`types` has the Arrow type of each column, those of the partitions included."""
+        """Check the filters against `types`, the Arrow type of each column and partition."""
         import pyarrow.parquet as pq
 
         try:
@@ -31,7 +33,7 @@ class RowFilter:
                 f"filters= does not fit the files' columns: {problem}; compare each column with "
                 "values of its type, which for a partition can be declared with schema="
             )
-        # An expression does not tell its columns, but it fails to bind without one of them.
+        # An expression does not list its columns, but it fails to bind without one of them.
         self.columns = [
             name for name in types if self._problem({n: t for n, t in types.items() if n != name})
         ]
@@ -47,7 +49,7 @@ class RowFilter:
         return None
 
     def rows(self, arrays: Mapping[str, Any], path: str) -> Any:
-        """A table of the rows that match."""
+        """Return a table of the rows that match."""
         try:
             return pa.table(arrays).filter(self.expression)
         except pa.ArrowException as error:
@@ -55,8 +57,8 @@ class RowFilter:
 
 
 def _identity(filters: Any) -> object:
-    """Not from `str`, which leaves out the middle of a long array, also inside an expression."""
-    if isinstance(filters, set | frozenset):  # Its order differs between processes.
+    """Return plain data for the filters. `str` would leave out the middle of a long array."""
+    if isinstance(filters, set | frozenset):  # A set's order differs between processes.
         return sorted(map(repr, filters))
     if type(filters).__name__ == "Expression":
         return hashlib.sha256(filters.__reduce__()[1][0]).hexdigest()

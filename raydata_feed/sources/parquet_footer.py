@@ -23,7 +23,10 @@ _FOOTERS_KEPT = 8
 
 @contextlib.contextmanager
 def decoding(file: File) -> Iterator[None]:
-    """A damaged footer can hold names that are not UTF-8, and numbers that point nowhere."""
+    """Turn a parser's failure into a `DataError` that names the file.
+
+    A damaged footer can hold names that are not UTF-8, and offsets that point nowhere.
+    """
     try:
         yield
     except FeedError:
@@ -40,22 +43,27 @@ def _read_metadata(file: File) -> Any:
 
 
 class RecentFooters:
-    """A large file's footer takes longer to parse than a row group, so threads share one read."""
+    """A cache of the footers that were read last, in which threads share each read.
+
+    A large file's footer takes longer to parse than a row group.
+    """
 
     def __init__(self, files: list[File]) -> None:
         self._files = files
         self._read = functools.lru_cache(_FOOTERS_KEPT)(lambda n: _read_metadata(files[n]))
-        self._turns: dict[int, threading.Lock] = {}
+        self._locks: dict[int, threading.Lock] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RecentFooters, (self._files,)
 
     def metadata(self, number: int) -> Any:
-        with self._turns.setdefault(number, threading.Lock()):
+        with self._locks.setdefault(number, threading.Lock()):
             return self._read(number)
 
 
 class Footer:
+    """The parsed footer of one Parquet file."""
+
     def __init__(self, file: File) -> None:
         self.file, self.metadata = file, _read_metadata(file)
         with decoding(file):
@@ -65,13 +73,14 @@ class Footer:
             self._paths = [column.path for column in columns]
             has_int96 = any(column.physical_type == "INT96" for column in columns)
             self.marked = {} if has_int96 else self._marked_types()
-            """The type that each of `write_parquet`'s fields of times had before it was stored."""
+            """It has the original type of each time field that `write_parquet` has stored."""
             self.stored_as: dict[str, str] = {}
-            """For each field, the column to ask pyarrow for."""
+            """It has, for each field, the column to ask pyarrow for."""
             self.fields = self._fields_of(self.schema)
-            """An empty array for each field, with structs taken apart."""
+            """It has an empty array for each field, with structs taken apart."""
             self.int96: dict[str, Any] = {}
-            """The same for the fields that hold INT96 timestamps, in microseconds."""
+            """It has an empty array, in microseconds, for each field that holds INT96 timestamps.
+            """
             if has_int96:
                 self.schema = self._closed_reader(coerce_int96_timestamp_unit="us").schema_arrow
                 coarse = self._fields_of(self.schema)
@@ -95,10 +104,10 @@ class Footer:
         return fields
 
     def require_readable(self, columns: Collection[str]) -> None:
-        """This must come before any look at what the footer says of these columns' chunks.
+        """Raise if a column is encrypted or damaged. Call it before reading the column's metadata.
 
-        For an encrypted or damaged chunk, such a look ends the process, since pyarrow lets the C++
-        exception escape. Its reader looks at the same chunks, and catches it.
+        For such a column, reading the metadata crashes the process, since pyarrow lets the C++
+        exception escape. pyarrow's reader looks at the same metadata, and catches the exception.
         """
         if not self._fault(columns):
             return
@@ -111,7 +120,11 @@ class Footer:
         raise DataError(f"the footer of {self.file.path} is damaged in column {column!r}: {fault}")
 
     def _fault(self, columns: Collection[str]) -> str | None:
-        """The reader plans all its reads first. The first of them then finds the file closed."""
+        """Return pyarrow's complaint about these columns' metadata, if it has one.
+
+        Its reader checks the metadata as it plans its reads. The file is closed, so no data is
+        read.
+        """
         groups = map(self.metadata.row_group, range(self.metadata.num_row_groups))
         numbers = [number for number, group in enumerate(groups) if group.num_rows]
         leaf_numbers = self._leaves(columns, False) + self._leaves(columns, True)
@@ -129,7 +142,7 @@ class Footer:
             return pq.ParquetFile(nothing, metadata=self.metadata, **options)
 
     def row_groups(self, columns: Collection[str]) -> list[tuple[int, int, int]]:
-        """For each: its rows, and the bytes of these columns' numbers and of their strings.
+        """Return each row group's row count, and these columns' bytes of numbers and of strings.
 
         The last is a lower bound, since a footer counts a repeated string once.
         """
@@ -153,7 +166,7 @@ class Footer:
         ]
 
     def require_statistics(self, columns: Collection[str]) -> None:
-        """pyarrow ends the process at the statistics of a chunk that claims another type."""
+        """Raise if a column chunk claims another type, at whose statistics pyarrow would crash."""
         stored = self.metadata.schema
         for number in self._leaves(columns, False) + self._leaves(columns, True):
             for group in map(self.metadata.row_group, range(self.metadata.num_row_groups)):
@@ -165,7 +178,7 @@ class Footer:
                     )
 
     def ranges(self, path: str, groups: Collection[int]) -> dict[int, tuple[float, float]]:
-        """The least and greatest value of a column of floats in each of these row groups."""
+        """Return the least and greatest value of a column of floats in each of these row groups."""
         number, ranges = self._paths.index(path), {}
         for group in groups:
             found = self.metadata.row_group(group).column(number).statistics
@@ -174,13 +187,13 @@ class Footer:
         return ranges
 
     def stored_bytes(self) -> bytes:
-        """The end of the file from the footer on, which pyarrow opens as it would the file."""
+        """Return the footer as a file of its own, which pyarrow opens like the whole file."""
         with self.file.open() as handle:
             size = int.from_bytes(handle.read_at(4, self.file.size - 8), "little") + 8
             return b"PAR1" + bytes(handle.read_at(size, self.file.size - size))
 
     def string_bytes_per_row(self, group: int, columns: Collection[str]) -> int:
-        """Measured on the first rows of a row group."""
+        """Return the mean bytes of strings in a row, measured on the first rows of a row group."""
         import pyarrow.parquet as pq
 
         paths = [self._paths[number] for number in self._leaves(columns, True)]
@@ -203,7 +216,7 @@ class Footer:
 
 
 class _Sized(io.RawIOBase):
-    """A file of which only the size is asked."""
+    """A stand-in for a file, which can tell only its size."""
 
     def __init__(self, size: int) -> None:
         self._size = size

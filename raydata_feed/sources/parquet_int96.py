@@ -21,14 +21,14 @@ _WRAP_MICROS, _WRAP_NANOS = divmod(2**64, 1000)
 
 
 class Int96Column:
-    """Both readings of one column of a row group. It may hold INT96 fields at any depth."""
+    """One column of a row group, read in both units. It may hold INT96 fields at any depth."""
 
     def __init__(self, name: str, nanos: Any, micros: Any, path: str, writer: str) -> None:
         self._name, self._nanos, self._micros, self._path = name, nanos, micros, path
         self.far: list[str] = []
-        """The fields with a date that nanoseconds cannot hold."""
+        """These fields have a date that nanoseconds cannot hold."""
         self._fine: list[str] = []
-        for field, fine, coarse, valid in _readings(name, nanos, micros):
+        for field, fine, coarse, valid in _in_both_units(name, nanos, micros):
             rests = (fine - coarse * 1000) * valid
             is_far = _are_beyond(coarse, _NEAR_MICROS) & valid
             if is_far.any() and writer.startswith("parquet-cpp"):
@@ -46,7 +46,7 @@ class Int96Column:
                 self._fine.append(field)
 
     def exact(self, declared: Schema, far: Collection[str]) -> Any:
-        """The reading that holds the values, which is microseconds where both do.
+        """Return the array whose unit holds the values exactly, preferring microseconds.
 
         `far` are the fields that are known to have far dates in other row groups.
         """
@@ -63,10 +63,11 @@ class Int96Column:
 
 
 def _mend_negative_times(micros: Array, rests: Array, is_far: Array) -> None:
-    """Older releases of Arrow wrote a time before 1970 with negative nanoseconds within its day.
+    """Correct, in place, the times before 1970 that older releases of Arrow wrote wrongly.
 
-    Those are read as unsigned, which puts the time 2**64 nanoseconds late. Arrow cannot have
-    written a far date with nanoseconds, so such a one is wrong.
+    They wrote negative nanoseconds within the day. Those are read as unsigned, which makes the time
+    2**64 nanoseconds late. Arrow cannot have written a far date with nanoseconds, so such a date
+    must be one of these.
     """
     has_nanos = ((rests != 0) & (rests != _WRAP_NANOS)).any()
     is_late = is_far & ((rests != 0) | has_nanos)
@@ -82,18 +83,20 @@ def _is_coarse(declared: Any) -> bool:
     return isinstance(item, Dense) and item.dtype.kind == "M" and item.dtype != "M8[ns]"
 
 
-def _readings(name: str, nanos: Any, micros: Any) -> Iterator[tuple[str, Array, Array, Array]]:
-    """Each INT96 field, views of its values in both units, and which of those are not null."""
+def _in_both_units(name: str, nanos: Any, micros: Any) -> Iterator[tuple[str, Array, Array, Array]]:
+    """Yield each INT96 field, views of its values in both units, and which are not null."""
     if nanos.type == micros.type or not len(nanos):
         return
     if isinstance(nanos, pa.ChunkedArray):
         for fine, coarse in zip(nanos.chunks, micros.chunks, strict=True):
-            yield from _readings(name, fine, coarse)
+            yield from _in_both_units(name, fine, coarse)
     elif pa.types.is_struct(nanos.type):
         for number, member in enumerate(nanos.type):
-            yield from _readings(f"{name}.{member.name}", nanos.field(number), micros.field(number))
+            yield from _in_both_units(
+                f"{name}.{member.name}", nanos.field(number), micros.field(number)
+            )
     elif pa.types.is_nested(nanos.type):
-        yield from _readings(name, nanos.values, micros.values)
+        yield from _in_both_units(name, nanos.values, micros.values)
     else:
         fine, coarse = (
             np.frombuffer(array.buffers()[1], np.int64, len(array), 8 * array.offset)

@@ -1,7 +1,7 @@
-"""What the rest of the package knows of a source, and the three ways to read stored rows.
+"""The interface of a source, and the three ways to read stored rows.
 
-A new source derives from `Indexed`, `Chunked` or `Streamed`. Other packages ask a source these
-questions, and never for its class.
+A new source derives from `Indexed`, `Chunked` or `Streamed`. Other packages use a source's
+attributes, and never test its class.
 """
 
 import copy
@@ -22,7 +22,7 @@ from raydata_feed.storage.sampling import content_sample
 from raydata_feed.usercode.function import UserCode
 
 Access = Literal["indexed", "chunked", "streamed", "mixed", "packed"]
-"""How a source's rows are reached. The scheduler has a planner for each way."""
+"""It says how a source's rows are reached. The scheduler has a planner for each way."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,13 +49,13 @@ class Source:
     """It is None where only running user code can tell."""
     num_rows: int | None = None
     id_range: int | None = None
-    """Row ids run from 0 to this. It is None where an id encodes a chunk or shard and an index."""
+    """Row ids are below this. It is None where an id encodes a chunk or shard and an index."""
     chunks: Chunks | None = None
     """It is set if the source is read in chunks that its metadata lists."""
     columns: Columns | None = None
     """It is set if all rows are in memory."""
     row_bytes: Array | None = None
-    """The size of each row, where the source knows it without reading."""
+    """It has the size of each row, where the source knows that without reading."""
     files: Sequence[File] = ()
     code: UserCode | None = None
     label_names: list[str] | None = None
@@ -89,6 +89,7 @@ class Source:
         return content_sample(files) if files else None
 
     def stored_files(self) -> Sequence[File]:
+        """Return the files from which its rows are read."""
         return self.files
 
     def held_data(self) -> list[Any]:

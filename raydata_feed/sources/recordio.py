@@ -1,4 +1,4 @@
-"""`read_recordio`: a chunk of the source for each chunk of the files."""
+"""The source of `read_recordio`, which has a chunk for each chunk of the files."""
 
 import hashlib
 import warnings
@@ -28,13 +28,17 @@ from raydata_feed.storage.file import File, each_of
 
 @dataclass(frozen=True, eq=False)
 class RecordFile:
+    """One RecordIO file, with the layout of its records and a table of its chunks."""
+
     file: File
     dialect: str
     layout: RecordLayout
     chunks: Array
-    """For each: the four numbers of its `Extent`, its rows if they are known, and its bytes."""
+    """Each row has a chunk's four `Extent` numbers, its row count if known, and its decoded size.
+    """
     images: range | None = None
-    """Where the images lie, in a file that also has insightface's header and identities."""
+    """These offsets hold the images, in a file that also has insightface's header and identities.
+    """
 
     @classmethod
     def of_shard(cls, file: File, shard: Shard, layout: RecordLayout) -> "RecordFile":
@@ -72,7 +76,7 @@ class RecordFile:
         return replace(self, chunks=chunks, images=images)
 
     def read(self, handle: Any, number: int, wanted: Schema) -> tuple[Block, Extent, int]:
-        """A chunk's rows with ids from 0, where it truly lies, and the size of its records."""
+        """Return a chunk's rows with ids from 0, its true extent, and the size of its records."""
         *where, expected, _ = self.chunks[number].tolist()
         records, extent = read_chunk(self.file, handle, self.dialect, Extent(*where))
         records = images_among(records, extent.offset, extent.size, self.images)
@@ -98,6 +102,8 @@ class RecordFile:
 
 
 class RecordIO(Chunked):
+    """A source of RecordIO files, with or without a manifest."""
+
     schema: Schema
 
     def __init__(
@@ -109,7 +115,7 @@ class RecordIO(Chunked):
         self._parts, layouts = _record_files(found, foreign)
         self._shown = next(iter(layouts))
         self.files = [part.file for part in self._parts]
-        # Any other file has a checksum for each chunk, which a replacement would not match.
+        # Only files without checksums are watched. In any other, a replacement would fail them.
         watch([part.file for part in self._parts if (part.chunks[:, 2] == UNKNOWN).any()])
         self.schema = _common_schema(layouts, columns, foreign.declared)
         tables = [part.chunks for part in self._parts]
@@ -122,7 +128,8 @@ class RecordIO(Chunked):
             bounds = offsets_of(rows)
             self.num_rows = self.id_range = int(bounds[-1])
         self.chunks = Chunks(bounds[:-1], bounds[1:], nbytes)
-        # Sizes and checksums, and no names: the same rows written again get shards of other names.
+        # The digest has sizes and checksums but no names, since the same rows get shards of other
+        # names when they are written again.
         digest = hashlib.sha256(table.astype("<i8").tobytes()).hexdigest()
         kinds = [(layout.kind, list(layout.schema)) for layout in layouts.values()]
         fields = [(name, repr(kind)) for name, kind in self.schema.items()]
@@ -136,7 +143,7 @@ class RecordIO(Chunked):
         return self._identity
 
     def sample(self) -> object:
-        """The identity has each chunk's checksum already, but for MXNet's, which store none."""
+        """Return a sample only of MXNet's files. For others, the identity has all checksums."""
         return super().sample() if any(part.dialect == MXNET for part in self._parts) else None
 
     def name_row(self, row_id: int) -> str:
@@ -163,7 +170,7 @@ class RecordIO(Chunked):
 def _record_files(
     found: list[Listed | File], foreign: Foreign
 ) -> tuple[list[RecordFile], dict[str, RecordLayout]]:
-    """The files in order; and each layout, by the path of a folder or file that has it."""
+    """Return the files in order, and each layout by the path of a folder or file that has it."""
     loose = [item for item in found if isinstance(item, File)]
     names = foreign.names
     if 0 < len(loose) < len(found) and not names and not foreign.declared:

@@ -23,7 +23,7 @@ from raydata_feed.storage.folder import Folder
 from raydata_feed.storage.listing import Paths, list_files, resolve
 
 _BESIDE_RECORDS = (".idx", ".lst", "/property")
-"""What MXNet's tools and face data sets keep beside a `.rec`."""
+"""MXNet's tools and face data sets keep these files beside a `.rec`."""
 _MARK = re.compile(manifests.unfinished_name(manifests.ATTEMPT))
 _NOT_RECORDS = replace(NOT_A_TABLE, marks=_MARK)
 _UNFINISHED = (
@@ -34,15 +34,16 @@ _UNFINISHED = (
 
 @dataclass(frozen=True, eq=False)
 class Listed:
-    """Shards of one manifest."""
+    """Some or all of the shards that one manifest lists."""
 
     folder: Folder
     manifest: Manifest
     shards: list[Shard]
     found: dict[str, File]
-    """The folder's files."""
+    """These are the files that the folder holds."""
 
     def file_of(self, shard: Shard) -> File:
+        """Return a shard's file, or raise if it is missing or has another size than is listed."""
         listed = f"{self.folder / manifests.NAME} lists"
         if (file := self.found.get(shard.name)) is None:
             raise DataError(f"{self.folder / shard.name} is missing, though {listed} it")
@@ -56,7 +57,7 @@ class Listed:
 
 @dataclass(frozen=True, eq=False)
 class Scanned:
-    """A file with no manifest."""
+    """A file with no manifest, whose chunks were found by scanning it."""
 
     file: File
     dialect: str
@@ -64,7 +65,7 @@ class Scanned:
 
 
 def find_recordio(paths: Paths, filesystem: Any) -> list[Listed | File]:
-    """Data sets, shards picked from one, and files that no manifest names, in the paths' order."""
+    """Return, in the paths' order, the data sets, single shards and files with no manifest."""
     found: list[Listed | File] = []
     beside: dict[str, Listed | None] = {}
     manifests_named: set[str] = set()
@@ -86,6 +87,7 @@ def find_recordio(paths: Paths, filesystem: Any) -> list[Listed | File]:
 
 
 def record_files(paths: Paths, filesystem: Any) -> list[File]:
+    """List the files of records, or raise if they belong to a job that has not finished."""
     files = list_files(paths, filesystem, _NOT_RECORDS)
     marks = [file for file in files if _MARK.fullmatch(posixpath.basename(file.path))]
     for mark in marks:
@@ -101,7 +103,7 @@ def record_files(paths: Paths, filesystem: Any) -> list[File]:
 
 
 def orphan_problem(file: File) -> str | None:
-    """For a file that no manifest names."""
+    """Return an error message if this file, which no manifest lists, is named like a shard."""
     if not SHARD_NAME.fullmatch(posixpath.basename(file.path)):
         return None
     return (
@@ -115,7 +117,7 @@ def _is_part(item: Listed | File) -> TypeGuard[Listed]:
 
 
 def _missed_by(pattern: str, picked: list[Listed | File]) -> list[Listed | File]:
-    """The shards that the pattern would have matched, were they not missing."""
+    """Return the listed shards that the pattern would have matched, were they not missing."""
     data_sets = {item.folder.path: item for item in picked if _is_part(item)}
     return [
         replace(data, shards=[shard])
@@ -142,7 +144,7 @@ def _is_manifest(file: File) -> bool:
 
 
 def _folders_above(path: str) -> list[str]:
-    """The nearest first."""
+    """Return the folders above a path, with the nearest first."""
     parts = path.split("/")
     return ["/".join(parts[:depth]) for depth in range(len(parts) - 1, -1, -1)]
 
@@ -153,7 +155,8 @@ def _data_set(listed: File) -> Listed:
     while True:
         try:
             manifest = read_manifest(file)
-            # Listed anew, since an earlier listing may be of a data set that this one replaced.
+            # The folder is listed again, since an earlier listing may be of a data set that this
+            # one replaced.
             found = folder.files(recursive=any("/" in shard.name for shard in manifest.shards))
         except DataError:
             if (now := folder.find(manifests.NAME)) is None or _is_same(now, file):
@@ -169,7 +172,10 @@ def _is_same(file: File, other: File) -> bool:
 
 
 def _complete(data: Listed, files: list[File]) -> Listed:
-    """An index must list all files like its own, or those added since would not be read."""
+    """Return the data set, or raise if its index omits a file like those that it lists.
+
+    A file that was added after indexing would otherwise go unread.
+    """
     if data.manifest.attempt is None:
         named = {data.folder / name for name in (manifests.NAME, *(s.name for s in data.shards))}
         kinds = {posixpath.splitext(shard.name)[1] for shard in data.shards}
@@ -185,7 +191,10 @@ def _complete(data: Listed, files: list[File]) -> Listed:
 
 
 def _as_shard(file: File, beside: dict[str, Listed | None]) -> Listed | None:
-    """A file that was named by itself still has the names and checksums of the manifest beside."""
+    """Return the file as a shard of the manifest beside it, if that lists it.
+
+    A file that was named by itself thus still gets the manifest's field names and checksums.
+    """
     path, name = posixpath.split(file.path)
     folder = Folder(file.filesystem, path)
     if path not in beside:
@@ -203,6 +212,7 @@ def _as_shard(file: File, beside: dict[str, Listed | None]) -> Listed | None:
 
 
 def refuse_unfinished(file: File) -> None:
+    """Raise if the file is a shard of a job that has not finished."""
     path, name = posixpath.split(file.path)
     ours = SHARD_NAME.fullmatch(name)
     if ours and Folder(file.filesystem, path).find(manifests.unfinished_name(ours[1])):

@@ -1,4 +1,4 @@
-"""What the records of files with no manifest hold, from the user's names and the first chunk."""
+"""The layout of RecordIO files with no manifest, from the user's arguments and the first chunk."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +26,7 @@ from raydata_feed.sources.recordio_catalog import Scanned
 
 @dataclass(frozen=True)
 class Foreign:
-    """What the user says of the records."""
+    """What the user has said of the records in files that have no manifest."""
 
     names: tuple[str, ...] | None
     declared: Declared
@@ -41,7 +41,7 @@ class Foreign:
         )
 
     def layout(self, files: list[Scanned]) -> tuple[RecordLayout, float]:
-        """The layout, and about how much larger a chunk is when it is decoded."""
+        """Return the records' layout, and about how many times larger a chunk is once decoded."""
         first = next((scanned for scanned in files if scanned.extents), files[0])
         path, declared = first.file.path, self.declared.types
         names = self.names or tuple(declared)

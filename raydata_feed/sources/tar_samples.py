@@ -1,4 +1,4 @@
-"""How the names of a tar archive's members make samples, and the names that leave that in doubt."""
+"""The grouping of a tar archive's members into samples by name, and checks for ambiguous names."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -12,9 +12,10 @@ from raydata_feed.formats.tar import members
 from raydata_feed.storage.clutter import NOTE, PROSE, SYSTEM_FILE
 from raydata_feed.storage.file import File
 
-FIRST_DOT, LAST_DOT = KEY_ENDS = ("first dot", "last dot")
+LAST_DOT = "last dot"
+KEY_ENDS = ("first dot", LAST_DOT)
 BARE = "data"
-"""The field of a member with no extension."""
+"""This is the field of a member with no extension."""
 SORTING = "make it again with tar --sort=name"
 DOTS = (
     'If the dots are part of the names, pass key_until="last dot"; if they start the fields, as '
@@ -26,7 +27,7 @@ _HEAD_SAMPLES, _HEAD_BYTES = 32, 2**20
 
 
 class Members(NamedTuple):
-    """Neighbouring members with one key."""
+    """Adjacent members with one key, which make one sample."""
 
     key: str
     fields: dict[str, bytes]
@@ -36,7 +37,7 @@ class Members(NamedTuple):
         return bool(NOTE.fullmatch(self.key.rpartition("/")[2]))
 
     def is_note(self, usual: Collection[str], optional: Collection[str]) -> bool:
-        """Whether it is a README or a licence that does not look like the samples."""
+        """Tell whether it is a README or a licence that does not look like the samples."""
         if not self.is_named_as_note:
             return False
         shared = self.fields.keys() & usual
@@ -46,6 +47,8 @@ class Members(NamedTuple):
 
 @dataclass(frozen=True)
 class Naming:
+    """The rules that turn a member's name into a sample's key and a field."""
+
     key_until: str | None
     rename: dict[str, str]
     keeps_bare: bool = True
@@ -78,7 +81,7 @@ class Naming:
             except DataError:
                 if not plain:
                     raise
-                break  # Reading reports it, once it gets there.
+                break  # The error is raised later, when reading reaches it.
             if plain > 1:
                 break
         return head
@@ -90,7 +93,7 @@ class Naming:
         return named if 2 * len(named) >= len(plain) else [s for s in plain if s not in named]
 
     def _parts(self, file: File) -> Iterator[tuple[str, str, bytes]]:
-        """The key, field and bytes of each file."""
+        """Yield the key, field and bytes of each member."""
         split = str.rpartition if self.key_until == LAST_DOT else str.partition
         for name, data in members(file):
             name = name.removeprefix("./")
@@ -103,7 +106,7 @@ class Naming:
 
 
 def refuse_dotted_names(usual: list[Members], path: str) -> None:
-    """`cat.1.jpg` and `cat.2.jpg` may be two samples, or two frames of one."""
+    """Raise if dots leave the samples in doubt: `cat.1.jpg` and `cat.2.jpg` may be one or two."""
     first, *others = usual
     dotted = [name for name in first.fields if "." in name]
     stems = {name.rpartition(".")[0] for name in dotted}
@@ -112,7 +115,8 @@ def refuse_dotted_names(usual: list[Members], path: str) -> None:
     has_plain = len(dotted) < len(first.fields)
     is_numbered = any(part.isdigit() for stem in stems for part in stem.split("."))
     is_repeated = any(sample.fields.keys() & dotted for sample in others)
-    # Fields such as left.png and right.png come again, and a key.json beside frames binds them.
+    # True fields, such as left.png and right.png, recur in other samples. A key.json beside
+    # numbered frames shows that they are one sample.
     if is_numbered:
         is_doubtful = not has_plain or (not is_repeated and len(stems) > _HEAD_SAMPLES)
     else:
@@ -124,14 +128,14 @@ def refuse_dotted_names(usual: list[Members], path: str) -> None:
         )
 
 
-class Scatter:
-    """Notices a key whose files lie apart, which would give several rows with some fields each."""
+class ScatterDetector:
+    """A check for a key whose files lie apart, which would give several incomplete rows."""
 
     def __init__(self, path: str) -> None:
         self._path = path
         self._seen: dict[str, frozenset[str]] = {}
         self._kinds: dict[frozenset[str], frozenset[str]] = {}
-        """One object for each set of fields, since there is an entry above for each sample."""
+        """It interns the sets of fields, since `_seen` has an entry for each sample."""
 
     def add(self, sample: Members) -> None:
         fields = frozenset(sample.fields)

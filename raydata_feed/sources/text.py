@@ -1,4 +1,4 @@
-"""Files with a record on each line, as a source. `csv` and `jsonl` say what a record is.
+"""The sources of files with a record on each line. `csv` and `jsonl` say what a record is.
 
 Plain UTF-8 files are cut into chunks by byte range. Others can only be read from their start, so
 each is a shard of a stream.
@@ -29,41 +29,49 @@ COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 
 
 class BadLine(Exception):
-    """A fault at line `line` of a piece, from 0. The source knows where the piece starts."""
+    """A fault in a piece, at a `line` that counts from 0. The source adds the piece's offset."""
 
     def __init__(self, line: int, problem: str, kind: type[Exception] = DataError) -> None:
         super().__init__(line, problem)
         self.line, self.problem, self.kind = line, problem, kind
 
 
-class Format(Protocol):
-    """A piece is some whole records. The header is what comes before a file's first record."""
+class TextFormat(Protocol):
+    """The parser of one text format.
+
+    A piece is the bytes of some whole records. The header is what precedes a file's first record.
+    """
 
     name: str
 
     @property
     def multiline(self) -> bool:
-        """Whether a record may hold a line break, so that only a scan can find where one starts."""
+        """Whether a record may hold a line break, so that only a scan finds where one starts."""
 
-    def header_size(self, start: bytes, file: File) -> int: ...
+    def header_size(self, start: bytes, file: File) -> int:
+        """Return the size of the header, given the first bytes of a file."""
 
     def whole_records(self, data: bytes) -> int:
-        """How many bytes of `data`, which starts with a record, are whole records."""
+        """Return how many bytes of `data`, which starts with a record, are whole records."""
 
     def is_empty(self, piece: bytes) -> bool:
-        """Whether a piece is known to hold no record without parsing it."""
+        """Tell whether a piece is known to hold no record without parsing it."""
 
     def learn(self, header: bytes, piece: bytes, file: File) -> Schema:
-        """Fix the columns and their types, from the first piece that has records."""
+        """Settle the columns and their types from the first piece with records, and return them."""
 
-    def parse(self, header: bytes, piece: bytes, file: File) -> dict[str, Any]: ...
+    def parse(self, header: bytes, piece: bytes, file: File) -> dict[str, Any]:
+        """Return an Arrow array for each field of the piece, or raise `BadLine`."""
 
-    def line_of(self, piece: bytes, row: int) -> int: ...
+    def line_of(self, piece: bytes, row: int) -> int:
+        """Return the index of the line of the piece on which that row starts."""
 
-    def identity(self) -> object: ...
+    def identity(self) -> object:
+        """Return plain data with the settings that decide the rows."""
 
 
-def text_source(files: list[File], form: Format, declared: Declared, encoding: str) -> Source:
+def text_source(files: list[File], form: TextFormat, declared: Declared, encoding: str) -> Source:
+    """Return a source of the files, which is chunked if all are plain UTF-8, and else streamed."""
     encoding = text_encoding(encoding).replace("utf-8-sig", "utf-8")
     plain = encoding == "utf-8" and not any(map(compression_of, files))
     return (_Ranges if plain else _Streams)(files, form, declared, encoding)
@@ -80,7 +88,7 @@ def count_lines(data: bytes) -> int:
 
 
 def _decoded_bytes(piece: bytes, schema: Schema) -> int:
-    """About: 8 bytes for each value, and the text itself where some field is not a number."""
+    """Estimate a piece's decoded size: 8 bytes a value, plus the text unless all are numbers."""
     kinds = schema.values()
     values = (count_lines(piece) + 1) * len(schema)
     if any(isinstance(kind, Sequence) or getattr(kind, "shape", ()) for kind in kinds):
@@ -91,7 +99,9 @@ def _decoded_bytes(piece: bytes, schema: Schema) -> int:
 class _Text(Source):
     schema: Schema
 
-    def __init__(self, files: list[File], form: Format, declared: Declared, encoding: str) -> None:
+    def __init__(
+        self, files: list[File], form: TextFormat, declared: Declared, encoding: str
+    ) -> None:
         self.files, self._form, self._types, self._encoding = files, form, declared, encoding
         self._learn()
 
@@ -116,7 +126,7 @@ class _Text(Source):
         self._growth = _decoded_bytes(piece, self.schema) / max(len(piece), 1)
 
     def _pieces(self, file: File) -> Iterator[tuple[bytes, bytes]]:
-        """The file's header with each of its pieces, as UTF-8. There is at least one."""
+        """Yield the file's header with each of its pieces, as UTF-8. There is at least one."""
         with file.open() as handle:
             stream = pa.input_stream(handle, compression=compression_of(file))
             stream = pa.transcoding_input_stream(stream, self._encoding, "utf-8")
@@ -156,9 +166,11 @@ class _Text(Source):
 
 
 class _Ranges(_Text, Chunked):
-    """A chunk holds the lines that start in its range of bytes."""
+    """Plain files, in which a chunk holds the lines that start in a range of bytes."""
 
-    def __init__(self, files: list[File], form: Format, declared: Declared, encoding: str) -> None:
+    def __init__(
+        self, files: list[File], form: TextFormat, declared: Declared, encoding: str
+    ) -> None:
         super().__init__(files, form, declared, encoding)
         self._headers: dict[int, bytes] = {}
         ranges = [
@@ -206,9 +218,13 @@ class _Ranges(_Text, Chunked):
 
 
 class _Streams(_Text, Streamed):
+    """Compressed or transcoded files, each of which is a shard."""
+
     batched = True
 
-    def __init__(self, files: list[File], form: Format, declared: Declared, encoding: str) -> None:
+    def __init__(
+        self, files: list[File], form: TextFormat, declared: Declared, encoding: str
+    ) -> None:
         super().__init__(files, form, declared, encoding)
         self.num_shards = len(files)
 
@@ -224,7 +240,7 @@ class _Streams(_Text, Streamed):
 
 
 def _line_start(handle: Any, offset: int, file: File) -> int:
-    """The first offset from `offset` on at which a line starts, or the file ends."""
+    """Return the first offset from `offset` on at which a line starts, or the file ends."""
     size = 4096
     while offset < file.size:
         data = handle.read_at(min(size, file.size - offset + 1), offset - 1)

@@ -1,4 +1,4 @@
-"""A cheap sample of users' Python data, which tells other data from the same data loaded again.
+"""A cheap sample of users' Python data, which tells different data from the same loaded again.
 
 Saved state holds digests of these samples, so what they take must not change.
 """
@@ -18,12 +18,12 @@ from raydata_feed.plan.keys import KeyPurpose, key_of, keys_of
 from raydata_feed.plan.permutation import Ints
 
 _BREADTHS = (256, 8, 4, 2)
-"""How many items are taken from a container, by its depth."""
+"""This many items are taken from a container at each depth."""
 _CHARACTERS, _NUMBERS, _FIELDS, _DEEPEST_DATA_SET = 256, 256, 32, 4
 
 
-def sampled_places(count: int, most: int) -> Ints:
-    """Return all places below `count`, or else the first, the last and random ones between."""
+def sampled_indices(count: int, most: int) -> Ints:
+    """Return all indices below `count`, or else the first, the last and random ones between."""
     if count <= most:
         return np.arange(count)
     drawn = keys_of(key_of(KeyPurpose.SAMPLE), np.arange(most - 2)) % np.uint64(count)
@@ -31,7 +31,7 @@ def sampled_places(count: int, most: int) -> Ints:
 
 
 def without_folder(text: str) -> str:
-    """Return text as it is, but of an absolute path or a URL only the name of a file.
+    """Return text as it is, but only the file's name if it is an absolute path or a URL.
 
     Data may be moved, and a folder may then have any name.
     """
@@ -54,7 +54,7 @@ def sample_of_value(value: Any, depth: int = 0) -> Any:
         if array is not None and array.dtype.kind in "OSU" and array.ndim:
             return _sample_of_items(array, depth)
         if array is not None and not array.dtype.hasobject:
-            return array.shape, array.flat[sampled_places(array.size, _NUMBERS)].tobytes()
+            return array.shape, array.flat[sampled_indices(array.size, _NUMBERS)].tobytes()
     if depth == len(_BREADTHS):
         return None
     if (fields := _fields_of(value)) is not None:
@@ -63,11 +63,11 @@ def sample_of_value(value: Any, depth: int = 0) -> Any:
     if isinstance(value, list | tuple | range):
         return _sample_of_items(value, depth)
     if hasattr(value, "iloc") and hasattr(value, "columns"):  # It is a data frame of pandas.
-        rows = value.iloc[sampled_places(len(value), _BREADTHS[depth])].to_dict("records")
+        rows = value.iloc[sampled_indices(len(value), _BREADTHS[depth])].to_dict("records")
         return sample_of_value(rows, depth)
     if hasattr(value, "to_pylist") and hasattr(value, "slice"):  # It is Arrow's.
-        places = sampled_places(len(value), _BREADTHS[1])
-        return sample_of_value([value.slice(row, 1).to_pylist()[0] for row in places], depth)
+        indices = sampled_indices(len(value), _BREADTHS[1])
+        return sample_of_value([value.slice(row, 1).to_pylist()[0] for row in indices], depth)
     return None
 
 
@@ -95,12 +95,13 @@ def sample_of_data_set(items: Any, depth: int = 0) -> Any:
 def _sample_of_items(items: Sequence[Any] | np.ndarray[Any, Any], depth: int) -> Any:
     if depth == len(_BREADTHS):
         return None
-    places = sampled_places(len(items), _BREADTHS[depth]).tolist()
-    return len(items), [sample_of_value(items[place], depth + 1) for place in places]
+    indices = sampled_indices(len(items), _BREADTHS[depth]).tolist()
+    return len(items), [sample_of_value(items[index], depth + 1) for index in indices]
 
 
 def _as_array(value: Any) -> np.ndarray[Any, Any] | None:
-    if getattr(value, "is_cuda", False):  # All of it would be copied.
+    # A tensor on a GPU is left out, since all of it would be copied.
+    if getattr(value, "is_cuda", False):
         return None
     array = as_array(value)
     return array if isinstance(array, np.ndarray) else None

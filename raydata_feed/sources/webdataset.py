@@ -1,4 +1,4 @@
-"""`read_webdataset`: tar archives in which neighbouring files of one name make a sample."""
+"""The source of `read_webdataset`: tar archives whose adjacent files of one name are a sample."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -19,14 +19,14 @@ from raydata_feed.sources.tar_samples import (
     SORTING,
     Members,
     Naming,
-    Scatter,
+    ScatterDetector,
     refuse_dotted_names,
 )
 from raydata_feed.storage.file import File
 
 KEY = "__key__"
 _BESIDE_ARCHIVES = (".json", ".jsonl", ".parquet", ".csv", ".tsv", ".txt", ".md", ".idx", ".yaml")
-"""The tables and statistics that tools leave there. Any other file must be an archive."""
+"""Tools leave such tables and statistics beside archives. Any other file must be an archive."""
 _GROUP_BYTES, _GROUP_ROWS = 2**20, 256
 _TYPES: dict[str, FieldType] = {
     **dict.fromkeys(["cls", "cls2", "class", "count", "index", "inx", "id"], dense("int64")),
@@ -36,6 +36,8 @@ _SCATTERED = f"If the archive's files are not in order, {SORTING}"
 
 
 class WebDataset(Streamed):
+    """A source with a shard for each archive. The first samples decide its fields."""
+
     schema: Schema
     batched = True
 
@@ -107,7 +109,8 @@ class WebDataset(Streamed):
     def _samples(self, shard: int) -> Iterator[Members]:
         file = self.files[shard]
         samples = (sample for sample in self._naming.samples(file) if not self._is_note(sample))
-        if self._known and not self._given.fills:  # Each sample must have every field.
+        # Each sample must have every field, so a scattered one fails that check anyway.
+        if self._known and not self._given.fills:
             yield from samples
             return
         scatter, filled = self._scatter(shard), self.schema.keys() & self._given.fills.keys()
@@ -122,9 +125,12 @@ class WebDataset(Streamed):
                         ahead.add(later)
             yield sample
 
-    def _scatter(self, shard: int) -> Scatter:
-        """It knows the first archive's first keys, whose other files may fill a later archive."""
-        scatter = Scatter(self.files[shard].path)
+    def _scatter(self, shard: int) -> ScatterDetector:
+        """Return a check for scattered samples in that shard.
+
+        It starts with the first archive's first keys, whose other files may lie in a later archive.
+        """
+        scatter = ScatterDetector(self.files[shard].path)
         for sample in self._head if shard else ():
             scatter.add(sample)
         return scatter
@@ -153,7 +159,8 @@ class WebDataset(Streamed):
     def _check_fields(self, sample: Sample, where: str) -> None:
         missing = sorted(self.schema.keys() - sample.keys())
         strange = sorted(sample.keys() - (self._known or {KEY, *self._usual, *self.schema}))
-        # With columns= and fill_null=, a file under a slightly other name would be lost unseen.
+        # With columns= and fill_null=, a file with a slightly different name would be silently
+        # lost.
         for name in missing:
             for other in strange:
                 if self._naming.key_until is None and other.endswith(f".{name}"):
