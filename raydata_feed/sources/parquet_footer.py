@@ -79,8 +79,7 @@ class Footer:
             self.fields = self._fields_of(self.schema)
             """It has an empty array for each field, with structs taken apart."""
             self.int96: dict[str, Any] = {}
-            """It has an empty array, in microseconds, for each field that holds INT96 timestamps.
-            """
+            """It has an empty array, in microseconds, for each field of INT96 timestamps."""
             if has_int96:
                 self.schema = self._closed_reader(coerce_int96_timestamp_unit="us").schema_arrow
                 coarse = self._fields_of(self.schema)

@@ -34,11 +34,9 @@ class RecordFile:
     dialect: str
     layout: RecordLayout
     chunks: Array
-    """Each row has a chunk's four `Extent` numbers, its row count if known, and its decoded size.
-    """
+    """It has each chunk's four `Extent` numbers, its rows if known, and its decoded size."""
     images: range | None = None
-    """These offsets hold the images, in a file that also has insightface's header and identities.
-    """
+    """These offsets hold the images, in a file with insightface's header and identities too."""
 
     @classmethod
     def of_shard(cls, file: File, shard: Shard, layout: RecordLayout) -> "RecordFile":

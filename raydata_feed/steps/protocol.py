@@ -29,8 +29,7 @@ class Step:
 
     code: UserCode | None = None
     seed: int | None = None
-    """It is set for a step that exists to draw anew in each epoch. Others use the shuffle's seed.
-    """
+    """It is set if the step's purpose is to draw anew in each epoch. Others use the shuffle's."""
     declared: Declared = field(default_factory=Declared)
     skips_errors: bool = False
 
