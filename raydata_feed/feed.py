@@ -12,7 +12,7 @@ from raydata_feed.errors import ArgumentError, ArgumentTypeError, FeedWarning, O
 from raydata_feed.loading.config import private_config, shared_config
 from raydata_feed.loading.epoch_reader import EpochReader
 from raydata_feed.loading.loader import Loader
-from raydata_feed.loading.options import Options
+from raydata_feed.loading.options import BatchOptions
 from raydata_feed.loading.ranks import RankFinder
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
@@ -277,7 +277,7 @@ class Feed:
             "reader", num_workers, reader_cpus, reader_resources, reader_labels
         )
         ranks = RankFinder(rank, world_size, group)
-        options = Options.of(
+        options = BatchOptions.of(
             framework,
             device,
             collate,
@@ -359,9 +359,9 @@ class Feed:
             worker_cpus, worker_resources, worker_labels: As for a loader's readers.
             progress: Whether to show a bar; by default, if standard error is a terminal.
         """
-        from raydata_feed.writing.job import Settings, write_data_set
+        from raydata_feed.writing.job import ShardSettings, write_data_set
 
-        settings = Settings.of(rows_per_shard, compressor, version)
+        settings = ShardSettings.of(rows_per_shard, compressor, version)
         workers = PoolConfig.of("worker", num_workers, worker_cpus, worker_resources, worker_labels)
         recipe = self._unbatched("write_recordio")
         return write_data_set(recipe, folder, filesystem, overwrite, settings, workers, progress)

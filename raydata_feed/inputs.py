@@ -260,9 +260,9 @@ def read_graphs(
         renumber: Number labels, tags and edge labels from 0, in the order of their values.
         whole: True confirms that a list of edges is complete, although its end looks cut.
     """
-    from raydata_feed.sources.graphs import GraphFiles, Options
+    from raydata_feed.sources.graphs import GraphFiles, GraphOptions
 
-    options = Options.of(self_loops, one_hot, renumber, encoding, whole)
+    options = GraphOptions.of(self_loops, one_hot, renumber, encoding, whole)
     return Feed(Recipe(GraphFiles(paths, filesystem, options, Declared.of(schema))))
 
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 from raydata_feed.errors import ArgumentTypeError
 from raydata_feed.loading.config import LoaderConfig, budget_for, require_readers, warn_of_shuffle
 from raydata_feed.loading.loader import Loader
-from raydata_feed.loading.options import Options
+from raydata_feed.loading.options import BatchOptions
 from raydata_feed.loading.ranks import RankFinder, find_rank
 from raydata_feed.loading.stats.figures import service_figures
 from raydata_feed.loading.stats.table import table_of
@@ -103,7 +103,7 @@ def connect(
         rank: By default that of an initialised `torch.distributed`, or of `group`.
         wait: Seconds for the name to appear. The other arguments are as for `Feed.loader`.
     """
-    options = Options.of(framework, device, collate, micro_batch_size, timeout, is_remote=True)
+    options = BatchOptions.of(framework, device, collate, micro_batch_size, timeout, is_remote=True)
     name, seconds = _name(name), amount("wait", wait) or 0
     from raydata_feed.runtime.sharing.connection import Connection
 

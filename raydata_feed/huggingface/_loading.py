@@ -12,7 +12,7 @@ from raydata_feed.errors import ResourceError
 from raydata_feed.huggingface._audit import ConfigAudit
 from raydata_feed.storage.folder import Folder
 from raydata_feed.storage.sampling import content_sample
-from raydata_feed.teachers.fingerprint import Fingerprint
+from raydata_feed.teachers.fingerprint import ModelFingerprint
 from raydata_feed.teachers.spec import ReadyLoad
 from raydata_feed.usercode.bound_values import plain_values
 
@@ -57,8 +57,8 @@ class Load(ReadyLoad):
         }
         return plain_values(bound)
 
-    def fingerprint(self) -> Fingerprint:
-        return Fingerprint.of(os.path.normpath(self.name), self.bound(), dict(self._files()))
+    def fingerprint(self) -> ModelFingerprint:
+        return ModelFingerprint.of(os.path.normpath(self.name), self.bound(), dict(self._files()))
 
     def audit(self) -> ConfigAudit:
         # It travels to students in other jobs, so it holds no credential.

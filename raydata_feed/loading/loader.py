@@ -17,7 +17,7 @@ from raydata_feed.loading.epoch_reader import EpochReader
 from raydata_feed.loading.lightning import LookAhead, begin_epoch_anew
 from raydata_feed.loading.loaded_steps import LoadedStep
 from raydata_feed.loading.monitor import watch
-from raydata_feed.loading.options import Options
+from raydata_feed.loading.options import BatchOptions
 from raydata_feed.loading.ranks import RankFinder
 from raydata_feed.loading.state import load_state, save_state
 from raydata_feed.loading.stats.table import table_of
@@ -41,7 +41,7 @@ class Loader:
     batch_sampler = None
     """Lightning reads it from whatever has a `sampler`."""
 
-    def __init__(self, config: LoaderConfig, ranks: RankFinder, options: Options) -> None:
+    def __init__(self, config: LoaderConfig, ranks: RankFinder, options: BatchOptions) -> None:
         self._ranks = ranks
         self._to_device = options.to_device
         share = Share(0, 1, options.devices or 1, options.micro_batch_size, options.most_ahead)

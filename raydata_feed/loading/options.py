@@ -16,7 +16,7 @@ from raydata_feed.worker.collate import CollateFunction
 
 
 @dataclass(frozen=True)
-class Options:
+class BatchOptions:
     framework: str
     devices: int
     """This is the number of devices if they were given as a list, and otherwise 0."""
@@ -36,7 +36,7 @@ class Options:
         timeout: Any,
         is_remote: bool,
         prefetch_steps: Any = None,
-    ) -> "Options":
+    ) -> "BatchOptions":
         is_torch = one_of("framework", framework, FRAMEWORKS) == "torch"
         if is_torch and not importlib.util.find_spec("torch"):
             raise ResourceError('framework="torch" needs torch; install it with pip install torch')

@@ -13,7 +13,7 @@ _WEIGHTLESS_ROWS = 2**16
 """However little they weigh, a batch has at most this many rows, or as many as its budget."""
 
 
-class Cut(NamedTuple):
+class BatchCut(NamedTuple):
     """Batches cut from the first of some weighed rows, with a count of the skipped rows."""
 
     rows: int
@@ -48,18 +48,18 @@ def bucket_span_rows(batching: Batching, totals: Ints, most_bytes: int) -> int |
     return rows if rows < len(nbytes) else None
 
 
-def cut_in_order(batching: Batching, weights: Ints, is_end: bool) -> Cut:
+def cut_in_order(batching: Batching, weights: Ints, is_end: bool) -> BatchCut:
     """Return the batches that no later row could change, or all of them if `is_end`."""
     if not batching.budget:
         sizes = batching.sizes(
             len(weights) if is_end else len(weights) // batching.size * batching.size
         )
         order = np.arange(sizes.sum())
-        return Cut(len(weights) if is_end else len(order), order, sizes, 0)
+        return BatchCut(len(weights) if is_end else len(order), order, sizes, 0)
     kept = _kept(batching, weights)
     ends = _ends_in_order(batching, weights[kept], is_end)
     rows = len(weights) if is_end or ends[-1] == len(kept) else int(kept[ends[-1]])
-    return Cut(rows, kept[: ends[-1]], np.diff(ends), rows - int(kept.searchsorted(rows)))
+    return BatchCut(rows, kept[: ends[-1]], np.diff(ends), rows - int(kept.searchsorted(rows)))
 
 
 def _kept(batching: Batching, weights: Ints) -> Ints:
@@ -89,7 +89,7 @@ def _ends_in_order(batching: Batching, weights: Ints, is_end: bool) -> list[int]
     return ends
 
 
-def cut_buckets(batching: Batching, weights: Ints, is_last: bool, key: int) -> Cut:
+def cut_buckets(batching: Batching, weights: Ints, is_last: bool, key: int) -> BatchCut:
     """Cut one span into batches of rows with similar weights, in an order that `key` decides.
 
     `is_last` says that the epoch ended before the span was full.
@@ -106,7 +106,7 @@ def cut_buckets(batching: Batching, weights: Ints, is_last: bool, key: int) -> C
     if drops and len(turns) and sizes[turns[-1]] < room[turns[-1]]:
         turns = turns[:-1]
     starts = (sizes.cumsum() - sizes)[turns]
-    return Cut(len(weights), order[stretches(starts, sizes[turns])], sizes[turns], skipped)
+    return BatchCut(len(weights), order[stretches(starts, sizes[turns])], sizes[turns], skipped)
 
 
 def _padded_sizes(batching: Batching, falling: Ints) -> Ints:

@@ -33,7 +33,7 @@ _ENOUGH_ALIKE = 8
 
 
 @dataclass(frozen=True)
-class Options:
+class GraphOptions:
     """The checked arguments of `read_graphs`."""
 
     self_loops: bool
@@ -45,7 +45,7 @@ class Options:
     @classmethod
     def of(
         cls, self_loops: Any, one_hot: Any, renumber: Any, encoding: Any, whole: Any
-    ) -> "Options":
+    ) -> "GraphOptions":
         one_hot = None if one_hot is None else one_of("one_hot", one_hot, ("tags", "degrees"))
         return cls(bool(self_loops), one_hot, bool(renumber), text_encoding(encoding), bool(whole))
 
@@ -53,7 +53,9 @@ class Options:
 class GraphFiles(Arrays):
     """A source of the graphs in files of the TU or the GIN format."""
 
-    def __init__(self, paths: Paths, filesystem: Any, options: Options, declared: Declared) -> None:
+    def __init__(
+        self, paths: Paths, filesystem: Any, options: GraphOptions, declared: Declared
+    ) -> None:
         self.files = list_files(paths, filesystem, _NOT_GRAPHS)
         sets = list(_read_sets(self.files, options))
         self._shown = sets[0][0] + f" and {len(sets) - 1} more" * (len(sets) > 1)
@@ -69,7 +71,7 @@ class GraphFiles(Arrays):
         return f"read_graphs({self._shown})"
 
 
-def _read_sets(files: list[File], options: Options) -> Iterator[tuple[str, GraphSet]]:
+def _read_sets(files: list[File], options: GraphOptions) -> Iterator[tuple[str, GraphSet]]:
     """Yield the path and graphs of each data set. Other files in a TU folder are ignored."""
     matches = {file.path: _TU_FILE.fullmatch(file.path) for file in files}
     tu_folders = {posixpath.dirname(path) for path, match in matches.items() if match}
@@ -179,7 +181,7 @@ def _joined(sets: list[tuple[str, GraphSet]]) -> GraphSet:
     )
 
 
-def _prepared(graphs: GraphSet, options: Options, shown: str) -> GraphSet:
+def _prepared(graphs: GraphSet, options: GraphOptions, shown: str) -> GraphSet:
     for features in (graphs.fields, graphs.node_feat, graphs.edge_feat) if options.renumber else ():
         for name, values in features.items():
             if name in _LABELS and values.ndim == 1 and values.dtype.kind == "i":

@@ -62,7 +62,7 @@ class TeacherBackend:
         """
         release = self.hold()
         try:
-            handle = self.link()
+            handle = self.handle()
             if warm:
                 handle.prepare(wait)
         except BaseException:
@@ -70,7 +70,7 @@ class TeacherBackend:
             raise
         return handle, release
 
-    def link(self) -> "RouterHandle":
+    def handle(self) -> "RouterHandle":
         """Return the handle of the replicas' router, which is started if it is not running."""
         with self._lock:
             if self._handle is None or not self._handle.is_alive:
@@ -96,10 +96,10 @@ class TeacherBackend:
 
     @property
     def replicas(self) -> int:
-        return self.link().replicas()
+        return self.handle().replicas()
 
     def resize(self, replicas: int) -> None:
-        self.link().resize(replicas)
+        self.handle().resize(replicas)
 
     def close(self) -> None:
         """End all holds, and stop the replicas."""
@@ -155,7 +155,7 @@ class OwnBackend(TeacherBackend):
             finally:
                 release()
 
-        response, release = self.link().ask(request), self.hold()
+        response, release = self.handle().ask(request), self.hold()
         weakref.finalize(wait, release).atexit = False
         return wait
 
@@ -217,7 +217,7 @@ class ConnectedBackend(TeacherBackend):
                 self._handle = None
                 raise
 
-        response = self.link().ask(request)
+        response = self.handle().ask(request)
         return wait
 
     def _start(self) -> "RouterHandle":

@@ -21,7 +21,7 @@ from raydata_feed.formats.manifest import check_seal, fields_to_json, sealed
 from raydata_feed.formats.rows import encode_rows
 from raydata_feed.storage.folder import Folder
 from raydata_feed.storage.listing import infos_in, naming_failures
-from raydata_feed.teachers.fingerprint import Fingerprint
+from raydata_feed.teachers.fingerprint import ModelFingerprint
 from raydata_feed.teachers.spec import Spec
 from raydata_feed.teachers.store import KnowledgeStore, Warn, hash_of
 
@@ -107,21 +107,21 @@ class KnowledgeCache:
         folder = Folder(self._root.filesystem, self._root / name)
         return KnowledgeStore(folder, self._teacher, str(self._spec))
 
-    def _model_in(self, name: str, warn: Warn) -> Fingerprint | None:
+    def _model_in(self, name: str, warn: Warn) -> ModelFingerprint | None:
         store = self._store(name)
         if (file := store.folder.find(_MODEL)) is None:
             return None
         try:
             document = json.loads(file.read() if file.size < _LARGEST_MODEL else "")
             check_seal(document)
-            return Fingerprint.from_json(document)
+            return ModelFingerprint.from_json(document)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             warn(f"{file.path} is damaged; it is written again by the model that uses its folder")
             with suppress(StorageError):
                 store.folder.delete(_MODEL)
             return None
 
-    def _refusal(self, name: str, other: Fingerprint) -> ArgumentError:
+    def _refusal(self, name: str, other: ModelFingerprint) -> ArgumentError:
         return ArgumentError(
             f"{self._root / name} holds the outputs of the model {other.name} under the version of "
             f"{self._spec}, but {self._spec.model.difference(other)}. Give each model a version of "
@@ -130,5 +130,5 @@ class KnowledgeCache:
         )
 
 
-def _record_of(model: Fingerprint) -> bytes:
+def _record_of(model: ModelFingerprint) -> bytes:
     return sealed(asdict(model) | {"same_as": list(model.same_as)})

@@ -34,7 +34,7 @@ _Path = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
-class Fingerprint:
+class ModelFingerprint:
     """What identifies a model. Caches store it, so it has hashes and not the values themselves."""
 
     name: str
@@ -49,18 +49,20 @@ class Fingerprint:
     """These are the labels of the models that the user has declared to be this one."""
 
     @classmethod
-    def of(cls, name: str, bound: Mapping[str, Any], reads: Mapping[str, Any]) -> "Fingerprint":
+    def of(
+        cls, name: str, bound: Mapping[str, Any], reads: Mapping[str, Any]
+    ) -> "ModelFingerprint":
         hashes = {key: _hash(value) for key, value in sorted(plain_values(reads).items())}
         return cls(name, _hash(bound), hashes)
 
     @classmethod
-    def of_code(cls, code: UserCode) -> "Fingerprint":
+    def of_code(cls, code: UserCode) -> "ModelFingerprint":
         reads = _ReadValues()
         reads.add(code.fn, "", _DEEPEST_CALL)
         return cls.of(code.name, code.bound, reads.unchanged())
 
     @classmethod
-    def from_json(cls, entry: Any) -> "Fingerprint":
+    def from_json(cls, entry: Any) -> "ModelFingerprint":
         return cls(entry["name"], entry["bound"], dict(entry["reads"]), tuple(entry["same_as"]))
 
     @property
@@ -72,7 +74,7 @@ class Fingerprint:
         """The name by which `same_as=` refers to it."""
         return f"{self.name}@{self.digest}"
 
-    def difference(self, other: "Fingerprint") -> str:
+    def difference(self, other: "ModelFingerprint") -> str:
         """Say how `other` differs, or return "" if the two count as one model."""
         if {self.label, *self.same_as} & {other.label, *other.same_as}:
             return ""

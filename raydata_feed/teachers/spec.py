@@ -8,7 +8,7 @@ from raydata_feed.columns.block import Block
 from raydata_feed.columns.types import Array, FieldType, dense
 from raydata_feed.errors import ArgumentError, ArgumentTypeError
 from raydata_feed.primitives.arguments import field_names, one_of, require_fields, whole_number
-from raydata_feed.teachers.fingerprint import Fingerprint, labels_of
+from raydata_feed.teachers.fingerprint import ModelFingerprint, labels_of
 from raydata_feed.teachers.topk import SUFFIXES, TEMPERATURE, TopK
 
 Form = FieldType | TopK | None
@@ -39,7 +39,7 @@ class ReadyLoad:
         """Return the plain values that choose its model, as `bound_values` does for a function."""
         raise NotImplementedError
 
-    def fingerprint(self) -> Fingerprint:
+    def fingerprint(self) -> ModelFingerprint:
         raise NotImplementedError
 
     def audit(self) -> Audit:
@@ -57,7 +57,7 @@ class Spec:
     batch_size: int
     budget: int | None
     framework: str
-    model: Fingerprint
+    model: ModelFingerprint
     bound: dict[str, Any] = field(default_factory=dict)
     """These are the plain values that its `load` has bound."""
     audit: Audit | None = None
@@ -74,7 +74,7 @@ class Spec:
         batch_size: Any,
         budget: Any,
         framework: Any,
-        model: Fingerprint,
+        model: ModelFingerprint,
     ) -> "Spec":
         if not isinstance(version, str | int) or version == "":
             raise ArgumentTypeError(

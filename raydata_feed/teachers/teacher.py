@@ -23,7 +23,7 @@ from raydata_feed.primitives.arguments import (
 )
 from raydata_feed.runtime.cluster.resources import ReplicaConfig, Resources
 from raydata_feed.teachers.backend import ConnectedBackend, OwnBackend, Release, TeacherBackend
-from raydata_feed.teachers.fingerprint import Fingerprint
+from raydata_feed.teachers.fingerprint import ModelFingerprint
 from raydata_feed.teachers.knowledge import temperatures_of
 from raydata_feed.teachers.packed import Segments, layout_of
 from raydata_feed.teachers.spec import ReadyLoad, Spec
@@ -114,7 +114,9 @@ class Teacher:
     ) -> None:
         code = UserCode(load, "Teacher")
         _require_no_arguments(load)
-        model = load.fingerprint() if isinstance(load, ReadyLoad) else Fingerprint.of_code(code)
+        model = (
+            load.fingerprint() if isinstance(load, ReadyLoad) else ModelFingerprint.of_code(code)
+        )
         spec = Spec.of(
             name or code.name, version, inputs, outputs, batch_size, budget, framework, model
         ).same_as(same_as)
@@ -164,7 +166,7 @@ class Teacher:
         from raydata_feed.wire.client import tcp_address
 
         address, inputs = tcp_address(address), field_names("inputs", inputs)
-        model = Fingerprint.of(address, {}, {})
+        model = ModelFingerprint.of(address, {}, {})
         spec = Spec.of(address, version, inputs, outputs, batch_size, budget, "numpy", model)
         spec = spec.same_as(same_as)
         if spec.outputs is None or (limit := _seconds("timeout", timeout)) is None:
@@ -283,7 +285,7 @@ def _with_marks(inputs: tuple[str, ...] | None, fields: Mapping[str, Any]) -> li
 
 def _when_loaded(serving: Serving, service: TeacherBackend) -> Serving:
     try:
-        service.link().prepare(wait=True)
+        service.handle().prepare(wait=True)
     except BaseException:
         serving.close()
         raise

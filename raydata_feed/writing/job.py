@@ -32,7 +32,7 @@ from raydata_feed.writing.written import Written
 
 
 @dataclass(frozen=True)
-class Settings:
+class ShardSettings:
     """The arguments that, together with the feed, decide the shards' bytes."""
 
     rows_per_shard: int | None
@@ -40,7 +40,7 @@ class Settings:
     version: str | int | None
 
     @classmethod
-    def of(cls, rows_per_shard: Any, compressor: Any, version: Any) -> "Settings":
+    def of(cls, rows_per_shard: Any, compressor: Any, version: Any) -> "ShardSettings":
         if not isinstance(version, str | int | None):
             raise ArgumentTypeError(f"version must be a str or an int, not {version!r}")
         if rows_per_shard is not None:
@@ -53,7 +53,7 @@ def write_data_set(
     folder: PathLike,
     filesystem: Any,
     overwrite: bool,
-    settings: Settings,
+    settings: ShardSettings,
     workers: PoolConfig,
     progress: bool | None,
 ) -> Written:
@@ -98,7 +98,7 @@ def _write_shards(
     program: Program,
     early_phases: int | None,
     series: FileSeries,
-    settings: Settings,
+    settings: ShardSettings,
     progress: bool | None,
 ) -> tuple[Schema, list[Receipt], int]:
     """Write the shards. Return their schema, their receipts, and how many an earlier run wrote."""

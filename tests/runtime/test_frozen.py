@@ -74,7 +74,7 @@ def test_a_frozen_replica_is_replaced_and_a_frozen_desk_is_reported(tmp_path, fr
         return lambda batch: {"m": batch["n"]}
 
     with rf.Teacher(load, "n", version=1).start() as teacher:
-        router = teacher._backend.link().router
+        router = teacher._backend.handle().router
         inside(router, partial(setattr, watchdog, "ROUND_SECONDS", ROUND_SECONDS))
         freeze(loads.values()[0])
         assert teacher({"n": [5]})["m"].tolist() == [5] and len(loads.values()) == 2

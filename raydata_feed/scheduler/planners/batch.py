@@ -15,7 +15,7 @@ from raydata_feed.plan.keys import KeyPurpose, key_of
 from raydata_feed.plan.permutation import Ints
 from raydata_feed.plan.position import Position, ResumePoints
 from raydata_feed.plan.runs import Run, split_runs
-from raydata_feed.plan.weights import Cut, bucket_span_rows, cut_buckets, cut_in_order
+from raydata_feed.plan.weights import BatchCut, bucket_span_rows, cut_buckets, cut_in_order
 from raydata_feed.scheduler.cursor import Cursor
 from raydata_feed.scheduler.jobs import BEFORE_ALL_EPOCHS, Job, inputs_of, priority_of
 from raydata_feed.scheduler.prefetch import (
@@ -71,7 +71,7 @@ class _Planned:
     positions: list[Position] = field(default_factory=list)
     """It has the position after each batch, with a step of 0."""
 
-    def add(self, buffer: RowBuffer, cut: Cut, is_span: bool) -> None:
+    def add(self, buffer: RowBuffer, cut: BatchCut, is_span: bool) -> None:
         """Move the cut's rows here from the buffer. With `is_span` they are a span of buckets."""
         self.order.append(cut.order + sum(map(len, self.runs)))
         self.weights.append(buffer.weights(cut.rows)[cut.order])
@@ -156,7 +156,7 @@ class _BatchPlanner:
             else:
                 yield from buffer.more()
 
-    def _next_cut(self, epoch: int, step: int) -> Cut:
+    def _next_cut(self, epoch: int, step: int) -> BatchCut:
         batching, buffer, is_end = self._batching, self._buffer, self._buffer.end is not None
         if not batching.bucket:
             return cut_in_order(batching, buffer.weights(), is_end)
