@@ -10,10 +10,12 @@ from functools import partial
 from typing import Any
 
 from raydata_feed.errors import FeedTimeoutError
+from raydata_feed.primitives.waiting import start_thread
 from raydata_feed.runtime.cluster.resources import ReplicaConfig
 from raydata_feed.teachers.cuda import cuda_states_kept
 from raydata_feed.teachers.model import ModelRunner
 from raydata_feed.usercode.seeding import states_kept
+from raydata_feed.usercode.threads import own_turn
 from raydata_feed.worker.remote_step import PendingResponse, Request
 
 _Work = tuple[Callable[[], Any], Future[Any]]
@@ -36,7 +38,7 @@ class LocalRunner:
     def ask(self, request: Request) -> PendingResponse:
         replica_config, model = self._replica_config, self._model
         wants_gpu = "GPU" in replica_config.needs.held
-        with self._lock:
+        with own_turn(), self._lock:
             if not model.is_loaded:
                 model.import_framework()
                 with states_kept(), cuda_states_kept(wants_gpu) as model.seeds_cuda:
@@ -70,7 +72,7 @@ class LocalRunner:
             return work()
         if self._work is None:
             self._work = queue.SimpleQueue()
-            threading.Thread(target=_serve, args=(self._work,), daemon=True).start()
+            start_thread("teacher", _serve, self._work)
         result: Future[Any] = Future()
         self._heartbeat()
         self._work.put((work, result))

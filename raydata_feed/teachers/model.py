@@ -1,5 +1,6 @@
 """The loading and calling of a teacher's own code, in a replica or in the calling process."""
 
+import copy
 import importlib
 import sys
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import numpy as np
 
 from raydata_feed.columns.block import Block, join
 from raydata_feed.columns.output import BatchSlice, batch_slicer
+from raydata_feed.columns.samples import detached
 from raydata_feed.columns.types import Array
 from raydata_feed.errors import ArgumentTypeError, FeedError
 from raydata_feed.plan.keys import KeyPurpose, key_of
@@ -21,8 +23,9 @@ from raydata_feed.teachers.knowledge import conformed, knowledge_of, refuse_padd
 from raydata_feed.teachers.packed import WHOLE_ROWS
 from raydata_feed.teachers.segment_calls import SegmentCalls
 from raydata_feed.teachers.spec import Spec
+from raydata_feed.usercode.draw_detector import DrawDetector
 from raydata_feed.usercode.function import UserCode, blame
-from raydata_feed.usercode.seeding import seed_all
+from raydata_feed.usercode.seeding import Seed, seed_all
 from raydata_feed.worker.remote_step import Request
 
 
@@ -96,10 +99,23 @@ class ModelRunner:
         return join(blocks)
 
     def _call(self, request: Request, batch: Any, ids: Array) -> Any:
-        assert self._score is not None
+        """Score the batch. The call is repeated if another thread may have disturbed its draws."""
         if request.is_from_slots:
             batch.is_from_slots = True
-        self._seed(key_of(request.key, *ids[:1]))
+        key = key_of(request.key, *ids[:1])
+        if not (detector := DrawDetector(self._seed, 0)).is_needed:
+            return self._seeded_call(key, batch, ids, self._seed)
+        spare = copy.deepcopy(batch)  # The model may write into its input.
+        made = self._seeded_call(key, batch, ids, detector)
+        if notes := detector.notes():
+            made = detached(made)  # It may also fill the same buffer again.
+            again = partial(self._seeded_call, key, spare, ids)
+            detector.confirm(notes, made, again, self._spec)
+        return made
+
+    def _seeded_call(self, key: int, batch: Any, ids: Array, seed: Seed) -> Any:
+        assert self._score is not None
+        seed(key)
         try:
             with _no_gradients():
                 return self._score(batch)

@@ -1,8 +1,10 @@
 """Detection of draws from the global random generators, by user code or by other threads."""
 
+import logging
 import math
 from collections.abc import Callable
-from typing import Any
+from functools import cache, partial
+from typing import Any, Literal
 
 from raydata_feed.errors import PicklingError, ReaderError
 from raydata_feed.usercode.pickling import dumps
@@ -10,7 +12,12 @@ from raydata_feed.usercode.seeding import Seed, States, get_states
 from raydata_feed.usercode.threads import OtherThreads
 
 Notes = dict[int, States]
-"""It maps the key that seeded a call of user code to the generators' states after that call."""
+"""It maps the key that seeded a call of user code to the states of the generators that it moved."""
+SeedUse = Literal["changes the result", "is replaced", "changes nothing"]
+
+_MORE_REPEATS = _OTHER_SEEDS = 4
+_SEED_STEP = 0x9E3779B97F4A7C15
+_log = logging.getLogger("raydata_feed")
 
 
 class DrawDetector:
@@ -56,6 +63,9 @@ class DrawDetector:
         after, repeated = _pickled(again(detector)), detector.notes()
         same = {key: states for key, states in notes.items() if repeated.get(key) == states}
         is_disturbed = len(same) < len(notes) and not (self.is_alone and detector.is_alone)
+        if same and before != after and not is_disturbed and not self.is_alone:
+            # The code may not be repeatable, or the other thread drew equally often in both calls.
+            is_disturbed = any(self._notes_of(again) != repeated for _ in range(_MORE_REPEATS))
         # If the repeat left no note, the code did not draw in it, or drew only to build something.
         if is_disturbed and repeated and (before is None or before != after):
             raise ReaderError(
@@ -64,8 +74,36 @@ class DrawDetector:
                 "that readers run it; or give that thread a generator of its own; or draw from the "
                 "rng of random_map"
             )
+        if is_disturbed:
+            _warn_of_shared_generators()
         self._others.have_run()
         return same
+
+    def use_of_seed(self, notes: Notes, made: Any, again: Callable[[Seed], Any]) -> SeedUse:
+        """Tell what the seed does in calls that have moved a generator, by trying other seeds.
+
+        It "is replaced" if the code seeds the generators itself. Unless it "changes the result",
+        the last repeat has the true seed again, since the code may keep something from each call.
+        """
+        before = _pickled(made)
+        use: SeedUse = "changes nothing"
+        for number in range(1, _OTHER_SEEDS + 1):
+            detector = DrawDetector(partial(self._seed_otherwise, number), math.inf)
+            if before is None or _pickled(again(detector)) != before:
+                return "changes the result"
+            if notes.items() <= detector.notes().items():
+                use = "is replaced"
+                break
+        again(self._seed)
+        self._others.have_run()
+        return use
+
+    def _notes_of(self, again: Callable[[Seed], Any]) -> Notes:
+        again(detector := DrawDetector(self._seed, math.inf))
+        return detector.notes()
+
+    def _seed_otherwise(self, number: int, key: int) -> None:
+        self._seed((key + number * _SEED_STEP) % 2**64)
 
     def _end_call(self) -> None:
         key, self._key = self._key, None
@@ -75,8 +113,18 @@ class DrawDetector:
             self._others_ran |= has_run
             states = get_states()
             self._seed(key)
-            if get_states() != states:
-                self._notes[key] = states
+            seeded = get_states()
+            if moved := {name: state for name, state in states.items() if state != seeded[name]}:
+                self._notes[key] = moved
+
+
+@cache
+def _warn_of_shared_generators() -> None:
+    _log.warning(
+        "Another thread draws from the global generator of random, NumPy or torch while a feed "
+        "seeds it in this process, so that thread may get some numbers twice. Set num_workers, or "
+        "give that thread a generator of its own."
+    )
 
 
 def _pickled(value: Any) -> bytes | None:

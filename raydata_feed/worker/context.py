@@ -14,7 +14,7 @@ from raydata_feed.primitives.timing import count, meter
 from raydata_feed.recipe.recipe import Recipe
 from raydata_feed.sources.protocol import Source
 from raydata_feed.steps.chain import SOURCE
-from raydata_feed.usercode.draw_detector import DrawDetector
+from raydata_feed.usercode.draw_detector import DrawDetector, SeedUse
 from raydata_feed.usercode.function import UserCode
 from raydata_feed.usercode.seeding import Seed, Seeder
 from raydata_feed.usercode.threads import own_turn
@@ -24,6 +24,8 @@ NOT_CACHEABLE = "calls that draw, or follow a draw, in "
 """With a stage's label it names a count, and `stats()` then advises no `cache()` after it."""
 _CHECKS, _CALLS_PER_CHECK = 4, 32
 """A reader checks this often whether code draws, where only that advice depends on the answer."""
+_SELF_SEEDED_CALLS = 32
+"""Code that must not draw is trusted once this many of its calls have seeded the generators."""
 
 T = TypeVar("T")
 
@@ -66,6 +68,8 @@ class WorkerCache:
     seeders: dict[Any, Seeder] = field(default_factory=dict)
     draw_checks: Counter[int] = field(default_factory=Counter)
     """How often the code at each index was checked for draws from a global generator."""
+    harmless_draws: Counter[int] = field(default_factory=Counter)
+    """How often the code at each index has moved a generator with no effect on its result."""
     drawing: set[int] = field(default_factory=set)
     """These are the indices of the code that was found to draw."""
     row_seconds: dict[int, float] = field(default_factory=dict)
@@ -138,9 +142,9 @@ class Context:
 
     def calls_to_check(self, code_index: int) -> float:
         """Return how many of the next calls must show whether that code draws."""
-        if code_index in self.rules.forbidden:
-            return math.inf
         cache = self.cache
+        if code_index in self.rules.forbidden:
+            return math.inf if cache.harmless_draws[code_index] < _SELF_SEEDED_CALLS else 0
         cache.draw_checks[code_index] += 1
         is_open = cache.draw_checks[code_index] <= _CHECKS and code_index not in cache.drawing
         return _CALLS_PER_CHECK * is_open
@@ -150,6 +154,18 @@ class Context:
         self.cache.drawing.add(code_index)
         if error := self.rules.forbidden.get(code_index):
             raise ArgumentError(error)
+
+    def is_harmless(self, code_index: int, use: SeedUse, detector: DrawDetector) -> bool:
+        """Tell whether code that must not draw may go on, although it has moved a generator.
+
+        A few equal results prove little of code that draws for each row. They are enough where
+        another thread may have drawn, and for a source's chunk: a torch DataLoader draws a seed
+        even if it has no use for one.
+        """
+        if use == "is replaced" or (use == "changes nothing" and code_index == SOURCE):
+            self.cache.harmless_draws[code_index] += 1
+            return True
+        return use == "changes nothing" and not detector.is_alone
 
     def count_call(self, code_index: int, label: str) -> None:
         """Tell `stats()` if a `cache()` after this call would freeze random draws."""
@@ -168,13 +184,15 @@ class Context:
 
         def work(seed: Seed) -> T:
             detector = DrawDetector(seed, self.calls_to_check(code_index))
-            if not (detector.is_needed and (may_repeat or is_forbidden)):
+            must_check = is_forbidden and not self.cache.harmless_draws[code_index]
+            if not (detector.is_needed and (may_repeat or must_check)):
                 return call(seed)
             made = call(detector)
-            if notes := detector.notes():
-                is_sure = detector.is_alone and not is_forbidden
-                if is_sure or detector.confirm(notes, made, call, label):
-                    self.note_draw(code_index)
+            if (notes := detector.notes()) and (is_forbidden or not detector.is_alone):
+                notes = detector.confirm(notes, made, call, label)
+            use = detector.use_of_seed(notes, made, call) if notes and is_forbidden else None
+            if notes and not (use and self.is_harmless(code_index, use, detector)):
+                self.note_draw(code_index)
             return made
 
         with own_turn():

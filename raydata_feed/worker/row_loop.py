@@ -99,10 +99,15 @@ class RowLoop:
             pairs = zip(self._code_indices, self._calls, strict=True)
             indices = {keys[row]: index for index, (*_, keys) in pairs}
             own = {key: notes[key] for key in indices if key in notes}
+            result, again = by_row.get(row), partial(self._one, row)
             if own and (not detector.is_alone or any(indices[key] in forbidden for key in own)):
-                own = detector.confirm(own, by_row.get(row), partial(self._one, row), who)
-            for key in own:
-                context.note_draw(indices[key])
+                own = detector.confirm(own, result, again, who)
+            for key, states in own.items():
+                if (index := indices[key]) in forbidden:
+                    use = detector.use_of_seed({key: states}, result, again)
+                    if context.is_harmless(index, use, detector):
+                        continue
+                context.note_draw(index)
         self._skipped = skipped
         return made, rows
 

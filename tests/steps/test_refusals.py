@@ -201,3 +201,40 @@ def test_a_field_that_is_passed_on_keeps_its_type_beside_those_that_are_made():
         "first": rf.dense("int32", 2),
         "declared": rf.dense("int64", 5),
     }
+
+
+def test_code_that_seeds_the_generator_itself_may_be_cached_and_taken_from():
+    calls = []
+
+    def own_draw(n):
+        calls.append(n)
+        np.random.seed(int(n))
+        return np.random.rand()
+
+    def generate():
+        np.random.seed(0)
+        return ({"x": np.random.rand()} for _ in range(300))
+
+    for feed in (
+        rf.from_generator(generate),
+        numbers(300).map_batches(lambda batch: {"x": batch["n"] + own_draw(1)}),
+        numbers(300).map(lambda row: {"x": own_draw(row["n"])}),
+    ):
+        expected = epochs(feed.batch(50), 2)
+        calls.clear()
+        assert epochs(feed.cache().batch(50), 2) == expected
+    assert len(calls) < 2 * 300
+    taken = numbers(300).filter(lambda row: own_draw(row["n"]) < 0.5).take(40)
+    assert [len(rows) for *_, rows in epochs(taken.batch(50), 2)] == [40, 40]
+
+
+def test_a_generator_over_a_torch_loader_may_be_cached_unless_that_shuffles():
+    from torch.utils.data import DataLoader
+
+    def generate(shuffle):
+        return ({"n": n} for n in DataLoader(range(200), 8, shuffle=shuffle))
+
+    plain, shuffled = (rf.from_generator(generate, [s], batched=True) for s in (False, True))
+    assert epochs(plain.cache().batch(50), 2) == epochs(numbers(200).batch(50), 2)
+    with pytest.raises(rf.ArgumentError, match="freeze_draws"):
+        epochs(shuffled.cache().batch(50))

@@ -49,7 +49,12 @@ def runs(pause, draw):
     def collated():
         return list(numbers(40).batch(8).loader(0, collate=lambda batch: value()))
 
+    def taught():
+        teacher = rf.Teacher(lambda: lambda b: {"x": b["n"] + value()}, "n", version=1)
+        return epochs(numbers(40).distill(teacher).batch(8))
+
     return {
+        "distill": taught,
         "map": lambda: epochs(numbers(40).map(lambda row: {"x": value()}).batch(8)),
         "filter": lambda: epochs(numbers(40).filter(lambda row: value() < 0.5).batch(8)),
         "map_batches": lambda: epochs(
@@ -76,6 +81,23 @@ def test_another_threads_draws_are_not_taken_for_those_of_cached_code():
     with other_thread(random.random) as pause:
         feed = numbers(20).map(lambda row: pause() and row).cache().batch(8)
         assert epochs(feed) == epochs(numbers(20).batch(8))
+
+
+def test_a_thread_that_draws_equally_often_in_each_call_is_not_taken_for_the_code_either():
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(int).result()
+
+        def passed(value):
+            return thread.submit(random.random).result() < 2 and value
+
+        feeds = (
+            numbers(20).map(passed).cache(),
+            numbers(20).map_batches(passed).cache(),
+            numbers(40).filter(passed).take(20),
+            rf.from_generator(lambda: (passed({"n": n}) for n in range(20))).cache(),
+        )
+        for feed in feeds:
+            assert epochs(feed.batch(8)) == epochs(numbers(20).batch(8))
 
 
 def test_loaders_on_several_threads_take_turns():
