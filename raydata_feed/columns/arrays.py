@@ -1,13 +1,18 @@
-"""Arrays from tensors, images and whatever else offers one."""
+"""Recognising tensors, images and other array-like values, and turning them into arrays."""
 
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
+
+Array = npt.NDArray[Any]
+DENSE_KINDS = "biufcmM"
+"""These are the kinds of NumPy dtype that a column may have: bools, numbers and times."""
 
 
 def as_array(value: Any) -> Any:
-    """An array for a tensor, an image or whatever offers one; other values as they are."""
+    """Return a tensor, an image or another array-like value as an array, and others unchanged."""
     if hasattr(value, "detach"):
         if is_foreign_sparse(value) or is_pyg(value):
             return value
@@ -20,9 +25,9 @@ def as_array(value: Any) -> Any:
 
 
 def with_nones(value: Any) -> Any:
-    """A list for an array with missing values, which NumPy would unmask or turn into floats.
+    """Return an array that has missing values as a list with None, and other values unchanged.
 
-    Other values are returned as they are.
+    NumPy would unmask the missing values, or turn them into NaN.
     """
     if isinstance(value, np.ma.MaskedArray):
         return value.tolist() if np.ma.is_masked(value) else value
@@ -32,21 +37,21 @@ def with_nones(value: Any) -> Any:
 
 
 def is_pandas_with_nulls(value: Any) -> bool:
-    """Whether it is a column of one of pandas' own types, such as Int64, with a missing value."""
+    """Return whether it is a column of a pandas type, such as Int64, with a missing value."""
     if not hasattr(value, "isna") or isinstance(getattr(value, "dtype", None), np.dtype | None):
         return False
     return bool(value.isna().any())
 
 
 def are_offsets(array: Any, total: int | None = None) -> bool:
-    """Whether they are whole numbers that rise from 0, and to `total` if it is given."""
+    """Return whether the array has whole numbers that rise from 0, up to `total` if given."""
     if array.ndim != 1 or not array.size or array.dtype.kind not in "iu":
         return False
     return not array[0] and total in (None, array[-1]) and not (array[1:] < array[:-1]).any()
 
 
 def is_foreign_sparse(value: Any) -> bool:
-    """Whether it is a sparse array of SciPy or torch."""
+    """Return whether the value is a sparse array of SciPy or torch."""
     kind = type(value)
     if hasattr(kind, "is_sparse_csr"):
         return bool(value.is_sparse or value.is_sparse_csr)
@@ -54,4 +59,5 @@ def is_foreign_sparse(value: Any) -> bool:
 
 
 def is_pyg(value: Any) -> bool:
+    """Return whether the value is a PyG `Data` object, without importing PyG."""
     return hasattr(type(value), "edge_stores")

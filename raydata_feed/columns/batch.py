@@ -1,4 +1,4 @@
-"""`Batch`, what a training loop gets, and `BatchInfo`, its attributes."""
+"""`Batch`, which a training loop gets, and `BatchInfo`, which holds its attributes."""
 
 import copy
 from typing import TYPE_CHECKING, Any
@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed.columns.arrow import exported, exported_field, with_nat
-from raydata_feed.columns.column import type_of
+from raydata_feed.columns.field_type import type_of
 from raydata_feed.columns.fit import (
     as_columns,
     fit_inferred,
@@ -15,38 +15,63 @@ from raydata_feed.columns.fit import (
 
 
 class BatchInfo:
-    """Which rows a batch holds, and where it stands in the run."""
+    """A `BatchInfo` says which rows a batch holds, and where the batch stands in the run.
+
+    Every `Batch` is a `BatchInfo` too, and so has these attributes.
+
+    Attributes:
+        row_ids: Each row's index in storage order, as int64. It is -1 for a padding row.
+        epoch: The epoch that the batch belongs to, counted from 0.
+        step: The number of the batch's step in its epoch, counted from 0.
+        global_rows: The number of valid rows in this step, over all ranks.
+        loss_scale: Multiply this batch's mean loss by it, and DDP's average over the ranks becomes
+            the mean over the global batch.
+        global_weight: The weight of this step's valid rows, over all ranks. Without `weight=`, each
+            row weighs 1.
+        weight_scale: Like `loss_scale`, for a loss that is a mean over this batch's weight, such as
+            its tokens.
+    """
 
     row_ids: Any
-    """Each row's place in storage order, as int64; -1 on a padding row."""
     epoch: int
     step: int
     global_rows: int
-    """The valid rows of this step over all ranks."""
     loss_scale: float
-    """Times this batch's mean loss, it makes DDP's average the mean over the global batch."""
     global_weight: int
-    """The weight of this step's valid rows over all ranks. Without `weight=`, each weighs 1."""
     weight_scale: float
-    """As `loss_scale`, for a loss that is a mean over this batch's weight, such as its tokens."""
 
     @property
     def num_rows(self) -> int:
+        """Return the number of rows in this batch, including padding rows."""
         return len(self.row_ids)
 
     @property
     def valid(self) -> Any:
-        """False on a padding row, which copies a real row so that every rank has work."""
+        """Return a bool for each row, which is False for a padding row.
+
+        A padding row is a copy of a real row, added so that every rank has work.
+        """
         return self.row_ids >= 0
 
 
 class Batch(BatchInfo, dict[str, Any]):
-    """A dict of field name to column. It belongs to its consumer, who may write into it."""
+    """A `Batch` is a dict of field name to column, with the attributes of `BatchInfo`.
+
+    A column is an array or a tensor for a dense field, a list for text and bytes, and otherwise a
+    `Ragged`, a `Sparse` or a `GraphBatch`. With `framework="arrow"` each is an Arrow array. The
+    batch belongs to its consumer, who may write into it.
+
+    Example:
+        >>> feed = rf.from_arrays({"x": np.arange(4)}).batch(2)
+        >>> with feed.loader(num_workers=0) as loader:
+        ...     [(batch.step, batch["x"].tolist()) for batch in loader]
+        [(0, [0, 1]), (1, [2, 3])]
+    """
 
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):
-            """Defaults would pass padding rows for real ones, and scale losses wrongly."""
+            # A default would pass padding rows off as real ones, and would scale losses wrongly.
             if name in BatchInfo.__annotations__ or name in ("num_rows", "valid"):
                 raise AttributeError(
                     f"this batch has no {name}, since it was built from columns alone, as DDP and "
@@ -62,11 +87,23 @@ class Batch(BatchInfo, dict[str, Any]):
         return f"Batch(epoch {self.epoch}, step {self.step}, {self.num_rows} rows; {fields})"
 
     def copy(self) -> "Batch":
-        """A batch with the same attributes and the same columns."""
+        """Return a shallow copy of the batch.
+
+        Returns:
+            A new `Batch` with the same attributes and the same column objects.
+        """
         return copy.copy(self)
 
     def to(self, device: Any, non_blocking: bool = False) -> "Batch":
-        """A batch with the same attributes, and its numbers as torch tensors on `device`."""
+        """Return the batch with its numbers as torch tensors on a device.
+
+        Args:
+            device: A torch device, or its name.
+            non_blocking: Whether the copy may be asynchronous, as in `torch.Tensor.to`.
+
+        Returns:
+            A new `Batch` with the same attributes. Columns that are lists stay as they are.
+        """
         import torch
 
         def moved(column: Any) -> Any:
@@ -82,7 +119,18 @@ class Batch(BatchInfo, dict[str, Any]):
         return batch
 
     def to_arrow(self) -> Any:
-        """The columns as a `pyarrow.Table`, which `rf.from_arrays` reads back."""
+        """Return the columns as an Arrow table, which `rf.from_arrays` reads back.
+
+        Returns:
+            A `pyarrow.Table` with a column for each field.
+
+        Raises:
+            SchemaError: If the columns differ in length, or no field type holds one of them.
+
+        Example:
+            >>> rf.Batch(x=np.arange(2), name=["a", "b"]).to_arrow().to_pydict()
+            {'x': [0, 1], 'name': ['a', 'b']}
+        """
         given = {n: with_nat(c) if isinstance(c, pa.Array) else c for n, c in self.items()}
         columns = fit_inferred(as_columns(given, "the batch"), "the batch", "row {}".format)
         schema = pa.schema([exported_field(n, type_of(column)) for n, column in columns.items()])

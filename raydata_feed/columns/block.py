@@ -20,8 +20,8 @@ from raydata_feed.columns.column import (
     is_stretch,
     take,
     take_from_each,
-    type_of,
 )
+from raydata_feed.columns.field_type import type_of
 from raydata_feed.columns.fit import Sample
 from raydata_feed.columns.types import Array, Schema
 from raydata_feed.columns.values import values_of
@@ -33,6 +33,8 @@ _TABLE_BITS = 12
 
 @dataclass(frozen=True, eq=False)
 class Block:
+    """Some rows: a column for each field, and the id of each row."""
+
     columns: Columns
     ids: Array
 
@@ -45,7 +47,7 @@ class Block:
         return len(self.ids)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Built from the columns' own rows, so a block cut from a larger one does not carry it.
+        # The arrays hold only this block's rows, so a slice does not carry the block it came from.
         arrays = [to_arrow(column, raw=True) for column in (self.ids, *self.columns.values())]
         return _from_record_batch, (pa.RecordBatch.from_arrays(arrays, ["", *self.columns]),)
 
@@ -58,7 +60,7 @@ class Block:
         return {name: type_of(column) for name, column in self.columns.items()}
 
     def byte_bounds(self) -> Array:
-        """The offsets of the rows in bytes, with 8 for each row's id."""
+        """Return the offset of each row in bytes, counting 8 bytes for its id."""
         rows = np.arange(len(self) + 1)
         return sum((byte_bounds(column, rows) for column in self.columns.values()), 8 * rows)
 
@@ -74,7 +76,7 @@ class Block:
         return self if keep.all() else self.take(np.flatnonzero(keep))
 
     def samples(self) -> Iterator[Sample]:
-        """A fresh dict for each row, which its user may change."""
+        """Return an iterator of one new dict for each row, which its user may change."""
         if (pickles := self.columns.get(_SAMPLES)) is not None:
             return map(pickle.loads, values_of(pickles))
         samples: list[Sample] = [{} for _ in range(len(self))]
@@ -82,7 +84,7 @@ class Block:
             for sample, value in zip(samples, values_of(column), strict=True):
                 sample[name] = value
         samples.reverse()
-        # The list lets go of each, since its user may put something large in it.
+        # Each sample leaves the list as it is handed out, since its user may add large values.
         return map(list.pop, repeat(samples, len(samples)))
 
 
@@ -93,11 +95,13 @@ def _from_record_batch(batch: Any) -> Block:
 
 
 def pickled(values: Iterable[Any], what: str) -> Nested:
+    """Return a binary column with the pickle of each value. `what` names a value in errors."""
     data, offsets = dumps_each(values, what)
     return Nested("binary", np.array(offsets, np.int64), np.frombuffer(data, np.uint8))
 
 
 def join(blocks: Sequence[Block]) -> Block:
+    """Return one block with the rows of all the blocks, in order."""
     blocks = [block for block in blocks if len(block)] or blocks[:1]
     if len(blocks) < 2:
         return blocks[0] if blocks else Block({}, np.zeros(0, np.int64))
@@ -108,7 +112,10 @@ def join(blocks: Sequence[Block]) -> Block:
 
 
 def gather(blocks: Sequence[Block], offsets: Array, rows: Array) -> Block:
-    """The given rows of several blocks, as if they were joined."""
+    """Return the given rows of the joined blocks, without joining them first.
+
+    `offsets` has the first row of each block in the join, and ends with the total.
+    """
     if is_stretch(rows):
         first, stop = int(rows[0]), int(rows[-1]) + 1
         starts = offsets.tolist()
@@ -121,9 +128,9 @@ def gather(blocks: Sequence[Block], offsets: Array, rows: Array) -> Block:
         )
     if len(blocks) == 1 or not len(rows):
         return blocks[0].take(rows)
-    places, parts = by_part(offsets, rows)
+    targets, parts = by_part(offsets, rows)
     used = [blocks[number] for number, _ in parts]
-    picks = Picks(places, [(number, own) for number, (_, own) in enumerate(parts)])
+    picks = Picks(targets, [(number, own) for number, (_, own) in enumerate(parts)])
     columns = {
         name: take_from_each([block.columns[name] for block in used], picks)
         for name in used[0].columns
@@ -132,22 +139,22 @@ def gather(blocks: Sequence[Block], offsets: Array, rows: Array) -> Block:
 
 
 def by_part(offsets: Array, rows: Array) -> Picks:
-    """Rows of a join, as the rows of each part that has some; and where those stand in `rows`."""
+    """Group rows of a join by the part that holds them. `offsets` says where each part starts."""
     owners = _owners(offsets, rows)
-    places = np.argsort(owners, kind="stable")
-    rows = rows.take(places)
+    targets = np.argsort(owners, kind="stable")
+    rows = rows.take(targets)
     numbers = np.arange(len(offsets), dtype=owners.dtype)
-    bounds = enumerate(pairwise(owners.searchsorted(numbers, sorter=places).tolist()))
+    bounds = enumerate(pairwise(owners.searchsorted(numbers, sorter=targets).tolist()))
     parts = [(n, rows[start:stop] - offsets[n]) for n, (start, stop) in bounds if stop > start]
-    return Picks(places, parts)
+    return Picks(targets, parts)
 
 
 def _owners(offsets: Array, rows: Array) -> Array:
-    """The part that holds each row, in a small type, which makes a stable sort a radix sort."""
+    """Return the part that holds each row, in a dtype small enough for NumPy's radix sort."""
     stops, small = offsets[1:], np.min_scalar_type(len(offsets))
     if len(rows) < 2**_TABLE_BITS:
         return stops.searchsorted(rows, "right").astype(small)
-    # A table answers for most rows, several times as fast as a binary search for each.
+    # A lookup table gives the part of most rows, several times as fast as a binary search.
     shift = max(int(offsets[-1]).bit_length() - _TABLE_BITS, 0)
     firsts = np.arange(0, offsets[-1], 1 << shift)
     table, lasts = (stops.searchsorted(at, "right") for at in (firsts, firsts + (1 << shift) - 1))

@@ -1,7 +1,7 @@
-"""Copies from several arrays at once, with no copy of the arrays' join.
+"""Copying rows out of several arrays at once, without joining the arrays first.
 
 NumPy copies from one array at a time. Arrow's binary views may point into any number of buffers,
-and their cast to plain binary values copies each straight to its place.
+and their cast to plain binary values copies each value straight to its position in the result.
 """
 
 import math
@@ -12,20 +12,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from raydata_feed.columns.types import Array
+from raydata_feed.columns.arrays import Array
 
 _NARROW = 1024
 """Copying a row of up to this many bytes twice costs less than making a view of it."""
 _CACHED_BYTES = 2**17
 """The first copy of narrow rows is kept this small, so that it stays in the processor's cache."""
 _WIDE = 2**15
-"""From this many bytes on, a Python slice for each row costs little beside its copy."""
+"""For rows of this many bytes or more, a Python slice for each costs little beside its copy."""
 _PAGE_BITS = 30
-"""A view's offset and length have 31 bits, so an array is offered in overlapping pages."""
+"""A view's offset and length have 31 bits, so a large array is split into overlapping pages."""
 _VIEW = np.dtype((np.void, 16))
-"""Four int32: the length, the first four bytes, the number of the buffer, and the offset."""
+"""A view is four int32: the length, the first four bytes, the buffer's number and the offset."""
 _INLINE = 12
-"""A value of up to this many bytes follows the length instead, padded with zeros."""
+"""A value of up to this many bytes is stored in the view, after the length, padded with zeros."""
 _INLINE_MASKS = np.array(
     [
         [size, *np.frombuffer((b"\xff" * size).ljust(_INLINE, b"\0"), np.int32)]
@@ -36,55 +36,57 @@ _INLINE_MASKS = np.array(
 
 
 class Picks(NamedTuple):
-    """Rows of several arrays, listed array by array."""
+    """A selection of rows from several arrays, grouped by the array that they come from."""
 
-    places: Array
-    """Where each row of the parts stands in the result."""
+    targets: Array
+    """This has the index in the result of each selected row, in the order of `parts`."""
     parts: list[tuple[int, Array]]
-    """Each is the number of an array, and rows of that array."""
+    """Each part is the number of an array, and the rows that are selected from it."""
 
     @property
     def owners(self) -> Array:
-        """The number of each row's array."""
+        """The number of the array that each selected row comes from, in the order of `parts`."""
         return np.repeat([n for n, _ in self.parts], [len(rows) for _, rows in self.parts])
 
-    def placed(self, listed: Array) -> Array:
-        """Values that are listed as the rows are, in the order of the result."""
-        placed = np.empty_like(listed)
-        placed[self.places] = listed
-        return placed
+    def in_target_order(self, listed: Array) -> Array:
+        """Return values that are given in the order of `parts` in the order of the result."""
+        in_target_order = np.empty_like(listed)
+        in_target_order[self.targets] = listed
+        return in_target_order
 
 
 def as_buffer(array: Array) -> Any:
+    """Return the array's bytes as an Arrow buffer, which is a copy only if they have gaps."""
     return pa.py_buffer(_bytes_of(array))
 
 
 def rows_of(arrays: Sequence[Array], picks: Picks) -> Array:
-    """A copy of the picked rows, each in its place."""
+    """Return a copy of the selected rows, each at its target index."""
     dtype, shape = arrays[0].dtype, arrays[0].shape[1:]
     if not (width := dtype.itemsize * math.prod(shape)):
-        return np.zeros((len(picks.places), *shape), dtype)
+        return np.zeros((len(picks.targets), *shape), dtype)
     if width > _NARROW:
         rows = np.concatenate([rows for _, rows in picks.parts])
-        return stretches_of(arrays, picks.owners, rows, rows + 1, picks.places)
+        return stretches_of(arrays, picks.owners, rows, rows + 1, picks.targets)
     row = np.dtype(f"u{width}" if width in (1, 2, 4, 8) else f"V{width}")
-    taken, done, step = np.empty(len(picks.places), row), 0, _CACHED_BYTES // width
+    taken, done, step = np.empty(len(picks.targets), row), 0, _CACHED_BYTES // width
     for number, rows in picks.parts:
         # NumPy copies the whole of an unaligned array before a `take`, unless it is of raw bytes.
         source = _bytes_of(arrays[number]).view(f"V{width}")
         for at in range(0, len(rows), step):
             values = source.take(rows[at : at + step]).view(row)
-            taken[picks.places[done : done + len(values)]] = values
+            taken[picks.targets[done : done + len(values)]] = values
             done += len(values)
     return taken.view(dtype).reshape(len(taken), *shape)
 
 
 def stretches_of(
-    arrays: Sequence[Array], owners: Any, starts: Array, stops: Array, places: Array | None = None
+    arrays: Sequence[Array], owners: Any, starts: Array, stops: Array, targets: Array | None = None
 ) -> Array:
-    """`arrays[owners[i]][starts[i]:stops[i]]` for each i, joined in order or by their `places`.
+    """Return the ranges `arrays[owners[i]][starts[i]:stops[i]]`, joined into one array.
 
-    `owners` may be one number. The copy is fastest where an array's stretches are neighbours.
+    Range i is number `targets[i]` in the result, or number i without `targets`. `owners` may be one
+    number. The copy is fastest if the ranges of each array are listed together.
     """
     dtype, shape = arrays[0].dtype, arrays[0].shape[1:]
     width = dtype.itemsize * math.prod(shape)
@@ -92,13 +94,13 @@ def stretches_of(
     if not (total := int(sizes.sum())):
         return np.zeros((int((stops - starts).sum()), *shape), dtype)
     if total >= _WIDE * len(sizes) or sizes.max() >> _PAGE_BITS:
-        order = slice(None) if places is None else np.argsort(places)
+        order = slice(None) if targets is None else np.argsort(targets)
         each = np.stack([owners, starts, stops], axis=1)[order].tolist()
         return np.concatenate([arrays[owner][start:stop] for owner, start, stop in each])
     views, pages = _views(arrays, owners, starts * width, sizes, math.gcd(width, 4))
-    if places is not None:
+    if targets is not None:
         listed, views = views, np.empty_like(views)
-        views[places] = listed
+        views[targets] = listed
     array = pa.Array.from_buffers(pa.binary_view(), len(views), [None, as_buffer(views), *pages])
     joined = np.frombuffer(array.cast(pa.large_binary()).buffers()[2], np.uint8, total)
     return joined.view(dtype).reshape(total // width, *shape)
@@ -107,7 +109,7 @@ def stretches_of(
 def _views(
     arrays: Sequence[Array], owners: Array, starts: Array, sizes: Array, unit: int
 ) -> tuple[Array, list[Any]]:
-    """Binary views, and the buffers that they point into. `starts` and `sizes` count bytes."""
+    """Return binary views and the buffers they point into. `starts` and `sizes` count bytes."""
     bounds = np.concatenate([[0], np.flatnonzero(owners[1:] != owners[:-1]) + 1, [len(starts)]])
     sources = [_bytes_of(arrays[owner]) for owner in owners[bounds[:-1]].tolist()]
     words, page = np.empty((len(starts), 4), np.int32), 1 << _PAGE_BITS
@@ -130,9 +132,10 @@ def _views(
 
 
 def _first_bytes(sources: list[Array], bounds: Array, starts: Array, size: int, unit: int) -> Array:
-    """`size` bytes from each start, as int32. Those beyond the end of a source are arbitrary.
+    """Return `size` bytes from each start, as int32. Bytes past a source's end are arbitrary.
 
-    `bounds` parts the starts by source. All are multiples of `unit`, which is 1, 2 or 4.
+    `bounds` divides the starts among the sources. Each start is a multiple of `unit`, which is 1, 2
+    or 4.
     """
     index = np.empty((len(starts), size // unit), np.int64)
     np.right_shift(starts, unit // 2, out=index[:, 0])

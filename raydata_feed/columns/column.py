@@ -1,10 +1,12 @@
-"""Columns as the engine holds them, and the vectorised operations on them.
+"""The three layouts in which columns are held, and the vectorised operations on them.
 
-A column is never written to: it may be a user's own array, or lie in the object store.
+A column is a NumPy array, a `Nested` or a `Compound`. The operations here depend only on that
+layout, so they serve every field type. A column is never written to, because it may be a user's own
+array or lie in Ray's object store.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from collections.abc import Sequence as SequenceOf
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,16 +15,19 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
+from raydata_feed.columns.arrays import Array
 from raydata_feed.columns.buffers import Picks, as_buffer, rows_of, stretches_of
-from raydata_feed.columns.types import Array, Binary, CompoundType, Dense, FieldType, Sequence, Text
 
 _TINY = 16
-"""Rows of fewer bytes than this, on average, are gathered fastest by copying them thrice."""
+"""Rows that average fewer bytes than this are gathered fastest by three plain copies."""
 
 
 @dataclass(frozen=True, eq=False)
 class Nested:
-    """Rows of varying length. `offsets` runs from 0 to `len(items)`. Strings' items are uint8."""
+    """Rows of varying length, of which row i is `items[offsets[i]:offsets[i + 1]]`.
+
+    `offsets` runs from 0 to `len(items)`. The items of text and binary columns are uint8.
+    """
 
     kind: Literal["sequence", "text", "binary"]
     offsets: Array
@@ -37,16 +42,17 @@ class Nested:
 
     @cached_property
     def byte_offsets(self) -> Array:
-        """The offsets in bytes, where the items are dense."""
+        """The offsets counted in bytes. They exist only if the items are an array."""
         width = self.items.nbytes // max(len(self.items), 1)
         return self.offsets if width == 1 else self.offsets * width
 
 
 @dataclass(frozen=True, eq=False)
 class Compound:
-    """Sparse rows or graphs, as the plain columns that `kind.parts` names."""
+    """Rows that are held in several plain columns, which `kind.parts` names."""
 
-    kind: CompoundType
+    kind: Any
+    """This is the `CompoundType`, which is defined on top of this module."""
     parts: "Columns"
 
     def __len__(self) -> int:
@@ -57,6 +63,7 @@ class Compound:
         return sum(part.nbytes for part in self.parts.values())
 
     def each(self, change: Callable[["Column"], "Column"]) -> "Compound":
+        """Return the column with `change` applied to each part."""
         return Compound(self.kind, {name: change(part) for name, part in self.parts.items()})
 
 
@@ -65,23 +72,14 @@ Columns = dict[str, Column]
 
 
 def offsets_of(lengths: Any) -> Array:
+    """Return the running totals of the lengths, starting with 0."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
 
 
-def type_of(column: Column) -> FieldType:
-    if isinstance(column, Compound):
-        return column.kind
-    if not isinstance(column, Nested):
-        return Dense(column.dtype, column.shape[1:])
-    if column.kind == "sequence":
-        return Sequence(type_of(column.items))
-    return Text() if column.kind == "text" else Binary()
-
-
 def cut(column: Column, start: int, stop: int) -> Column:
-    """Rows `start` to `stop`, as a view."""
+    """Return rows `start` to `stop` as a view."""
     if isinstance(column, Compound):
         return column.each(lambda part: cut(part, start, stop))
     if not isinstance(column, Nested):
@@ -92,7 +90,7 @@ def cut(column: Column, start: int, stop: int) -> Column:
 
 
 def take(column: Column, rows: Array) -> Column:
-    """A copy of the given rows."""
+    """Return a copy of the given rows."""
     if isinstance(column, Compound):
         return column.each(lambda part: take(part, rows))
     if not isinstance(column, Nested):
@@ -102,7 +100,7 @@ def take(column: Column, rows: Array) -> Column:
     items = column.items
     if not isinstance(items, np.ndarray) or not items.size or not offsets[-1]:
         return Nested(column.kind, offsets, take(items, _items_of(starts, offsets)))
-    # As binary values Arrow copies each row whole, four times as fast as its take on lists.
+    # Arrow copies each binary value whole, which is four times as fast as its take on lists.
     buffers = [None, as_buffer(column.byte_offsets), as_buffer(items)]
     strings = pa.Array.from_buffers(pa.large_binary(), len(column), buffers)
     index = pa.Array.from_buffers(pa.int64(), len(rows), [None, as_buffer(rows.astype(np.int64))])
@@ -111,14 +109,14 @@ def take(column: Column, rows: Array) -> Column:
 
 
 def is_stretch(rows: Array) -> bool:
-    """Whether the rows follow one another, so that `cut` can stand in for `take`."""
+    """Return whether the rows are consecutive, so that `cut` can be used in place of `take`."""
     if not len(rows) or rows[-1] - rows[0] != len(rows) - 1:
         return False
     return bool((np.diff(rows) == 1).all())
 
 
 def concat(columns: SequenceOf[Any]) -> Column:
-    """Columns of one type, joined."""
+    """Return columns of one type joined into one."""
     first = columns[0]
     if len(columns) == 1:
         return first  # type: ignore[no-any-return]
@@ -132,7 +130,7 @@ def concat(columns: SequenceOf[Any]) -> Column:
 
 
 def take_from_each(columns: SequenceOf[Any], picks: Picks) -> Column:
-    """One copy of the picked rows of columns of one type."""
+    """Return the selected rows of several columns of one type, copied only once."""
     first = columns[0]
     if isinstance(first, Compound):
         each = {name: [column.parts[name] for column in columns] for name in first.parts}
@@ -141,37 +139,37 @@ def take_from_each(columns: SequenceOf[Any], picks: Picks) -> Column:
         return rows_of(columns, picks)
     if sum(column.items.nbytes for column in columns) < _TINY * sum(map(len, columns)):
         listed_rows = concat([take(columns[number], rows) for number, rows in picks.parts])
-        return take(listed_rows, picks.placed(np.arange(len(picks.places))))
+        return take(listed_rows, picks.in_target_order(np.arange(len(picks.targets))))
     ends = [_ends_of(columns[number].offsets, rows) for number, rows in picks.parts]
     starts, stops = np.concatenate(ends).T
     lengths, items = stops - starts, [column.items for column in columns]
-    offsets = offsets_of(picks.placed(lengths))
+    offsets = offsets_of(picks.in_target_order(lengths))
     if isinstance(first.items, np.ndarray):
-        joined = stretches_of(items, picks.owners, starts, stops, picks.places)
+        joined = stretches_of(items, picks.owners, starts, stops, picks.targets)
         return Nested(first.kind, offsets, joined)
     listed = offsets_of(lengths)
     bounds = listed[offsets_of([len(rows) for _, rows in picks.parts])]
     inner = np.split(_items_of(starts, listed), bounds[1:-1])
     parts = [(number, rows) for (number, _), rows in zip(picks.parts, inner, strict=True)]
-    places = _items_of(offsets[picks.places], listed)
-    return Nested(first.kind, offsets, take_from_each(items, Picks(places, parts)))
+    targets = _items_of(offsets[picks.targets], listed)
+    return Nested(first.kind, offsets, take_from_each(items, Picks(targets, parts)))
 
 
 def _ends_of(offsets: Array, rows: Array) -> Array:
-    """Each row's start and stop, read together so that they cost one miss of the cache."""
+    """Return each row's start and stop, read together so that they cost one cache miss."""
     index = rows.repeat(2)
     index[1::2] += 1
     return (offsets.take(index) if offsets.flags.aligned else offsets[index]).reshape(-1, 2)
 
 
 def _items_of(starts: Array, offsets: Array) -> Array:
-    """Where each item lies, of rows that begin at `starts` and are to have these offsets."""
+    """Return the index of each item of the rows that begin at `starts` and get these offsets."""
     shifts: Array = np.repeat(starts - offsets[:-1], np.diff(offsets))
     return shifts + np.arange(len(shifts))
 
 
 def byte_bounds(column: Column, rows: Array) -> Array:
-    """The bytes of all rows before each of these. Unlike `nbytes`, it adds up over any cuts."""
+    """Return the bytes before each of these rows. Unlike `nbytes`, this adds up over slices."""
     if isinstance(column, Compound):
         return sum((byte_bounds(part, rows) for part in column.parts.values()), 0 * rows)
     if isinstance(column, Nested):
@@ -181,11 +179,20 @@ def byte_bounds(column: Column, rows: Array) -> Array:
     return rows * width
 
 
+def arrays_in(column: Column) -> Iterator[Array]:
+    """Yield every array that holds the column, offsets included."""
+    if isinstance(column, Compound):
+        for part in column.parts.values():
+            yield from arrays_in(part)
+    elif isinstance(column, Nested):
+        yield column.offsets
+        yield from arrays_in(column.items)
+    else:
+        yield column
+
+
 def checksums(column: Column) -> list[int]:
+    """Return the CRC32 of each array of the column."""
     from zlib_ng import zlib_ng
 
-    if isinstance(column, Compound):
-        return [checksum for part in column.parts.values() for checksum in checksums(part)]
-    if isinstance(column, Nested):
-        return checksums(column.offsets) + checksums(column.items)
-    return [zlib_ng.crc32(as_buffer(column))]
+    return [zlib_ng.crc32(as_buffer(array)) for array in arrays_in(column)]

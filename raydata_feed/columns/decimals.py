@@ -1,4 +1,4 @@
-"""Decimal numbers, written out or in Arrow's decimal types, as the values that they stand for."""
+"""Converting decimal numbers, as text or in Arrow's decimal types, without needless rounding."""
 
 import re
 from decimal import Decimal
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydata_feed.columns.misfit import Misfit
+from raydata_feed.columns.mismatch import Mismatch
 
 EXACT_FLOATS = 2**53
 """A float64 holds every whole number up to this one."""
@@ -16,7 +16,7 @@ _EXACT_POWERS = 22
 
 
 def whole_number(text: str, dtype: np.dtype[Any]) -> int | None:
-    """The integer that `12`, `12.0` or `1.2e1` stands for, if `dtype` holds it."""
+    """Return the integer that `12`, `12.0` or `1.2e1` stands for, if `dtype` holds it."""
     if not _NUMBER.fullmatch(text):
         return None
     number, limits = Decimal(text), np.iinfo(dtype)
@@ -29,7 +29,7 @@ def widest_integer(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def whole_numbers(texts: Any, dtype: np.dtype[Any]) -> Any:
-    """An Arrow array of strings as integers, which never pass through a float. Nulls stay."""
+    """Return an Arrow array of strings as integers, without going through floats. Nulls stay."""
     import pyarrow.compute as pc
 
     kind = pa.from_numpy_dtype(wide := widest_integer(dtype))
@@ -42,12 +42,12 @@ def whole_numbers(texts: Any, dtype: np.dtype[Any]) -> Any:
     for row, text in enumerate(texts.to_pylist()):
         numbers.append(number := None if text is None else whole_number(text, wide))
         if number is None and text is not None:
-            raise Misfit(row, f"the value {text[:60]}")
+            raise Mismatch(row, f"the value {text[:60]}")
     return pa.array(numbers, kind)
 
 
 def from_decimals(array: Any, dtype: np.dtype[Any]) -> Any:
-    """An array of decimals as the nearest floats, or as integers if `dtype` is no float type."""
+    """Return Arrow decimals as the nearest floats, or as integers if `dtype` is no float type."""
     if dtype.kind in "fc":
         return _nearest_floats(array)
     try:
@@ -57,7 +57,10 @@ def from_decimals(array: Any, dtype: np.dtype[Any]) -> Any:
 
 
 def _nearest_floats(array: Any) -> Any:
-    """Arrow's own cast rounds twice, and so misses the nearest float for a third of all prices."""
+    """Return the nearest float64 to each decimal.
+
+    Arrow's own cast rounds twice, and so misses the nearest float for a third of all prices.
+    """
     import pyarrow.compute as pc
 
     kind = array.type

@@ -1,6 +1,5 @@
-"""Whatever users and files hold, fitted to a schema, with errors that name field, row and fix."""
+"""Fitting the data of users and files to a schema, with errors that name field, row and fix."""
 
-import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from operator import itemgetter
@@ -9,25 +8,23 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raydata_feed.columns.advice import declaration, schema_error
 from raydata_feed.columns.arrays import as_array, is_foreign_sparse, is_pandas_with_nulls
 from raydata_feed.columns.arrow import field_type, from_arrow, is_marked, leaves, with_nat
 from raydata_feed.columns.build import build
 from raydata_feed.columns.cast import cast
-from raydata_feed.columns.column import Column, Columns, Compound, Nested, cut, type_of
-from raydata_feed.columns.compound import graph_column, sparse_column
+from raydata_feed.columns.column import Column, Columns, Compound, Nested, cut
 from raydata_feed.columns.decimals import from_decimals
-from raydata_feed.columns.graph_batch import GraphBatch
-from raydata_feed.columns.infer import NoType, guess, infer, widen
-from raydata_feed.columns.misfit import Invalid, Misfit, Null
+from raydata_feed.columns.field_type import FIELD_TYPES, type_of
+from raydata_feed.columns.infer import infer
+from raydata_feed.columns.mismatch import Mismatch
 from raydata_feed.columns.ragged import Ragged
-from raydata_feed.columns.sparse import Sparse, from_foreign
+from raydata_feed.columns.sparse import from_foreign
 from raydata_feed.columns.types import (
     DENSE_KINDS,
     Dense,
     FieldType,
     Schema,
-    Sequence,
-    SparseType,
     Text,
     declared_schema,
 )
@@ -37,12 +34,12 @@ from raydata_feed.primitives.arguments import require_fields
 
 Sample = dict[str, Any]
 NameRow = Callable[[int], str]
-"""Says where the row at an index of the columns came from, such as "row 412"."""
+"""Such a function names the origin of the row at an index of the columns, as in "row 412"."""
 
 
 @dataclass(frozen=True)
 class Declared:
-    """A user's `schema=` and `fill_null=`."""
+    """The types and the replacements for nulls that a user gave as `schema=` and `fill_null=`."""
 
     types: Schema = field(default_factory=dict)
     fills: dict[str, Any] = field(default_factory=dict)
@@ -68,7 +65,7 @@ class Declared:
 def schema_of_samples(
     first: Sample | None, seen: Schema, declared: Declared, holder: str
 ) -> Schema:
-    """The fields of the first sample, with the declared types or else those `seen`."""
+    """Return the fields of the first sample, with their declared types or else those `seen`."""
     if first is None:
         return dict(declared.types)
     names = dict.fromkeys([*first, *declared.fills])
@@ -78,6 +75,7 @@ def schema_of_samples(
 
 
 def fit_samples(samples: list[Sample], schema: Schema, declared: Declared, row: NameRow) -> Columns:
+    """Return the samples as columns of `schema`, or raise `SchemaError` for one that differs."""
     is_whole = set(map(len, samples)) <= {len(schema)}
     try:
         fields = {name: list(map(itemgetter(name), samples)) for name in schema}
@@ -89,7 +87,10 @@ def fit_samples(samples: list[Sample], schema: Schema, declared: Declared, row: 
 
 
 def as_columns(table: Any, holder: str) -> dict[str, Any]:
-    """A mapping of columns, an Arrow table or a data frame, as lists, columns and Arrow arrays."""
+    """Return a mapping, an Arrow table or a data frame as a dict of equally long columns.
+
+    Each is a list, a `Column` or an Arrow array. `holder` names the table in errors.
+    """
     if not isinstance(table, Mapping | pa.Table | pa.RecordBatch):
         if not hasattr(table, "__arrow_c_stream__"):
             raise ArgumentTypeError(
@@ -134,10 +135,10 @@ def _as_column(name: str, values: Any, holder: str) -> Any:
         return column
     if is_foreign_sparse(values) and values.ndim == 2:
         values = from_foreign(values)
-    if isinstance(values, Sparse):
-        return sparse_column(values, f"field {name!r} of {holder}")
-    if isinstance(values, GraphBatch):
-        return graph_column(values, f"field {name!r} of {holder}")
+    what = f"field {name!r} of {holder}"
+    for cls in FIELD_TYPES.values():
+        if (column := cls.from_batch(values, what)) is not None:
+            return column
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
         return values.tolist()
     values = as_array(values)
@@ -145,7 +146,7 @@ def _as_column(name: str, values: Any, holder: str) -> Any:
         return list(values)
     if not isinstance(values, np.ndarray) or not values.ndim:
         raise SchemaError(
-            f"field {name!r} of {holder} must be an array, a list or a Ragged with a value for "
+            f"{what} must be an array, a list or a Ragged with a value for "
             f"each row, not {repr(values)[:60]}"
         )
     if values.dtype.kind not in DENSE_KINDS:
@@ -154,7 +155,7 @@ def _as_column(name: str, values: Any, holder: str) -> Any:
 
 
 def schema_of_columns(columns: Mapping[str, Any], declared: Declared, holder: str) -> Schema:
-    """The schema of what `as_columns` gave."""
+    """Return the schema of a result of `as_columns`."""
     schema: Schema = {}
     for name, values in columns.items():
         kind = declared.types.get(name)
@@ -179,14 +180,14 @@ def schema_of_columns(columns: Mapping[str, Any], declared: Declared, holder: st
 def fit_columns(
     columns: Mapping[str, Any], schema: Schema, declared: Declared, row: NameRow
 ) -> Columns:
-    """What `as_columns` gave, as columns of `schema`."""
+    """Return a result of `as_columns` as columns of `schema`."""
     if columns.keys() != schema.keys():
         _require_same_fields(columns, schema, Declared(), row(0))
     return {name: _fit(name, columns[name], kind, declared, row) for name, kind in schema.items()}
 
 
 def fit_inferred(columns: Mapping[str, Any], holder: str, row: NameRow) -> Columns:
-    """What `as_columns` gave, as columns of the types that its values have."""
+    """Return a result of `as_columns` as columns of the types that its values have."""
     return fit_columns(columns, schema_of_columns(columns, Declared(), holder), Declared(), row)
 
 
@@ -196,36 +197,10 @@ def _fit(name: str, values: Any, kind: FieldType, declared: Declared, row: NameR
         if isinstance(values, pa.Array | pa.ChunkedArray):
             values = _from_file(values, kind, fill)
         return build(values, kind, fill) if isinstance(values, list) else cast(values, kind)
-    except Null as null:
-        example = (
-            {Text: '""', Sequence: "[]", SparseType: "[]"}.get(type(kind), "0")
-            if fill is None
-            else "..."
-        )
-        raise SchemaError(
-            f"field {name!r} has a null in {row(null.row)}; give the source a value to put there, "
-            f"such as fill_null={{{_quoted(name)}: {example}}}"
-        ) from None
-    except Invalid as fault:
-        raise SchemaError(f"field {name!r} in {row(fault.row)} has {fault.found}") from None
-    except Misfit as misfit:
-        value = _value_at(values, misfit.row)
-        try:
-            guess(value)
-        except NoType as odd:
-            raise SchemaError(
-                f"field {name!r} in {row(misfit.row)} has {odd}; turn it into numbers, arrays, "
-                "lists or strings in a map, and give each member of a dict a field of its own"
-            ) from None
-        wider = widen(kind, value)
-        fix = f"declare it with {declaration(name, wider)}" if wider else _OTHER_FIX
-        raise SchemaError(
-            f"field {name!r} has {misfit.found} in {row(misfit.row)}, but its type is "
-            f"{kind!r}; {fix}"
-        ) from None
-
-
-_OTHER_FIX = "turn it into numbers, arrays, lists or strings in a map, or declare another schema="
+    except Mismatch as mismatch:
+        # The error for a null or an invalid value does not depend on the value.
+        value = _value_at(values, mismatch.row) if type(mismatch) is Mismatch else None
+        raise schema_error(mismatch, name, kind, row(mismatch.row), value, fill) from None
 
 
 def _from_file(array: Any, kind: FieldType, fill: Any) -> Any:
@@ -235,7 +210,7 @@ def _from_file(array: Any, kind: FieldType, fill: Any) -> Any:
         array = (
             array.cast(pa.string()) if isinstance(kind, Text) else from_decimals(array, kind.dtype)
         )
-    # What has no field type is all nulls, as a rule, and takes the type of the other files.
+    # An array with no field type is usually all nulls, and then takes the type of the other files.
     return from_arrow(array, fill) if field_type(array.type) else array.to_pylist()
 
 
@@ -243,14 +218,6 @@ def _value_at(values: Any, row: int) -> Any:
     if isinstance(values, np.ndarray | Nested | Compound):
         return values_of(cut(values, row, row + 1))[0]
     return values[row] if isinstance(values, list) else None
-
-
-def declaration(name: str, kind: FieldType) -> str:
-    return f"schema={{{_quoted(name)}: {kind!r}}}"
-
-
-def _quoted(name: str) -> str:
-    return json.dumps(name, ensure_ascii=False)
 
 
 def _require_names(names: Iterable[Any], holder: str) -> None:
@@ -276,7 +243,7 @@ def _require_same_fields(
 
 
 def wanted_fields(columns: Iterable[str] | None, fields: Iterable[str], holder: str) -> list[str]:
-    """The fields that `columns=` asks for, in its order. A struct's name means all its members."""
+    """Return the fields that `columns=` asks for, in its order. A struct means its members."""
     fields = list(fields)
     wanted = []
     if columns is None:  # pandas saves the index of a filtered frame under this name.

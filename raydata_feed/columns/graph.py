@@ -1,4 +1,4 @@
-"""`Graph`, the value of a graph field in one sample."""
+"""`Graph`, which is the value of a graph field in one sample."""
 
 import operator
 from collections.abc import Mapping
@@ -11,10 +11,24 @@ from raydata_feed.errors import ArgumentTypeError
 
 
 class Graph:
-    """Nodes numbered from 0, and directed edges as (source, target) pairs.
+    """A `Graph` has nodes numbered from 0, directed edges, and features of both.
 
-    Each feature is an array with a row for each node or edge. The counts are checked when the graph
-    enters a feed, which can then name its row.
+    The node ids and the lengths of the features are checked when the graph enters a feed, so that
+    the error can name its row. Each argument is kept as the attribute of the same name.
+
+    Args:
+        num_nodes: The number of nodes.
+        edges: The (source, target) pairs, of shape (edges, 2). By default there are none.
+        node_feat: A dict of name to array, each with a row for every node.
+        edge_feat: A dict of name to array, each with a row for every edge.
+
+    Raises:
+        ArgumentError: If `num_nodes` is not a whole number, the features are not a dict by name, or
+            the rows of an array differ in length.
+
+    Example:
+        >>> rf.Graph(3, [(0, 1), (1, 2)], node_feat={"x": np.ones((3, 8))})
+        Graph(3 nodes, 2 edges, node_feat=['x'], edge_feat=[])
     """
 
     __slots__ = ("edge_feat", "edges", "node_feat", "num_nodes")
@@ -42,10 +56,15 @@ class Graph:
 
     @property
     def num_edges(self) -> int:
+        """Return the number of edges."""
         return len(self.edges)
 
     def copy(self) -> "Graph":
-        """A graph that shares no array with this one."""
+        """Return a copy of the graph.
+
+        Returns:
+            A `Graph` that shares no array with this one.
+        """
         graph = Graph(self.num_nodes, self.edges, self.node_feat, self.edge_feat)
         graph.edges = graph.edges.copy()
         for features in (graph.node_feat, graph.edge_feat):

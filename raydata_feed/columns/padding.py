@@ -1,21 +1,21 @@
-"""How much of a block's batches is padding, or would be once their sequences are padded."""
+"""Measuring how much of a block's batches is padding, or would be after `Ragged.pad`."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
+from raydata_feed.columns.arrays import Array
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.column import Nested
 from raydata_feed.columns.segments import SEGMENTS
-from raydata_feed.columns.types import Array
 
 PACKED = "packed rows"
 
 
 def padding_in(block: Block, offsets: Array, is_packed: bool) -> Iterator[tuple[str, int, int]]:
-    """For each field that can be padded: its name, its padding, and its items with the padding.
+    """Yield the name, the padding cells and the total cells of each field that can be padded.
 
-    `offsets` part the rows into batches, each of which is as wide as its longest sequence.
+    `offsets` divides the rows into batches, each of which is as wide as its longest sequence.
     """
     segments, numbers = block.columns.get(SEGMENTS), block.columns.get("segment_ids")
     if isinstance(segments, Nested) and isinstance(lengths := segments.items, np.ndarray):
@@ -26,5 +26,5 @@ def padding_in(block: Block, offsets: Array, is_packed: bool) -> Iterator[tuple[
         is_flat = isinstance(column, Nested) and isinstance(column.items, np.ndarray)
         if is_flat and isinstance(column, Nested) and column.kind == "sequence":
             widths = np.maximum.reduceat(np.diff(column.offsets), offsets[:-1])
-            places = int(widths @ np.diff(offsets))
-            yield name, places - len(column.items), places
+            cells = int(widths @ np.diff(offsets))
+            yield name, cells - len(column.items), cells

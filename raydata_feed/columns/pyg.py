@@ -1,4 +1,4 @@
-"""PyG's `Data` objects as graphs and samples. Nothing here imports PyG."""
+"""Converting PyG's `Data` objects to graphs and samples, without importing PyG."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,10 +11,10 @@ _OF_NODES = ("x", "pos", "z", "normal")
 
 
 def sample_of(data: Any, is_of_nodes: Callable[[str], bool] | None = None) -> dict[str, Any]:
-    """The field `graph`, and a field for each attribute that is not of its nodes or edges.
+    """Return a sample with the field `graph`, and a field for each attribute of the whole graph.
 
-    Names decide before sizes do, since a graph may have one node, or as many edges as nodes.
-    `is_of_nodes` is asked about the other attributes that have a row for each node.
+    An attribute's name decides before its size does, since a graph may have one node, or as many
+    edges as nodes. `is_of_nodes` is asked about the other attributes that have a row for each node.
     """
     if hasattr(type(data), "node_types"):
         raise SchemaError("a HeteroData has no field type; convert it with to_homogeneous()")
@@ -46,6 +46,6 @@ def sample_of(data: Any, is_of_nodes: Callable[[str], bool] | None = None) -> di
 
 
 def names_of_nodes(items: Iterable[Any]) -> set[str]:
-    """The attributes that have a row for each node in all of these that have several nodes."""
+    """Return the node features that all those `Data` objects have which have several nodes."""
     found = [set(sample_of(d)["graph"].node_feat) for d in items if (d.num_nodes or 0) > 1]
     return set.intersection(*found) if found else set()

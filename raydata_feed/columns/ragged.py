@@ -1,31 +1,42 @@
-"""`Ragged`, the column that users get for a sequence field."""
+"""`Ragged`, which is the column of a sequence field in a batch."""
 
 import functools
 from contextlib import suppress
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from raydata_feed.columns.arrays import are_offsets, as_array
+from raydata_feed.columns.arrays import Array, are_offsets, as_array
 from raydata_feed.columns.cast import cast_numbers
-from raydata_feed.columns.misfit import Misfit
+from raydata_feed.columns.mismatch import Mismatch
 from raydata_feed.columns.sparse import Sparse, map_sparse
-from raydata_feed.columns.types import Array
 from raydata_feed.errors import ArgumentError, ArgumentTypeError
 from raydata_feed.primitives.arguments import one_of, whole_number
 
 _TABLED_WIDTH = 1024
-_Way = tuple[int, int, int | None, str]
-"""The arguments of `pad`."""
+Side = Literal["right", "left"]
+_PadArguments = tuple[int, int, int | None, Side]
+"""These are the arguments of `pad`, in order."""
 
 
 class Ragged:
-    """Sequences of varying length, joined.
+    """A `Ragged` holds sequences of varying length, as their joined items and the offsets of each.
 
-    `values` holds all items in order: an array, a tensor, a `Sparse` or a list of strings.
-    `offsets` has an array for each level, outermost first; each starts at 0 and counts the items of
-    the next.
+    Args:
+        values: All items in order, as an array, a tensor, a `Sparse` or a list of strings.
+        offsets: Where each sequence starts, followed by the total. For sequences of sequences, it
+            is a list of such arrays, outermost first, each of which counts the entries of the next.
+
+    Raises:
+        ArgumentError: If the offsets do not rise from 0 to the number of items below them.
+
+    Example:
+        >>> ids = rf.Ragged([1, 2, 3], [0, 2, 3])
+        >>> ids.to_list()
+        [[1, 2], [3]]
+        >>> ids.lengths.tolist()
+        [2, 1]
     """
 
     __slots__ = ("_host_offsets", "_offsets", "_prepared", "_values", "_wrap")
@@ -49,11 +60,27 @@ class Ragged:
         self._offsets: list[Any] = levels
         self._host_offsets: list[Array] | None = None
         self._wrap: Any = None
-        self._prepared: tuple[PadHabit, _Way | None, Any] | None = None
+        self._prepared: tuple[PadHabit, _PadArguments | None, Any] | None = None
 
     @classmethod
     def from_padded(cls, padded: Any, mask: Any) -> "Ragged":
-        """Undoes `pad`: each row's items where `mask`, of shape (rows, width), is set."""
+        """Make a `Ragged` from a padded array and its mask, which undoes `pad`.
+
+        Args:
+            padded: An array or a tensor of shape (rows, width, ...).
+            mask: An array or a tensor of shape (rows, width), which is nonzero for the real items.
+
+        Returns:
+            A `Ragged` with each row's real items.
+
+        Raises:
+            ArgumentError: If the mask has another shape.
+
+        Example:
+            >>> padded = np.array([[1, 2], [3, 0]])
+            >>> rf.Ragged.from_padded(padded, padded != 0).to_list()
+            [[1, 2], [3]]
+        """
         keep = as_array(mask)
         if not isinstance(keep, np.ndarray) or keep.ndim != 2 or keep.shape != padded.shape[:2]:
             raise ArgumentError(
@@ -71,6 +98,7 @@ class Ragged:
 
     @property
     def values(self) -> Any:
+        """Return the items of all sequences, in order. The attribute can be assigned to."""
         return self._wrapped()._values
 
     @values.setter
@@ -79,10 +107,14 @@ class Ragged:
 
     @property
     def offsets(self) -> list[Any]:
+        """Return a list with the offsets of each level, outermost first."""
         return self._wrapped()._offsets
 
     def _wrapped(self) -> "Ragged":
-        """Arrays become tensors on first use: most loops only pad, which NumPy does faster."""
+        """Turn the arrays into tensors, if that is still to do, and return `self`.
+
+        It is put off until they are used, because most loops only pad, which NumPy does faster.
+        """
         if self._prepared:  # Whoever gets the arrays may change them.
             self._prepared[0].way = None
             self._prepared = None
@@ -98,7 +130,18 @@ class Ragged:
         return len(self._offsets[0]) - 1
 
     def __getitem__(self, row: int) -> Any:
-        """One row: its values, or a `Ragged` of its inner sequences."""
+        """Return one row.
+
+        Args:
+            row: The number of the row. A negative one counts from the end.
+
+        Returns:
+            The row's items, or a `Ragged` of its inner sequences if there are several levels.
+
+        Raises:
+            ArgumentError: If `row` is not a whole number.
+            IndexError: If there is no such row.
+        """
         if not hasattr(row, "__index__"):
             raise ArgumentTypeError(f"a Ragged takes one row number, not {row!r}")
         row = range(len(self))[row]
@@ -115,11 +158,15 @@ class Ragged:
 
     @property
     def lengths(self) -> Any:
-        """How many items each row has at the outermost level."""
+        """Return how many entries each row has at the outermost level."""
         return self.offsets[0][1:] - self.offsets[0][:-1]
 
     def to_list(self) -> list[Any]:
-        """Nested Python lists."""
+        """Convert the sequences to nested Python lists.
+
+        Returns:
+            A list with one list for each row.
+        """
         rows: list[Any] = self.values
         if not isinstance(rows, list):
             rows = rows.to_list() if isinstance(rows, Sparse) else rows.tolist()
@@ -128,17 +175,45 @@ class Ragged:
         return rows
 
     def to(self, device: Any, non_blocking: bool = False) -> "Ragged":
-        """The same sequences of torch tensors on `device`."""
+        """Return the same sequences, which must be torch tensors, on a device.
+
+        Args:
+            device: A torch device, or its name.
+            non_blocking: Whether the copy may be asynchronous, as in `torch.Tensor.to`.
+
+        Returns:
+            A new `Ragged`.
+        """
         return map_arrays(self, lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def pad(
-        self, value: Any = 0, *, multiple: int = 1, length: int | None = None, side: str = "right"
+        self, value: Any = 0, *, multiple: int = 1, length: int | None = None, side: Side = "right"
     ) -> tuple[Any, Any]:
-        """The rows as one array, and a bool mask that is True on real items.
+        """Pad the sequences to one width, and return them as one array with a mask.
 
-        The width is `length`, or else the longest sequence, rounded up to `multiple`. A sequence
-        longer than `length` is an error. With two levels the shape is (rows, most sequences,
-        width), and the arguments describe the last axis.
+        With two levels the shape is (rows, most sequences, width), and the arguments describe the
+        last of those axes.
+
+        Args:
+            value: The number to pad with.
+            multiple: The width is rounded up to a multiple of this.
+            length: The width before rounding. By default it is that of the longest sequence.
+            side: The side on which the padding goes.
+
+        Returns:
+            The padded array or tensor, of shape (rows, width, ...), and a bool mask of shape (rows,
+            width) that is True for the real items.
+
+        Raises:
+            ArgumentError: If a sequence is longer than `length`, `value` does not fit the dtype, or
+                the items are strings or sparse rows.
+
+        Example:
+            >>> padded, mask = rf.Ragged([1, 2, 3], [0, 2, 3]).pad(-1)
+            >>> padded.tolist()
+            [[1, 2], [3, -1]]
+            >>> mask.tolist()
+            [[True, True], [True, False]]
         """
         if self._prepared:
             (habit, way, padded), self._prepared = self._prepared, None
@@ -169,23 +244,23 @@ class Ragged:
 
 
 class PadHabit:
-    """How a loop last padded one field, so that its next batches can be padded before it asks."""
+    """It remembers how a loop last padded one field, so that later batches can be padded ahead."""
 
-    way: _Way | None = None
+    way: _PadArguments | None = None
 
     def prepare(self, ragged: Ragged) -> object:
-        """Returns what it has made, if anything."""
+        """Pad the sequences as the loop last did, and return the result, if there is one."""
         padded = None
         if way := self.way:
             value, multiple, length, side = way
-            with suppress(Exception):  # The loop's own call raises it, if there is one.
+            with suppress(Exception):  # The loop's own call of `pad` will raise the error again.
                 padded = ragged.pad(value, multiple=multiple, length=length, side=side)
         ragged._prepared = self, way, padded
         return padded
 
 
 def unchecked(values: Any, offsets: list[Any], wrap: Any = None) -> Ragged:
-    """A `Ragged` of parts that are known to agree. `wrap` makes a tensor of each array."""
+    """Return a `Ragged` of parts that are known to agree. `wrap` makes a tensor of an array."""
     ragged = Ragged.__new__(Ragged)
     ragged._values, ragged._offsets = values, offsets
     ragged._host_offsets, ragged._prepared, ragged._wrap = None, None, wrap
@@ -193,10 +268,10 @@ def unchecked(values: Any, offsets: list[Any], wrap: Any = None) -> Ragged:
 
 
 def map_arrays(ragged: Ragged, move: Any) -> Ragged:
-    """`ragged` with `move` applied to each of its tensors."""
+    """Return the sequences with `move` applied to each of their tensors."""
     moved = unchecked(_moved(ragged.values, move), list(map(move, ragged.offsets)))
     if not getattr(moved.offsets[0], "is_cpu", True):
-        # With these `pad` need not wait for the device to learn the lengths.
+        # With a copy of the offsets on the host, `pad` need not wait for the device.
         moved._host_offsets = ragged._host_offsets or list(map(as_array, ragged.offsets))
     return moved
 
@@ -235,7 +310,7 @@ def _prefixes(lengths: Array, width: int) -> Array:
 
 @functools.cache
 def _prefix_table() -> Array:
-    # Copying rows of a table is several times as fast as comparing each place with the length.
+    # Copying rows of a table is several times as fast as comparing each index with the length.
     return np.tri(_TABLED_WIDTH + 1, _TABLED_WIDTH, -1, dtype=bool)
 
 
@@ -246,7 +321,7 @@ def _scatter(values: Array, mask: Array, value: Any) -> Array:
     else:
         try:
             padded = np.full(shape, cast_numbers(np.array([value]), values.dtype)[0])
-        except Misfit:
+        except Mismatch:
             raise ArgumentError(
                 f"the padding value {value!r} does not fit {values.dtype}"
             ) from None
@@ -263,7 +338,7 @@ def _scatter_on_device(values: Any, mask: Array, value: Any) -> tuple[Any, Any]:
             values.device, non_blocking=True
         )
 
-    # A gather by index, since assignment through a mask would wait for the device.
+    # This gathers by index, since assignment through a mask would wait for the device.
     index = _scatter(np.arange(1, len(values) + 1), mask, 0)
     table = torch.cat([values.new_full((1, *values.shape[1:]), value), values])
     signed = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}

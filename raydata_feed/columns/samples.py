@@ -1,4 +1,4 @@
-"""Samples from whatever a data set or a generator hands over."""
+"""Turning the items of a data set or a generator into samples, and copying and sizing those."""
 
 import pickle
 from collections.abc import Mapping
@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from raydata_feed.columns.arrays import is_foreign_sparse, is_pyg
+from raydata_feed.columns.field_type import type_with_value_class
 from raydata_feed.columns.fit import Sample
-from raydata_feed.columns.graph import Graph
 from raydata_feed.columns.pyg import sample_of
-from raydata_feed.columns.sparse import SparseRow
 from raydata_feed.errors import SchemaError
 from raydata_feed.primitives.arguments import require_fields
 
@@ -19,7 +18,7 @@ _NUMBERS = {bool, int, float}
 
 
 def as_sample(item: Any, names: tuple[str, ...] | None, maker: str) -> Sample:
-    """A dict that shares no array or list with `item`, which its maker may keep or reuse."""
+    """Return the item as a dict that shares no array or list with it, since it may be reused."""
     if type(item) is dict and (names is None or tuple(item) == names):
         return detached_sample(item)
     if type(item) is tuple and names and len(item) == len(names):
@@ -47,7 +46,7 @@ def as_sample(item: Any, names: tuple[str, ...] | None, maker: str) -> Sample:
 
 
 def detached_sample(sample: Sample) -> Sample:
-    """`detached` for a dict. It runs for each row, so the usual values cost no call."""
+    """Return `detached(sample)`. It runs for each row, so the usual values are copied inline."""
     copy = sample.copy()
     for name, value in sample.items():
         if (kind := type(value)) is np.ndarray:
@@ -58,7 +57,7 @@ def detached_sample(sample: Sample) -> Sample:
 
 
 def detached(value: Any) -> Any:
-    """`value` with its containers, arrays, tensors and images copied. Other objects are shared."""
+    """Return the value with its containers, arrays, tensors and images copied, and no others."""
     kind = type(value)
     if kind in _FIXED or isinstance(value, np.generic):
         return value
@@ -70,7 +69,7 @@ def detached(value: Any) -> Any:
         return detached_sample(value)
     if isinstance(value, tuple) and (kind is tuple or hasattr(value, "_make")):
         return getattr(value, "_make", tuple)(map(detached, value))
-    if isinstance(value, Graph | SparseRow):
+    if type_with_value_class(kind):
         return value.copy()
     if hasattr(kind, "clone"):
         return value.clone()
@@ -79,7 +78,7 @@ def detached(value: Any) -> Any:
 
 
 def size_of(value: Any) -> int:
-    """About how many bytes a value takes in a column. Equal values give equal sizes."""
+    """Return roughly how many bytes a value takes in a column. Equal values give equal sizes."""
     if (kind := type(value)) is dict:
         size = 0
         for item in value.values():
@@ -94,8 +93,8 @@ def size_of(value: Any) -> int:
         return 8 + (8 * len(value) if is_flat else sum(map(size_of, value)))
     if isinstance(value, dict):
         return size_of(dict(value))
-    if isinstance(value, Graph):
-        return 8 + size_of([value.edges, value.node_feat, value.edge_feat])
+    if field_type := type_with_value_class(kind):
+        return 16 + sum(map(size_of, field_type.contents(value)))
     if is_foreign_sparse(value):
         return 8 + 12 * int(value.nnz if hasattr(value, "nnz") else value._nnz())
     if (nbytes := getattr(value, "nbytes", None)) is not None:

@@ -1,4 +1,4 @@
-"""`Sparse`, the column that users get for a sparse field, and its value in one sample."""
+"""`Sparse`, the column of a sparse field in a batch, and `SparseRow`, its value in a sample."""
 
 import warnings
 from collections.abc import Callable, Iterable
@@ -8,15 +8,18 @@ from typing import Any
 import numpy as np
 
 from raydata_feed.columns.arrays import are_offsets, as_array
-from raydata_feed.columns.types import SparseType
+from raydata_feed.columns.field_type import FieldType
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, ResourceError
 from raydata_feed.primitives.arguments import whole_number
 
 
 class SparseRow(list[Any]):
-    """Ids, or (id, value) pairs. It knows its type, so that a map need not declare it again."""
+    """A list of ids, or of (id, value) pairs.
 
-    def __init__(self, items: Iterable[Any], kind: SparseType) -> None:
+    It carries its field type, so that a `map` which passes it on need not declare the type again.
+    """
+
+    def __init__(self, items: Iterable[Any], kind: FieldType) -> None:
         super().__init__(items)
         self.kind = kind
 
@@ -25,10 +28,28 @@ class SparseRow(list[Any]):
 
 
 class Sparse:
-    """Rows of `dim` columns in CSR form: row i has the ids `indices[indptr[i]:indptr[i + 1]]`.
+    """A `Sparse` holds the rows of a sparse matrix in CSR form.
 
-    `values` is None for ids alone, which then count as 1. Ids stay in the order that they were
-    given, and the values of an id that a row repeats add up.
+    Row i has the ids `indices[indptr[i]:indptr[i + 1]]`. Ids stay in the order in which they were
+    given, and the values of an id that a row repeats add up. Each argument is kept as the attribute
+    of the same name.
+
+    Args:
+        indptr: Where each row starts in `indices`, followed by the total number of ids.
+        indices: The ids of all rows, in order.
+        values: A value for each id. With None, each id counts as 1.
+        dim: The number of columns.
+
+    Raises:
+        ArgumentError: If `indptr` does not rise from 0 to the number of ids, the values are not as
+            many as the ids, or `dim` is not a whole number from 1 up.
+
+    Example:
+        >>> rows = rf.Sparse([0, 2, 3], [0, 2, 1], dim=3)
+        >>> rows.to_list()
+        [[0, 2], [1]]
+        >>> rows.to_dense().tolist()
+        [[1.0, 0.0, 1.0], [0.0, 1.0, 0.0]]
     """
 
     __slots__ = ("dim", "indices", "indptr", "values")
@@ -50,7 +71,18 @@ class Sparse:
         return len(self.indptr) - 1
 
     def __getitem__(self, rows: int | slice) -> Any:
-        """One row as a list, or a `Sparse` of neighbouring rows."""
+        """Return one row, or a range of rows.
+
+        Args:
+            rows: A row number, or a slice with no step.
+
+        Returns:
+            A list as in `to_list` for a row number, and a `Sparse` for a slice.
+
+        Raises:
+            ArgumentError: If `rows` is neither.
+            IndexError: If there is no such row.
+        """
         if hasattr(rows, "__index__"):
             row = range(len(self))[rows]
             return self[row : row + 1].to_list()[0]
@@ -70,23 +102,43 @@ class Sparse:
 
     @property
     def shape(self) -> tuple[int, int]:
+        """Return the number of rows and `dim`."""
         return len(self), self.dim
 
     def to_list(self) -> list[Any]:
-        """For each row its ids, or its (id, value) pairs."""
+        """Convert the rows to Python lists.
+
+        Returns:
+            For each row, a list of its ids, or of its (id, value) pairs if there are values.
+        """
         items = self.indices.tolist()
         if self.values is not None:
             items = list(zip(items, self.values.tolist(), strict=True))
         return [items[start:stop] for start, stop in pairwise(self.indptr.tolist())]
 
     def to(self, device: Any, non_blocking: bool = False) -> "Sparse":
-        """The same rows as torch tensors on `device`."""
+        """Return the same rows as torch tensors on a device.
+
+        Args:
+            device: A torch device, or its name.
+            non_blocking: Whether the copy may be asynchronous, as in `torch.Tensor.to`.
+
+        Returns:
+            A new `Sparse`.
+        """
         import torch
 
         return map_sparse(self, lambda a: torch.as_tensor(a).to(device, non_blocking=non_blocking))
 
     def to_dense(self) -> Any:
-        """An array or tensor of shape (rows, dim); float32 for ids alone."""
+        """Convert the rows to a dense matrix.
+
+        Returns:
+            An array or a tensor of shape (rows, dim). It is float32 if there are no values.
+
+        Raises:
+            ArgumentError: If the ids are a NumPy array and one of them is negative.
+        """
         values, counts = self._values(), self.indptr[1:] - self.indptr[:-1]
         if isinstance(values, np.ndarray):
             if (lowest := self.indices.min(initial=0)) < 0:  # NumPy would count it from the end.
@@ -94,26 +146,39 @@ class Sparse:
             dense = np.zeros(self.shape, values.dtype)
             np.add.at(dense, (np.repeat(np.arange(len(self)), counts), self.indices), values)
             return dense
-        places = self._torch_rows(), self.indices
-        return values.new_zeros(self.shape).index_put_(places, values, accumulate=True)
+        index = self._torch_rows(), self.indices
+        return values.new_zeros(self.shape).index_put_(index, values, accumulate=True)
 
     def to_scipy(self) -> Any:
-        """A `scipy.sparse.csr_array` with arrays of its own."""
+        """Convert the rows to a sparse array of SciPy.
+
+        Returns:
+            A `scipy.sparse.csr_array` that shares no memory with these rows.
+
+        Raises:
+            ResourceError: If SciPy is not installed.
+        """
         try:
             from scipy.sparse import csr_array
         except ImportError:
             raise ResourceError("to_scipy needs SciPy; pip install scipy") from None
         values, indices, indptr = map(as_array, (self._values(), self.indices, self.indptr))
-        values = values.astype(np.float32) if values.dtype == np.float16 else values  # It has none.
+        # SciPy has no float16.
+        values = values.astype(np.float32) if values.dtype == np.float16 else values
         return csr_array((values, indices, indptr), self.shape, copy=True)
 
     def to_torch(self) -> Any:
-        """A tensor with the layout `torch.sparse_csr`, whose ids are sorted and distinct."""
+        """Convert the rows to a sparse tensor of torch.
+
+        Returns:
+            A tensor with the layout `torch.sparse_csr`, in which each row's ids are sorted and
+            distinct.
+        """
         import torch
 
         rows = map_sparse(self, torch.as_tensor)
-        places = torch.stack([rows._torch_rows(), rows.indices])
-        matrix = torch.sparse_coo_tensor(places, rows._values(), self.shape, check_invariants=False)
+        index = torch.stack([rows._torch_rows(), rows.indices])
+        matrix = torch.sparse_coo_tensor(index, rows._values(), self.shape, check_invariants=False)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
             return matrix.coalesce().to_sparse_csr()
@@ -128,23 +193,28 @@ class Sparse:
     def _torch_rows(self) -> Any:
         import torch
 
-        # With the size given, it need not wait for the device.
+        # Giving the size saves the host from waiting for the device.
         return torch.repeat_interleave(self.indptr.diff(), output_size=len(self.indices))
 
 
 def unchecked_sparse(indptr: Any, indices: Any, values: Any, dim: int) -> Sparse:
+    """Return a `Sparse` of arrays that are known to agree, without checking them."""
     rows = Sparse.__new__(Sparse)
     rows.indptr, rows.indices, rows.values, rows.dim = indptr, indices, values, dim
     return rows
 
 
 def map_sparse(rows: Sparse, move: Callable[[Any], Any]) -> Sparse:
+    """Return the rows with `move` applied to each of their arrays."""
     values = None if rows.values is None else move(rows.values)
     return unchecked_sparse(move(rows.indptr), move(rows.indices), values, rows.dim)
 
 
 def from_foreign(matrix: Any) -> Sparse | None:
-    """Of a sparse array of SciPy or torch. One with a single axis is one row."""
+    """Return a sparse array of SciPy or torch as a `Sparse`, or None if it has over two axes.
+
+    An array with a single axis becomes one row.
+    """
     if hasattr(matrix, "tocoo"):
         entries = matrix.tocoo()
         axes = entries.coords if hasattr(entries, "coords") else (entries.row, entries.col)

@@ -1,1 +1,1 @@
-"""Bytes: the RecordIO dialects, tensor records and the manifest. See docs/formats.md."""
+"""The byte formats: RecordIO dialects, tensor records and the manifest. See docs/formats.md."""

@@ -1,4 +1,4 @@
-"""Columns as the tensors of a record: how our own shards hold rows."""
+"""Storing columns as the tensors of a record, which is how our own shards hold rows."""
 
 from typing import Any
 
@@ -7,22 +7,25 @@ import numpy as np
 from raydata_feed.columns.cast import checked_text
 from raydata_feed.columns.column import Column, Columns, Nested
 from raydata_feed.columns.flat import flat_types, flatten, unflatten
-from raydata_feed.columns.misfit import Misfit
+from raydata_feed.columns.mismatch import Mismatch
 from raydata_feed.columns.types import Dense, FieldType, Schema, Sequence, Text
 from raydata_feed.formats.damage import Bytes, Damage
 from raydata_feed.formats.tensors import CODES, Tensor, parse_record, record_parts
 
 _X87_BYTES = 10 if np.finfo(np.longdouble).nmant == 63 else None
-"""How much of a long double is its value, where the rest is whatever lay in memory."""
+"""An x87 long double has its value in this many bytes. The rest is whatever lay in memory."""
 
 
 def encode_columns(columns: Columns) -> list[Bytes]:
-    """The parts of a record with a tensor for each column, or for each part of one."""
+    """Return the pieces of a record that has a tensor for each column, or each part of one."""
     return record_parts([_tensor_of(part) for c in columns.values() for part in flatten(c)])
 
 
 def decode_columns(record: memoryview, stored: Schema, wanted: Schema) -> Columns:
-    """Views of the record. They may be unaligned, which the copy into a block or batch mends."""
+    """Return the wanted columns as views of the record.
+
+    They may be unaligned, until they are copied into a block or a batch.
+    """
     tensors = parse_record(record)
     kinds = {name: flat_types(kind) for name, kind in stored.items()}
     if len(tensors) != (count := sum(map(len, kinds.values()))):
@@ -32,13 +35,13 @@ def decode_columns(record: memoryview, stored: Schema, wanted: Schema) -> Column
     for name in wanted:
         try:
             columns[name] = unflatten(stored[name], (_column_of(name, *p) for p in by_name[name]))
-        except Misfit as misfit:
-            raise Damage(f"field {name!r} has {misfit.found}") from None
+        except Mismatch as mismatch:
+            raise Damage(f"field {name!r} has {mismatch.found}") from None
     return columns
 
 
 def _stored_as(dtype: np.dtype) -> tuple[np.dtype, tuple[int, ...]]:
-    """A type that Paddle has for the same bits, and the further axis that a value then takes."""
+    """Return a dtype of Paddle's that holds the same bits, and the extra axis a value needs."""
     if dtype in CODES and dtype != np.uint64:
         return dtype, ()
     if dtype.kind in "umM":
@@ -78,6 +81,6 @@ def _column_of(name: str, tensor: Tensor, kind: FieldType) -> Column:
             return Nested("binary", lod[0], array)
         try:
             return checked_text(Nested("text", lod[0], array))
-        except Misfit:
+        except Mismatch:
             raise Damage(f"field {name!r} has text that is not UTF-8") from None
     raise Damage(f"the tensor of field {name!r} is not of the type that the manifest gives")

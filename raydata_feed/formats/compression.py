@@ -20,7 +20,7 @@ _crc32c: Any = google_crc32c.value
 
 
 def compress_blocks(plain: memoryview) -> memoryview:
-    """Fluid's framing, which is that of snappystream 0.2.8."""
+    """Return the bytes compressed in Fluid's framing, which is that of snappystream 0.2.8."""
     starts = range(0, len(plain), _BLOCK)
     # Snappy wants room for its worst case, though a block that grows is then stored as it is.
     body = _buffer(len(_MARKER) + len(plain) + len(starts) * _BLOCK_HEADER.size + 2 * _BLOCK)
@@ -54,7 +54,7 @@ def decompress_blocks(body: memoryview) -> memoryview:
 
 
 def _blocks(body: memoryview) -> tuple[list[tuple[int, memoryview, int]], int]:
-    """Each block's flag, payload and checksum; and the size of them all, decompressed."""
+    """Return each block's flag, payload and checksum, and their total decompressed size."""
     if body[: len(_MARKER)] != _MARKER:
         raise Damage("the chunk lacks the snappy marker")
     blocks: list[tuple[int, memoryview, int]] = []
@@ -75,7 +75,7 @@ def _blocks(body: memoryview) -> tuple[list[tuple[int, memoryview, int]], int]:
 
 
 def decompress_frames(body: memoryview) -> memoryview:
-    """Snappy's standard framing. The library checks the checksums, but sets no limit."""
+    """Decompress snappy's standard framing. The library verifies checksums, but sets no limit."""
     end = total = 0
     try:
         while end < len(body):
@@ -113,5 +113,5 @@ def _masked_crc(data: memoryview) -> int:
 
 
 def _buffer(size: int) -> memoryview:
-    """Unlike a bytearray, it is not filled with zeros first."""
+    """Return a buffer that, unlike a bytearray, is not filled with zeros first."""
     return np.empty(size, np.uint8).data

@@ -8,11 +8,11 @@ from raydata_feed.errors import DataError
 Bytes = bytes | bytearray | memoryview
 
 LARGEST_CHUNK = 2**31
-"""The most bytes of a chunk, stored or decompressed, and so of a record or a row."""
+"""No chunk, stored or decompressed, may have more bytes than this, and so no record or row."""
 
 
 class Damage(DataError):
-    """A parser sees only some bytes. Its caller knows the file, and where they start."""
+    """A parser found bytes that make no sense. Its caller adds the file's name and the offset."""
 
     def __init__(self, problem: str, offset: int = 0) -> None:
         super().__init__(problem)

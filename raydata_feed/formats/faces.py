@@ -28,7 +28,7 @@ _RECORD = np.dtype(
     ]
 )
 _RECORD_BYTES = _RECORD.itemsize
-"""The size in the file of the header, and of each identity's record."""
+"""The header, and each identity's record, takes this many bytes in the file."""
 _MOST_AT_ONCE = 2**17
 
 
@@ -60,7 +60,7 @@ def find_images(file: File, handle: Any, extents: list[Extent]) -> range | None:
 
 
 def _ranges_at_end(data: bytes) -> Array:
-    """Return the last records, as far as each has two whole labels and nothing else."""
+    """Return the records at the end of `data` that have two whole labels and nothing else."""
     records = np.frombuffer(data, _RECORD)
     keys = records["keys"]
     is_range = (records["magic"] == MAGIC) & (records["length"] == _RECORD_BYTES - 8)

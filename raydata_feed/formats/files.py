@@ -25,7 +25,7 @@ _PEEK = 2**16
 
 
 class Extent(NamedTuple):
-    """Where a chunk lies, and what is known of it beforehand."""
+    """An extent says where a chunk lies in its file, and what is known of it before it is read."""
 
     offset: int
     size: int
@@ -34,7 +34,7 @@ class Extent(NamedTuple):
 
 
 def dialect_of(file: File, handle: Any) -> str:
-    # An empty file is of either. As MXNet's it is checked against its index, if it has one.
+    # An empty file could be of either dialect. Taken as MXNet's, it is checked against any index.
     magic = handle.read_at(4, 0) if file.size else mxnet.MAGIC
     if magic not in (fluid.MAGIC, mxnet.MAGIC):
         raise DataError(
@@ -44,7 +44,10 @@ def dialect_of(file: File, handle: Any) -> str:
 
 
 def paddle_extents(file: File, handle: Any) -> Iterator[Extent]:
-    """From header to header. A record may hold the magic, so a search would go wrong."""
+    """Yield each chunk's extent by walking from header to header.
+
+    A search for the magic number would go wrong, since a record may contain it.
+    """
     offset = 0
     while offset < file.size:
         with located(file.path, offset):
@@ -61,7 +64,7 @@ def mxnet_ranges(file: File) -> list[Extent]:
 
 
 def mxnet_extents(file: File) -> list[Extent]:
-    """With their counts of records, if an `.idx` lies beside the file."""
+    """Return the file's extents, with their counts of records if an `.idx` lies beside it."""
     folder, name = posixpath.split(file.path)
     index = Folder(file.filesystem, folder).find(posixpath.splitext(name)[0] + ".idx")
     if index is None:
@@ -85,7 +88,7 @@ def mxnet_extents(file: File) -> list[Extent]:
 def read_chunk(
     file: File, handle: Any, dialect: str, extent: Extent
 ) -> tuple[list[memoryview], Extent]:
-    """The chunk's records, and its extent with nothing left unknown."""
+    """Return the chunk's records, and its extent with every unknown filled in."""
     if dialect == PADDLE:
         data = memoryview(handle.read_at(extent.size, extent.offset))
         with located(file.path, extent.offset):
@@ -125,7 +128,7 @@ def mxnet_record(file: File, handle: Any, offset: int) -> memoryview:
 def _mxnet_records(
     file: File, handle: Any, extent: Extent, search: bool
 ) -> tuple[list[memoryview], Extent]:
-    """The records that start in the extent. With `search`, it may begin inside an earlier one."""
+    """Return the records that start in the extent. With `search`, it may begin in a record."""
     room = file.size - extent.offset
     data = memoryview(handle.read_at(min(extent.size + _PEEK, room), extent.offset))
     first = mxnet.first_start(data[: extent.size + 4]) if search else 0

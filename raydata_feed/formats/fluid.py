@@ -11,12 +11,12 @@ from raydata_feed.formats.damage import LARGEST_CHUNK, Bytes, Damage, check_size
 
 MAGIC = b"\x04\x03\x02\x01"
 COMPRESSORS = ("none", "snappy")
-"""Those that Fluid writes, in the order of their codes."""
+"""These are the compressors that Fluid writes, in the order of their codes."""
 HEADER_SIZE = 20
 LARGEST_BODY = LARGEST_CHUNK - 2**20
-"""What may be written, which leaves room for snappy's block headers."""
+"""A body of up to this size may be written, which leaves room for snappy's block headers."""
 MOST_RECORDS = 2**23
-"""Of a chunk. Each costs memory, however short it is."""
+"""A chunk may have this many records, since each costs memory however short it is."""
 
 _HEADER = struct.Struct("<4sIIII")
 _LENGTH = struct.Struct("<I")
@@ -35,11 +35,11 @@ class Header(NamedTuple):
     crc: int
     compressor: int
     size: int
-    """Of the chunk, with this header."""
+    """This is the size of the chunk, including the header."""
 
 
 def parse_header(data: Bytes, room: int) -> Header:
-    """`room` is how many bytes there are from the chunk's start to the file's end."""
+    """Parse a chunk's header. `room` counts the bytes from the chunk's start to the file's end."""
     if len(data) < HEADER_SIZE:
         raise Damage("the file ends inside a chunk's header")
     magic, *words = _HEADER.unpack_from(data)
@@ -64,7 +64,7 @@ def parse_header(data: Bytes, room: int) -> Header:
 
 
 def decode_chunk(header: Header, chunk: memoryview) -> list[memoryview]:
-    """The records, once every checksum has matched."""
+    """Return the chunk's records, after verifying every checksum."""
     body = chunk[HEADER_SIZE : header.size]
     if zlib_ng.crc32(body) != header.crc:
         raise Damage("the chunk's checksum is wrong")
@@ -82,7 +82,7 @@ def decode_chunk(header: Header, chunk: memoryview) -> list[memoryview]:
 
 
 def encode_chunk(records: Sequence[Sequence[Bytes]], compressor: str) -> tuple[bytes, memoryview]:
-    """A Fluid chunk's header and body. Each record is given in parts, to be copied only once."""
+    """Return a Fluid chunk's header and body. Records come in pieces, to be copied only once."""
     parts = (part for record in records for part in (_LENGTH.pack(sum(map(len, record))), *record))
     body = memoryview(b"".join(parts))
     if compressor == "snappy":

@@ -19,7 +19,7 @@ TU_PARTS = (
 
 @dataclass(frozen=True, eq=False)
 class GraphSet:
-    """Nodes and edges stand graph after graph, and `edges` have their graph's own node ids."""
+    """The nodes and edges of many graphs, graph after graph. Edges use their own graph's ids."""
 
     nodes: Array
     edge_counts: Array
@@ -30,7 +30,11 @@ class GraphSet:
 
 
 def parse_gin(text: NumberLines) -> GraphSet:
-    """The number of graphs; then for each, `nodes label`, and for each node `tag count ids...`."""
+    """Parse a file in the GIN format.
+
+    It starts with the number of graphs. Each graph has a line `nodes label`, and then a line `tag
+    count ids...` for each node.
+    """
     heads = _gin_heads(text)
     nodes = text.whole(text.offsets[heads], "a number of nodes")
     labels = text.whole(text.offsets[heads] + 1, "a graph's label")
@@ -49,8 +53,8 @@ def parse_gin(text: NumberLines) -> GraphSet:
             f"neighbour(s) and {width} feature(s); the file may be cut or miscounted",
         )
     edge_offsets, node_offsets = offsets_of(degrees), offsets_of(nodes)
-    places = (starts + 2 - edge_offsets[:-1]).repeat(degrees) + np.arange(edge_offsets[-1])
-    targets, edge_counts = text.whole(places, "a neighbour"), np.diff(edge_offsets[node_offsets])
+    indices = (starts + 2 - edge_offsets[:-1]).repeat(degrees) + np.arange(edge_offsets[-1])
+    targets, edge_counts = text.whole(indices, "a neighbour"), np.diff(edge_offsets[node_offsets])
     limits = nodes.repeat(edge_counts)
     if (wrong := np.flatnonzero((targets < 0) | (targets >= limits))).size:
         edge = int(wrong[0])
@@ -62,14 +66,14 @@ def parse_gin(text: NumberLines) -> GraphSet:
     sources = (np.arange(len(rows)) - node_offsets[:-1].repeat(nodes)).repeat(degrees)
     node_feat = {"tag": tags}
     if width:
-        places = (starts + 2 + degrees)[:, None] + np.arange(width)
-        node_feat["attr"] = text.floats(places)
+        indices = (starts + 2 + degrees)[:, None] + np.arange(width)
+        node_feat["attr"] = text.floats(indices)
     edges = np.stack([sources, targets], axis=1)
     return GraphSet(nodes, edge_counts, edges, {"label": labels}, node_feat, {})
 
 
 def _gin_heads(text: NumberLines) -> Array:
-    """The rows that start a graph."""
+    """Return the rows at which a graph starts."""
     if not len(text):
         raise DataError(f"{text.path} is empty")
     counts = text.counts
@@ -107,7 +111,10 @@ def _gin_heads(text: NumberLines) -> Array:
 
 
 def parse_tu(parts: Mapping[str, NumberLines], prefix: str) -> GraphSet:
-    """By the endings in `TU_PARTS`. Ids of nodes and graphs count from 1 through the whole set."""
+    """Parse the files of a TU data set, which are keyed by the endings in `TU_PARTS`.
+
+    The ids of nodes and graphs count from 1 through the whole set.
+    """
     per_graph = parts.get("graph_labels", parts.get("graph_attributes"))
     needed = [*(name for name in TU_PARTS[:2] if name not in parts), "graph_labels"]
     if per_graph is None or len(needed) > 1:
@@ -138,7 +145,7 @@ def parse_tu(parts: Mapping[str, NumberLines], prefix: str) -> GraphSet:
 
 
 def _ids(text: NumberLines, width: int, count: int, what: str, lister: NumberLines) -> Array:
-    """From 0."""
+    """Return the file's ids, which count from 1, as ids that count from 0."""
     ids = text.whole(text.table(width), f"a {what}'s id") - 1
     if (wrong := np.flatnonzero((ids < 0) | (ids >= count))).size:
         raise text.fault(
@@ -160,7 +167,7 @@ def _features(
     for name, what in zip(names, ("labels", "attributes"), strict=True):
         if (text := parts.get(f"{of}_{what}")) is None:
             continue
-        places = text.table()
+        indices = text.table()
         if len(text) != len(lister):
             short = min(text, lister, key=len)
             raise DataError(
@@ -168,9 +175,9 @@ def _features(
                 f"{lister.path}; {short.path} may be cut after line {short.lines[-1:].sum()}"
             )
         if what == "labels":
-            features[name] = _narrowed(text.whole(places, "a label")[order])
+            features[name] = _narrowed(text.whole(indices, "a label")[order])
         else:
-            features[name] = text.floats(places)[order]
+            features[name] = text.floats(indices)[order]
     return features
 
 

@@ -1,4 +1,4 @@
-"""How the records of a file hold rows: as ours do, or as foreign tensors, bytes or images."""
+"""The ways in which records hold rows: as our columns, or as foreign tensors, bytes or images."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 
 from raydata_feed.columns import types
 from raydata_feed.columns.column import Column, Columns, Compound, Nested, offsets_of
-from raydata_feed.columns.types import Binary, Dense, FieldType, GraphType, Schema, SparseType, Text
+from raydata_feed.columns.types import Binary, Dense, FieldType, Schema, SparseType, Text
 from raydata_feed.formats.columns import decode_columns
 from raydata_feed.formats.damage import Damage
 from raydata_feed.formats.mxnet import parse_image
@@ -18,21 +18,24 @@ from raydata_feed.formats.tensors import Tensor, parse_record
 COLUMNS, TENSORS, BYTES, IMAGES = KINDS = ("columns", "tensors", "bytes", "images")
 IMAGE_FIELDS = ("label", "data")
 MOST_EMPTY_ROWS = 2**20
-"""Rows may hold no value, so beyond this a record must have a byte for each."""
+"""Rows may be empty, but a record that claims more than this many needs a byte for each."""
 
 
 class UnevenRows(Damage):
-    """In a foreign file it may be no damage, but a tensor that is not about rows."""
+    """The tensors of a record differ in their number of rows.
+
+    In a foreign file that may not be damage, since a tensor need not have an entry for each row.
+    """
 
 
 @dataclass(frozen=True, eq=False)
 class RecordLayout:
     kind: str
     schema: Schema
-    """The fields in the order of a record's parts."""
+    """The fields are in the order of a record's parts."""
 
     def parts(self, records: list[memoryview], wanted: Schema) -> Iterator[Columns]:
-        """Columns for the records' rows, shaped for the `wanted` types but not yet cast to them."""
+        """Yield the records' rows as columns, shaped for the `wanted` types but not yet cast."""
         if self.kind in (COLUMNS, TENSORS):
             for record in records:
                 yield _checked_rows(self._tensor_columns(record, wanted), len(record))
@@ -52,7 +55,10 @@ class RecordLayout:
 
 
 def tensors_in(record: memoryview) -> list[Tensor]:
-    """Nothing marks a tensor record, but other bytes as good as never parse as one."""
+    """Return the record's tensors, or [] if it is not a tensor record.
+
+    A tensor record has no signature, but other bytes almost never parse as one.
+    """
     try:
         return parse_record(record)
     except Damage:
@@ -60,7 +66,7 @@ def tensors_in(record: memoryview) -> list[Tensor]:
 
 
 def first_columns(kind: str, records: list[memoryview]) -> list[Column]:
-    """A column for each part of a foreign record, in the type that it has if none is declared."""
+    """Return a column for each part of a foreign record, in its type when none is declared."""
     if kind == TENSORS:
         return list(map(_tensor_column, parse_record(records[0])))
     if kind == BYTES:
@@ -103,7 +109,10 @@ def _image_columns(records: list[memoryview]) -> list[Column]:
 
 
 def _reshaped(column: Column, kind: FieldType) -> Column:
-    """Paddle keeps a label as (rows, 1) and a string as uint8. A cast does the rest."""
+    """Return the column in the shape of `kind` where possible, so that a cast can do the rest.
+
+    Paddle stores a label with the shape (rows, 1), and a string as a sequence of uint8.
+    """
     if isinstance(column, Compound):
         return column
     if not isinstance(column, Nested):
@@ -115,7 +124,7 @@ def _reshaped(column: Column, kind: FieldType) -> Column:
         return column
     if isinstance(kind, types.Sequence):
         return Nested("sequence", column.offsets, _reshaped(items, kind.item))
-    if not isinstance(items, np.ndarray) or isinstance(kind, GraphType):
+    if not isinstance(items, np.ndarray):
         return column
     if isinstance(kind, SparseType):
         return column if kind.value else _reshaped(column, kind.parts["indices"])
@@ -123,6 +132,6 @@ def _reshaped(column: Column, kind: FieldType) -> Column:
     if isinstance(kind, Text | Binary):
         is_bytes = items.dtype == np.uint8 and width == 1
         return Nested("binary", column.offsets, items.reshape(-1)) if is_bytes else column
-    if (np.diff(column.offsets) * width == math.prod(kind.shape)).all():
+    if isinstance(kind, Dense) and (np.diff(column.offsets) * width == math.prod(kind.shape)).all():
         return items.reshape(len(column), *kind.shape)
     return column

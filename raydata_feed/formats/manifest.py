@@ -9,17 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from raydata_feed.columns import types
+from raydata_feed.columns.field_type import FIELD_TYPES
+from raydata_feed.columns.flat import flat_types
 from raydata_feed.columns.types import (
     Array,
-    Binary,
     Dense,
     FieldType,
-    GraphType,
     Schema,
     Sequence,
-    SparseType,
-    Text,
 )
 from raydata_feed.errors import DataError, SchemaError
 from raydata_feed.formats.damage import LARGEST_CHUNK
@@ -42,7 +39,7 @@ def shard_name(number: int, attempt: str) -> str:
 
 
 def unfinished_name(attempt: str) -> str:
-    """A file of this name says that the attempt's shards may be in no manifest."""
+    """Return the name of the file that says that the attempt's shards may be in no manifest."""
     return f"_unfinished-{attempt}"
 
 
@@ -51,7 +48,7 @@ class ForeignManifestError(DataError):
 
 
 class _UnknownError(ValueError):
-    """Under a sound checksum, it is something that a later release wrote."""
+    """The checksum is right but an entry is unknown, so a later release must have written it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +56,7 @@ class Shard:
     name: str
     dialect: str
     chunks: Array
-    """For each chunk in turn: its size, CRC32, rows and decoded size."""
+    """This has a row for each chunk: its size, CRC32, number of rows and decoded size."""
 
     @classmethod
     def of(cls, name: str, chunks: list[Any], dialect: str = PADDLE) -> "Shard":
@@ -101,9 +98,9 @@ class Manifest:
     layout: RecordLayout
     shards: list[Shard]
     attempt: str | None = None
-    """Which attempt at a job committed it. None if the files were only indexed, so are not ours."""
+    """This names the attempt that committed the shards. It is None for files only indexed."""
     code_version: str | int | None = None
-    """The `version=` of that job."""
+    """This is the `version=` of the job that wrote the shards."""
 
     @property
     def num_rows(self) -> int:
@@ -136,7 +133,7 @@ class Manifest:
 def require_storable(schema: Schema) -> None:
     for name, kind in schema.items():
         try:
-            type_from_json(type_to_json(kind), MOST_LEVELS - 1)
+            type_from_json(kind.to_json(), MOST_LEVELS - 1)
         except _UnknownError:
             raise SchemaError(
                 f"field {name!r} has over {MOST_DIMS - 2} dims or {MOST_LEVELS - 1} levels, the "
@@ -175,14 +172,14 @@ def read_manifest(file: File) -> Manifest:
 
 
 def is_inside(name: Any) -> bool:
-    """Whether a path stays below its folder, on any system."""
+    """Return whether a relative path stays inside its folder on every operating system."""
     if not isinstance(name, str) or re.search(r"[\\\0]|^\w:", name):
         return False
     return not {"", ".", ".."} & set(name.split("/"))
 
 
 def sealed(document: dict[str, Any]) -> bytes:
-    """JSON with a checksum, and a line for each key and each item of a list."""
+    """Return the document as JSON with a checksum, with a line for each key and list item."""
 
     def text(value: Any) -> str:
         if isinstance(value, list) and value:
@@ -201,7 +198,7 @@ def check_seal(document: dict[str, Any]) -> None:
 
 
 def _checksum(document: dict[str, Any]) -> str:
-    """Of the values, so that a change of line ends or indentation is no damage."""
+    """Return a hash of the values, which a change of line ends or indentation leaves alone."""
     content = {key: value for key, value in document.items() if key != "checksum"}
     text = json.dumps(content, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()
@@ -233,48 +230,34 @@ def _from_json(document: dict[str, Any]) -> Manifest:
 
 
 def fields_to_json(schema: Schema) -> list[dict[str, Any]]:
-    return [{"name": name, **type_to_json(kind)} for name, kind in schema.items()]
+    return [{"name": name, **kind.to_json()} for name, kind in schema.items()]
 
 
 def fields_from_json(fields: Any) -> Schema:
     return {field["name"]: type_from_json(field, MOST_LEVELS) for field in fields}
 
 
-def type_to_json(kind: FieldType) -> dict[str, Any]:
-    if isinstance(kind, Dense):
-        return {"type": "dense", "dtype": kind.dtype.name, "shape": list(kind.shape)}
-    if isinstance(kind, Sequence):
-        return {"type": "sequence", "item": type_to_json(kind.item)}
-    if isinstance(kind, SparseType):
-        return {"type": "sparse", "dim": kind.dim, "value": kind.value and type_to_json(kind.value)}
-    if isinstance(kind, GraphType):
-        return {
-            "type": "graph",
-            "node_feat": {name: type_to_json(item) for name, item in kind.of_nodes},
-            "edge_feat": {name: type_to_json(item) for name, item in kind.of_edges},
-        }
-    return {"type": {Text: "text", Binary: "binary"}[type(kind)]}
-
-
 def type_from_json(entry: Any, levels: int) -> FieldType:
+    """Return the type of a manifest's entry, which may have at most `levels` of sequences."""
+
+    def unknown() -> _UnknownError:
+        return _UnknownError(f"the field type {repr(entry)[:80]}")
+
+    def parse_inner(inner: Any) -> FieldType:
+        if not levels:
+            raise unknown()
+        return type_from_json(inner, levels - 1)
+
     match entry:
-        case {"type": "dense", "dtype": str(dtype), "shape": list(shape)} if len(
-            shape
-        ) + 1 < MOST_DIMS and re.fullmatch(r"[a-z]{3,}\d*(\[\w+\])?", dtype):
-            return types.dense(dtype, shape)
-        case {"type": "sequence", "item": item} if levels:
-            return types.sequence(type_from_json(item, levels - 1))
-        case {"type": "sparse", "dim": int(dim), "value": None} if levels:
-            return types.sparse(dim)
-        case {"type": "sparse", "dim": int(dim), "value": {"type": "dense", "shape": []}} if levels:
-            value: Any = type_from_json(entry["value"], 0)
-            return types.sparse(dim, value.dtype)
-        case {"type": "graph", "node_feat": dict(nodes), "edge_feat": dict(edges)}:
-            return types.graph(
-                *({n: type_from_json(k, 0) for n, k in each.items()} for each in (nodes, edges))
-            )
-        case {"type": "text"}:
-            return types.text()
-        case {"type": "binary"}:
-            return types.binary()
-    raise _UnknownError(f"the field type {repr(entry)[:80]}")
+        case {"type": str(tag)} if tag in FIELD_TYPES:
+            kind = FIELD_TYPES[tag].from_json(entry, parse_inner)
+            if kind and all(_fits_tensor(part, levels) for part in flat_types(kind)):
+                return kind
+    raise unknown()
+
+
+def _fits_tensor(kind: FieldType, levels: int) -> bool:
+    """Return whether a plain type has few enough levels and dimensions for one tensor."""
+    if isinstance(kind, Sequence):
+        return levels > 0 and _fits_tensor(kind.item, levels - 1)
+    return not isinstance(kind, Dense) or len(kind.shape) + 1 < MOST_DIMS

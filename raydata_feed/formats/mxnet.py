@@ -13,7 +13,7 @@ from raydata_feed.formats.damage import Bytes, Damage
 MAGIC = b"\x0a\x23\xd7\xce"
 PART_HEADER_SIZE = 8
 LARGEST_RECORD = 2**29
-"""The format's own limit."""
+"""The format itself sets this limit."""
 
 _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
 _PART = struct.Struct("<4sI")
@@ -30,7 +30,7 @@ class Cut(Damage):
 
 
 def next_record(data: memoryview, start: int) -> tuple[memoryview, int]:
-    """The record at `start`, and where the next one starts."""
+    """Return the record at `start`, and the offset of the next one."""
     parts: list[memoryview] = []
     end = start
     while True:
@@ -56,12 +56,12 @@ def next_record(data: memoryview, start: int) -> tuple[memoryview, int]:
 
 
 def _holds_magic(data: memoryview) -> bool:
-    """The writer splits a record wherever the magic stands at a multiple of 4."""
+    """Return whether the magic stands at a multiple of 4, where a writer would have split."""
     return bool((_words(data) == _words(MAGIC)).any())
 
 
 def first_start(data: Bytes) -> int | None:
-    """Where the first record starts, in bytes from any multiple of 4 in a file."""
+    """Return where the first record starts in bytes read from any multiple of 4 in a file."""
     words = _words(data)
     starts = np.flatnonzero((words[:-1] == _words(MAGIC)) & (words[1:] >> 29 <= _FIRST))
     return int(starts[0]) * 4 if starts.size else None
@@ -72,7 +72,7 @@ def _words(data: Bytes) -> Array:
 
 
 def parse_index(data: bytes, path: str) -> list[tuple[str, int]]:
-    """Each line's key and offset."""
+    """Return the key and the offset on each line of an `.idx` file."""
     entries = []
     # Keys are only names, so one in another encoding is no reason to refuse the file.
     lines = (line.decode("utf-8-sig", "surrogateescape") for line in data.splitlines())
@@ -87,12 +87,12 @@ def parse_index(data: bytes, path: str) -> list[tuple[str, int]]:
 
 
 class ImageRecord(NamedTuple):
-    """What MXNet's `pack` makes a record of: an IRHeader and a payload."""
+    """The contents of a record that MXNet's `pack` made: an IRHeader and a payload."""
 
     flag: int
-    """0 for a single label, else how many labels there are."""
+    """This is 0 for a single label, and otherwise the number of labels."""
     label: Array
-    """float32: of no dimension where `flag` is 0."""
+    """The labels are float32. If `flag` is 0, the array has no dimension."""
     id: int
     id2: int
     data: bytes

@@ -1,4 +1,4 @@
-"""A text file of numbers, parted by spaces or commas, with the line that each stands on."""
+"""Parsing a text file of numbers separated by spaces or commas, keeping their line numbers."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from raydata_feed.columns.arrow import from_arrow
 from raydata_feed.columns.cast import cast_numbers
 from raydata_feed.columns.column import offsets_of
-from raydata_feed.columns.misfit import Misfit
+from raydata_feed.columns.mismatch import Mismatch
 from raydata_feed.columns.types import Array
 from raydata_feed.errors import DataError
 
@@ -52,26 +52,26 @@ class NumberLines:
     def fault(self, row: int, problem: str) -> DataError:
         return DataError(f"line {self.lines[row]} of {self.path} {problem}")
 
-    def whole(self, places: Array, what: str) -> Array:
-        """The values at those places, as int64."""
-        values = self.values[places]
+    def whole(self, indices: Array, what: str) -> Array:
+        """Return the values at those indices as int64."""
+        values = self.values[indices]
         if (
             wrong := np.flatnonzero(~(np.abs(values) < _EXACT) | (values != np.floor(values)))
         ).size:
-            row = int(self.offsets.searchsorted(places.flat[wrong[0]], "right")) - 1
+            row = int(self.offsets.searchsorted(indices.flat[wrong[0]], "right")) - 1
             raise self.fault(row, f"has {values.flat[wrong[0]]:g} for {what}, not a whole number")
         return values.astype(np.int64)
 
-    def floats(self, places: Array) -> Array:
-        """The values at those places, as float32."""
+    def floats(self, indices: Array) -> Array:
+        """Return the values at those indices as float32."""
         try:
-            return cast_numbers(self.values[places], np.dtype(np.float32))
-        except Misfit as misfit:
-            row = int(self.offsets.searchsorted(places[misfit.row, 0], "right")) - 1
-            raise self.fault(row, f"has {misfit.found}, which is too large for float32") from None
+            return cast_numbers(self.values[indices], np.dtype(np.float32))
+        except Mismatch as mismatch:
+            row = int(self.offsets.searchsorted(indices[mismatch.row, 0], "right")) - 1
+            raise self.fault(row, f"has {mismatch.found}, which is too large for float32") from None
 
     def table(self, width: int | None = None) -> Array:
-        """The places of all values, where each row has `width` or as many as most rows have."""
+        """Return the indices of all values by row. Rows must have `width`, or the usual count."""
         counts = self.counts
         width = width or usual(counts)
         if (wrong := np.flatnonzero(counts != width)).size:
@@ -82,7 +82,7 @@ class NumberLines:
 
 
 def usual(counts: Array) -> int:
-    """The most common, or the first of those."""
+    """Return the most common count, or the first of several equally common ones."""
     values, firsts, times = np.unique(counts, return_index=True, return_counts=True)
     return int(values[np.lexsort((firsts, -times))[0]]) if len(values) else 1
 

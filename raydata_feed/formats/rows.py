@@ -1,7 +1,7 @@
-"""Each row as bytes of its own, for looking rows up by content and storing them one by one.
+"""Encoding each row as bytes of its own, to look rows up by content and store them one by one.
 
-Column after column, a row holds the int64 lengths of its items at each level, outermost first,
-and then its values. So with the schema the bytes tell where they end.
+For each column in turn, a row holds the int64 lengths of its items at each level, outermost first,
+and then its values. So the bytes and the schema together tell where the row ends.
 """
 
 import math
@@ -37,7 +37,7 @@ def as_list(binary: Any) -> list[bytes]:
 
 
 def stretches(data: Array, starts: Array, stops: Array) -> Any:
-    """A copy of those parts of the bytes, as an Arrow array. They must lie inside them."""
+    """Return a copy of the given ranges of `data`, which must lie inside it, as an Arrow array."""
     starts, stops = starts.astype(np.int64), stops.astype(np.int64)
     return _binary(stretches_of([data], 0, starts, stops), offsets_of(stops - starts))
 
@@ -71,7 +71,7 @@ class _Reader:
         self._at, self._ends = offsets[:-1], offsets[1:]
 
     def column(self, kind: FieldType, bounds: Array) -> Column:
-        """`bounds` parts the column's items by row."""
+        """Read the next column. `bounds` says which of its entries belong to each stored row."""
         if isinstance(kind, Dense):
             return self._next(kind, bounds)
         offsets = offsets_of(self._next(_LENGTH, bounds))

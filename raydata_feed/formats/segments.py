@@ -1,4 +1,4 @@
-"""A segment of a knowledge cache: values under 128-bit keys, searched where they lie.
+"""A segment of a knowledge cache holds values under 128-bit keys, and is searched in place.
 
 The values come first, then an entry for each in the order of the keys, then the footer.
 """
@@ -19,7 +19,7 @@ from raydata_feed.formats.rows import as_list, stretches
 
 ENTRY = np.dtype([(name, "<u8") for name in ("high", "low", "start", "size", "check")])
 _FOOTER = struct.Struct("<QQ8s")
-"""The number of entries, their checksum, and the magic."""
+"""The footer has the number of entries, their checksum, and the magic number."""
 _MAGIC = b"RFKNOW01"
 _MERGED_AT_ONCE = 2 * 2**20
 
@@ -30,7 +30,7 @@ class Piece(NamedTuple):
 
 
 def keys_of(rows: Sequence[bytes]) -> Array:
-    """Of shape (rows, 2): the high and the low half of each."""
+    """Return each row's key as its high and its low half, in an array of shape (rows, 2)."""
     digests = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, rows)), ">u8")
     return digests.astype(np.uint64).reshape(-1, 2)
 
@@ -44,13 +44,16 @@ def piece_of(keys: Array, values: list[bytes], salt: int) -> Piece:
 
 
 def _checks(entries: Array, values: list[bytes], salt: int) -> Array:
-    """Each binds a value to its key, and by `salt` to the schema that it is read with."""
+    """Return checksums that bind each value to its key, and by `salt` to its schema."""
     seeds = (entries["high"] ^ entries["low"] ^ np.uint64(salt)).tolist()
     return np.fromiter(map(xxhash.xxh3_64_intdigest, values, seeds), np.uint64, len(values))
 
 
 def _in_order(piece: Piece) -> Piece:
-    """Of two values for one key, the one with the lower checksum counts, here and in a search."""
+    """Return the entries sorted by key, with one for each key.
+
+    Of two values for one key, the one with the lower checksum counts, here and in a search.
+    """
     entries = piece.entries
     order = np.lexsort((entries["check"], entries["low"], entries["high"]))
     high, low = entries["high"][order], entries["low"][order]
@@ -64,7 +67,7 @@ def _pick(piece: Piece, rows: Array) -> Piece:
 
 
 def write_segment(stream: Any, pieces: Iterable[Piece]) -> None:
-    """The keys must rise from piece to piece. Only one piece is in memory at a time."""
+    """Write a segment, holding one piece in memory at a time. Keys must rise between pieces."""
     count, size, checksum = 0, 0, xxhash.xxh3_64()
     with tempfile.SpooledTemporaryFile(_MERGED_AT_ONCE) as index:
         for entries, values in pieces:
@@ -80,7 +83,7 @@ def write_segment(stream: Any, pieces: Iterable[Piece]) -> None:
 
 
 class Segment:
-    """Each value is checked as it is read, so a damaged one costs only itself."""
+    """A segment file. Each value is checked as it is read, so damage loses only that value."""
 
     def __init__(self, data: memoryview, salt: int) -> None:
         self.size, self._salt = len(data), salt
@@ -94,11 +97,11 @@ class Segment:
         self.is_damaged = xxhash.xxh3_64_intdigest(data[start:end]) != checksum
 
     def search(self, high: Array, low: Array) -> tuple[Array, Array]:
-        """Which of these keys it has, and their entries. It is quickest if they rise."""
+        """Return which of these keys are present, and their entries. Sorted keys are fastest."""
         highs, last = self._entries["high"], len(self._entries) - 1
         asked, at = np.arange(len(high)), np.searchsorted(highs, high)
         found, entries = [asked[:0]], [self._entries[:0]]
-        while last >= 0 and len(asked):  # It goes round again only for keys with one high half.
+        while last >= 0 and len(asked):  # It repeats only for keys that share a high half.
             is_near = (at <= last) & (highs[np.minimum(at, last)] == high[asked])
             asked, at = asked[is_near], at[is_near]
             near = self._entries.take(at)
@@ -109,7 +112,7 @@ class Segment:
         return np.concatenate(found), np.concatenate(entries)
 
     def read(self, entries: Array) -> tuple[list[bytes], Array]:
-        """Their values, and which of those are sound."""
+        """Return the values of these entries, and which of them are undamaged."""
         starts, sizes, end = entries["start"], entries["size"], np.uint64(len(self._values))
         is_inside = (starts <= end) & (sizes <= end - starts)
         starts, stops = starts * is_inside, (starts + sizes) * is_inside
@@ -119,7 +122,7 @@ class Segment:
         return values, is_sound
 
     def between(self, first: int, last: int) -> Piece:
-        """The sound entries whose high half lies from `first` to `last`."""
+        """Return the undamaged entries whose key's high half lies from `first` to `last`."""
         highs, bounds = self._entries["high"], np.array([first, last], np.uint64)
         near = self._entries[highs.searchsorted(bounds[0]) : highs.searchsorted(bounds[1], "right")]
         values, is_sound = self.read(near)
@@ -128,7 +131,10 @@ class Segment:
 
 
 def merged(segments: Sequence[Segment]) -> Iterator[Piece]:
-    """Keys are hashes, so equal ranges of them hold about equal bytes."""
+    """Yield the entries of all the segments in pieces, one for each range of keys.
+
+    Keys are hashes, so equal ranges of them hold about equally many bytes.
+    """
     count = sum(segment.size for segment in segments) // _MERGED_AT_ONCE + 1
     for number in range(count):
         first, last = (number << 64) // count, ((number + 1) << 64) // count - 1

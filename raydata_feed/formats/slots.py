@@ -37,7 +37,7 @@ def slot_fields(array: Array, number: int) -> dict[str, Any]:
 
 
 def decode_slots(data: bytes | memoryview) -> list[Array]:
-    """The arrays are read-only."""
+    """Return the arrays of a message, as read-only arrays."""
     _refuse_swarms(data)
     try:
         message = Slots.FromString(data)  # type: ignore[arg-type]
@@ -47,7 +47,10 @@ def decode_slots(data: bytes | memoryview) -> list[Array]:
 
 
 def _refuse_swarms(data: bytes | memoryview) -> None:
-    """Protobuf makes an object of each slot, so two bytes could cost it fifty."""
+    """Refuse a message with too many slots before protobuf parses it.
+
+    Protobuf makes an object for each slot, so two bytes of input could cost fifty of memory.
+    """
     at = 0
     for _ in range(MOST_SLOTS + 1):
         if at >= len(data):

@@ -19,11 +19,11 @@ _BUFFER = 4 * 2**20
 
 
 class _Fault(Exception):
-    """Of no class that `tarfile` catches."""
+    """The archive is damaged. This exception is of no class that `tarfile` catches."""
 
 
 class _StrictInfo(tarfile.TarInfo):
-    """`tarfile` takes a cut or damaged header for the end of the archive."""
+    """A header that raises an error if cut or damaged, which `tarfile` would take for the end."""
 
     @classmethod
     def fromtarfile(cls, archive: Any) -> Any:
@@ -41,11 +41,11 @@ class _StrictInfo(tarfile.TarInfo):
         if archive.is_ended and start % tarfile.RECORDSIZE:
             raise _Fault("zeros stand where a header should")
         archive.is_ended = False
-        _check_size(info, archive)  # Again, since a pax header may have replaced it.
+        _check_size(info, archive)  # A pax header may have replaced the size.
         return info
 
     def _proc_member(self, archive: Any) -> Any:
-        """The hook for subclasses. It runs before a long name, or any data, is read."""
+        """`tarfile` calls this hook before a long name, or any data, is read."""
         _check_size(self, archive)
         if self.type == tarfile.GNUTYPE_SPARSE:
             raise _Fault(_SPARSE)
@@ -69,7 +69,7 @@ class _Archive(tarfile.TarFile):
 
 
 def members(file: File) -> Iterator[tuple[str, bytes]]:
-    """The name and the bytes of each member that is not a folder."""
+    """Yield the name and the bytes of each member that is not a folder."""
     compression = next(
         (c for end, c in COMPRESSIONS.items() if file.path.lower().endswith(end)), None
     )

@@ -31,11 +31,11 @@ _LONGEST_DESC = 1024
 class Tensor(NamedTuple):
     array: Array
     lod: Sequence[Array]
-    """The int64 offsets of each level, outermost first."""
+    """This has the int64 offsets of each level, outermost first."""
 
 
 def record_parts(tensors: Sequence[Tensor]) -> list[Bytes]:
-    """The bytes of a record, in pieces that are views of the arrays."""
+    """Return the bytes of a record, in pieces that are views of the arrays."""
     parts: list[Bytes] = [_U32.pack(len(tensors))]
     for array, lod in tensors:
         parts.append(_U32.pack(0) + _U64.pack(len(lod)))
@@ -51,7 +51,7 @@ def _bytes_of(array: Array) -> memoryview:
 
 
 def parse_record(record: memoryview) -> list[Tensor]:
-    """The arrays are views of `record`, and may be unaligned."""
+    """Return the record's tensors, whose arrays are views of `record` and may be unaligned."""
     reader = _Reader(record)
     tensors = [reader.tensor() for _ in range(reader.number(_U32))]
     if reader.offset != len(record):

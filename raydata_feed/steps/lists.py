@@ -1,4 +1,7 @@
-"""A list on its way to the readers. Unpickled whole, it would be private to each of them."""
+"""Storing a list of items so that the readers share its memory.
+
+If the list were unpickled whole, each reader would hold a private copy of it.
+"""
 
 import pickle
 from collections.abc import Callable, Sequence
@@ -13,16 +16,17 @@ import numpy as np
 from raydata_feed.columns.block import pickled
 from raydata_feed.columns.build import build
 from raydata_feed.columns.column import Column, Nested, offsets_of
-from raydata_feed.columns.misfit import Misfit
+from raydata_feed.columns.mismatch import Mismatch
 from raydata_feed.columns.types import DENSE_KINDS, Binary, Text
 
 _NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64}
 
 
 def stored_list(items: Sequence[Any], what: str) -> "PlainList | _PickledList":
+    """Return the items as columns if they are uniform, and otherwise pickled one by one."""
     try:
         return _plain_list(items)
-    except (_Unlike, Misfit, OverflowError):
+    except (_NotUniform, Mismatch, OverflowError):
         return _PickledList(pickled(items, what))
 
 
@@ -39,12 +43,12 @@ class _PickledList:
 
 @dataclass(frozen=True)
 class PlainList:
-    """Tuples or dicts that are alike, and hold only numbers, arrays and strings, as columns."""
+    """A list of uniform tuples or dicts of numbers, arrays and strings, held as columns."""
 
     columns: dict[Any, Column]
-    """By key, or by place in the tuple."""
+    """The columns are keyed by the dicts' keys, or by the index in the tuples."""
     kinds: tuple[type, ...]
-    """Of each column's values."""
+    """This has the Python class of each column's values."""
     is_dicts: bool
 
     def __len__(self) -> int:
@@ -59,52 +63,56 @@ class PlainList:
         return list(map(_getter, self.columns.values(), self.kinds))
 
     def fields(self, names: tuple[str, ...] | None) -> dict[Any, Column]:
-        """The columns by the names that `from_items` gives them, where that is plain."""
+        """Return the columns under the names that `from_items` gives, or {} if it must do more."""
         if self.is_dicts:
             return self.columns if names in (None, tuple(self.columns)) else {}
         is_named = names is not None and len(names) == len(self.columns)
         return dict(zip(names or (), self.columns.values(), strict=True)) if is_named else {}
 
 
-class _Unlike(Exception):
-    pass
+class _NotUniform(Exception):
+    """The items differ in form, or hold something that columns cannot restore exactly."""
 
 
-def _the(values: Any) -> Any:
-    """The one value that all have."""
+def _only(values: Any) -> Any:
+    """Return the value that all are equal to, or raise `_NotUniform`."""
     if len(found := set(values)) != 1:
-        raise _Unlike
+        raise _NotUniform
     return found.pop()
 
 
 def _plain_list(items: Sequence[Any]) -> PlainList:
-    if (kind := _the(map(type, items))) not in (tuple, dict) or not items[0]:
-        raise _Unlike
-    keys = _the(map(tuple, items)) if kind is dict else range(_the(map(len, items)))
+    if (kind := _only(map(type, items))) not in (tuple, dict) or not items[0]:
+        raise _NotUniform
+    keys = _only(map(tuple, items)) if kind is dict else range(_only(map(len, items)))
     fields = {key: list(map(itemgetter(key), items)) for key in keys}
-    kinds = tuple(_the(map(type, values)) for values in fields.values())
+    kinds = tuple(_only(map(type, values)) for values in fields.values())
     columns = map(_column, fields.values(), kinds)
     return PlainList(dict(zip(keys, columns, strict=True)), kinds, kind is dict)
 
 
 def _column(values: list[Any], kind: type) -> Column:
+    """Return a column from which `_getter` restores each value exactly, with its Python class.
+
+    Type inference cannot do this, since it widens numbers and turns lists into arrays.
+    """
     if kind in (str, bytes):
         return build(values, Text() if kind is str else Binary())
     if kind is list:
         numbers = list(chain.from_iterable(values))
-        if (inner := _the(map(type, numbers))) not in _NUMBERS:
-            raise _Unlike
+        if (inner := _only(map(type, numbers))) not in _NUMBERS:
+            raise _NotUniform
         return Nested("sequence", offsets_of(list(map(len, values))), _column(numbers, inner))
     if kind in _NUMBERS:
         return np.array(values, _NUMBERS[kind])
     if kind is not np.ndarray and not issubclass(kind, np.generic):
-        raise _Unlike
-    dtype, shapes = _the(value.dtype for value in values), {value.shape for value in values}
+        raise _NotUniform
+    dtype, shapes = _only(value.dtype for value in values), {value.shape for value in values}
     if dtype.kind not in DENSE_KINDS or not dtype.isnative or (kind is np.ndarray and () in shapes):
-        raise _Unlike
+        raise _NotUniform
     if len(shapes) == 1:
         return np.array(values)
-    _the(shape[1:] for shape in shapes)
+    _only(shape[1:] for shape in shapes)
     return Nested("sequence", offsets_of(list(map(len, values))), np.concatenate(values))
 
 

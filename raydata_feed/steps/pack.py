@@ -1,4 +1,4 @@
-"""`pack`: the columns of packed rows, from their sequences and the pieces that a plan names."""
+"""Building the columns of packed rows from the sequences and the pieces that a plan names."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -6,22 +6,20 @@ from typing import Any
 
 import numpy as np
 
+from raydata_feed.columns.advice import declaration
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.buffers import stretches_of
 from raydata_feed.columns.build import build
-from raydata_feed.columns.column import Column, Columns, Nested, concat, offsets_of, take, type_of
-from raydata_feed.columns.fit import declaration
-from raydata_feed.columns.misfit import Misfit
-from raydata_feed.columns.segments import MARKS, SEGMENTS
+from raydata_feed.columns.column import Column, Columns, Nested, concat, offsets_of, take
+from raydata_feed.columns.field_type import type_of
+from raydata_feed.columns.mismatch import Mismatch
+from raydata_feed.columns.segments import PACK_FIELDS, SEGMENTS
 from raydata_feed.columns.types import (
     Array,
-    Binary,
     Dense,
     FieldType,
-    GraphType,
     Schema,
     Sequence,
-    Text,
     dense,
 )
 from raydata_feed.errors import ArgumentError, SchemaError
@@ -33,6 +31,8 @@ from raydata_feed.steps.weigher import Weigher
 
 @dataclass(frozen=True, eq=False)
 class Packing:
+    """The arguments of `Feed.pack`, and the work that follows from them."""
+
     field: str
     length: int
     long: str
@@ -62,26 +62,30 @@ class Packing:
         return Weigher(field=self.field, most=most, advice=advice)
 
     def schema_after(self, schema: Schema) -> Schema:
+        """Return the schema of the packed rows, or raise an error if a field cannot be packed."""
         require_fields([self.field, *self.pads], schema, "pack", "the feed")
         kind = schema[self.field]
         if not isinstance(kind, Sequence) or isinstance(kind.item, Sequence):
             fix = "turn it into a list of tokens in a map"
             if isinstance(kind, Dense) and kind.shape:
-                wanted = Sequence(Dense(kind.dtype, kind.shape[1:]))
+                wanted = Sequence(kind.element)
                 fix = f"declare it with {declaration(self.field, wanted)}"
             raise SchemaError(
                 f"{self} needs a sequence of tokens, but the field is {kind!r}; {fix}"
             )
         for name, kind in schema.items():
-            if name in MARKS or isinstance(kind, GraphType):
-                why = "a field of that name" if name in MARKS else "which is a graph"
+            if name in PACK_FIELDS or not kind.can_be_item:
+                if name in PACK_FIELDS:
+                    problem = f"adds {name!r}, a field of that name"
+                else:
+                    problem = f"cannot join {name!r}, which is a {kind.tag}"
                 raise SchemaError(
-                    f"{self} {'adds' if name in MARKS else 'cannot join'} {name!r}, {why}; rename "
-                    "or drop the feed's in a map, or leave it out with select"
+                    f"{self} {problem}; rename or drop the feed's in a map, or leave it out with "
+                    "select"
                 )
             if name in self.pads:
                 self._pad_of(name, kind)
-        added = {name: dense(dtype, self.length) for name, dtype in MARKS.items()}
+        added = {name: dense(dtype, self.length) for name, dtype in PACK_FIELDS.items()}
         return {**{name: self._type_after(kind) for name, kind in schema.items()}, **added}
 
     def _type_after(self, kind: FieldType) -> FieldType:
@@ -91,23 +95,26 @@ class Packing:
         return Dense(item.dtype, (self.length, *item.shape)) if isinstance(item, Dense) else kind
 
     def _pad_of(self, name: str, kind: FieldType) -> Column:
-        """One item."""
+        """Return a column whose one row is the item that pads field `name`."""
         if not isinstance(kind, Sequence):
             raise ArgumentError(f"pad= names {name!r}, which has no value for each token")
         item, value = kind.item, self.pads.get(name, 0)
         if isinstance(item, Dense):
             value = np.full(item.shape, value)
         elif type(value) is int and not value:
-            value = {Text: "", Binary: b""}.get(type(item), [])
+            value = item.blank
         try:
             return build([value], item)
-        except Misfit:
+        except Mismatch:
             raise ArgumentError(
                 f"the padding {self.pads[name]!r} does not fit field {name!r}, which is {kind!r}"
             ) from None
 
     def columns_of(self, block: Block, pieces: Pieces, name_row: Callable[[int], str]) -> Columns:
-        """With `SEGMENTS` for the added fields. `pieces` number the block's rows as sequences."""
+        """Return the packed columns, with `SEGMENTS` in place of the fields that `pack` adds.
+
+        `pieces.sequences` are row numbers in `block`.
+        """
         main: Any = block.columns[self.field]
         is_whole = np.array_equal(pieces.sequences, np.arange(len(block))) and np.array_equal(
             pieces.lengths, np.diff(main.offsets)
@@ -158,7 +165,7 @@ class Packing:
 
 
 def _stretches(items: Column, starts: Array, lengths: Array) -> Column:
-    """A copy of those parts of the items, joined."""
+    """Return a copy of the given ranges of the items, joined."""
     if isinstance(items, np.ndarray):
         return stretches_of([items], 0, starts, starts + lengths)
     return take(items, stretches(starts, lengths))

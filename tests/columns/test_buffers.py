@@ -1,4 +1,4 @@
-"""Copies from several arrays at once, beside plain indexing of their join."""
+"""Copying from several arrays at once gives the same rows as indexing their join."""
 
 import mmap
 import weakref
@@ -19,7 +19,7 @@ from tests.promises import read
 
 @pytest.fixture
 def validated(monkeypatch):
-    """The types of the arrays that are made from buffers, each of which Arrow has checked."""
+    """Make Arrow validate each array that is made from buffers, and collect their types."""
     types = []
 
     def from_buffers(kind, *arguments):
@@ -34,7 +34,7 @@ def validated(monkeypatch):
 
 
 def arrays_of(rng):
-    """At any address: within one buffer or apart, unaligned, strided or read-only."""
+    """Return arrays at any address: in one buffer or apart, unaligned, strided or read-only."""
     dtype = np.dtype(rng.choice(["u1", "i2", "f4", "i8", "?", "c16", "M8[s]"]))
     shape, arrays = [(), (), (3,), (2, 5), (0,), (700,)][rng.integers(6)], []
     for _ in range(rng.integers(1, 5)):
@@ -113,7 +113,7 @@ def test_shuffled_shards_with_rows_of_a_megabyte(tmp_path, readers):
 
 
 def test_the_distance_between_arrays_is_not_reserved():
-    """That would fail under `ulimit -v`."""
+    """A buffer that spans the gap between the arrays would fail under `ulimit -v`."""
     arrays = [np.arange(10), np.frombuffer(mmap.mmap(-1, 4096), np.int64)]
     usual = pa.default_memory_pool()
     pa.set_memory_pool(watched := pa.proxy_memory_pool(usual))

@@ -10,7 +10,8 @@ import pytest
 import raydata_feed as rf
 from raydata_feed.columns.arrow import with_nat
 from raydata_feed.columns.build import build
-from raydata_feed.columns.column import Compound, Nested, take, type_of
+from raydata_feed.columns.column import Compound, Nested, take
+from raydata_feed.columns.field_type import type_of
 from raydata_feed.columns.fit import as_columns, fit_inferred
 from raydata_feed.columns.values import values_of
 from tests.promises import read
@@ -27,7 +28,7 @@ HAS_TORCH = importlib.util.find_spec("torch") is not None
 
 
 def edges_of(dtype, is_portable):
-    """With `is_portable`, only those times that Arrow and Parquet can hold."""
+    """Return edge values. With `is_portable`, times are those that Arrow and Parquet hold."""
     dtype = np.dtype(dtype)
     if dtype.kind == "b":
         return np.array([False, True])
@@ -208,7 +209,7 @@ def test_a_missing_item_of_an_array_is_a_null(kind):
     if kind == "arrow":
         values = pa.array([LARGE, None])
     elif kind == "pandas":
-        values = pytest.importorskip("pandas").FileSeries([LARGE, None], dtype="Int64")
+        values = pytest.importorskip("pandas").Series([LARGE, None], dtype="Int64")
     for feed, wanted in [
         (lambda **fill: rf.from_arrays({"x": values}, **fill), [LARGE, 0]),
         (lambda **fill: rf.from_items([{"x": values}], **fill), [[LARGE, 0]]),

@@ -237,3 +237,14 @@ def test_an_attribute_is_of_nodes_or_of_graphs_in_a_whole_data_set():
     assert batch["target"].shape == (45, 3)
     with pytest.raises(rf.SchemaError, match="w= has 7 rows, for 45 graphs"):
         batch["graph"].to_pyg(w=np.zeros(7))
+
+
+def test_graphs_are_joined_outside_a_feed_with_a_feeds_checks():
+    pair = rf.Graph(2, [(0, 1)], {"x": [1, 2]})
+    joined = rf.GraphBatch.from_graphs([pair, rf.Graph(0), rf.Graph(1, [(0, 0)], {"x": [0.5]})])
+    assert joined.edges.tolist() == [[0, 1], [2, 2]]
+    assert joined.node_feat["x"].tolist() == [1, 2, 0.5]
+    with pytest.raises(rf.SchemaError, match=r"in graph 1 has the edge \(0, 5\)"):
+        rf.GraphBatch.from_graphs([pair, rf.Graph(2, [(0, 5)], {"x": [1, 2]})])
+    with pytest.raises(rf.ArgumentError, match="one or more Graphs"):
+        rf.GraphBatch.from_graphs([])

@@ -91,7 +91,6 @@ def test_any_rows_survive_take_cut_and_travel(seed):
 
 
 def test_a_slice_travels_without_its_parent():
-    """Pitfall 27."""
     rows = 100_000
     columns = {
         "x": np.zeros((rows, 8)),
@@ -105,7 +104,6 @@ def test_a_slice_travels_without_its_parent():
 
 @pytest.mark.parametrize("rows", [[[1, 2], [3, 4]], [[1, 2]], [[], []]])
 def test_a_sequence_stays_ragged_whatever_its_lengths(rows):
-    """Pitfall 19."""
     feed = rf.from_items([{"ids": row} for row in rows], schema={"ids": rf.sequence("int32")})
     (batch,) = feed.batch(2).loader(0)
     assert isinstance(batch["ids"], rf.Ragged)

@@ -43,7 +43,7 @@ def mutations(data):
 
 
 def outcomes(path, load, variants):
-    """What `load` gave for the variants that it took. It must have refused a fair share."""
+    """Return what `load` gave for the variants it accepted. It must refuse a fair share."""
     results, refused = [], 0
     for data in variants:
         path.write_bytes(data)
@@ -64,7 +64,7 @@ def paddle_file(path, kind, records=RECORDS):
 
 
 def mended(chunk, is_go=False):
-    """With the size and checksum of its body, whatever that is."""
+    """Return the chunk with a size and a checksum that match its body, even a damaged one."""
     chunk = bytearray(chunk.ljust(24, b"\0"))
     struct.pack_into("<I", chunk, 4 if is_go else 8, zlib.crc32(chunk[20:]))
     struct.pack_into("<I", chunk, 12 if is_go else 16, len(chunk) - 20)
