@@ -11,8 +11,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from raydata_feed.columns.arrow import field_type, is_marked, leaves
-from raydata_feed.columns.types import Binary, Text
+from raydata_feed.columns.arrow import field_type, is_compound, is_marked, leaves
+from raydata_feed.columns.types import Binary, CompoundType, Text, innermost
 from raydata_feed.errors import DataError, FeedError, SchemaError
 from raydata_feed.storage.file import File
 
@@ -184,6 +184,11 @@ class Footer:
         import pyarrow.parquet as pq
 
         paths = [self._paths[number] for number in self._leaves(columns, True)]
+        for column in self.fields.keys() & columns:
+            kind = field_type(self.fields[column].type)
+            if kind and isinstance(innermost(kind), CompoundType) and self._leaves([column], True):
+                # pyarrow cannot read only some of the parts of an extension type.
+                paths += [self._paths[number] for number in self._leaves([column], False)]
         with decoding(self.file), self.file.open() as handle:
             reader = pq.ParquetFile(handle, metadata=self.metadata, pre_buffer=False)
             batches = reader.iter_batches(_SAMPLED_ROWS, [group], paths, use_threads=False)
@@ -220,6 +225,8 @@ def _string_bytes(array: Any) -> int:
 
     if pa.types.is_dictionary(array.type):
         return _string_bytes(array.dictionary_decode())
+    if is_compound(array.type):
+        return sum(map(_string_bytes, array.storage.flatten()))
     if hasattr(array, "flatten"):
         return _string_bytes(array.flatten())
     if not isinstance(field_type(array.type), Text | Binary):
