@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from raydata_feed.columns.block import Block
-from raydata_feed.columns.segments import with_marks
+from raydata_feed.columns.segments import with_pack_fields
 from raydata_feed.columns.types import Array, Schema
 from raydata_feed.columns.weights import weights_of
 from raydata_feed.plan.packing import Pieces, pack
@@ -40,7 +40,7 @@ class Packed(Composed):
             if len(block) and len(pieces := self.pack(weights_of(block.columns[packing.field]))):
                 pieces = pieces.of_rows(np.arange(len(pieces)))
                 columns = packing.columns_of(block, pieces, self.parts[0].source.name_row)
-                yield with_marks(Block(columns, made + np.arange(len(pieces))))
+                yield with_pack_fields(Block(columns, made + np.arange(len(pieces))))
                 made += len(pieces)
 
     def pack(self, lengths: Array) -> Pieces:

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raydata_feed.columns.advice import declaration
 from raydata_feed.columns.arrow import field_type
-from raydata_feed.columns.fit import Declared, declaration, schema_of_columns, wanted_fields
-from raydata_feed.columns.misfit import Misfit
+from raydata_feed.columns.fit import Declared, schema_of_columns, wanted_fields
+from raydata_feed.columns.mismatch import Mismatch
 from raydata_feed.columns.types import Dense, FieldType, Schema, Text
 from raydata_feed.errors import SchemaError
 from raydata_feed.sources.csv_dialect import Dialect
@@ -142,7 +143,7 @@ class Csv:
         """Beside decimal commas, pyarrow takes a number with points for text."""
         if self._decimal == "," and inferred.type == pa.string() and matches(texts, GROUPED).any():
             for kind in (pa.int64(), pa.float64()):
-                with suppress(Misfit):
+                with suppress(Mismatch):
                     return numbers_of(texts, kind, self._decimal, is_declared=False).type
         return inferred.type
 
@@ -181,9 +182,9 @@ class Csv:
                 columns[name] = numbers_of(
                     texts, self._types[name], self._decimal, name in declared
                 )
-            except Misfit as misfit:
-                line = self.line_of(piece, misfit.row)
-                raise self._misfit(line, name, texts[misfit.row].as_py()) from None
+            except Mismatch as mismatch:
+                line = self.line_of(piece, mismatch.row)
+                raise self._misfit(line, name, texts[mismatch.row].as_py()) from None
         return columns
 
     def _numbers(self) -> list[str]:
@@ -283,7 +284,7 @@ class Csv:
             return Text()
         for kind in (pa.int64(), pa.uint64(), pa.float64()):
             if kind != pa.float64() or not re.fullmatch(r"\s*[-+]?\d{16,}\s*", text):
-                with suppress(Misfit):
+                with suppress(Mismatch):
                     numbers_of(pa.array([text]), kind, self._decimal, is_declared=True)
                     return field_type(kind) or Text()
         return Text()

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed.columns.decimals import whole_numbers
-from raydata_feed.columns.misfit import Misfit
+from raydata_feed.columns.mismatch import Mismatch
 from raydata_feed.errors import SchemaError
 from raydata_feed.sources.csv_types import IS_NULL, LineOf, matches
 from raydata_feed.sources.text import BadLine
@@ -20,7 +20,7 @@ _HEXADECIMAL = r"^0[xX][0-9a-fA-F]{1,32}$"
 
 
 def numbers_of(texts: Any, kind: Any, decimal: str, is_declared: bool) -> Any:
-    """Strings as numbers of an Arrow type. Raises `Misfit` for the first that is none.
+    """Strings as numbers of an Arrow type. Raises `Mismatch` for the first that is none.
 
     A column that is declared as integers may also have `12.0`, `1.2e1` and `0xC`.
     """
@@ -39,7 +39,7 @@ def numbers_of(texts: Any, kind: Any, decimal: str, is_declared: bool) -> Any:
     try:
         return plain.cast(kind)
     except pa.ArrowInvalid:
-        raise Misfit(_first_misfit(plain, kind), "no number") from None
+        raise Mismatch(_first_misfit(plain, kind), "no number") from None
 
 
 def _in_base_ten(text: str | None) -> str | None:

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raydata_feed.columns.advice import declaration
 from raydata_feed.columns.arrow import field_type, from_arrow, to_arrow
-from raydata_feed.columns.cast import empty
 from raydata_feed.columns.decimals import EXACT_FLOATS, widest_integer
-from raydata_feed.columns.fit import Declared, declaration
+from raydata_feed.columns.fit import Declared
 from raydata_feed.columns.infer import infer
 from raydata_feed.columns.types import Array, Dense, FieldType, Text
 from raydata_feed.errors import SchemaError
@@ -169,4 +169,4 @@ def _parsed_as(declared: FieldType, inferred: Any) -> Any:
         return pa.from_numpy_dtype(widest_integer(declared.dtype))
     if pa.types.is_temporal(inferred) and declared.dtype.kind in "mM":
         return inferred
-    return to_arrow(empty(Dense(declared.dtype))).type
+    return to_arrow(Dense(declared.dtype).empty()).type

@@ -11,10 +11,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from raydata_feed.columns.advice import declaration
 from raydata_feed.columns.arrow import leaves, to_arrow
-from raydata_feed.columns.cast import empty
 from raydata_feed.columns.decimals import widest_integer
-from raydata_feed.columns.fit import Declared, declaration, schema_of_columns, wanted_fields
+from raydata_feed.columns.fit import Declared, schema_of_columns, wanted_fields
 from raydata_feed.columns.infer import infer, widen
 from raydata_feed.columns.types import (
     Binary,
@@ -275,4 +275,4 @@ def _parsed_as(declared: FieldType, seen: Any) -> Any:
         return seen
     if declared.dtype.kind in "iu":
         return pa.uint64() if declared.dtype == "uint64" else pa.int64()
-    return to_arrow(empty(declared)).type
+    return to_arrow(declared.empty()).type

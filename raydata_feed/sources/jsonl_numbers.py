@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raydata_feed.columns.advice import declaration
 from raydata_feed.columns.decimals import EXACT_FLOATS, whole_number
-from raydata_feed.columns.fit import declaration
 from raydata_feed.columns.types import Dense, FieldType, Schema, Sequence
 from raydata_feed.sources.far_dates import is_far_date, is_nanos
 

@@ -6,16 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from raydata_feed.columns.advice import declaration
 from raydata_feed.columns.arrow import field_type, from_arrow, leaves, to_arrow
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.column import offsets_of
-from raydata_feed.columns.fit import (
-    Declared,
-    declaration,
-    fit_columns,
-    schema_of_columns,
-    wanted_fields,
-)
+from raydata_feed.columns.fit import Declared, fit_columns, schema_of_columns, wanted_fields
 from raydata_feed.columns.infer import infer
 from raydata_feed.columns.types import Schema
 from raydata_feed.errors import SchemaError

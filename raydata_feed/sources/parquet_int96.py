@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raydata_feed.columns.advice import declaration
 from raydata_feed.columns.arrow import field_type, from_arrow, leaves
-from raydata_feed.columns.fit import declaration
 from raydata_feed.columns.types import Array, Dense, Schema, innermost
 from raydata_feed.errors import DataError, SchemaError
 

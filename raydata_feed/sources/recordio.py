@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from raydata_feed.columns.advice import declaration
 from raydata_feed.columns.block import Block, join
 from raydata_feed.columns.column import offsets_of
-from raydata_feed.columns.fit import Declared, declaration, fit_columns, wanted_fields
+from raydata_feed.columns.fit import Declared, fit_columns, wanted_fields
 from raydata_feed.columns.types import Array, Schema
 from raydata_feed.errors import ArgumentError, DataError, FeedWarning, SchemaError
 from raydata_feed.formats.damage import Damage, located

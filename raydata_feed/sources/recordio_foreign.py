@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from raydata_feed.columns.column import type_of
+from raydata_feed.columns.field_type import type_of
 from raydata_feed.columns.fit import Declared
 from raydata_feed.columns.types import Binary, Schema, Text
 from raydata_feed.errors import NamesNeededError, SchemaError

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from raydata_feed.columns.advice import declaration
 from raydata_feed.columns.column import Columns
-from raydata_feed.columns.fit import Declared, Sample, declaration, fit_samples, wanted_fields
+from raydata_feed.columns.fit import Declared, Sample, fit_samples, wanted_fields
 from raydata_feed.columns.types import Binary, Dense, FieldType, Schema, Text, dense
 from raydata_feed.errors import ArgumentTypeError, SchemaError
 from raydata_feed.plan.selection import INDEX_BITS

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from raydata_feed.columns.block import Block, join
-from raydata_feed.columns.cast import empty
 from raydata_feed.columns.column import Columns, take
 from raydata_feed.columns.types import Array, Schema
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, SchemaError
@@ -227,7 +226,7 @@ def _knowledge_for(block: Block, found: Block, note: _Note, spec: Spec) -> tuple
     """Return a teacher's columns for the block's rows, and what they show of all other rows."""
     known = note.known
     # Packed rows that hold only padding have no segment, so nothing was found for them.
-    given = found.columns or {name: empty(kind) for name, kind in known.schema.items()}
+    given = found.columns or {name: kind.empty() for name, kind in known.schema.items()}
     columns = {name: take(column, note.sources) for name, column in given.items()}
     per_token = known.per_token
     if known.layout:

@@ -8,9 +8,10 @@ import numpy as np
 from raydata_feed.columns.arrays import as_array
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.cast import cast
-from raydata_feed.columns.column import Column, Columns, Nested, offsets_of, type_of
+from raydata_feed.columns.column import Column, Columns, Nested, offsets_of
+from raydata_feed.columns.field_type import type_of
 from raydata_feed.columns.fit import as_columns, fit_inferred
-from raydata_feed.columns.misfit import Misfit
+from raydata_feed.columns.mismatch import Mismatch
 from raydata_feed.columns.ragged import Ragged, unchecked
 from raydata_feed.columns.types import Array, Dense, FieldType, Schema, Sequence
 from raydata_feed.errors import SchemaError
@@ -115,17 +116,17 @@ def _cast(name: str, column: Column, kind: FieldType, ids: Array, spec: Spec, wh
     have = type_of(column)
     try:
         if isinstance(kind, Sequence) and isinstance(have, Dense) and len(column):
-            raise Misfit(0, f"shape {have.shape}")  # Padding would pass for knowledge.
+            raise Mismatch(0, f"shape {have.shape}")  # Padding would pass for knowledge.
         return cast(column, kind)
-    except Misfit as misfit:
+    except Mismatch as mismatch:
         fix = ""
-        if misfit.found.startswith("the value"):
+        if mismatch.found.startswith("the value"):
             fix = ", which cannot hold it; ask for a wider type in outputs="
         elif isinstance(have, Dense) and have.shape:
             fix = f"; if the shape follows the padding, {_UNPAD}"
         raise SchemaError(
-            f"output {name!r} of {spec} has {misfit.found} in row {ids[misfit.row]}, but {whose} "
-            f"{kind!r}{fix}"
+            f"output {name!r} of {spec} has {mismatch.found} in row {ids[mismatch.row]}, but "
+            f"{whose} {kind!r}{fix}"
         ) from None
 
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from raydata_feed.columns.column import Column, Columns, Nested, type_of
+from raydata_feed.columns.column import Column, Columns, Nested
+from raydata_feed.columns.field_type import type_of
 from raydata_feed.columns.fit import NameRow
 from raydata_feed.errors import SchemaError
 from raydata_feed.primitives.arguments import require_fields

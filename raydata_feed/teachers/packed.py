@@ -12,9 +12,10 @@ import numpy as np
 
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.build import build
-from raydata_feed.columns.column import Column, Columns, Nested, concat, offsets_of, take, type_of
-from raydata_feed.columns.segments import MARKS
-from raydata_feed.columns.types import Array, Binary, Text
+from raydata_feed.columns.column import Column, Columns, Nested, concat, offsets_of, take
+from raydata_feed.columns.field_type import type_of
+from raydata_feed.columns.segments import PACK_FIELDS
+from raydata_feed.columns.types import Array
 from raydata_feed.errors import SchemaError
 from raydata_feed.teachers.spec import Spec
 
@@ -40,7 +41,7 @@ def layout_of(block: Block, spec: Spec, holder: str, follows_pack: bool) -> Layo
     if not (follows_pack or (numbers is not None and _are_packed(numbers, block))):
         return None
     if spec.is_ready_made:
-        inputs = {name: column for name, column in inputs.items() if name not in MARKS}
+        inputs = {name: column for name, column in inputs.items() if name not in PACK_FIELDS}
     elif _BOUNDARIES.intersection(spec.inputs or ()):
         return None
     units = {name: _unit_of(column, numbers) for name, column in inputs.items()}
@@ -76,7 +77,7 @@ def _numbers_in(block: Block) -> Array | None:
 
 def _are_packed(numbers: Array, block: Block) -> bool:
     """BERT's token types are often called `segment_ids` too, but they count from 0."""
-    is_ours = numbers.dtype == MARKS["segment_ids"] or "positions" in block.columns
+    is_ours = numbers.dtype == PACK_FIELDS["segment_ids"] or "positions" in block.columns
     return bool(is_ours and numbers.size and numbers[:, 0].all())
 
 
@@ -176,7 +177,7 @@ class Segments:
             return padded.reshape(rows, self._width, *tokens.shape[1:])
         kind, index = type_of(tokens), np.zeros(rows * self._width, np.int64)
         index[self._places] = np.arange(1, len(tokens) + 1)
-        pad = build([{Text: "", Binary: b""}.get(type(kind), [])], kind)
+        pad = build([kind.blank], kind)
         items = take(concat([pad, tokens]), index)
         return Nested("sequence", np.arange(rows + 1) * self._width, items)
 

@@ -11,7 +11,7 @@ from raydata_feed.columns.block import Block
 from raydata_feed.columns.cast import checked_text
 from raydata_feed.columns.column import Column, Nested, offsets_of
 from raydata_feed.columns.graph_batch import GraphBatch
-from raydata_feed.columns.misfit import Misfit
+from raydata_feed.columns.mismatch import Mismatch
 from raydata_feed.columns.output import BatchSlice, batch_slicer
 from raydata_feed.columns.ragged import Ragged
 from raydata_feed.columns.sparse import Sparse
@@ -80,8 +80,8 @@ def _text_of(slot: Array, name: str) -> Column:
     is_text = np.logical_or.accumulate(slot[:, ::-1] != 0, axis=1)[:, ::-1]
     try:
         return checked_text(Nested("text", offsets_of(is_text.sum(axis=1)), slot[is_text]))
-    except Misfit as misfit:
-        raise SchemaError(f"row {misfit.row} of {name!r} is not UTF-8") from None
+    except Mismatch as mismatch:
+        raise SchemaError(f"row {mismatch.row} of {name!r} is not UTF-8") from None
 
 
 class RemoteModel:

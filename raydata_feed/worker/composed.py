@@ -12,7 +12,7 @@ import numpy as np
 
 from raydata_feed.columns.block import Block, gather
 from raydata_feed.columns.column import offsets_of
-from raydata_feed.columns.segments import with_marks
+from raydata_feed.columns.segments import with_pack_fields
 from raydata_feed.columns.types import Array
 from raydata_feed.plan.packing import Pieces
 from raydata_feed.recipe.mix import Mixed
@@ -66,4 +66,4 @@ class PackBuilder:
         columns = self.packing.columns_of(block, replace(pieces, sequences=numbers), name_row)
         packed = Block(columns, self.first_id + indices)
         is_final = recipe.batching and not (recipe.steps or recipe.weigher)
-        return packed if is_final else with_marks(packed)
+        return packed if is_final else with_pack_fields(packed)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from raydata_feed.columns.fit import Declared, Sample, schema_of_columns, schema_of_samples
-from raydata_feed.columns.infer import PROBE_LIMIT, PROBE_ROWS, Evidence
+from raydata_feed.columns.infer import PROBE_LIMIT, PROBE_ROWS, TypeInferrer
 from raydata_feed.columns.types import Schema
 
 
@@ -12,14 +12,14 @@ def schema_of_first_samples(
     parts: Iterable[tuple[list[Sample], int]], declared: Declared, maker: str
 ) -> Schema:
     """Return the schema. Each part is some samples, and how many rows it took to make them."""
-    evidence: dict[str, Evidence] = {}
+    evidence: dict[str, TypeInferrer] = {}
     first, count, spent = None, 0, 0
     for samples, cost in parts:
         for sample in samples:
             first = sample if first is None else first
             for name in first.keys() | declared.fills.keys():
                 if name not in declared.types:
-                    evidence.setdefault(name, Evidence(declared.fills.get(name))).add(
+                    evidence.setdefault(name, TypeInferrer(declared.fills.get(name))).add(
                         sample.get(name)
                     )
         count, spent = count + len(samples), spent + cost
@@ -34,14 +34,14 @@ def schema_of_first_columns(
 ) -> Schema:
     """Return the schema. Arrays have a type, but lists may need several batches to show one."""
     columns: dict[str, Any] = {}
-    evidence: dict[str, Evidence] = {}
+    evidence: dict[str, TypeInferrer] = {}
     for batch in batches:
         if not columns:
             declared.require_in(batch, maker)
             columns = batch
             lists = [name for name, values in batch.items() if isinstance(values, list)]
             evidence = {
-                n: Evidence(declared.fills.get(n)) for n in lists if n not in declared.types
+                n: TypeInferrer(declared.fills.get(n)) for n in lists if n not in declared.types
             }
         for name, field in evidence.items():
             for value in batch[name] if isinstance(batch.get(name), list) else ():

@@ -8,7 +8,8 @@ from typing import Any, Literal
 import numpy as np
 
 from raydata_feed.columns.block import Block, join
-from raydata_feed.columns.column import take, type_of
+from raydata_feed.columns.column import take
+from raydata_feed.columns.field_type import type_of
 from raydata_feed.columns.fit import Declared, NameRow, Sample, as_columns, fit_columns, fit_samples
 from raydata_feed.columns.output import BatchSlice, batch_slicer
 from raydata_feed.columns.types import Array, Schema

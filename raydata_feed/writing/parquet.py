@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from raydata_feed.columns.arrow import exported, exported_field
 from raydata_feed.columns.column import Column, Nested
 from raydata_feed.columns.flat import flatten
-from raydata_feed.columns.segments import with_marks
+from raydata_feed.columns.segments import with_pack_fields
 from raydata_feed.errors import FeedWarning, PathExistsError, SchemaError
 from raydata_feed.plan.batches import Batching
 from raydata_feed.recipe.recipe import Recipe
@@ -58,7 +58,7 @@ def write_parquet(
         file_writer = FileWriter(host, program)
         fields = final_schema(program, file_writer.probe())
         schema = pa.schema(map(exported_field, fields, fields.values()))
-        blocks = map(with_marks, file_writer.blocks())
+        blocks = map(with_pack_fields, file_writer.blocks())
         with (
             folder.create(name) as stream,
             _writer(stream, schema) as writer,
