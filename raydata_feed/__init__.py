@@ -1,6 +1,14 @@
-"""Training batches from Ray readers: the same batch at step n, whatever the readers or ranks.
+"""Feed a model with training batches from Ray, which are the same for any readers and ranks.
 
-The names here are the public API. The modules behind them are private and may change.
+A source such as `read_parquet` or `from_arrays` returns a `Feed`. Add steps to it, end with
+`batch`, and loop over its `loader`. `help(Feed)` has the steps. The names here are the public API,
+and the modules behind them are private and may change.
+
+Example:
+    >>> import raydata_feed as rf
+    >>> feed = rf.from_arrays({"x": range(100)}).shuffle(seed=0).batch(32)
+    >>> [batch.num_rows for batch in feed.loader(num_workers=0)]
+    [32, 32, 32, 4]
 """
 
 import importlib
@@ -99,7 +107,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        """The public modules load on first use, since most programs need none."""
+        """Import a public module on its first use, since most programs need none of them."""
         if name in ("huggingface", "losses", "recordio"):
             return importlib.import_module(f"raydata_feed.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,10 +1,14 @@
-"""The library's exceptions. Each is a `FeedError` and the built-in that fits it."""
+"""These are the library's exceptions, each of which is a `FeedError` and a fitting built-in."""
 
 import pickle
 
 
 class FeedError(Exception):
-    """The base of every error that the library raises itself."""
+    """Every error that the library itself raises is an instance of this class.
+
+    Each is also an instance of the built-in exception that fits it, such as `ValueError`. An
+    exception of a user's function is not wrapped, and keeps its own class.
+    """
 
 
 class ArgumentError(FeedError, ValueError):
@@ -16,7 +20,7 @@ class ArgumentTypeError(ArgumentError, TypeError):
 
 
 class NamesNeededError(ArgumentError):
-    """The files do not name their fields. `names` are some that would do."""
+    """The files do not name their fields. The attribute `names` suggests names that would fit."""
 
     names: tuple[str, ...] = ()
 
@@ -42,10 +46,22 @@ class SlotTypeError(SchemaError, RuntimeError):
 
 
 class DataError(FeedError, ValueError):
-    """A file is damaged, or is not in the format that it is read as."""
+    """A file is damaged, has changed, or is not in the format that it is read as.
+
+    It also means that a generator does not repeat its rows, or that `on_error="skip"` left no row.
+    """
 
     @classmethod
     def all_skipped(cls, count: int, first: str) -> "DataError":
+        """Return the error for a feed in which `on_error="skip"` dropped every row.
+
+        Args:
+            count: The number of rows that were dropped.
+            first: A description of the first failure.
+
+        Returns:
+            The error, for the library to raise.
+        """
         return cls(
             f'no row is left, since on_error="skip" dropped the {count:,} on which a function '
             f'raised; at first, {first}. Leave on_error="skip" out to see the traceback'
@@ -63,7 +79,7 @@ class PathNotFoundError(StorageError, FileNotFoundError):
 
     @classmethod
     def of(cls, path: str) -> "PathNotFoundError":
-        """For one that was there before."""
+        """Return the error for a file that existed when the feed was built, and is now gone."""
         error = cls(f"{path} is gone, or this node cannot see it")
         error.path = path
         return error
@@ -78,6 +94,14 @@ class StateError(FeedError, ValueError):
 
     @classmethod
     def past_the_end(cls, source: object) -> "StateError":
+        """Return the error for a source that ends before the position in saved state.
+
+        Args:
+            source: The source, whose text the message shows.
+
+        Returns:
+            The error, for the library to raise.
+        """
         return cls(
             f"{source} now ends before the saved position, so it has other rows than when the "
             "state was saved. Restore the data, or call set_epoch to begin an epoch anew"
@@ -97,11 +121,11 @@ class PicklingError(FeedError, pickle.PicklingError, TypeError):
 
 
 class ReaderError(FeedError, RuntimeError):
-    """Readers keep dying, or the loader or its cluster is gone."""
+    """Reader processes keep dying, or the loader, its service or its cluster is gone."""
 
 
 class TeacherError(FeedError, RuntimeError):
-    """A teacher keeps dying, is gone or cannot be found; or a remote one has refused a request."""
+    """A teacher keeps dying, is gone or cannot be found, or its server has refused a request."""
 
 
 class ResourceError(FeedError, RuntimeError):

@@ -1,13 +1,18 @@
-"""`Feed`: the public description of where rows come from and what is done to them."""
+"""This module holds `Feed`, which says where rows come from and what is done to them."""
+
+from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from raydata_feed.columns.batch import Batch
 from raydata_feed.columns.fit import Declared
-from raydata_feed.columns.types import Schema
+from raydata_feed.columns.types import FieldType, Schema
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, FeedWarning, OutOfRangeError
 from raydata_feed.loading.config import private_config, shared_config
 from raydata_feed.loading.epoch_reader import EpochReader
@@ -18,6 +23,7 @@ from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
 from raydata_feed.plan.windows import DEFAULT_WINDOW_BYTES, Shuffle
 from raydata_feed.primitives.arguments import field_names, one_of, whole_number
+from raydata_feed.primitives.constructors import private_constructor
 from raydata_feed.recipe import row_sets
 from raydata_feed.recipe.description import Description
 from raydata_feed.recipe.mix import Mixed
@@ -46,12 +52,33 @@ from raydata_feed.worker.probe import (
 )
 from raydata_feed.writing.written import Written
 
-Function = Callable[..., Any]
-Declaration = Mapping[str, Any] | None
+if TYPE_CHECKING:
+    import torch
+    from pyarrow.fs import FileSystem
+    from torch.distributed import ProcessGroup
 
 
+@private_constructor
 class Feed:
-    """An immutable, picklable description. Each step returns a new feed, and starts no actor."""
+    """A feed describes a stream of training data: a source of rows, and the steps applied to them.
+
+    Get a feed from a source, such as `rf.read_parquet` or `rf.from_arrays`, and not by calling this
+    class. Add steps such as `shuffle` and `map`, end with `batch`, and loop over `loader()`. A row
+    has named fields, and a function sees one row as a dict, which is called a sample.
+
+    A feed is immutable and can be pickled. Each step returns a new feed and runs nothing, so an
+    error that depends on the rows is raised only on reading: by a loader, `batch_at`, `schema` or a
+    writer. The batch at a given step of a given epoch is the same for any number of reader
+    processes and ranks, and after a resume.
+
+    Example:
+        >>> feed = rf.from_arrays({"x": np.arange(5)}).map(lambda row: {"x": row["x"] * 10})
+        >>> for batch in feed.batch(2).loader(num_workers=0):
+        ...     print(batch["x"])
+        [ 0 10]
+        [20 30]
+        [40]
+    """
 
     __slots__ = ("_probe", "_recipe")
 
@@ -64,7 +91,10 @@ class Feed:
         return f"<Feed {self._recipe}{rows}>"
 
     def __str__(self) -> str:
-        """Its steps and fields. Functions see the first rows for that, but no teacher is loaded."""
+        """Return the feed's steps and fields as text.
+
+        The feed's functions run on its first rows to find the types, but no teacher is loaded.
+        """
         return self._description().text()
 
     def _repr_html_(self) -> str:
@@ -74,64 +104,166 @@ class Feed:
         printer.text(str(self))
 
     def __iter__(self) -> NoReturn:
+        """Refuse to be looped over, since it is a feed's `loader` that yields batches.
+
+        Raises:
+            ArgumentError: It is always raised, and is also a `TypeError`.
+        """
         raise ArgumentTypeError(
             "a feed only describes batches; loop over feed.batch(size).loader()"
         )
 
     @property
     def num_rows(self) -> int | None:
-        """The rows of an epoch, or None when only reading can tell."""
+        """Return the number of rows in an epoch, or None if only reading can tell."""
         return self._recipe.num_rows
 
     @property
     def label_names(self) -> list[str] | None:
-        """The names that `read_files` has numbered as `label`, or None if it has numbered none.
+        """Return the folder names that `read_files` has numbered in the field `label`, or None.
 
-        Pass them as `label=` of another set, so that it gets the same numbers.
+        Pass them as `label=` when reading another set of files, so that it gets the same numbers. A
+        mix has them only if all its feeds have the same names.
         """
         plain = (member.source for member in self._recipe.family() if not member.parts)
         first, *others = (source.label_names for source in plain)
         return list(first) if first and all(names == first for names in others) else None
 
     @property
-    def schema(self) -> Schema:
-        """Field names and types. If functions or teachers decide them, they see the first rows."""
+    def schema(self) -> dict[str, FieldType]:
+        """Return a dict of each field's name to its type.
+
+        If functions or teachers decide the types, they run on the first rows, in this process.
+
+        Raises:
+            SchemaError: The first rows do not fit the declared types, or fit no field type.
+
+        Example:
+            >>> rf.from_arrays({"ids": [[1, 2], [3]], "text": ["a b", "c"]}).schema
+            {'ids': rf.sequence("int64"), 'text': rf.text()}
+        """
         return final_schema(compile_recipe(self._recipe), self._probed())
 
     def shuffle(
         self, seed: int = 0, *, window_bytes: int = DEFAULT_WINDOW_BYTES, full: bool = False
-    ) -> "Feed":
-        """A new order of the source's rows in each epoch.
+    ) -> Feed:
+        """Return a feed whose rows come in a new random order in each epoch.
 
-        It is uniform for arrays and items, and for data that fits `window_bytes`. Larger data is
-        shuffled by chunk, then within windows of chunks. With `full`, `write_recordio` gives a
-        uniform order at any size, and a loader refuses data for which it cannot.
+        The shuffle acts on the source's rows, wherever it stands among the steps. The order is
+        uniform for `from_arrays`, `from_items` and `read_files`, and for data that fits
+        `window_bytes`. Larger data is shuffled one window at a time. A window is a random set of
+        chunks of storage, such as Parquet row groups, whose rows are shuffled together in memory.
+
+        Args:
+            seed: The number that, together with the epoch, decides the order.
+            window_bytes: The size of a window's decoded rows, by default 256 MiB. A loader holds
+                two windows.
+            full: Whether the order must be uniform at any size. `write_recordio` achieves that by
+                writing the rows twice, and a loader refuses data that may not fit one window.
+
+        Returns:
+            The shuffled feed.
+
+        Raises:
+            ArgumentError: An argument has the wrong type or value, or the feed is shuffled already
+                or ends in `batch`.
+
+        Example:
+            >>> feed = rf.from_arrays({"x": np.arange(6)}).shuffle(seed=1).batch(6)
+            >>> feed.batch_at(0, epoch=0)["x"]
+            array([1, 0, 3, 2, 4, 5])
+            >>> feed.batch_at(0, epoch=1)["x"]
+            array([5, 2, 0, 1, 4, 3])
         """
         window_bytes = whole_number("window_bytes", window_bytes, 1)
         shuffle = Shuffle(whole_number("seed", seed, bits=64), window_bytes, full)
         return Feed(row_sets.shuffled(self._open("shuffle"), shuffle))
 
-    def subset(self, row_ids: Iterable[int]) -> "Feed":
-        """The source rows with these ids, as `batch.row_ids` gives them, in storage order.
+    def subset(self, row_ids: Iterable[int]) -> Feed:
+        """Return a feed of the source rows that have these ids, in storage order.
 
-        After `pack` they are the ids of the sequences, not of the packed rows.
+        Args:
+            row_ids: The ids, as `batch.row_ids` gives them, in any order. After `pack` they are the
+                ids of the sequences, and not of the packed rows.
+
+        Returns:
+            A feed with the same rows in every epoch.
+
+        Raises:
+            ArgumentError: An id is repeated, is no whole number or is not in the feed, or the feed
+                is a mix or ends in `batch`. If the source does not know its length, a missing id
+                may be found only on reading.
+
+        Example:
+            >>> feed = rf.from_arrays({"word": ["a", "b", "c", "d"]})
+            >>> feed.subset([3, 1]).batch(2).batch_at(0)["word"]
+            ['b', 'd']
         """
         return Feed(row_sets.subset(self._open("subset"), row_ids))
 
-    def take(self, n: int) -> "Feed":
-        """The first `n` rows in storage order, the same in every epoch."""
+    def take(self, n: int) -> Feed:
+        """Return a feed of the first `n` rows in storage order, which are the same in every epoch.
+
+        Args:
+            n: The number of rows, counted after any earlier `filter`.
+
+        Returns:
+            A feed of `n` rows, or of all rows if there are fewer.
+
+        Raises:
+            ArgumentError: `n` is no whole number from 0 up, or this step follows `shuffle`, `mix`,
+                `pack` or `batch`. It also means that random draws decide which rows reach this
+                step, which may be found only on reading.
+
+        Example:
+            >>> rf.from_arrays({"x": np.arange(100)}).take(3).batch(8).batch_at(0)["x"]
+            array([0, 1, 2])
+        """
         return Feed(row_sets.taken(self._open("take"), whole_number("n", n)))
 
-    def split(self, fractions: Sequence[float], seed: int = 0) -> list["Feed"]:
-        """Random parts of the source's rows that share none and together hold all.
+    def split(self, fractions: Sequence[float], seed: int = 0) -> list[Feed]:
+        """Divide the source's rows at random into feeds that share no row and together hold all.
 
-        Their sizes are exact where the source knows its rows, and else right on average.
+        The sizes are exact if the source knows its length. Otherwise they are right on average.
+
+        Args:
+            fractions: Each part's share of the rows. They must add up to 1.
+            seed: The number that decides which part each row goes to.
+
+        Returns:
+            A feed for each fraction, which has the same rows in every epoch.
+
+        Raises:
+            ArgumentError: The fractions do not add up to 1, an argument has the wrong type or
+                value, or the feed already ends in `batch`.
+
+        Example:
+            >>> train, validation = rf.from_arrays({"x": np.arange(100)}).split([0.9, 0.1])
+            >>> train.num_rows, validation.num_rows
+            (90, 10)
         """
         seed = whole_number("seed", seed, bits=64)
         return list(map(Feed, row_sets.split(self._open("split"), fractions, seed)))
 
-    def select(self, names: str | Iterable[str]) -> "Feed":
-        """Only these fields, in this order."""
+    def select(self, names: str | Iterable[str]) -> Feed:
+        """Return a feed that keeps only these fields, in this order.
+
+        Args:
+            names: The name of one field, or several names.
+
+        Returns:
+            The feed without its other fields.
+
+        Raises:
+            ArgumentError: `names` is empty or has a name twice, or the feed already ends in
+                `batch`.
+            SchemaError: The feed has no such field. After a function, this is raised only on
+                reading.
+
+        Example:
+            >>> list(rf.from_arrays({"a": [1], "b": [2], "c": [3]}).select(["c", "a"]).schema)
+            ['c', 'a']
+        """
         step, recipe = Select(names=field_names("names", names)), self._recipe
         if schema := self._recipe.plain_schema():
             step.pick(schema)
@@ -139,41 +271,186 @@ class Feed:
                 return self._with("select", source=recipe.source.project(step.names), steps=(step,))
         return self._then(step)
 
-    def map(self, fn: Function, *, schema: Declaration = None, on_error: str = "raise") -> "Feed":
-        """`fn(sample)` returns the whole new sample. A class is built once in each reader.
+    def map(
+        self,
+        fn: Callable[[dict[str, Any]], Any] | type,
+        *,
+        schema: Mapping[str, FieldType | DTypeLike] | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+    ) -> Feed:
+        """Return a feed in which each row is replaced by what `fn` makes of it.
 
-        `on_error="skip"` drops the rows on which it raises, and counts them in `loader.stats()`.
+        The global generators of `random`, NumPy and torch are seeded for each row, so the draws of
+        `fn` are repeatable. A generator is seeded only once `fn` has been seen to use it, and `fn`
+        is then called again for the rows of the block, which is the run of rows that a reader
+        process works on at once. It also runs again on the first rows to find their types, and
+        after a crash. So `fn` should have no side effects.
+
+        Args:
+            fn: A function that gets a sample, which is a dict of field name to value, and returns
+                the whole new sample. A class is built once in each reader process, with no
+                arguments, and its instance is called.
+            schema: The types of some or all fields of the result. Each is a dtype or a field type,
+                as in `{"label": "uint8", "ids": rf.sequence("int32")}`. The other types are
+                inferred from the first rows.
+            on_error: With "raise", an exception of `fn` reaches the training loop as it is. With
+                "skip", the row is dropped and counted in `Loader.stats`.
+
+        Returns:
+            The feed of the new rows.
+
+        Raises:
+            ArgumentError: An argument has the wrong type or value, or the feed already ends in
+                `batch`.
+            SchemaError: On reading, `fn` returns no dict, or a sample that does not fit the types.
+            DataError: On reading, `on_error="skip"` leaves no row.
+
+        Example:
+            >>> def tokenize(sample):
+            ...     return {"ids": list(sample["text"].encode())}
+            >>> texts = rf.from_arrays({"text": ["hi", "you"]})
+            >>> feed = texts.map(tokenize, schema={"ids": rf.sequence("int32")})
+            >>> feed.batch(2).batch_at(0)["ids"].lengths
+            array([2, 3])
         """
         code, declared = UserCode(fn, "map"), Declared.of(schema)
         return self._then(Map(code=code, declared=declared, skips_errors=_skips(on_error)))
 
     def random_map(
-        self, fn: Function, seed: int = 0, *, schema: Declaration = None, on_error: str = "raise"
-    ) -> "Feed":
-        """`map` with `fn(sample, rng)`: a NumPy generator keyed by the seed, epoch and row."""
+        self,
+        fn: Callable[[dict[str, Any], np.random.Generator], Any] | type,
+        seed: int = 0,
+        *,
+        schema: Mapping[str, FieldType | DTypeLike] | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+    ) -> Feed:
+        """Return a feed in which each row is replaced by what `fn` makes of it with random draws.
+
+        The draws depend only on the seed, the epoch, the row and this step's position in the feed.
+        `fn` may run more than once for a row, so it should have no side effects.
+
+        Args:
+            fn: A function that gets a sample, which is a dict of field name to value, and a NumPy
+                `Generator`, and returns the whole new sample. A class is built once in each reader
+                process, with no arguments, and its instance is called.
+            seed: The seed of the generators.
+            schema: The types of some or all fields of the result. Each is a dtype or a field type,
+                as in `{"label": "uint8", "ids": rf.sequence("int32")}`. The other types are
+                inferred from the first rows.
+            on_error: With "raise", an exception of `fn` reaches the training loop as it is. With
+                "skip", the row is dropped and counted in `Loader.stats`.
+
+        Returns:
+            The feed of the new rows.
+
+        Raises:
+            ArgumentError: An argument has the wrong type or value, or the feed already ends in
+                `batch`.
+            SchemaError: On reading, `fn` returns no dict, or a sample that does not fit the types.
+            DataError: On reading, `on_error="skip"` leaves no row.
+
+        Example:
+            >>> def jitter(sample, rng):
+            ...     return {"x": sample["x"] + rng.normal()}
+            >>> feed = rf.from_arrays({"x": [0.0]}).random_map(jitter, seed=1).batch(1)
+            >>> first, again, later = (feed.batch_at(0, epoch)["x"] for epoch in (0, 0, 1))
+            >>> print(first == again, first == later)
+            [ True] [False]
+        """
         code, declared = UserCode(fn, "random_map"), Declared.of(schema)
         seed = whole_number("seed", seed, bits=64)
         return self._then(
             Map(code=code, seed=seed, declared=declared, skips_errors=_skips(on_error))
         )
 
-    def filter(self, fn: Function) -> "Feed":
-        """The rows for which `fn(sample)` is true."""
+    def filter(self, fn: Callable[[dict[str, Any]], object] | type) -> Feed:
+        """Return a feed of the rows for which `fn` is true.
+
+        Every rank that has its own readers runs the filter, and the steps before it, on all rows.
+        `fn` may run more than once for a row, so it should have no side effects.
+
+        Args:
+            fn: A function that gets a sample, which is a dict of field name to value, and returns
+                whether to keep it. A class is built once in each reader process, with no arguments,
+                and its instance is called.
+
+        Returns:
+            The filtered feed, which does not know its length.
+
+        Raises:
+            ArgumentError: `fn` is not callable, or the feed already ends in `batch`.
+
+        Example:
+            >>> even = rf.from_arrays({"x": np.arange(6)}).filter(lambda row: row["x"] % 2 == 0)
+            >>> even.batch(8).batch_at(0)["x"]
+            array([0, 2, 4])
+        """
         return self._then(Filter(code=UserCode(fn, "filter")))
 
-    def map_batches(self, fn: Function, rows: int = 256, *, schema: Declaration = None) -> "Feed":
-        """`fn(batch)` gets up to `rows` rows as NumPy columns, and returns new columns for them.
+    def map_batches(
+        self,
+        fn: Callable[[Batch], Any] | type,
+        rows: int = 256,
+        *,
+        schema: Mapping[str, FieldType | DTypeLike] | None = None,
+    ) -> Feed:
+        """Return a feed whose rows are changed a group at a time, which is faster than `map`.
 
-        The groups are the same for any readers, ranks and batch size.
+        The groups are the same for any readers, ranks and batch size. `fn` may run more than once
+        for a group, so it should have no side effects.
+
+        Args:
+            fn: A function that gets a `Batch` of NumPy columns, and returns all the new columns as
+                a dict of arrays, lists or `Ragged`, or as an Arrow table. It must keep every row,
+                in order. A class is built once in each reader process, with no arguments, and its
+                instance is called.
+            rows: The most rows in a group.
+            schema: The types of some or all fields of the result. Each is a dtype or a field type,
+                as in `{"label": "uint8", "ids": rf.sequence("int32")}`. The other types are
+                inferred from the first rows.
+
+        Returns:
+            The feed of the new rows.
+
+        Raises:
+            ArgumentError: An argument has the wrong type or value, or the feed already ends in
+                `batch`. On reading, it means that `fn` returned neither a dict nor a table.
+            SchemaError: On reading, `fn` returns another number of rows, or columns that do not fit
+                the types.
+
+        Example:
+            >>> feed = rf.from_arrays({"x": [1, 2, 3]}).map_batches(lambda b: {"y": b["x"] ** 2})
+            >>> feed.batch(3).batch_at(0)["y"]
+            array([1, 4, 9])
         """
         code, rows = UserCode(fn, "map_batches"), whole_number("rows", rows, 1)
         return self._then(GroupStep(code=code, rows=rows, declared=Declared.of(schema)))
 
-    def cache(self, *, freeze_draws: bool = False) -> "Feed":
-        """A loader keeps the rows made so far, so that its later epochs skip the steps before.
+    def cache(self, *, freeze_draws: bool = False) -> Feed:
+        """Return a feed whose loader keeps the rows made so far, so that later epochs reuse them.
 
-        Code before it that draws at random is an error, since every epoch would get the same
-        draws. `freeze_draws=True` asks for just that.
+        The rows are kept in Ray's object store, or in this process with `num_workers=0`, until the
+        loader closes. A `shuffle` still gives a new order in each epoch.
+
+        Args:
+            freeze_draws: Whether earlier steps may draw at random. Every epoch then gets the draws
+                of epoch 0.
+
+        Returns:
+            The feed with the cache as its latest step.
+
+        Raises:
+            ArgumentError: This step follows `mix`, `pack` or `batch`, or an earlier step draws at
+                random and `freeze_draws` is False. A draw from a global generator is found only on
+                reading.
+
+        Example:
+            >>> def slow(sample):
+            ...     return {"x": sample["x"] + 1}
+            >>> feed = rf.from_arrays({"x": [1, 2]}).map(slow).cache().batch(2)
+            >>> with feed.loader(num_workers=0) as loader:
+            ...     [batch["x"].tolist() for epoch in range(2) for batch in loader]
+            [[2, 3], [2, 3]]
         """
         return Feed(row_sets.cached(self._open("cache()"), bool(freeze_draws)))
 
@@ -181,29 +458,88 @@ class Feed:
         self,
         teachers: Teacher | Sequence[Teacher] | Mapping[str, Teacher],
         cache: PathLike | None = None,
-        merge: Mapping[str, str] | None = None,
+        merge: Mapping[str, Literal["mean", "sum"]] | None = None,
         *,
-        filesystem: Any = None,
-    ) -> "Feed":
-        """Adds the teachers' outputs to each row. In a dict, their keys prefix their fields.
+        filesystem: FileSystem | None = None,
+    ) -> Feed:
+        """Return a feed in which each row also has the outputs of teacher models, as new fields.
 
         Args:
-            cache: A folder or URL that keeps what a teacher's version has said of each input.
-            merge: "mean" or "sum" for each name that several teachers emit.
+            teachers: One teacher, a list of them, or a dict whose keys prefix their teachers'
+                fields: `{"big": teacher}` gives `big_logits` in place of `logits`.
+            cache: A folder or URL that keeps the outputs for each input, so that later epochs and
+                other jobs ask the same version of a teacher only about new rows.
+            merge: For each output that several teachers have, whether to take its "mean" or its
+                "sum".
+            filesystem: The pyarrow file system that holds `cache`, for storage that needs settings
+                or credentials.
+
+        Returns:
+            The feed with the teachers' fields after its own.
+
+        Raises:
+            ArgumentError: An argument has the wrong type or value, or the feed already ends in
+                `batch`. On reading, it means that another model with the same version filled the
+                cache.
+            SchemaError: The feed lacks a teacher's input, an output has the name of a field, or
+                teachers share an output that `merge` does not cover. What only the rows or the
+                model can show, such as an output with the wrong number of rows, is raised on
+                reading.
+            TeacherError: On reading, a teacher keeps dying or is gone.
+
+        Example:
+            >>> def load():
+            ...     return lambda batch: {"score": batch["x"] / 2}
+            >>> teacher = rf.Teacher(load, inputs=["x"], version=1)
+            >>> feed = rf.from_arrays({"x": [1, 2]}).distill(teacher, cache="scores")
+            >>> feed.batch(2).batch_at(0)["score"]
+            array([0.5, 1. ])
         """
         step = Distill.of(teachers, cache, merge, filesystem)
         step.check(self._recipe.steps, self._recipe.plain_schema())
         return self._then(step)
 
-    def pack(self, field: str, length: int, *, long: str = "split", pad: Any = 0) -> "Feed":
-        """Rows of `length` tokens, each of several sequences, with every sequence field alongside.
+    def pack(
+        self,
+        field: str,
+        length: int,
+        *,
+        long: Literal["split", "cut", "raise"] = "split",
+        pad: ArrayLike | Mapping[str, ArrayLike] = 0,
+    ) -> Feed:
+        """Return a feed whose rows have `length` tokens each, joined from several sequences.
 
-        It adds `segment_ids` (from 1, and 0 on padding), `positions`, and `loss_mask`, which is
-        True where the next token is of the same segment. Other fields get a value for each segment.
+        Each sequence in a packed row is a segment. Every other sequence field must have an item for
+        each token, and is packed alongside. Any other field gets a value for each segment.
+        Sequences may change their order, so that they fill the rows better.
+
+        Three fields are added. `segment_ids` numbers a row's segments from 1, and is 0 on padding.
+        `positions` counts from 0 in each segment. `loss_mask` is True where the next token is of
+        the same segment.
 
         Args:
-            long: "split", "cut" or "raise", for a sequence that is longer than a row.
-            pad: The padding of `field`, or a dict with that of any fields. Others get 0.
+            field: The name of the sequence field that holds the tokens.
+            length: The number of tokens in a packed row.
+            long: What happens to a sequence that is longer than a row: "split" makes several
+                segments of it, "cut" drops its end, and "raise" makes it an error.
+            pad: The value that pads `field`, or a dict of field name to value. Other fields are
+                padded with 0.
+
+        Returns:
+            The feed of packed rows.
+
+        Raises:
+            ArgumentError: An argument has the wrong type or value, `pad` does not fit its field, or
+                the feed already ends in `batch`.
+            SchemaError: `field` is missing or is no sequence, or another field cannot be packed;
+                after a function, the fields are checked only on reading. On reading, it also means
+                that a row's sequences differ in length, or are too long for `long="raise"`.
+
+        Example:
+            >>> feed = rf.from_arrays({"ids": [[1, 2], [3, 4, 5]]}).pack("ids", 6, pad=-1)
+            >>> batch = feed.batch(1).batch_at(0)
+            >>> print(batch["ids"], batch["segment_ids"])
+            [[ 1  2  3  4  5 -1]] [[1 1 2 2 2 0]]
         """
         return Feed(Recipe(Packed(self._open("pack"), Packing.of(field, length, long, pad))))
 
@@ -212,20 +548,48 @@ class Feed:
         size: int | None = None,
         *,
         budget: int | None = None,
-        weight: str | Function | None = None,
+        weight: str | Callable[[dict[str, Any]], Any] | type | None = None,
         bucket: bool = False,
         drop_last: bool = False,
         overshoot: bool = False,
-        heavy: str = "raise",
-    ) -> "Feed":
-        """Global batches of `size` rows, or of at most `budget` weight. This step comes last.
+        heavy: Literal["raise", "skip", "alone"] = "raise",
+    ) -> Feed:
+        """Return a feed of batches that have `size` rows, or at most `budget` weight.
+
+        This step comes last. It describes the global batch, which the ranks of a distributed job
+        divide among them.
 
         Args:
-            weight: A field (its tokens, nodes, ids or bytes, or its number) or `fn(sample)`. The
-                ranks then share each batch by weight.
-            bucket: Put rows of similar weight together, and count each as the heaviest.
-            overshoot: Add rows until the budget is reached, and not only while they fit.
-            heavy: "raise", "skip" or "alone", for a row that weighs more than the budget.
+            size: The number of rows in a batch. Pass either this or `budget`.
+            budget: The most that the rows of a batch may weigh together. It needs `weight`.
+            weight: A function that returns a sample's weight as a whole number, or a field's name.
+                A sequence weighs its items, a graph its nodes, a sparse value its ids, text its
+                bytes, and a number itself. The ranks then divide each batch by weight.
+            bucket: Whether to put rows of similar weight together, which saves padding. A budget
+                then counts each row as the heaviest of its batch. It needs `weight`.
+            drop_last: Whether to drop an epoch's last batch if it is not full.
+            overshoot: Whether a batch takes rows until it reaches the budget, and not only while
+                they fit.
+            heavy: What happens to a row that weighs more than the budget: "raise" makes it an
+                error, "skip" drops it, and "alone" gives it a batch of its own.
+
+        Returns:
+            A feed that is ready for `loader`, `serve` or `batch_at`.
+
+        Raises:
+            ArgumentError: The arguments are wrong or do not go together, or the feed already ends
+                in `batch`. On reading, it means that `heavy="skip"` leaves no row.
+            SchemaError: `weight` names no field that can be weighed; after a function, this is
+                found only on reading. On reading, it also means that a weight is no whole number,
+                or is over the budget with `heavy="raise"`.
+
+        Example:
+            >>> feed = rf.from_arrays({"ids": [[1, 2, 3], [4], [5, 6], [7, 8]]})
+            >>> [batch.num_rows for batch in feed.batch(3).loader(num_workers=0)]
+            [3, 1]
+            >>> by_tokens = feed.batch(budget=4, weight="ids")
+            >>> [batch["ids"].lengths.tolist() for batch in by_tokens.loader(num_workers=0)]
+            [[3, 1], [2, 2]]
         """
         batching, weigher = batch_settings(
             size, budget, weight, bucket, drop_last, overshoot, heavy
@@ -238,12 +602,12 @@ class Feed:
         self,
         num_workers: int | None = None,
         *,
-        framework: str = "numpy",
-        device: Any = None,
+        framework: Literal["numpy", "torch", "arrow"] = "numpy",
+        device: torch.device | str | int | Sequence[torch.device | str | int] | None = None,
         rank: int | None = None,
         world_size: int | None = None,
-        group: Any = None,
-        collate: Function | None = None,
+        group: ProcessGroup | None = None,
+        collate: Callable[[Batch], Any] | type | None = None,
         micro_batch_size: int | None = None,
         shared: bool | str = False,
         prefetch_bytes: int | None = None,
@@ -253,24 +617,69 @@ class Feed:
         reader_labels: Mapping[str, str] | None = None,
         timeout: float | None = None,
     ) -> Loader:
-        """This rank's batches.
+        """Return a loader that yields this rank's share of each batch, epoch after epoch.
+
+        The work is done ahead of the loop by readers, which are Ray actors that start with the
+        first batch. They send rows in blocks of one or more batches. If the program has no Ray
+        cluster, it starts an embedded one, which runs on this machine and ends with the program.
 
         Args:
-            num_workers: Reader actors. 0 runs in this process, with no Ray; None picks up to 8.
-            framework: "numpy", "torch" or "arrow".
-            device: A torch device; or a list of them, for a list with a batch on each.
-            rank, world_size, group: By default those of `torch.distributed` when the loop starts.
-            collate: Runs in the readers on this rank's batch, and may return anything.
-            micro_batch_size: Makes each step a list of batches, equally long on all ranks.
-            shared: One pool of readers and one teacher for all ranks of a torch job, which must
-                make their shared loaders in the same order.
-            prefetch_bytes: The budget for blocks made ahead, beside the shuffle's two windows. By
-                default 256 MiB, and at least 32 MiB for each rank that shares it.
-            prefetch_steps: The most steps to assemble and collate ahead. Few make a loader slow.
-            reader_cpus: The CPUs that a reader holds: by default 1, or 0 on an embedded cluster.
-            reader_resources, reader_labels: What else a reader holds, and Ray's label selector for
-                the nodes that it may run on.
-            timeout: Seconds to wait for the readers' next block before raising.
+            num_workers: The number of readers. With 0 the work runs in this process, with no Ray.
+                None picks up to 8, by the CPUs.
+            framework: The form of a batch's columns: "numpy" arrays, "torch" tensors or "arrow"
+                arrays.
+            device: The torch device to copy each batch to, which needs `framework="torch"`. A list
+                of devices divides this rank's rows, and each step is then a list with one batch on
+                each device.
+            rank: This process's number among those that divide each batch. By default it is that of
+                `torch.distributed` when the loop starts, or else 0.
+            world_size: The number of processes that divide each batch. By default it is that of
+                `torch.distributed` when the loop starts, or else 1.
+            group: The `torch.distributed` process group whose ranks divide the batches. By default
+                it is the whole job.
+            collate: A function that turns this rank's batch into whatever the loop should get. It
+                runs in the readers. `Loader.last` keeps the batch's attributes.
+            micro_batch_size: If given, each step is a list of batches of at most this many rows,
+                for gradient accumulation. The list is equally long on all ranks.
+            shared: Whether all ranks of a torch job use one pool of readers and teachers, so that
+                each row is read once. True matches the ranks' shared loaders by the order in which
+                each rank creates them. A name matches them by that name.
+            prefetch_bytes: The memory for blocks that are made ahead: by default 256 MiB, and at
+                least 32 MiB for each rank that shares the readers. A shuffle also holds two windows
+                of rows, each of up to its `window_bytes`.
+            prefetch_steps: The most steps to assemble and collate ahead. By default only
+                `prefetch_bytes` limits them. A small number makes the loader slow.
+            reader_cpus: The CPUs that Ray reserves for each reader: by default 1, or 0 on an
+                embedded cluster.
+            reader_resources: Other Ray resources to reserve for each reader, as in
+                `{"memory": 2**30}`.
+            reader_labels: Ray's label selector for the nodes that may run readers, as in
+                `{"role": "!trainer"}`.
+            timeout: The seconds to wait for the readers' next rows. By default there is no limit.
+
+        Returns:
+            A `Loader`. Close it, or use it in a `with` block, to stop its readers.
+
+        Raises:
+            ArgumentError: The feed does not end in `batch`, an argument has the wrong type or
+                value, or `shuffle(full=True)` has data that may not fit one window. When the loop
+                starts, it means that the rank cannot be found, or that ranks share a loader but
+                have different feeds.
+            ResourceError: torch or the device is not available. When the loop starts, it means that
+                Ray cannot start or has no room for the readers.
+            pickle.PicklingError: A function of the feed, or `collate`, cannot be sent to readers.
+
+        Warns:
+            FeedWarning: A window of the shuffle holds too few chunks of storage to mix the rows
+                well.
+
+        Example:
+            >>> feed = rf.from_arrays({"x": np.arange(8)}).batch(4)
+            >>> with feed.loader(num_workers=0, rank=1, world_size=2) as loader:
+            ...     for batch in loader:
+            ...         print(batch.step, batch["x"])
+            0 [2 3]
+            1 [6 7]
         """
         recipe = self._batched("loader")
         pool_config = PoolConfig.of(
@@ -303,9 +712,34 @@ class Feed:
         reader_resources: Mapping[str, float] | None = None,
         reader_labels: Mapping[str, str] | None = None,
     ) -> Service:
-        """One pool of readers, to which each rank on this Ray cluster can `rf.connect` by `name`.
+        """Start one pool of readers, from which every rank on this Ray cluster can get its batches.
 
-        The other arguments are as for `loader`.
+        Each rank calls `rf.connect(name, rank)`. Storage is then read once, and not once for each
+        rank. Readers are Ray actors. If the program has no Ray cluster, it starts an embedded one,
+        which runs on this machine and ends with the program.
+
+        Args:
+            name: The name by which ranks find the service.
+            world_size: The number of ranks that divide each batch.
+            num_workers: The number of readers, which must be at least 1. None picks up to 8, by the
+                CPUs.
+            prefetch_bytes: The memory for rows that are made ahead: by default 256 MiB, and at
+                least 32 MiB for each rank. As much again may be kept for ranks that are behind.
+            reader_cpus: The CPUs that Ray reserves for each reader: by default 1, or 0 on an
+                embedded cluster.
+            reader_resources: Other Ray resources to reserve for each reader, as in
+                `{"memory": 2**30}`.
+            reader_labels: Ray's label selector for the nodes that may run readers, as in
+                `{"role": "!trainer"}`.
+
+        Returns:
+            The running `Service`, which goes on until it is closed or this program ends.
+
+        Raises:
+            ArgumentError: The feed does not end in `batch`, an argument has the wrong type or
+                value, or another feed is served under this name.
+            ResourceError: Ray cannot start, or has no room for the actors.
+            pickle.PicklingError: A function of the feed cannot be sent to readers.
         """
         pool_config = PoolConfig.of(
             "reader", num_workers, reader_cpus, reader_resources, reader_labels
@@ -313,7 +747,31 @@ class Feed:
         return Service(self._batched("serve"), name, world_size, pool_config, prefetch_bytes)
 
     def batch_at(self, step: int, epoch: int = 0) -> Batch:
-        """That global batch, made in this process. If counts are unknown, the epoch is replayed."""
+        """Return the global batch of one step, made in this process.
+
+        It has the rows that the loaders of all ranks yield together at that step. If only reading
+        can tell where the step starts, as after `filter` or with a `budget`, the epoch is read up
+        to there. An exception of one of the feed's functions is raised as it is.
+
+        Args:
+            step: The batch's number within the epoch, from 0.
+            epoch: The epoch's number, from 0.
+
+        Returns:
+            A `Batch` of NumPy columns.
+
+        Raises:
+            ArgumentError: The feed does not end in `batch`, or an argument has the wrong type or
+                value. For a step past the end of the epoch, it is also an `IndexError`.
+            SchemaError: A row does not fit the feed's types.
+            DataError: A file is damaged or has changed.
+            StorageError: A file cannot be read.
+
+        Example:
+            >>> batch = rf.from_arrays({"x": np.arange(10)}).batch(4).batch_at(2)
+            >>> batch.step, batch["x"]
+            (2, array([8, 9]))
+        """
         recipe = self._batched("batch_at")
         step, epoch = whole_number("step", step), whole_number("epoch", epoch)
         check_shuffle(recipe)
@@ -338,26 +796,65 @@ class Feed:
         *,
         num_workers: int | None = None,
         rows_per_shard: int | None = None,
-        compressor: str = "snappy",
+        compressor: Literal["snappy", "none"] = "snappy",
         overwrite: bool = False,
         version: str | int | None = None,
-        filesystem: Any = None,
+        filesystem: FileSystem | None = None,
         worker_cpus: float | None = None,
         worker_resources: Mapping[str, float] | None = None,
         worker_labels: Mapping[str, str] | None = None,
         progress: bool | None = None,
     ) -> Written:
-        """Shards with the rows of epoch 0 in order, and a manifest that makes them appear at once.
+        """Write the rows of epoch 0, in order, as a data set that `rf.read_recordio` reads.
+
+        A data set is a folder of RecordIO files, called shards, with a manifest that lists them.
+        The manifest is written last, so the data set appears whole or not at all. If a job is
+        interrupted, the same job run again keeps the shards that were finished.
 
         Args:
-            num_workers: Writer actors. 0 runs in this process, with no Ray; None picks up to 8.
-            rows_per_shard: By default a shard ends at about 32 MiB.
-            compressor: "snappy" or "none".
-            overwrite: Replace the folder's data set, which stays readable until then.
-            version: Names the state of the feed's functions and of all that they read. A job that
-                has functions keeps the shards of an interrupted one only if this is equal.
-            worker_cpus, worker_resources, worker_labels: As for a loader's readers.
-            progress: Whether to show a bar; by default, if standard error is a terminal.
+            folder: The folder's path or URL, which every node of the cluster must see.
+            num_workers: The number of workers, which are Ray actors. With 0 the work runs in this
+                process, with no Ray. None picks up to 8, by the CPUs. If the program has no Ray
+                cluster, it starts an embedded one, which runs on this machine and ends with the
+                program.
+            rows_per_shard: The number of rows in each shard. By default a shard ends at about 32
+                MiB.
+            compressor: Whether the shards are compressed with "snappy", or with "none".
+            overwrite: Whether to replace a data set in the folder, which stays readable until the
+                new one is complete.
+            version: A name for the state of the feed's functions and of all that they read. A feed
+                with functions keeps the shards of an interrupted job only if this is given and
+                equal.
+            filesystem: The pyarrow file system that holds the files, for storage that needs
+                settings or credentials. By default the path or URL chooses one.
+            worker_cpus: The CPUs that Ray reserves for each worker: by default 1, or 0 on an
+                embedded cluster.
+            worker_resources: Other Ray resources to reserve for each worker, as in
+                `{"memory": 2**30}`.
+            worker_labels: Ray's label selector for the nodes that may run workers, as in
+                `{"role": "!trainer"}`.
+            progress: Whether to show a progress bar. By default one is shown if standard error is a
+                terminal.
+
+        Returns:
+            A `Written`, with the number of rows and the paths of the shards.
+
+        Raises:
+            ArgumentError: The feed ends in `batch`, or an argument has the wrong type or value.
+            StorageError: The folder cannot be written, a source file cannot be read, or another job
+                has begun to write there. It is also a `FileExistsError` if the folder holds a data
+                set and `overwrite` is False, or if a feed with no rows would replace one that has
+                some.
+            SchemaError: A row does not fit the feed's types, or the format cannot hold a field.
+            DataError: A source file is damaged or has changed.
+            ResourceError: Ray cannot start, or has no room for the workers.
+            ReaderError: Workers keep dying, or the cluster has failed.
+
+        Example:
+            >>> feed = rf.from_arrays({"x": np.arange(100)})
+            >>> written = feed.write_recordio("numbers", num_workers=0, rows_per_shard=50)
+            >>> written.num_rows, len(written.shards)
+            (100, 2)
         """
         from raydata_feed.writing.job import Settings, write_data_set
 
@@ -372,13 +869,51 @@ class Feed:
         *,
         num_workers: int | None = None,
         overwrite: bool = False,
-        filesystem: Any = None,
+        filesystem: FileSystem | None = None,
         worker_cpus: float | None = None,
         worker_resources: Mapping[str, float] | None = None,
         worker_labels: Mapping[str, str] | None = None,
         progress: bool | None = None,
     ) -> Written:
-        """One Parquet file with the rows of epoch 0, written by this process. It appears whole."""
+        """Write the rows of epoch 0, in order, to one Parquet file.
+
+        Workers make the rows, and this process writes the file, which appears whole or not at all.
+
+        Args:
+            path: The path or URL of the file.
+            num_workers: The number of workers, which are Ray actors. With 0 the work runs in this
+                process, with no Ray. None picks up to 8, by the CPUs. If the program has no Ray
+                cluster, it starts an embedded one, which runs on this machine and ends with the
+                program.
+            overwrite: Whether to replace a file that is there.
+            filesystem: The pyarrow file system that holds the files, for storage that needs
+                settings or credentials. By default the path or URL chooses one.
+            worker_cpus: The CPUs that Ray reserves for each worker: by default 1, or 0 on an
+                embedded cluster.
+            worker_resources: Other Ray resources to reserve for each worker, as in
+                `{"memory": 2**30}`.
+            worker_labels: Ray's label selector for the nodes that may run workers, as in
+                `{"role": "!trainer"}`.
+            progress: Whether to show a progress bar. By default one is shown if standard error is a
+                terminal.
+
+        Returns:
+            A `Written`, whose `shards` has the one path.
+
+        Raises:
+            ArgumentError: The feed ends in `batch`, or an argument has the wrong type or value.
+            StorageError: The file cannot be written, or a source file cannot be read. It is also a
+                `FileExistsError` if the path is a folder, if the file exists and `overwrite` is
+                False, or if a feed with no rows would replace it.
+            SchemaError: A row does not fit the feed's types, or the format cannot hold a field.
+            DataError: A source file is damaged or has changed.
+            ResourceError: Ray cannot start, or has no room for the workers.
+            ReaderError: Workers keep dying, or the cluster has failed.
+
+        Example:
+            >>> rf.from_arrays({"x": [1, 2, 3]}).write_parquet("x.parquet", num_workers=0).num_rows
+            3
+        """
         from raydata_feed.writing.parquet import write_parquet
 
         workers = PoolConfig.of("worker", num_workers, worker_cpus, worker_resources, worker_labels)
@@ -412,14 +947,14 @@ class Feed:
             raise ArgumentError(f"{use} stores rows, not batches; leave out batch() before it")
         return self._recipe
 
-    def _then(self, step: Step) -> "Feed":
+    def _then(self, step: Step) -> Feed:
         return self._with(str(step), steps=(*self._recipe.steps, step))
 
-    def _with(self, step: str, **changes: Any) -> "Feed":
+    def _with(self, step: str, **changes: Any) -> Feed:
         return Feed(replace(self._open(step), **changes))
 
     def _open(self, step: str) -> Recipe:
-        """The recipe, if that step may still be added to it."""
+        """Return the recipe, or raise if it ends in `batch` and so cannot take that step."""
         if self._recipe.batching:
             raise ArgumentError(
                 f"batch() comes last, so put {step} before it; to work on finished batches, pass "
@@ -433,16 +968,38 @@ def mix(
     weights: Sequence[float] | Mapping[str, float],
     rows: int | None = None,
 ) -> Feed:
-    """Return the rows of feeds with one schema, which take turns in proportion to their weights.
+    """Return a feed in which the rows of several feeds take turns, in proportion to weights.
 
     Each feed is one endless stream. An epoch goes on where the last one stopped, and a feed that
     runs out starts again, in a fresh order and with fresh random draws. If any feed is shuffled,
-    the turns are drawn anew in each epoch.
+    the turns are drawn anew in each epoch. Otherwise they are evenly spaced.
 
     Args:
-        feeds: A list, or a dict whose names key each feed's seed and its part of saved state.
-        weights: A number for each feed, in a list or a dict as `feeds` is.
-        rows: The rows of an epoch. By default it has as many as the feeds have together.
+        feeds: Feeds with the same fields and types, in a list or a dict. A name in a dict keys its
+            feed's seed and its part of saved state, so the dict's order does not matter.
+        weights: Each feed's share of the rows, in a list or a dict as `feeds` is. They need not add
+            up to 1.
+        rows: The number of rows in an epoch. By default it is as many as the feeds have together,
+            which they must then know.
+
+    Returns:
+        The mixed feed.
+
+    Raises:
+        ArgumentError: The weights do not match the feeds, `rows` is needed but missing, or a feed
+            ends in `batch`. It also means that a feed with a share has no row, which may be found
+            only on reading.
+        SchemaError: The feeds differ in their fields or types. If functions decide those, this is
+            raised only on reading.
+
+    Warns:
+        FeedWarning: A feed's share of an epoch rounds to 0 rows.
+
+    Example:
+        >>> web, code = rf.from_arrays({"kind": ["web"] * 6}), rf.from_arrays({"kind": ["code"]})
+        >>> feed = rf.mix({"web": web, "code": code}, {"web": 3, "code": 1}, rows=8)
+        >>> feed.batch(8).batch_at(0)["kind"].count("code")
+        2
     """
     given = list(feeds.values()) if isinstance(feeds, Mapping) else feeds
     if (

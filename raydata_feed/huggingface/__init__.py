@@ -1,37 +1,83 @@
-"""Ready `load` functions for Hugging Face models. They need the extra "huggingface".
+"""These functions make a Hugging Face model the `load` of an `rf.Teacher`.
 
-The teacher's inputs are one or two texts, which the model's own tokenizer cuts into tokens; or
-token ids, perhaps with their attention mask and `token_type_ids`. Each row, and each segment of a
-packed row, scores as it does alone. The model runs on a GPU if its process has one.
+They need `pip install "raydata-feed[huggingface]"`. The teacher's inputs are one or two texts,
+which the model's own tokenizer cuts into tokens, or they are token ids, perhaps with their
+attention mask and `token_type_ids`. Each row, and each segment of a packed row, scores as it does
+alone. The model runs on a GPU if its process has one.
 """
+
+from __future__ import annotations
 
 import os
 from collections.abc import Callable
 from typing import Any
 
-from raydata_feed.huggingface._loading import Load, Score
+from raydata_feed.columns.batch import Batch
+from raydata_feed.huggingface._loading import Load
 
 __all__ = ["causal_lm", "classifier"]
 
 
 def classifier(
     model: str | os.PathLike[str], *, max_length: int | None = None, **options: Any
-) -> Callable[[], Score]:
-    """Gives `logits`, a number for each label. Two text inputs are a pair.
+) -> Callable[[], Callable[[Batch], dict[str, Any]]]:
+    """Return a `load` function for `rf.Teacher` that runs a Hugging Face sequence classifier.
+
+    The teacher's inputs are one text, a pair of texts, or token ids, perhaps with their attention
+    mask and `token_type_ids`. Nothing is downloaded or loaded until the teacher first runs.
 
     Args:
-        model: A name on the hub, or a folder.
-        max_length: Text is cut to this many tokens; by default, to as many as the model takes.
-        options: For `from_pretrained`, such as `revision` or `dtype="bfloat16"`.
+        model: The model's name on the Hugging Face hub, or its folder.
+        max_length: Text is cut to this many tokens. By default it is cut to as many as the model
+            takes.
+        **options: Further arguments for `from_pretrained`, such as `revision` or `dtype`.
+
+    Returns:
+        A function that loads the model. Its output `logits` has a number for each label.
+
+    Raises:
+        ResourceError: torch or transformers is not installed.
+        SchemaError: When the teacher runs, the model has no trained classifier, or the inputs do
+            not fit it.
+
+    Example:
+        >>> load = rf.huggingface.classifier("distilbert-base-uncased-finetuned-sst-2-english")
+        >>> teacher = rf.Teacher(load, inputs=["text"], version=1)
+        >>> rf.from_arrays({"text": ["a fine film"]}).distill(teacher).num_rows
+        1
     """
     return Load(os.fspath(model), False, max_length, options)
 
 
 def causal_lm(
     model: str | os.PathLike[str], *, max_length: int | None = None, **options: Any
-) -> Callable[[], Score]:
-    """Gives `logits` for each token, not shifted; and for text also its `token_ids`.
+) -> Callable[[], Callable[[Batch], dict[str, Any]]]:
+    """Return a `load` function for `rf.Teacher` that runs a Hugging Face causal language model.
 
-    The arguments are those of `classifier`. Logits are large, so give the teacher a `TopK`.
+    The teacher's inputs are one or two texts, or token ids, perhaps with their attention mask and
+    `token_type_ids`. Logits are large, so give them the form `rf.TopK`. Nothing is downloaded or
+    loaded until the teacher first runs.
+
+    Args:
+        model: The model's name on the Hugging Face hub, or its folder.
+        max_length: Text is cut to this many tokens. By default it is cut to as many as the model
+            takes.
+        **options: Further arguments for `from_pretrained`, such as `revision` or `dtype`.
+
+    Returns:
+        A function that loads the model. Its output `logits` is not shifted: position t holds the
+        prediction made at token t. For text there is also the output `token_ids`, which the
+        teacher's `outputs` must name to keep it.
+
+    Raises:
+        ResourceError: torch or transformers is not installed.
+        SchemaError: When the teacher runs, the model lacks weights or sees later tokens, or the
+            inputs do not fit it.
+
+    Example:
+        >>> load = rf.huggingface.causal_lm("distilgpt2")
+        >>> teacher = rf.Teacher(load, ["ids"], version=1, outputs={"logits": rf.TopK(16)})
+        >>> rf.from_arrays({"ids": [[464, 2646]]}).distill(teacher).num_rows
+        1
     """
     return Load(os.fspath(model), True, max_length, options)

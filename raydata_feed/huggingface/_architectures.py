@@ -1,4 +1,4 @@
-"""What a model's config and layers say about padding and about the lengths of its rows."""
+"""Read from a model's config and layers how it treats padding, and how long its rows may be."""
 
 from typing import Any
 

@@ -1,8 +1,8 @@
-"""Which of a Hugging Face model's entries are right, in a cache from before models were recorded.
+"""Tell which entries of a Hugging Face model are right, in a cache that records no model.
 
-The loaders of that time padded every model's rows on the right, took any second input for a mask,
-and counted positions from the start of the padding. Only the config is read here, so a run whose
-entries are all sound still loads no weights.
+The code that wrote such a cache padded every model's rows on the right, took any second input for a
+mask, and counted positions from the start of the padding. Only the config is read here, so a run
+whose entries are all sound still loads no weights.
 """
 
 from dataclasses import dataclass

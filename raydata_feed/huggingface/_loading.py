@@ -1,4 +1,4 @@
-"""`Load`: a model's name and options, and what tells it from other models in a cache."""
+"""`Load` holds a model's name and options, and tells it from other models in a cache."""
 
 import importlib.util
 import os
@@ -20,7 +20,7 @@ Score = Callable[[Batch], dict[str, Any]]
 
 _OF_THE_MACHINE = {"cache_dir", "force_download", "local_files_only", "low_cpu_mem_usage"}
 _OF_THE_MACHINE |= {"max_memory", "offload_folder", "proxies", "trust_remote_code"}
-"""Options that say how a model is fetched and where it is held, and not which model it is."""
+"""These options say how a model is fetched and where it is held, and not which model it is."""
 _MODEL_FILES = ("config.json", "tokenizer.json", "*.safetensors", "*_model*.bin")
 
 
@@ -61,7 +61,7 @@ class Load(ReadyLoad):
         return Fingerprint.of(os.path.normpath(self.name), self.bound(), dict(self._files()))
 
     def audit(self) -> ConfigAudit:
-        # It travels to students in other jobs, so it holds no credential.
+        # The audit is sent to other jobs, so it must hold no credential.
         kept = self.options.keys() & plain_values(self.options).keys() - {"proxies"}
         return ConfigAudit(self.name, self.per_token, {name: self.options[name] for name in kept})
 

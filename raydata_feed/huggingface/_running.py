@@ -1,7 +1,7 @@
-"""`Runner`: a loaded model, called so that each row scores as it does alone.
+"""`Runner` calls a loaded model so that each row scores as it does alone.
 
-Architectures differ in what padding and neighbours do to a row, and their configs do not say. So
-an unknown one is tried on a few made-up rows, and then run in the quickest way that is right.
+Architectures differ in what padding and neighbours do to a row, and their configs do not say. So an
+unknown one is tried on a few made-up rows, and then run in the quickest way that is right.
 """
 
 import inspect
@@ -23,11 +23,11 @@ from raydata_feed.huggingface._architectures import (
 from raydata_feed.huggingface._tokens import SpecialIds
 
 Grouping = Callable[[Array], Array]
-"""From the lengths of rows to a number for each. Those with one number share a forward pass."""
+"""A grouping maps the rows' lengths to group numbers. The rows of a group share a forward pass."""
 
 _TRIAL_LENGTHS = (16, 11, 11, 6)
 _TOLERANCE = 3e-5
-"""Of the largest logit, for 32-bit floats. Rounding stays below it."""
+"""This share of the largest logit is above the rounding error of 32-bit floats."""
 
 
 def _padded(lengths: Array) -> Array:
@@ -109,7 +109,8 @@ class Runner:
                 n: torch.from_numpy(a).long().to(self._model.device) for n, a in inputs.items()
             }
             if hasattr(base := self._model.base_model, "set_attention_type"):
-                base.set_attention_type(self._attention)  # BigBird keeps what a short row chose.
+                # BigBird switches to full attention for a short row, and does not switch back.
+                base.set_attention_type(self._attention)
             logits: torch.Tensor = self._model(**tensors, **self._options).logits
         if not self._is_causal:
             return logits[: len(ids)]
@@ -125,7 +126,7 @@ class Runner:
     def _filler(self, last_ids: Array, rows: int) -> Iterator[int]:
         """Yield the id to pad with, by which a language model's classifier finds a row's end.
 
-        A model that has none is lent one with which no row of the call ends.
+        A model with no padding id gets one for this call, with which none of the rows ends.
         """
         config = self._model.config.get_text_config()
         own = getattr(config, "pad_token_id", None)

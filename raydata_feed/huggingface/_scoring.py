@@ -1,4 +1,4 @@
-"""`Scorer`: from a batch of text or token ids to a model's logits, in the layout of the ids."""
+"""`Scorer` turns a batch of text or token ids into a model's logits, laid out as the ids are."""
 
 from functools import cached_property
 from typing import Any

@@ -1,4 +1,4 @@
-"""Which of a teacher's inputs are token ids, and which of their places are padding."""
+"""Find which of a teacher's inputs are token ids, and which of their positions are padding."""
 
 import re
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ class SpecialIds:
 
     @classmethod
     def of(cls, config: Any) -> "SpecialIds":
-        """A model for text and images keeps these in the config of its text part."""
+        """Read the ids from a config. A model for text and images keeps them in its text config."""
 
         def ids(name: str) -> list[int]:
             values = (getattr(each, name, None) for each in (config.get_text_config(), config))
@@ -45,7 +45,7 @@ class Tokens:
     types: Array | None
     is_token: Array
     is_given: Array | None
-    """Which places the rows have, if the ids are a sequence field."""
+    """If the ids are a sequence field, this is True at the positions that each row has."""
 
 
 def is_text(batch: Mapping[str, Any]) -> bool:

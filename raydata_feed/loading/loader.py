@@ -1,4 +1,4 @@
-"""`Loader`: the rules of epochs, positions and saved state."""
+"""This module holds `Loader`, with the rules of epochs, positions and saved state."""
 
 import itertools
 import weakref
@@ -24,22 +24,37 @@ from raydata_feed.loading.stats.table import table_of
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
 from raydata_feed.primitives.arguments import whole_number
+from raydata_feed.primitives.constructors import private_constructor
 
 _numbers = itertools.count()
 
 
+@private_constructor
 class Loader:
-    """One rank's batches of a feed, epoch after epoch. `Feed.loader` and `connect` make one.
+    """A loader yields one rank's batches of a feed, one epoch for each `for` loop.
 
-    Readers start with the first batch, and stop when the loader is closed, leaves its `with`
-    block or is no longer referenced.
+    Get one from `Feed.loader` or `rf.connect`, and not by calling this class. Its readers, which
+    are the processes that make the batches, start with the first batch. They stop when the loader
+    is closed, leaves its `with` block or is no longer referenced.
+
+    Attributes:
+        last: The attributes of the latest step's batch, such as `row_ids` and `loss_scale`, which
+            is useful with `collate`. It is a list if a step is one, and None before the first step.
+        batch_sampler: This is always None. Lightning reads it from any loader that has a `sampler`.
+
+    Example:
+        >>> with rf.from_arrays({"x": np.arange(4)}).batch(2).loader(num_workers=0) as loader:
+        ...     for epoch in range(2):
+        ...         for batch in loader:
+        ...             print(batch.epoch, batch.step, batch["x"])
+        0 0 [0 1]
+        0 1 [2 3]
+        1 0 [0 1]
+        1 1 [2 3]
     """
 
     last: Any
-    """The attributes (`row_ids`, `loss_scale`, ...) of the latest step's batch or batches."""
-
     batch_sampler = None
-    """Lightning reads it from whatever has a `sampler`."""
 
     def __init__(self, config: LoaderConfig, ranks: RankFinder, options: Options) -> None:
         self._ranks = ranks
@@ -60,10 +75,10 @@ class Loader:
         self._is_at_step = config.is_at_step
         self._position = Position()
         self._is_begun = False
-        """Whether a `for` has started at, or come through, this position's epoch."""
+        """This is True once a loop has begun to read the epoch of the current position."""
         self._is_restored = self._is_cycling = False
         self._iterator = 0
-        """The number of the only iterator that may still yield."""
+        """Iterators are numbered, and only the one with this number may still yield."""
         self._look_ahead: LookAhead | None = None
         self._has_run = False
         self._runs_on = config.runs_on and not options.collate
@@ -77,31 +92,50 @@ class Loader:
         self.close()
 
     def close(self) -> None:
-        """Stop the readers. The position can still be read and saved."""
+        """Stop this loader's readers, after which its position can still be read and saved."""
         self._close()
 
     @property
     def rank(self) -> int:
-        """The rank that was given, or else that of `torch.distributed`."""
+        """Return the rank that was given, or else that of `torch.distributed`, or else 0.
+
+        Raises:
+            ArgumentError: A launcher such as `torchrun` has started several processes, but there is
+                no process group and no rank was given.
+        """
         return self._ranks.find()[0]
 
     @property
     def world_size(self) -> int:
-        """The number of ranks that share each global batch."""
+        """Return the number of ranks that divide each global batch.
+
+        Raises:
+            ArgumentError: A launcher such as `torchrun` has started several processes, but there is
+                no process group and no rank was given.
+        """
         return self._ranks.find()[1]
 
     @property
     def epoch(self) -> int:
-        """The epoch under way; between epochs, the next one."""
+        """Return the number of the epoch under way, or of the next one once a loop has ended."""
         return self._position.epoch
 
     @property
     def step(self) -> int:
-        """How many steps of that epoch have been yielded."""
+        """Return how many steps of the current epoch have been yielded."""
         return self._position.step
 
     def __len__(self) -> int:
-        """The steps of `epoch`. With a budget or `pack`, epochs may differ."""
+        """Return the number of steps in the current epoch.
+
+        With a `budget` or `pack`, epochs may differ, and the first call may read the files.
+
+        Returns:
+            The number of steps, which is the same on all ranks.
+
+        Raises:
+            TypeError: Only running the feed can tell, as after a `filter` or for a CSV file.
+        """
         return self._steps_of(self.epoch)
 
     def __reduce__(self) -> NoReturn:
@@ -111,17 +145,66 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        """The next epoch, also after a `break`; or the rest of an epoch just restored."""
+        """Return an iterator over the next epoch, or over the rest of an epoch just restored.
+
+        A loop that was left with `break` is not continued, and any older iterator ends. The errors
+        below come from the iterator, and so does any exception of one of the feed's functions.
+
+        Returns:
+            An iterator that yields a `Batch` for each step, or what `collate` made of it. With
+            `micro_batch_size` or a list of devices, each step is a list.
+
+        Raises:
+            ArgumentError: The rank cannot be found, or the rows show that the feed's steps are in
+                an order that is refused.
+            SchemaError: A row does not fit the feed's types.
+            DataError: A file is damaged or has changed.
+            StorageError: A file cannot be read.
+            StateError: The source ends before the position that was restored.
+            ResourceError: Ray cannot start, or has no room for the readers or a teacher.
+            ReaderError: The loader is closed, readers keep dying, or the cluster has failed.
+            TeacherError: A teacher keeps dying or is gone.
+            TimeoutError: The `timeout` of the loader or of a teacher has passed.
+        """
         self._iterator += 1
         return self._iterate(self._iterator, endless=False)
 
     def cycle(self) -> Iterator[Any]:
-        """Epoch after epoch, without end."""
+        """Return an iterator that goes on from epoch to epoch without end.
+
+        It starts where a `for` over the loader would, and raises the same errors.
+
+        Returns:
+            An endless iterator of the loader's steps.
+
+        Raises:
+            ArgumentError: On reading, an epoch has no batch.
+
+        Example:
+            >>> batches = rf.from_arrays({"x": [1, 2]}).batch(2).loader(num_workers=0).cycle()
+            >>> [next(batches).epoch for step in range(3)]
+            [0, 1, 2]
+        """
         self._iterator += 1
         return self._iterate(self._iterator, endless=True)
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next `for` yield that epoch. A position just restored in it is kept."""
+        """Choose the epoch that the next `for` loop yields.
+
+        It starts at its first step, unless `load_state_dict` has just restored a position in it.
+
+        Args:
+            epoch: The epoch's number, from 0.
+
+        Raises:
+            ArgumentError: `epoch` is no whole number from 0 up.
+
+        Example:
+            >>> loader = rf.from_arrays({"x": [1, 2]}).batch(2).loader(num_workers=0)
+            >>> loader.set_epoch(5)
+            >>> [batch.epoch for batch in loader]
+            [5]
+        """
         epoch = whole_number("epoch", epoch)
         if not (self._is_restored and epoch == self.epoch):
             self._iterator += self._is_begun and not self._is_cycling
@@ -130,21 +213,53 @@ class Loader:
 
     @property
     def sampler(self) -> "_Sampler":
-        """Where Lightning, and loops that were written for a DataLoader, call `set_epoch`."""
+        """Return an object with `set_epoch`, for Lightning and for loops made for a DataLoader."""
         return _Sampler(self)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the latest step, as plain JSON data that is equal on all ranks."""
+        """Return the position after the latest step, to be saved with a checkpoint.
+
+        Returns:
+            A small dict of plain JSON data, which is equal on all ranks. It holds a fingerprint of
+            the feed too, which `load_state_dict` checks.
+
+        Example:
+            >>> import json
+            >>> loader = rf.from_arrays({"x": np.arange(6)}).batch(2).loader(num_workers=0)
+            >>> first = next(iter(loader))
+            >>> saved = json.dumps(loader.state_dict())
+            >>> loader.load_state_dict(json.loads(saved))
+            >>> loader.epoch, loader.step
+            (0, 1)
+        """
         position = self._look_ahead.trained if self._look_ahead else self._position
         return save_state(position, self._fingerprint, self._epoch_reader.stop)
 
     def load_state_dict(self, state: dict[str, Any], *, same_feed: bool = False) -> None:
-        """Go on from there, with any number of readers and ranks. A loop under way jumps there.
+        """Restore a saved position, so that the next `for` loop yields the rest of that epoch.
+
+        The numbers of readers and ranks may differ from those that saved it. A loop that is under
+        way jumps there at its next step.
 
         Args:
-            state: What `state_dict` returned. State of another feed is a `StateError`.
-            same_feed: Says that this feed has the same rows as the state's, although the sample of
-                its data or its functions' bound values differ. All else is still checked.
+            state: What `state_dict` returned.
+            same_feed: True says that this feed has the same rows as the saved one, although a
+                sample of its data differs, or the values that its functions hold (in a closure, in
+                defaults or through `functools.partial`). Everything else is still checked.
+
+        Raises:
+            StateError: The state is of another feed or a later release, or has been edited. On
+                reading, it means that the source ends before the saved position.
+
+        Example:
+            >>> feed = rf.from_arrays({"x": np.arange(6)}).batch(2)
+            >>> with feed.loader(num_workers=0) as loader:
+            ...     first = next(iter(loader))
+            ...     state = loader.state_dict()
+            >>> with feed.loader(num_workers=0) as loader:
+            ...     loader.load_state_dict(state)
+            ...     [batch["x"].tolist() for batch in loader]
+            [[2, 3], [4, 5]]
         """
         self._position, stop = load_state(state, self._fingerprint, same_feed, self._is_at_step)
         self._is_begun, self._is_restored, self._look_ahead = False, True, None
@@ -152,12 +267,37 @@ class Loader:
             self._epoch_reader.stop = stop
 
     def resize(self, num_workers: int) -> None:
-        """Add or remove readers, also in mid-epoch. No batch changes."""
+        """Change the number of readers, which is allowed in mid-epoch and changes no batch.
+
+        Args:
+            num_workers: The new number of readers.
+
+        Raises:
+            ArgumentError: `num_workers` is no whole number from 1 up, or the loader was made with
+                `num_workers=0`.
+            ReaderError: The loader is closed.
+        """
         self._require_open()
         self._epoch_reader.host().resize(whole_number("num_workers", num_workers, 1))
 
     def stats(self, *, show: bool = True) -> dict[str, Any]:
-        """Where the time has gone, and which stage limits the feed. It prints a table too."""
+        """Return figures on where the time has gone, and on which stage limits the feed.
+
+        Args:
+            show: Whether to print the figures as a table too.
+
+        Returns:
+            A dict with figures such as `steps`, `rows`, `rows_per_second` and `skipped_rows`.
+            `wait_share` is the share of its time that the loop waited for batches, `reader_seconds`
+            has the readers' time by stage, and `bottleneck` names the slowest stage.
+
+        Example:
+            >>> loader = rf.from_arrays({"x": np.arange(6)}).batch(2).loader(num_workers=0)
+            >>> batches = list(loader)
+            >>> figures = loader.stats(show=False)
+            >>> figures["steps"], figures["rows"]
+            (3, 6)
+        """
         figures = self._epoch_reader.figures(fresh=True)
         if show:
             print(table_of(figures))
@@ -193,7 +333,8 @@ class Loader:
                     if not endless:
                         return
         finally:
-            if counters.waiting_since == asked:  # Not if the loop was left, or another has begun.
+            # The two differ if the caller left the loop, or if a newer loop has begun.
+            if counters.waiting_since == asked:
                 counters.wait_seconds += (perf_counter() - asked) * bool(counters.steps)
                 counters.waiting_since = None
 
@@ -233,10 +374,10 @@ class _Sampler:
     loader: Loader
 
     def set_epoch(self, epoch: int) -> None:
-        """A loop under way goes on, or jumps there: Lightning may have begun it by now."""
+        """Choose the loader's epoch without ending a loop that Lightning may have begun."""
         loader, ahead = self.loader, self.loader._look_ahead
         if ahead and ahead.is_unused:
-            # On a resume it has taken a batch before it says which epoch it wants.
+            # On a resume, Lightning takes a batch before it says which epoch it wants.
             if epoch != ahead.start.epoch:
                 begin_epoch_anew()
                 loader.set_epoch(epoch)

@@ -1,18 +1,18 @@
-"""Torch losses for a teacher's knowledge.
+"""These torch losses train a student model on a teacher's outputs.
 
-Each is KL(teacher || student) at the temperature, times its square, which keeps the gradients at
-the scale of a hard loss. It is computed in 32 bits or more, whatever the logits' type.
+Each is KL(teacher || student) at a temperature, times the square of that temperature, which keeps
+the gradients at the scale of a loss on hard labels. It is computed in 32 bits or more, whatever the
+type of the logits.
 
 Each takes a batch and the name of an output, as in `topk_kl_loss(student_logits, batch, "logits")`,
-and then leaves out all padding by itself. For a sequence field, the student's logits are padded on
-the right, or are a `Ragged` or its values. Each also takes the teacher's tensors in their place.
+and then leaves out all padding by itself. Each also takes the teacher's tensors instead.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from raydata_feed.columns.ragged import Ragged
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, SchemaError
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 __all__ = ["kl_loss", "topk_kl_loss"]
 
 _FORMS = {"kl_loss": "", "topk_kl_loss": SUFFIXES[1]}
-"""For each loss, the suffix of a field by which its form of knowledge is known."""
+"""This maps each loss to the suffix of a field that shows an output to be in that loss's form."""
 
 
 def kl_loss(
@@ -36,14 +36,42 @@ def kl_loss(
     *,
     temperature: float = 1.0,
     mask: Tensor | Ragged | None = None,
-    reduction: str = "mean",
+    reduction: Literal["mean", "sum", "none"] = "mean",
 ) -> Tensor:
-    """For a teacher's full logits, which have classes on the last axis as the student's do.
+    """Return the distillation loss of a student against a teacher's full logits.
+
+    The loss is KL(teacher || student) at the temperature, times the square of the temperature. It
+    is computed at each position, which is a row or a token that has one set of logits. If a batch
+    is given, its padding rows and padding tokens do not count.
 
     Args:
-        teacher_logits, name: A batch and the name of the output in it, or else just the tensor.
-        mask: Of the shape before the classes. Only its true places count, whatever the others hold.
-        reduction: "mean" over the places that count (0 if none does), "sum" or "none".
+        student_logits: The student's logits, with the classes on the last axis. For a sequence
+            field they are padded on the right, or are a `Ragged` or its `values`. If they are
+            padded on the left, pass their padding mask as `mask`.
+        teacher_logits: A batch that holds the teacher's output, or else the teacher's logits as a
+            tensor of the student's shape.
+        name: The name of the output, if a batch is given.
+        temperature: The number by which both models' logits are divided before the softmax.
+        mask: True at the positions that count, in the shape of the student's logits without their
+            last axis. The others may hold anything, even NaN.
+        reduction: "mean" averages over the positions that count, and gives 0 if none does. "sum"
+            adds them up, and "none" returns the loss of each position.
+
+    Returns:
+        A scalar tensor, or with `reduction="none"` a tensor that is 0 at the positions that do not
+        count.
+
+    Raises:
+        ArgumentError: Logits are not a tensor, `name` is missing after a batch or given after a
+            tensor, or `temperature` or `reduction` has a wrong value.
+        SchemaError: The batch lacks the output or has it in top-k form, or the student, the teacher
+            and the mask differ in their classes or positions.
+
+    Example:
+        >>> import torch
+        >>> batch = {"logits": torch.tensor([[2.0, 0.0]])}
+        >>> rf.losses.kl_loss(torch.zeros(1, 2), batch, "logits")
+        tensor(0.3278)
     """
     if isinstance(teacher_logits, Mapping):
         name = require_output(teacher_logits, name, "kl_loss", _FORMS)
@@ -75,16 +103,49 @@ def topk_kl_loss(
     *,
     temperature: float | None = None,
     mask: Tensor | Ragged | None = None,
-    reduction: str = "mean",
+    reduction: Literal["mean", "sum", "none"] = "mean",
 ) -> Tensor:
-    """For an output in the form of a `TopK`. The other arguments are those of `kl_loss`.
+    """Return the distillation loss of a student against a teacher's output in `rf.TopK` form.
 
-    The other classes count as one. So it is never above `kl_loss`, and equals it when they are one
-    or none.
+    The loss is KL(teacher || student) at the temperature, times the square of the temperature, with
+    all classes outside the top k counted as one. So it is never above `kl_loss`, and equals it if
+    at most one class is outside. It is computed at each position, which is a row or a token that
+    has one set of logits. If a batch is given, its padding rows and padding tokens do not count.
 
     Args:
-        ids, logprobs, tail: A batch and the name of the output in it, or else these three tensors.
-        temperature: That of the `TopK`. A batch tells it, and for tensors it is 1 by default.
+        student_logits: The student's logits, with the classes on the last axis. For a sequence
+            field they are padded on the right, or are a `Ragged` or its `values`. If they are
+            padded on the left, pass their padding mask as `mask`.
+        ids: A batch that holds the teacher's output, or else the tensor of the k classes.
+        logprobs: The name of the output if a batch is given, or else the tensor of the k classes'
+            log probabilities.
+        tail: The tensor of the log of the remaining probability, if tensors are given.
+        temperature: The temperature of the `TopK`. A batch tells it, and for tensors it is 1 by
+            default.
+        mask: True at the positions that count, in the shape of the student's logits without their
+            last axis. The others may hold anything, even NaN.
+        reduction: "mean" averages over the positions that count, and gives 0 if none does. "sum"
+            adds them up, and "none" returns the loss of each position.
+
+    Returns:
+        A scalar tensor, or with `reduction="none"` a tensor that is 0 at the positions that do not
+        count.
+
+    Raises:
+        ArgumentError: A tensor or the output's name is missing, `temperature` is not that of the
+            batch or not above 0, or `reduction` has a wrong value.
+        SchemaError: The batch lacks the output in top-k form, or lacks its temperature when none is
+            passed; the shapes disagree; or the teacher names a class that the student lacks.
+
+    Example:
+        >>> import torch
+        >>> def load():
+        ...     return lambda batch: {"logits": batch["x"]}
+        >>> teacher = rf.Teacher(load, ["x"], version=1, outputs={"logits": rf.TopK(1)})
+        >>> feed = rf.from_arrays({"x": np.array([[2.0, 0.0]])}).distill(teacher).batch(1)
+        >>> for batch in feed.loader(num_workers=0, framework="torch"):
+        ...     print(rf.losses.topk_kl_loss(torch.zeros(1, 2), batch, "logits"))
+        tensor(0.3278)
     """
     import torch
 
@@ -112,7 +173,7 @@ def topk_kl_loss(
             f"the student has {student.shape[-1]} classes, but the teacher names class {largest}, "
             f"so has {largest + 1} or more; they need one vocabulary"
         )
-    # A finite floor, since the gradient of a log-sum-exp over nothing is NaN.
+    # The floor is finite, since the gradient of a log-sum-exp over nothing is NaN.
     floor = torch.finfo(student.dtype).min
     others = student.clamp(min=floor).scatter(-1, chosen, floor).logsumexp(-1, keepdim=True)
     teacher = _masked(torch.cat([top, rest[..., None]], -1), counted).to(student.dtype)
@@ -152,7 +213,7 @@ def _mask(mask: Any, student: Tensor, **places: Any) -> Tensor | None:
 
 
 def _masked(values: Tensor, mask: Tensor | None) -> Tensor:
-    """Before any arithmetic, so that NaN in the padding reaches no gradient."""
+    """Zero the masked values before any arithmetic, so that NaN in padding reaches no gradient."""
     return values if mask is None else values.masked_fill(~mask[..., None], 0)
 
 
@@ -162,7 +223,7 @@ def _log_softmax(logits: Tensor, temperature: float | Tensor, mask: Tensor | Non
 
 
 def _terms(teacher: Tensor, student: Tensor) -> Tensor:
-    """From log probabilities. A class that the teacher rules out adds 0."""
+    """Return each class's KL term from log probabilities, and 0 where the teacher's mass is 0."""
     mass = teacher.exp()
     return mass * (teacher - student).masked_fill(mass == 0, 0)
 

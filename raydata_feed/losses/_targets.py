@@ -1,4 +1,4 @@
-"""A teacher's fields in a batch, laid out as the student's logits, and the places that count."""
+"""Lay out a teacher's fields as the student's logits are, and find the places that count."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 
 def require_output(batch: Mapping[str, Any], name: Any, loss: str, forms: Mapping[str, str]) -> str:
-    """`forms` gives, for each loss, the suffix of a field that its form of knowledge has."""
+    """Return the output's name, or raise if the batch lacks that output in the form for this loss.
+
+    `forms` maps each loss to the suffix of a field that only its form of output has.
+    """
     if not isinstance(name, str):
         raise ArgumentTypeError(
             f'after a batch comes the name of an output, as in {loss}(student, batch, "logits")'
@@ -29,10 +32,13 @@ def require_output(batch: Mapping[str, Any], name: Any, loss: str, forms: Mappin
 
 
 class Targets:
-    """A **place** is a row, a token or a segment: whatever has one set of logits."""
+    """This aligns the teacher's fields in a batch with the student's logits.
+
+    A place is whatever has one set of logits: a row, a token or a segment.
+    """
 
     def __init__(self, student: Any, batch: Mapping[str, Any], field: str, mask: Any) -> None:
-        """The `field` has a last axis of classes, and shows how the teacher's places lie."""
+        """Take the teacher's layout from `field`, which must have the classes on its last axis."""
         self._batch, self._name, self._column = batch, field, batch[field]
         self.student: Tensor = student.values if isinstance(student, Ragged) else student
         if not hasattr(self.student, "log_softmax"):
@@ -42,9 +48,9 @@ class Targets:
         self._is_ragged = isinstance(self._column, Ragged)
         self._is_padded = self._is_ragged and self.student.ndim > self._column.values.ndim
         self._is_item: Tensor | None = None
-        """Where the padded rows of a sequence field have their items."""
+        """This is True where the padded rows of a sequence field have their items."""
         self._sources: Tensor | None = None
-        """For rows that are padded in another way than on the right, the item at each place."""
+        """If rows are not padded on the right, this has the index of the item at each place."""
         self._places = self.student.shape[:-1]
         self._require_places(student)
         self._mask = None if mask is None else self._own_mask(mask)
@@ -70,9 +76,9 @@ class Targets:
         return counted
 
     def temperature(self, name: str, given: float | None) -> Tensor | float:
-        """Return that of each place, from the field that has one for each row or each segment.
+        """Return each place's temperature, from a field that has one for each row or segment.
 
-        The result of calling a teacher has only its outputs as fields, and these as an attribute.
+        The result of calling a teacher has no such field, but has the attribute `temperatures`.
         """
         import torch
 
@@ -199,7 +205,7 @@ class Targets:
         return values[0].expand(self._places)
 
     def _valid_rows(self) -> Tensor:
-        """A padding row copies a real one, so that every rank has work, and must not count."""
+        """Return which rows are real. A padding row only copies one so that every rank has work."""
         import torch
 
         batch: Any = self._batch

@@ -1,18 +1,22 @@
-"""`Teacher`: the public description of a model whose knowledge a feed can add."""
+"""This module holds `Teacher`, which describes a model whose outputs a feed can add."""
+
+from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from raydata_feed.columns.arrays import as_array
 from raydata_feed.columns.batch import Batch
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.fit import as_columns, fit_inferred
 from raydata_feed.columns.output import BatchSlice, batch_slicer
+from raydata_feed.columns.types import FieldType
 from raydata_feed.errors import ArgumentTypeError
 from raydata_feed.primitives.arguments import (
     amount,
@@ -21,28 +25,35 @@ from raydata_feed.primitives.arguments import (
     seconds,
     whole_number,
 )
+from raydata_feed.primitives.constructors import private_constructor
+from raydata_feed.primitives.interfaces import SupportsArrowStream
 from raydata_feed.runtime.cluster.resources import ReplicaConfig, Resources
 from raydata_feed.teachers.backend import ConnectedBackend, OwnBackend, Release, TeacherBackend
 from raydata_feed.teachers.fingerprint import Fingerprint
 from raydata_feed.teachers.knowledge import temperatures_of
 from raydata_feed.teachers.packed import Segments, layout_of
 from raydata_feed.teachers.spec import ReadyLoad, Spec
+from raydata_feed.teachers.topk import TopK
 from raydata_feed.usercode.function import UserCode
 from raydata_feed.wire import MOST_REQUEST_BYTES
 
-Names = str | Iterable[str]
-Outputs = Names | Mapping[str, Any]
-Labels = str | list[str] | tuple[str, ...] | None
-
-_open: set["Serving"] = set()
-"""Each goes on until it is closed, also if nobody keeps it."""
+_open: set[Serving] = set()
+"""This keeps each serving alive until it is closed, even if the program drops its reference."""
 
 
+@private_constructor
 class Serving:
-    """A teacher that others can reach, until this or the teacher is closed."""
+    """A serving is the handle of a teacher that other programs can reach.
+
+    Get one from `Teacher.serve` or `Teacher.listen`, and not by calling this class. It goes on
+    until it or the teacher is closed, its `with` block ends or its program ends.
+
+    Attributes:
+        address: The name to pass to `Teacher.connect`, or the `tcp://host:port` to pass to
+            `Teacher.remote`.
+    """
 
     address: str
-    """The name for `Teacher.connect`, or the "tcp://host:port" for `Teacher.remote`."""
 
     def __init__(self, address: str, service: TeacherBackend, end: Release) -> None:
         def on_release() -> None:
@@ -62,32 +73,57 @@ class Serving:
         self.close()
 
     def close(self) -> None:
+        """Stop serving the teacher, and stop its replicas unless something else is using them."""
         self._release()
 
 
 class Teacher:
-    """A model whose outputs `Feed.distill` adds to the rows.
+    """A teacher is a model whose outputs `Feed.distill` adds to the rows of a feed.
 
-    Inside `with teacher:` it runs on replicas, which start when first needed. Outside, a loader
-    with readers starts replicas for as long as it is open, and all else runs it in this process.
+    Making one loads nothing. A loader with readers runs the model on replicas, which are Ray actors
+    that start when they are first needed and stop when the loader closes. Anything else runs it in
+    this process. Inside `with teacher:`, or after `start`, all uses share one set of replicas.
 
     Args:
-        load: Runs once in each replica, and returns a function from a batch of the `inputs` to a
-            dict of columns, with a row for each row. That runs without gradients.
-        inputs: The fields that it sees; None is all.
-        version: Names the model's weights and code. Caches and saved state are keyed on it.
-        outputs: The names to keep, or a dict of name to form: None, a dtype such as "float16", a
-            field type or a `TopK`.
-        replicas, num_gpus, num_cpus, resources: How many actors, and what each holds. With no CPU
-            of their own, they share the cores as threads.
-        labels: Ray's label selector for the nodes that they may run on.
-        batch_size, budget: The most rows of a call, and the most tokens, padding included.
-        framework: Whether the batch has "numpy" arrays or "torch" tensors, on the CPU.
-        timeout, load_timeout: Seconds for one call, and for `load`. By default replicas get 600
-            and 1800, and there is no limit in this process.
-        name: For messages; by default that of `load`.
-        same_as: A cache refuses a model other than the one that filled it, and its error gives
-            that one's label. Pass the label, or a list of them, if the models are the same.
+        load: A function with no arguments that loads the model, once in each replica. It returns a
+            function from a `Batch` of the inputs to a dict of columns, with an entry for each row.
+            That function runs without gradients.
+        inputs: The fields that the model gets. None gives it all fields.
+        version: A name for the model's weights and code, on which caches and saved state are keyed.
+            Change it when either changes.
+        outputs: The names of the outputs to keep, or a dict of name to form. A form is None to keep
+            the output as it is, a dtype such as `"float16"`, a field type, or a `TopK`. By default
+            all outputs are kept.
+        replicas: The number of replicas.
+        num_gpus: The GPUs that Ray reserves for each replica.
+        batch_size: The most rows in one call of the model.
+        budget: The most tokens in one call, counted as its rows times its longest row.
+        framework: Whether the model gets "numpy" arrays or "torch" tensors, which are on the CPU.
+        num_cpus: The CPUs that Ray reserves for each replica. With 0, the replicas divide the
+            machine's cores as threads.
+        resources: Other Ray resources to reserve for each replica, as in `{"memory": 2**30}`.
+        labels: Ray's label selector for the nodes that may run replicas, as in
+            `{"role": "!trainer"}`.
+        timeout: The seconds that one call may take. By default a replica gets 600, and there is no
+            limit in this process.
+        load_timeout: The seconds that `load` may take. By default a replica gets 1800, and there is
+            no limit in this process.
+        name: The teacher's name in messages. By default it is that of `load`.
+        same_as: A cache refuses any model but the one that filled it, and its error gives a label
+            for that model. If the two are the same after all, pass the label, or a list of labels.
+
+    Raises:
+        ArgumentError: `load` needs arguments, or an argument has the wrong type or value. When the
+            model is first needed, it means that `load` returned no function.
+
+    Example:
+        >>> def load():
+        ...     weights = np.array([1.0, 10.0])
+        ...     return lambda batch: {"score": batch["x"] @ weights}
+        >>> teacher = rf.Teacher(load, inputs=["x"], version="v1", outputs={"score": "float16"})
+        >>> feed = rf.from_arrays({"x": np.eye(2)}).distill(teacher).batch(2)
+        >>> [batch["score"] for batch in feed.loader(num_workers=0)]
+        [array([ 1., 10.], dtype=float16)]
     """
 
     _backend: TeacherBackend
@@ -95,22 +131,25 @@ class Teacher:
     def __init__(
         self,
         load: Callable[[], Callable[[Batch], Mapping[str, Any]]],
-        inputs: Names | None,
+        inputs: str | Iterable[str] | None,
         *,
         version: str | int,
-        outputs: Outputs | None = None,
+        outputs: str
+        | Iterable[str]
+        | Mapping[str, TopK | FieldType | DTypeLike | None]
+        | None = None,
         replicas: int = 1,
         num_gpus: float = 0,
         batch_size: int = 32,
         budget: int | None = None,
-        framework: str = "numpy",
+        framework: Literal["numpy", "torch"] = "numpy",
         num_cpus: float = 0,
         resources: Mapping[str, float] | None = None,
         labels: Mapping[str, str] | None = None,
         timeout: float | None = None,
         load_timeout: float | None = None,
         name: str | None = None,
-        same_as: Labels = None,
+        same_as: str | list[str] | tuple[str, ...] | None = None,
     ) -> None:
         code = UserCode(load, "Teacher")
         _require_no_arguments(load)
@@ -134,8 +173,30 @@ class Teacher:
         self._backend = OwnBackend(spec, replica_config, code)
 
     @classmethod
-    def connect(cls, name: str, *, timeout: float = 10.0, same_as: Labels = None) -> "Teacher":
-        """The teacher that a job on this Ray cluster serves as `name`, within `timeout` seconds."""
+    def connect(
+        cls,
+        name: str,
+        *,
+        timeout: float = 10.0,
+        same_as: str | list[str] | tuple[str, ...] | None = None,
+    ) -> Teacher:
+        """Return the teacher that a job on this Ray cluster offers with `Teacher.serve`.
+
+        Args:
+            name: The name under which the teacher is served.
+            timeout: The seconds to wait for that name to appear.
+            same_as: A cache refuses any model but the one that filled it, and its error gives a
+                label for that model. If the two are the same after all, pass the label, or a list
+                of labels.
+
+        Returns:
+            A teacher that uses the serving job's replicas. Closing it leaves them running.
+
+        Raises:
+            ArgumentError: An argument has the wrong type or value.
+            TeacherError: No teacher is served under that name within `timeout` seconds.
+            ResourceError: The Ray cluster cannot be reached.
+        """
         teacher = cls.__new__(cls)
         teacher._backend = ConnectedBackend.find(_name(name), amount("timeout", timeout) or 0)
         teacher._backend.spec = teacher._backend.spec.same_as(same_as)
@@ -145,20 +206,47 @@ class Teacher:
     def remote(
         cls,
         address: str,
-        inputs: Names,
-        outputs: Outputs,
+        inputs: str | Iterable[str],
+        outputs: str | Iterable[str] | Mapping[str, TopK | FieldType | DTypeLike | None],
         *,
         version: str | int,
         replicas: int = 1,
         batch_size: int = 32,
         budget: int | None = None,
         timeout: float = 60.0,
-        same_as: Labels = None,
-    ) -> "Teacher":
-        """A Propeller server as a teacher. Slots have no names, so the order of the fields counts.
+        same_as: str | list[str] | tuple[str, ...] | None = None,
+    ) -> Teacher:
+        """Return a teacher that asks a model server over TCP, with Propeller's protocol.
 
-        Each of the `replicas` keeps one request under way, for at most `timeout` seconds. A cache
-        knows the model by its address, so one that has moved needs `same_as`.
+        `Teacher.listen` starts such a server. The protocol sends arrays with no names, so the order
+        of `inputs` and `outputs` must be the server's. Nothing is sent until the teacher is used.
+
+        Args:
+            address: The server's address, as `tcp://host:port`. A cache knows the model by it, so a
+                server that has moved needs `same_as`.
+            inputs: The fields to send, in order.
+            outputs: A name for each array of the reply, in order, or a dict of name to form. A form
+                is None to keep the array as it is, a dtype, a field type, or a `TopK`.
+            version: A name for the model's weights and code, on which caches and saved state are
+                keyed.
+            replicas: The number of Ray actors that send a loader's requests, each one at a time.
+            batch_size: The most rows in one request.
+            budget: The most tokens in one request, counted as its rows times its longest row.
+            timeout: The seconds that one request may take.
+            same_as: A cache refuses any model but the one that filled it, and its error gives a
+                label for that model. If the two are the same after all, pass the label, or a list
+                of labels.
+
+        Returns:
+            A teacher that is used like any other.
+
+        Raises:
+            ArgumentError: An argument has the wrong type or value.
+            TeacherError: When the teacher is used, the server replies with an error or keeps
+                hanging up.
+            SchemaError: When the teacher is used, an input cannot be sent as an array, or the reply
+                does not fit `outputs`.
+            TimeoutError: When the teacher is used, the server gives no reply within `timeout`.
         """
         from raydata_feed.teachers.slotted import RemoteModel
         from raydata_feed.wire.client import tcp_address
@@ -186,10 +274,32 @@ class Teacher:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def __call__(self, batch: Any) -> Batch:
-        """The outputs for a batch, or any dict of columns or table, in the teacher's framework.
+    def __call__(self, batch: Mapping[str, Any] | SupportsArrowStream) -> Batch:
+        """Return the model's outputs for some rows, outside any feed and with no cache.
 
-        The segments of packed rows are scored as `distill` scores them.
+        Each segment of a packed row is scored alone, as in `Feed.distill`. An exception of the
+        model is raised as it is.
+
+        Args:
+            batch: A `Batch`, a dict of columns, an Arrow table or a data frame that has the
+                teacher's inputs.
+
+        Returns:
+            A `Batch` of the outputs alone, in the teacher's framework.
+
+        Raises:
+            ArgumentError: `batch` is neither a dict of columns nor a table.
+            SchemaError: An input is missing, a row is over the `budget`, or the model's result has
+                the wrong rows, fields or types.
+            TeacherError: The replicas keep dying, or the teacher's server is gone.
+            ResourceError: The cluster has no room for the replicas.
+            TimeoutError: The call or `load` has passed its timeout.
+
+        Example:
+            >>> def load():
+            ...     return lambda batch: {"length": [len(text) for text in batch["text"]]}
+            >>> rf.Teacher(load, ["text"], version=1)({"text": ["a", "abc"]})["length"]
+            array([1, 3])
         """
         spec, ids = self._backend.spec, getattr(batch, "row_ids", None)
         if isinstance(batch, Mapping):
@@ -214,27 +324,70 @@ class Teacher:
 
     @property
     def version(self) -> str | int:
+        """Return the version that names the model's weights and code."""
         return self._backend.spec.version
 
     @property
     def replicas(self) -> int:
+        """Return the number of replicas that the teacher has, or will have once it starts."""
         return self._backend.replicas
 
     def start(self) -> Self:
-        """Start the replicas now, and wait until they have loaded the model. `close` stops them."""
+        """Start the replicas now, and wait until they have loaded the model.
+
+        They run until `close`. An exception of `load` is raised as it is.
+
+        Returns:
+            This teacher.
+
+        Raises:
+            ResourceError: Ray cannot start, or has no room for the replicas.
+            TeacherError: The replicas keep dying.
+            TimeoutError: `load` has passed `load_timeout`.
+            pickle.PicklingError: `load` cannot be sent to the replicas.
+        """
         self._backend.acquire(warm=True, wait=True)
         return self
 
     def resize(self, replicas: int) -> None:
-        """Add or remove replicas, also in mid-epoch. It waits until new ones have loaded."""
+        """Change the number of replicas, and wait until any new ones have loaded the model.
+
+        This is allowed in mid-epoch. A teacher that has not started only notes the number.
+
+        Args:
+            replicas: The new number of replicas.
+
+        Raises:
+            ArgumentError: `replicas` is no whole number from 1 up.
+            ResourceError: The cluster has no room for the new replicas.
+            TeacherError: The teacher's replicas are gone.
+        """
         self._backend.resize(whole_number("replicas", replicas, 1))
 
     def close(self) -> None:
-        """Stop its replicas and servers, and let go of the model. It can be used again."""
+        """Stop the teacher's replicas and servers, and free the model.
+
+        Loaders that are using the replicas get a `TeacherError`. The teacher can be used again.
+        """
         self._backend.close()
 
     def serve(self, name: str) -> Serving:
-        """Let other jobs on this Ray cluster `connect` to it. Returns once the model has loaded."""
+        """Offer the teacher to other jobs on this Ray cluster, which call `Teacher.connect`.
+
+        This starts the replicas, and returns once they have loaded the model.
+
+        Args:
+            name: The name by which other jobs find the teacher.
+
+        Returns:
+            A `Serving`, which goes on until it or the teacher is closed, or this program ends.
+
+        Raises:
+            ArgumentError: `name` is empty or no `str`, or another teacher is served under it.
+            ResourceError: Ray cannot start, or has no room for the replicas.
+            TeacherError: The replicas keep dying.
+            TimeoutError: `load` has passed `load_timeout`.
+        """
         service = self._backend
         link, release = service.acquire(warm=False)
         try:
@@ -248,15 +401,31 @@ class Teacher:
         port: int,
         host: str = "127.0.0.1",
         *,
-        text: Names = (),
+        text: str | Iterable[str] = (),
         max_request_bytes: int = MOST_REQUEST_BYTES,
     ) -> Serving:
-        """Answer Propeller's clients. Returns once the model has loaded.
+        """Offer the teacher on a TCP port, to `Teacher.remote` and to Propeller's clients.
+
+        This starts the replicas, and returns once they have loaded the model. A request holds an
+        array for each input, in order, and the reply one for each output.
 
         Args:
-            port: 0 picks a free one, which the result's `address` tells.
-            host: Anyone who can reach this address can use the model; there is no authentication.
-            text: The inputs that are text, each sent as rows of UTF-8 filled up with zeros.
+            port: The port. With 0 a free one is picked, which the result's `address` tells.
+            host: The address to listen on. There is no authentication, so anyone who can reach it
+                can use the model.
+            text: The inputs that are text, which clients send as rows of UTF-8 padded with zeros.
+            max_request_bytes: The size above which a request is refused, by default 256 MiB.
+
+        Returns:
+            A `Serving`, which goes on until it or the teacher is closed, or this program ends.
+
+        Raises:
+            ArgumentError: An argument has the wrong type or value.
+            SchemaError: `text` names a field that is not among the teacher's inputs.
+            ResourceError: The port cannot be opened, or Ray cannot start or has no room for the
+                replicas.
+            TeacherError: The replicas keep dying.
+            TimeoutError: `load` has passed `load_timeout`.
         """
         from raydata_feed.teachers.slotted import answer_slots
         from raydata_feed.wire.server import Server
@@ -277,7 +446,7 @@ class Teacher:
 
 
 def _with_marks(inputs: tuple[str, ...] | None, fields: Mapping[str, Any]) -> list[str]:
-    """Name the inputs, and the fields that tell whether the rows are packed."""
+    """Return the names of the inputs, and of the fields that tell whether the rows are packed."""
     return [*(inputs or fields), *(name for name in ("segment_ids", "positions") if name in fields)]
 
 
@@ -300,7 +469,7 @@ def _require_no_arguments(load: Any) -> None:
             "that needs no loading, pass lambda: function"
         ) from None
     except ValueError:
-        pass  # A built-in with no signature.
+        pass  # Some built-ins have no signature to check.
 
 
 def _name(name: Any) -> str:

@@ -1,4 +1,4 @@
-"""`TopK`: logits as their k likeliest classes and the mass of the rest."""
+"""`TopK` reduces logits to their k likeliest classes and the probability of the rest."""
 
 import math
 from dataclasses import dataclass
@@ -14,17 +14,36 @@ from raydata_feed.primitives.arguments import whole_number
 
 SUFFIXES = ("_ids", "_logprobs", "_tail")
 TEMPERATURE = "_temperature"
-"""The suffix of a field that tells the losses the temperature. Caches do not store it."""
+"""The field with this suffix tells the losses the temperature. Caches do not store it."""
 _LOGITS_AT_ONCE = 2**24
 
 
 @dataclass(frozen=True)
 class TopK:
-    """As the form of output `x`, it gives three fields in place of the logits on its last axis.
+    """This form of a teacher's output keeps only the k likeliest classes of its logits.
 
-    With p = softmax(x / temperature): `x_ids` are the k likeliest classes as int32, likeliest
-    first; `x_logprobs` is log p of each; and `x_tail` is the log of the remaining mass. `distill`
-    also adds `x_temperature`, with the temperature once for each row, which the loss reads.
+    Pass it in a teacher's `outputs`, and train on it with `rf.losses.topk_kl_loss`. An output `x`,
+    with the classes on its last axis, then becomes three fields. With p = softmax(x / temperature),
+    `x_ids` has the k likeliest classes as int32, likeliest first; `x_logprobs` has log p of each;
+    and `x_tail` is the log of the remaining probability. `Feed.distill` also adds `x_temperature`,
+    which holds the temperature for the loss to read.
+
+    Args:
+        k: The number of classes to keep.
+        temperature: The number by which the logits are divided before the softmax.
+
+    Raises:
+        ArgumentError: `k` is no whole number from 1 up, or `temperature` is not above 0.
+        SchemaError: When the teacher runs, the output has no axis of classes, has fewer than `k`
+            classes, or has NaN.
+
+    Example:
+        >>> def load():
+        ...     return lambda batch: {"logits": batch["x"]}
+        >>> teacher = rf.Teacher(load, ["x"], version=1, outputs={"logits": rf.TopK(2)})
+        >>> scored = teacher({"x": np.log([[0.1, 0.6, 0.3]])})
+        >>> print(scored["logits_ids"], np.exp(scored["logits_logprobs"]).round(2))
+        [[1 2]] [[0.6 0.3]]
     """
 
     k: int
@@ -33,13 +52,16 @@ class TopK:
     def __post_init__(self) -> None:
         if not (isinstance(self.temperature, Real) and 0 < self.temperature < math.inf):
             raise ArgumentError(f"temperature must be above 0, not {self.temperature!r}")
-        # One spelling, since the cache is keyed on it.
+        # Caches are keyed on the repr, so a temperature of 2 must print as one of 2.0 does.
         object.__setattr__(self, "k", whole_number("k", self.k, 1))
         object.__setattr__(self, "temperature", float(self.temperature))
 
 
 def top_k(logits: Any, form: TopK, what: str) -> tuple[Array, Array, Array]:
-    """A tensor is reduced on its own device, so that only the small form is copied from it."""
+    """Return the ids, the log probabilities and the tail of logits, as `TopK` describes them.
+
+    A tensor is reduced on its own device, so that only the small result is copied from it.
+    """
     is_tensor = hasattr(logits, "topk")
     if not is_tensor:
         logits = np.asarray(logits)
@@ -68,9 +90,10 @@ def top_k(logits: Any, form: TopK, what: str) -> tuple[Array, Array, Array]:
 
 
 def _with_torch(logits: Any, form: TopK) -> tuple[Array, ...]:
-    """The ids, their scaled logits, and the log-sum-exp of the others.
+    """Return the top classes' ids, their scaled logits, and the log-sum-exp of the other classes.
 
-    That is summed anew, since one minus the mass of the k rounds to 0 for a sure teacher.
+    The others are summed directly, since one minus the probability of the top classes rounds to 0
+    for a confident teacher.
     """
     scaled = (logits if logits.element_size() == 8 else logits.float()) / form.temperature
     top, ids = scaled.topk(form.k, dim=1)
