@@ -575,9 +575,9 @@ def read_graphs(
         >>> graphs.edges.tolist()
         [[0, 1], [1, 0]]
     """
-    from raydata_feed.sources.graphs import GraphFiles, Options
+    from raydata_feed.sources.graphs import GraphFiles, GraphOptions
 
-    options = Options.of(self_loops, one_hot, renumber, encoding, whole)
+    options = GraphOptions.of(self_loops, one_hot, renumber, encoding, whole)
     return Feed(Recipe(GraphFiles(paths, filesystem, options, Declared.of(schema))))
 
 

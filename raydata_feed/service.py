@@ -11,7 +11,7 @@ from raydata_feed.columns.batch import Batch
 from raydata_feed.errors import ArgumentTypeError
 from raydata_feed.loading.config import LoaderConfig, budget_for, require_readers, warn_of_shuffle
 from raydata_feed.loading.loader import Loader
-from raydata_feed.loading.options import Options
+from raydata_feed.loading.options import BatchOptions
 from raydata_feed.loading.ranks import RankFinder, find_rank
 from raydata_feed.loading.stats.figures import service_figures
 from raydata_feed.loading.stats.table import table_of
@@ -159,7 +159,7 @@ def connect(
         ResourceError: torch, the device or the Ray cluster is not available.
         pickle.PicklingError: `collate` cannot be sent to the readers.
     """
-    options = Options.of(framework, device, collate, micro_batch_size, timeout, is_remote=True)
+    options = BatchOptions.of(framework, device, collate, micro_batch_size, timeout, is_remote=True)
     name, seconds = _name(name), amount("wait", wait) or 0
     from raydata_feed.runtime.sharing.connection import Connection
 

@@ -1,4 +1,4 @@
-"""`Options`: the form in which one rank wants its batches."""
+"""The checked arguments of a loader that say in what form one rank wants its batches."""
 
 import importlib.util
 from collections.abc import Callable, Iterator
@@ -16,10 +16,10 @@ from raydata_feed.worker.collate import CollateFunction
 
 
 @dataclass(frozen=True)
-class Options:
+class BatchOptions:
     framework: str
     devices: int
-    """How many, if they were given as a list."""
+    """This is the number of devices if they were given as a list, and otherwise 0."""
     to_device: Callable[[Iterator[LoadedStep], LoaderStats], Iterator[LoadedStep]]
     collate: CollateFunction | None
     micro_batch_size: int | None
@@ -36,7 +36,7 @@ class Options:
         timeout: Any,
         is_remote: bool,
         prefetch_steps: Any = None,
-    ) -> "Options":
+    ) -> "BatchOptions":
         is_torch = one_of("framework", framework, FRAMEWORKS) == "torch"
         if is_torch and not importlib.util.find_spec("torch"):
             raise ResourceError('framework="torch" needs torch; install it with pip install torch')
