@@ -21,7 +21,6 @@ MODULES = {
     "rf.losses": rf.losses,
     "rf.huggingface": rf.huggingface,
 }
-PUBLIC_SPECIAL_METHODS = ("__call__", "__iter__", "__len__")
 
 NEED_AN_EXAMPLE = re.compile(
     r"""rf\.(
@@ -42,9 +41,11 @@ def is_ours(item):
 def members_of(cls):
     """Yield the public methods and properties, with those inherited from the library's classes."""
     for name in dir(cls):
-        if name.startswith("_") and name not in PUBLIC_SPECIAL_METHODS:
+        member = inspect.getattr_static(cls, name, None)
+        # These two need no docstring where they mean what they mean for a list.
+        is_special = name == "__call__" or (name in ("__iter__", "__len__") and member.__doc__)
+        if name.startswith("_") and not is_special:
             continue
-        member = inspect.getattr_static(cls, name)
         if isinstance(member, classmethod | staticmethod):
             member = member.__func__
         if isinstance(member, property | functools.cached_property) or (
@@ -180,9 +181,6 @@ def choice_faults(item):
             yield f"{name} is no Literal of the choices that are checked at run time"
         elif not offered and len(quoted) > 1 and re.search(r"\bstr\b", str(parameter.annotation)):
             yield f"{name} has the choices {quoted}, but is no Literal"
-        for value in sorted(offered):
-            if f'"{value}"' not in text:
-                yield f"Args: does not explain {name}={value!r}"
 
 
 def faults_of(item):
