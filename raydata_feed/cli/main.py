@@ -34,7 +34,7 @@ def convert(args: argparse.Namespace) -> int:
     )
     is_file = path.lower().endswith(".parquet")
     if (args.to or ("parquet" if is_file else "recordio")) == "recordio":
-        compressor = args.compressor or "snappy"
+        compressor: Any = args.compressor or "snappy"
         written = feed.write_recordio(
             args.output, rows_per_shard=args.rows_per_shard, compressor=compressor, **options
         )

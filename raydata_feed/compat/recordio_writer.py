@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import chain, count, islice, takewhile
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -229,7 +229,7 @@ def _numbered(prefix: PathLike, number: int) -> str:
     return f"{stem}-{number:05d}{os.fspath(prefix)[len(stem) :]}"
 
 
-def _name_of(compressor: Any) -> str:
+def _name_of(compressor: Any) -> Literal["snappy", "none"]:
     if not isinstance(compressor, Compressor):
         raise ArgumentTypeError(
             f"compressor must be Compressor.Snappy or Compressor.NoCompress, not {compressor!r}"

@@ -87,12 +87,18 @@ def parse_index(data: bytes, path: str) -> list[tuple[str, int]]:
 
 
 class ImageRecord(NamedTuple):
-    """The contents of a record that MXNet's `pack` made: an IRHeader and a payload."""
+    """An image record holds the header and the payload that MXNet's `pack` stores.
+
+    Attributes:
+        flag: This is 0 for a single label, and otherwise the number of labels.
+        label: The labels as float32. If `flag` is 0, the array has no dimension.
+        id: The image's id.
+        id2: A second id, which is usually 0.
+        data: The payload, which is usually an encoded image.
+    """
 
     flag: int
-    """This is 0 for a single label, and otherwise the number of labels."""
     label: Array
-    """The labels are float32. If `flag` is 0, the array has no dimension."""
     id: int
     id2: int
     data: bytes
