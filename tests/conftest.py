@@ -46,7 +46,7 @@ def pytest_configure(config):
     if config.getoption("quick"):
         from tests import promises
 
-        promises.WITH_READERS = False
+        promises.IS_QUICK = True
 
 
 def pytest_collection_modifyitems(config, items):

@@ -10,8 +10,8 @@ import raydata_feed as rf
 from raydata_feed.plan.position import Position
 from raydata_feed.recipe.windows import is_at_step
 
-WITH_READERS = True
-"""`pytest --quick` turns it off, and `check_promises` then starts no Ray."""
+IS_QUICK = False
+"""`pytest --quick` sets it. `check_promises` then starts no Ray, and tries only some resumes."""
 
 
 def plain(column):
@@ -87,10 +87,10 @@ def check_promises(feed, readers=(2,), rows=None, repeats=False):
         assert repeats or len(set(ids)) == len(ids)
         assert rows in (None, len(ids))
     _check_ranks(feed, expected, 3)
-    _check_resumes(feed, expected, states, 0)
+    _check_resumes(feed, expected, states[:: len(states) // 3 + 1] if IS_QUICK else states, 0)
     for epoch, step, *rest in expected[:: max(1, len(expected) // 4)]:
         assert record(feed.batch_at(step, epoch)) == (epoch, step, *rest)
-    for count in readers if WITH_READERS else ():
+    for count in () if IS_QUICK else readers:
         _check_resumes(feed, expected, [states[0], states[len(states) // 3]], count)
     return expected
 

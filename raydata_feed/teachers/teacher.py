@@ -55,12 +55,12 @@ class Serving:
 
     address: str
 
-    def __init__(self, address: str, service: TeacherBackend, end: Release) -> None:
+    def __init__(self, address: str, backend: TeacherBackend, end: Release) -> None:
         def on_release() -> None:
             _open.discard(self)
             end()
 
-        self.address, self._release = address, service.hold(on_release)
+        self.address, self._release = address, backend.hold(on_release)
         _open.add(self)
 
     def __repr__(self) -> str:
@@ -390,13 +390,13 @@ class Teacher:
             TeacherError: The replicas keep dying.
             TimeoutError: `load` has passed `load_timeout`.
         """
-        service = self._backend
-        link, release = service.acquire(warm=False)
+        backend = self._backend
+        handle, release = backend.acquire(warm=False)
         try:
-            serving = Serving(name, service, link.publish(_name(name), service.spec))
+            serving = Serving(name, backend, handle.publish(_name(name), backend.spec))
         finally:
             release()
-        return _when_loaded(serving, service)
+        return _when_loaded(serving, backend)
 
     def listen(
         self,
@@ -432,19 +432,19 @@ class Teacher:
         from raydata_feed.teachers.slotted import answer_slots
         from raydata_feed.wire.server import Server
 
-        service, texts = self._backend, field_names("text", text) if text else ()
-        require_fields(texts, service.spec.inputs or texts, "text=", f"inputs= of {service.spec}")
+        backend, texts = self._backend, field_names("text", text) if text else ()
+        require_fields(texts, backend.spec.inputs or texts, "text=", f"inputs= of {backend.spec}")
         port = whole_number("port", port, bits=16)
         most = whole_number("max_request_bytes", max_request_bytes, 1, bits=31)
-        link, release = service.acquire(warm=False)
-        score = partial(service.score, ask=link.ask, is_from_slots=True)
-        answer = partial(answer_slots, score, service.spec, texts)
+        handle, release = backend.acquire(warm=False)
+        score = partial(backend.score, ask=handle.ask, is_from_slots=True)
+        answer = partial(answer_slots, score, backend.spec, texts)
         try:
             server = Server(host, port, answer, most)
-            serving = Serving(server.address, service, server.close)
+            serving = Serving(server.address, backend, server.close)
         finally:
             release()
-        return _when_loaded(serving, service)
+        return _when_loaded(serving, backend)
 
 
 def _with_marks(inputs: tuple[str, ...] | None, fields: Mapping[str, Any]) -> list[str]:
@@ -452,9 +452,9 @@ def _with_marks(inputs: tuple[str, ...] | None, fields: Mapping[str, Any]) -> li
     return [*(inputs or fields), *(name for name in ("segment_ids", "positions") if name in fields)]
 
 
-def _when_loaded(serving: Serving, service: TeacherBackend) -> Serving:
+def _when_loaded(serving: Serving, backend: TeacherBackend) -> Serving:
     try:
-        service.handle().prepare(wait=True)
+        backend.handle().prepare(wait=True)
     except BaseException:
         serving.close()
         raise

@@ -290,7 +290,7 @@ class Assemble(Task):
         is_packed = program.recipe.has_packed_rows
         for name, padding, items in padding_in(block, layout.offsets, is_packed):
             count(f"padding of {name}", padding)
-            count(f"places of {name}", items)
+            count(f"items of {name}", items)
         row_ids = block.ids.copy()
         row_ids[layout.offsets[:-1][layout.valid_rows == 0]] = -1
         marked = Block(block.columns, row_ids)

@@ -19,6 +19,8 @@ from raydata_feed.formats import files, manifest
 from tests.files import MXNET_MAGIC, go_chunk, image_record, write_fluid, write_mxnet, write_tar
 from tests.promises import read
 
+pytestmark = pytest.mark.slow
+
 CASES = int(os.environ.get("FUZZ_CASES", 400))
 RECORDS = [b"", b"abc" * 30, MXNET_MAGIC * 2, bytes(range(100)), b"z"]
 WORDS = [0, 1, 2, 3, 4, 2**7, 2**16, 2**29, 2**31 - 1, 2**31, 2**32 - 1]

@@ -4,6 +4,8 @@ import pytest
 import raydata_feed as rf
 from tests.promises import ids_of, numbers, write_parquet
 
+pytestmark = pytest.mark.slow
+
 ROWS, LABELS, BATCH = 320_000, 10, 256
 WINDOW = ROWS * 8 // 100
 

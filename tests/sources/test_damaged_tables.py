@@ -9,10 +9,13 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
 import raydata_feed as rf
 from raydata_feed.sources import text
 from tests.promises import read
+
+pytestmark = pytest.mark.slow
 
 JSON = b'{"a": 1, "x": 0.5, "m": {"k": [{"z": 1}], "s": "t"}}\n' * 9
 CSV = b"a,x,t,d\n" + b'1,0.5,"a b",2024-01-01 00:00:00.5\n' * 12

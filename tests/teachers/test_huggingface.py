@@ -10,6 +10,8 @@ import torch
 import raydata_feed as rf
 from tests.processes import missing, run_python
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 LANGUAGE_MODEL = "distilbert/distilgpt2"

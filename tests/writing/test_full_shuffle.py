@@ -8,7 +8,7 @@ from raydata_feed.writing import spilling
 from tests.files import contents, names_in
 from tests.promises import numbers, read, write_parquet
 
-pytestmark = pytest.mark.usefixtures("small_shards")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small_shards")]
 
 
 def stored(feed, folder, **options):

@@ -105,7 +105,7 @@ def _for_advice(report: StatsReport) -> dict[str, Any]:
 def _pool_figures(report: StatsReport, last_epoch: float) -> dict[str, Any]:
     counts = report.counts
     busy = sum(report.seconds.values()) / max(report.readers, 1)
-    fields = [name.removeprefix("places of ") for name in counts if name.startswith("places of ")]
+    fields = [name.removeprefix("items of ") for name in counts if name.startswith("items of ")]
     return {
         "readers": report.readers,
         "reader_seconds": _largest_first(report.seconds),
@@ -122,7 +122,7 @@ def _pool_figures(report: StatsReport, last_epoch: float) -> dict[str, Any]:
             if (asked := counts.get(hits, 0) + counts.get(misses, 0))
         },
         "padding_share": {
-            name: counts[f"padding of {name}"] / max(counts[f"places of {name}"], 1)
+            name: counts[f"padding of {name}"] / max(counts[f"items of {name}"], 1)
             for name in fields
         },
         "bytes_ahead": report.bytes_ahead,
