@@ -208,7 +208,7 @@ def test_a_missing_item_of_an_array_is_a_null(kind):
     if kind == "arrow":
         values = pa.array([LARGE, None])
     elif kind == "pandas":
-        values = pytest.importorskip("pandas").FileSeries([LARGE, None], dtype="Int64")
+        values = pytest.importorskip("pandas").Series([LARGE, None], dtype="Int64")
     for feed, wanted in [
         (lambda **fill: rf.from_arrays({"x": values}, **fill), [LARGE, 0]),
         (lambda **fill: rf.from_items([{"x": values}], **fill), [[LARGE, 0]]),

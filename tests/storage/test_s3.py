@@ -8,7 +8,7 @@ from pyarrow import fs
 import raydata_feed as rf
 from raydata_feed import recordio
 from raydata_feed.cli.main import main
-from raydata_feed.storage import changes, retries
+from raydata_feed.storage import changes, file, retries
 from raydata_feed.storage.folder import Folder
 from tests.files import contents, flip, write_tar
 from tests.promises import epochs, numbers, read, write_parquet
@@ -241,9 +241,12 @@ def test_watching_costs_few_requests(server, bucket, tmp_path, monkeypatch):
     server.requests.clear()
     assert sum(batch.num_rows for batch in loader) == 12 == len(server.requests) / 2
     upload(server, f"{bucket}/a", save("parquet", tmp_path, range(3000)).read_bytes())
-    read(feed := rf.read_parquet(f"{bucket}/a", filesystem=storage))
+    monkeypatch.setattr(file, "_REQUESTS_AT_ONCE", 1)  # Each further one at once opens a handle.
+    read(feed := rf.read_parquet(f"{bucket}/a", filesystem=storage))  # This caches the footer.
+    loader = feed.batch(3000).loader(0)
     server.requests.clear()
-    read(feed)
+    assert sum(batch.num_rows for batch in loader) == 3000
+    # Each of the three row groups needs its bytes, and then a check that they were the original's.
     assert sorted(request.split()[0] for request, _ in server.requests) == 3 * ["GET"] + 3 * [
         "HEAD"
     ]
