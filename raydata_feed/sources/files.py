@@ -89,8 +89,10 @@ class WholeFiles(Indexed):
         homes, sizes = self._homes[ids].tolist(), self._sizes[ids].tolist()
         paths, times = values_of(take(self._paths, ids)), self._times[ids].tolist()
         return [
-            File(self._filesystems[home], path, size, "", time or None, self._originals)
-            for home, path, size, time in zip(homes, paths, sizes, times, strict=True)
+            File(self._filesystems[home], path, size, "", time or None, self._originals, number)
+            for home, path, size, time, number in zip(
+                homes, paths, sizes, times, ids.tolist(), strict=True
+            )
         ]
 
     def _data(self, ids: Array) -> Nested:

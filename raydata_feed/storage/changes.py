@@ -1,11 +1,12 @@
 """Detection of a file that has changed since its feed was built, even if its size has not.
 
-A file's stamp (its inode and times, or its ETag) costs next to nothing to check, and changes with
-every write. It also changes when the file is touched, and differs between the copies on two nodes.
-So the files are sampled when the feed is built, and a new stamp has the sample compared.
+A file's stamp (its inode and times, or its ETag) costs next to nothing to check. A file that was
+written or replaced has a new time of modification, inode or ETag, which is an error unless its
+whole content was recorded and is the same. A new time of change alone comes from `chmod`, `chown`
+or a link, and is an error only if a sample of the content differs.
 
-Sampling a million files would take as long as an epoch. Of a large set only some are sampled, and
-they speak for the others when the whole set was touched or copied.
+Another node may have its own copies of the files, with stamps of their own. A process there
+compares the samples, and then holds each file to the stamp that it first saw.
 """
 
 import contextlib
@@ -13,11 +14,15 @@ import os
 import time
 from collections.abc import Sequence
 from datetime import datetime
+from itertools import chain
 from typing import Any, NamedTuple
 
+import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
-from raydata_feed.errors import DataError, StorageError
+from raydata_feed.errors import DataError
+from raydata_feed.storage import mounts
 from raydata_feed.storage.file import File, each_of
 from raydata_feed.storage.listing import info_of
 from raydata_feed.storage.retries import retrying
@@ -33,70 +38,116 @@ _REMOTE_BYTES = 64 * 2**10
 _RANGE_BYTES = 4096
 _SECOND = 10**9
 _CLOCK_TICK = _SECOND // 50
-_TOUCHED_TOGETHER = 60 * _SECOND
 _SLOW_SAMPLE = _SECOND // 1000
+_STAMPED_AT_ONCE = 256
+_INT64 = 2**63 - 1
 
 
 class _Stamp(NamedTuple):
-    """What storage tells of a file's version without reading it. Times are in nanoseconds."""
+    """What storage tells of a file's version without reading it. What it does not tell is zero."""
 
-    tag: int | bytes | None
-    """This is the inode, or the ETag."""
-    modified: int | None
-    changed: int | None
-    """This is when the file was last written, moved or touched. No program can set it back."""
+    inode: int
+    modified: int
+    changed: int
+    """This is when the file was last written, moved or given other attributes, in nanoseconds."""
+    etag: bytes = b""
+    mount: str = ""
 
 
 class _Sample(NamedTuple):
     file: File
-    stamp: _Stamp
+    etag: bytes
     digest: int
 
 
 def watch(files: Sequence[File]) -> None:
-    """Sample these files, so that reading one later is an error if it has changed."""
+    """Record these files, so that reading one later is an error if it has changed."""
     originals = Originals(files)
-    for file in files:
-        file.originals = originals
+    for number, file in enumerate(files):
+        file.originals, file.number = originals, number
 
 
 class Originals:
-    """What the files of a source were like when it was built. Each process has its own copy."""
+    """What the files of a source were like when it was built. Each process has its own copy.
+
+    A file that is checked must have its index among these files as its `number`.
+    """
 
     def __init__(self, files: Sequence[File]) -> None:
-        self._count, self._built = len(files), time.time_ns()
-        chosen = [files[index] for index in spread(len(files), MOST_REMOTE_FILES)]
-        is_remote = any(file.is_remote for file in chosen)
+        self._node, self._built = mounts.this_node(), time.time_ns()
+        chosen = spread(len(files), MOST_REMOTE_FILES)
+        is_remote = any(files[number].is_remote for number in chosen)
         if not is_remote:
-            chosen = [files[index] for index in spread(len(files), MOST_LOCAL_FILES)]
+            chosen = spread(len(files), MOST_LOCAL_FILES)
         self._whole = _REMOTE_BYTES if is_remote else _LOCAL_BYTES // max(len(chosen), 1)
-        self._sound: dict[tuple[str, int | None], _Stamp] = {}
-        """It holds the stamp under which each file was last found unchanged."""
-        self._touched_until = 0
-        """A new stamp up to this time comes from touching or copying the whole set."""
-        samples = list(map(self._sample, chosen[:8] if not is_remote else ()))
+        self._sound: dict[int, _Stamp] = {}
+        """It holds the stamp under which each sampled file was last found unchanged."""
+
+        def sample(number: int) -> tuple[_Stamp, _Sample]:
+            with (file := files[number]).opened_plainly() as handle:
+                if _is_settled(stamp := _stamp(file, handle)):
+                    self._sound[number] = stamp
+                return stamp, _Sample(file, stamp.etag, self._digest(file, handle))
+
+        found = list(map(sample, chosen[:8] if not is_remote else ()))
         # Threads only pay where each read waits, as on a network file system or a cold disk.
-        is_slow = time.time_ns() - self._built > len(samples) * _SLOW_SAMPLE
-        samples += each_of(self._sample, chosen[len(samples) :], is_remote or is_slow)
-        self._samples = {_key(sample.file): sample for sample in samples}
-        newest = max((sample.stamp.changed or 0 for sample in samples), default=0)
-        if newest > self._built:  # The storage's clock is ahead of ours.
-            self._built = newest + _TOUCHED_TOGETHER
+        is_slow = time.time_ns() - self._built > len(found) * _SLOW_SAMPLE
+        found += each_of(sample, chosen[len(found) :], is_remote or is_slow)
+        self._samples = {number: each for number, (_, each) in zip(chosen, found, strict=True)}
+        self._mounts = {stamp.mount for stamp, _ in found}
+        self._stamps = np.zeros((len(files), 3), np.int64)
+        """It has the inode and the two times of each file."""
+        if len(chosen) < len(files):
+            self._stamps[:] = _listed_stamps(files, is_slow and not is_remote)
+        for number, (stamp, _) in zip(chosen, found, strict=True):
+            self._stamps[number] = stamp[:3]
+        self._first_seen: dict[tuple[str, ...], NDArray[np.int64]] = {}
+        """For another node, it has the stamps there, with zeros for the files not yet seen."""
 
     def check(self, file: File, handle: Any) -> None:
         """Raise if the file that `handle` has opened differs from the original."""
-        if (sample := self._samples.get(_key(file))) is None:
-            if file.modified is not None:
-                self._check_times(file, _stamp(file, handle), file.modified)
-        elif (stamp := _stamp(file, handle)) != self._sound.get(_key(file)):
-            self._check_content(sample, stamp, handle)
+        stamp, sample = _stamp(file, handle), self._samples.get(file.number)
+        original = self._original(file, stamp)
+        if sample is None:
+            if stamp[:3] != original[:3] and _was_written(original, stamp):
+                raise _written(file)
+        elif stamp != self._sound.get(file.number):
+            is_settled = _is_settled(stamp)
+            if self._digest(file, handle) != sample.digest:
+                raise DataError(
+                    f"{file.path} has changed since the feed was built, or this node has another "
+                    "file there; put the original back, or build the feed again to read the new one"
+                )
+            if file.size > self._whole and _was_written(original._replace(etag=sample.etag), stamp):
+                raise _written(file)
+            if is_settled:
+                self._sound[file.number] = stamp
 
-    def _sample(self, file: File) -> _Sample:
-        with file.opened_plainly() as handle:
-            stamp = _stamp(file, handle)
-            if _is_settled(stamp):
-                self._sound[_key(file)] = stamp
-            return _Sample(file, stamp, self._digest(file, handle))
+    def _original(self, file: File, stamp: _Stamp) -> _Stamp:
+        """Return the stamp that the file has on this node if it is unchanged."""
+        built = _Stamp(*self._stamps[file.number].tolist())
+        if (node := mounts.this_node()) == self._node or not _is_mounted(file.filesystem):
+            return built
+        if node not in self._first_seen:
+            self._first_seen[node] = self._sampled_stamps()
+        seen = self._first_seen[node][file.number]
+        if not seen.any():
+            seen[:] = stamp[:3]
+        first = _Stamp(*seen.tolist())
+        # Storage that the building node saw too has the same times of modification here, although
+        # its inodes may differ. So has a disk of that node which this one mounts.
+        is_common = stamp.mount in self._mounts or first.changed > self._built
+        if is_common and mounts.is_shared(stamp.mount):
+            return first._replace(modified=built.modified)
+        return first
+
+    def _sampled_stamps(self) -> NDArray[np.int64]:
+        """Return the stamps that the sampled files have now, and zeros for the other files."""
+        stamps = np.zeros(self._stamps.shape, np.int64)
+        for number, sample in self._samples.items():
+            if not sample.file.is_remote:
+                stamps[number] = _listed_stamp(sample.file)
+        return stamps
 
     def _digest(self, file: File, handle: Any) -> int:
         ranges = [(file.size, 0)] if file.size else []
@@ -106,84 +157,70 @@ class Originals:
         data = retrying(lambda: b"".join(handle.read_at(*each) for each in ranges))
         return xxhash.xxh3_64_intdigest(data)
 
-    def _check_content(self, sample: _Sample, stamp: _Stamp, handle: Any) -> None:
-        file, is_settled = sample.file, _is_settled(stamp)
-        is_partial = file.size > self._whole
-        if (is_partial and _etags_differ(sample.stamp, stamp)) or (
-            self._digest(file, handle) != sample.digest
-        ):
-            raise DataError(
-                f"{file.path} has changed since the feed was built, or this node has another "
-                "file there; put the original back, or build the feed again to read the new one"
-            )
-        if is_settled:
-            self._sound[_key(file)] = stamp
 
-    def _check_times(self, file: File, stamp: _Stamp, listed: int) -> None:
-        if stamp.modified is None or stamp.changed is None:
-            return
-        # An object store gives milliseconds in a listing, and whole seconds in a header.
-        unit = _SECOND if isinstance(stamp.tag, bytes) else 1
-        if stamp.modified // unit == listed // unit and stamp.changed <= self._built:
-            return
-        if stamp.changed > self._touched_until:
-            self._look_for_touches(file.is_remote)
-        if stamp.changed > self._touched_until:
-            raise DataError(
-                f"{file.path} was replaced, rewritten or touched after the feed was built. Only "
-                f"{len(self._samples):,} of the {self._count:,} files were sampled then, so "
-                "nothing tells whether its bytes are the same; build the feed again"
-            )
-
-    def _look_for_touches(self, is_remote: bool) -> None:
-        """Find out whether the whole set was touched or copied, and until when.
-
-        Several sampled files with new stamps but their old bytes show that it was.
-        """
-
-        def touched_at(sample: _Sample) -> int | None:
-            with contextlib.suppress(StorageError), sample.file.opened_plainly() as handle:
-                if (stamp := _stamp(sample.file, handle)) != sample.stamp:
-                    self.check(sample.file, handle)
-                    return stamp.changed
-            return None
-
-        times = sorted(filter(None, each_of(touched_at, list(self._samples.values()), is_remote)))
-        if len(times) > 1:
-            self._touched_until = times[-2] + _TOUCHED_TOGETHER
+def _written(file: File) -> DataError:
+    return DataError(
+        f"{file.path} has changed since the feed was built: it was replaced, rewritten or touched. "
+        "Build the feed again; if the bytes are the same, a loader's saved state resumes on it"
+    )
 
 
-def _key(file: File) -> tuple[str, int | None]:
-    """Return a file's key. It has the listed time, since two file systems may share a path."""
-    return file.path, file.modified
+def _was_written(old: _Stamp, new: _Stamp) -> bool:
+    """Tell whether the stamps show that a file was written, touched or replaced between them."""
+    if old.etag and new.etag:
+        return old.etag != new.etag
+    # An object store gives milliseconds in a listing, and whole seconds in a header.
+    unit = 1 if old.modified % _SECOND and new.modified % _SECOND else _SECOND
+    if old.modified and new.modified and old.modified // unit != new.modified // unit:
+        return True
+    # A replacement has a new time of change too. Without one, the same file has a new number.
+    return old.inode != new.inode and old.changed != new.changed and mounts.keeps_inodes(new.mount)
 
 
 def _stamp(file: File, handle: Any) -> _Stamp:
     if not file.is_remote:
         status = os.fstat(handle.fileno())
-        return _Stamp(status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
+        return _Stamp(*_numbers(status), b"", mounts.mount_kind(status.st_dev))
     # Opening an object has fetched its headers already.
     headers = handle.metadata() if file.is_on_s3 else {}
     if "ETag" in headers and "Last-Modified" in headers:
         seconds = int(datetime.fromisoformat(headers["Last-Modified"].decode()).timestamp())
-        return _Stamp(headers["ETag"], seconds * _SECOND, seconds * _SECOND)
-    modified = info_of(file.filesystem, file.path).mtime_ns
-    return _Stamp(None, modified, modified)
+        return _Stamp(0, seconds * _SECOND, seconds * _SECOND, headers["ETag"])
+    modified = info_of(file.filesystem, file.path).mtime_ns or 0
+    return _Stamp(0, modified, modified)
+
+
+def _numbers(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino & _INT64, status.st_mtime_ns & _INT64, status.st_ctime_ns & _INT64
+
+
+def _listed_stamp(file: File) -> tuple[int, int, int]:
+    """Return a file's inode and times without opening it. A failure is left to its reading."""
+    if file.is_remote:
+        return 0, file.modified or 0, file.modified or 0
+    with contextlib.suppress(OSError):
+        return _numbers(os.stat(file.path))
+    return 0, 0, 0
+
+
+def _listed_stamps(files: Sequence[File], in_threads: bool) -> NDArray[np.int64]:
+    def some(start: int) -> list[tuple[int, int, int]]:
+        return list(map(_listed_stamp, files[start : start + _STAMPED_AT_ONCE]))
+
+    groups = each_of(some, range(0, len(files), _STAMPED_AT_ONCE), in_threads)
+    return np.fromiter(chain.from_iterable(groups), np.dtype((np.int64, 3)), len(files))
+
+
+def _is_mounted(filesystem: Any) -> bool:
+    """Tell whether a file system is the node's own tree of folders, perhaps inside a wrapper."""
+    if filesystem.type_name == "subtree":
+        return _is_mounted(filesystem.base_fs)
+    return "local" in filesystem.type_name
 
 
 def _is_settled(stamp: _Stamp) -> bool:
     """Tell whether any later write must change the stamp. One in the same clock tick does not."""
-    if isinstance(stamp.tag, bytes) or stamp.changed is None:
-        return stamp.changed is not None
+    if stamp.etag or not stamp.changed:
+        return bool(stamp.etag)
     tick = _CLOCK_TICK if stamp.changed % _SECOND else 2 * _SECOND
     return abs(time.time_ns() - stamp.changed) > tick
-
-
-def _etags_differ(old: _Stamp, new: _Stamp) -> bool:
-    """Tell whether two ETags prove that the bytes differ.
-
-    An ETag is a checksum of all bytes, but it also depends on the number of uploaded parts.
-    """
-    if not isinstance(old.tag, bytes) or not isinstance(new.tag, bytes):
-        return False
-    return old.tag != new.tag and old.tag.partition(b"-")[2] == new.tag.partition(b"-")[2]

@@ -70,6 +70,8 @@ class File:
     modified: int | None = None
     originals: _Originals | None = field(default=None, compare=False, repr=False)
     """If it is set, as by `changes.watch`, what was read is checked against it before its use."""
+    number: int = field(default=0, compare=False, repr=False)
+    """This is its index among the files that `originals` has recorded."""
 
     @classmethod
     def of(cls, filesystem: Any, info: Any) -> "File":

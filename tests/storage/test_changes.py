@@ -1,8 +1,9 @@
-"""A file that changes under a feed is an error, and one that is touched or copied is not."""
+"""A file that changes under a feed is an error, and one that is known to be equal is not."""
 
 import gzip
 import os
 import shutil
+import sys
 import time
 
 import numpy as np
@@ -11,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import raydata_feed as rf
-from raydata_feed.storage import changes, file
+from raydata_feed.storage import changes, file, mounts
 from tests.files import flip, image_record, write_fluid, write_mxnet, write_tar
 from tests.promises import read
 
@@ -73,7 +74,9 @@ def copy_anew(folder):
 
 @pytest.mark.parametrize("change", [rewrite, rewrite_keeping_the_time, move_over])
 @pytest.mark.parametrize("form", READERS)
-def test_a_touch_or_a_copy_passes_and_one_other_value_does_not(form, change, tmp_path):
+def test_a_touch_or_a_copy_of_a_small_file_passes_and_one_other_value_does_not(
+    form, change, tmp_path
+):
     values = list(range(100, 200))
     path = save(form, tmp_path / "a", values)
     other = save(form, tmp_path / "b", [*values[:30], 999, *values[31:]])
@@ -102,7 +105,7 @@ def test_no_row_of_a_replacement_is_delivered(form, workers, tmp_path, monkeypat
     with feed.batch(1000).loader(workers, prefetch_bytes=2**18) as loader:
         batches = iter(loader)
         seen += next(batches)["n"].tolist()
-        path.touch()
+        path.chmod(0o600)
         seen += np.concatenate([next(batches)["n"] for _ in range(100)]).tolist()
         with path.open("r+b") as stream:
             stream.write(other.read_bytes())
@@ -123,45 +126,128 @@ def test_a_change_in_the_tick_of_the_clock_in_which_the_feed_was_built(tmp_path,
         read(feed)
 
 
+def wait_for_the_clock(folder):
+    """Wait until the kernel's clock, which lags, would give a change a later time."""
+    now = time.time_ns()
+    while (folder.touch(), folder.stat().st_ctime_ns)[1] <= now:
+        pass
+
+
 @pytest.fixture
 def many(tmp_path, monkeypatch):
-    """Forty files, of which those numbered 0, 13, 26 and 39 are sampled."""
+    """Forty files, of which those numbered 0, 13, 26 and 39 are sampled, but only in part."""
     monkeypatch.setattr(changes, "MOST_LOCAL_FILES", 4)
+    monkeypatch.setattr(changes, "_LOCAL_BYTES", 4)
+    monkeypatch.setattr(changes, "_RANGE_BYTES", 1)
     (folder := tmp_path / "many").mkdir()
-    for number in range(40):
-        (folder / f"{number:02}").write_bytes(b"%02d" % number)
+    for number, data in enumerate(DATA):
+        (folder / f"{number:02}").write_bytes(data)
         os.utime(folder / f"{number:02}", (1000, 1000))
+    (tmp_path / "other").write_bytes(b"-xx----")
     feed = rf.read_files(folder)
-    built = time.time_ns()
-    while (folder.touch(), folder.stat().st_ctime_ns)[1] <= built:  # The kernel's clock lags.
-        pass
+    wait_for_the_clock(folder)
     return folder, feed
 
 
-@pytest.mark.parametrize("change", [rewrite, rewrite_keeping_the_time, move_over])
-def test_a_file_that_was_not_sampled_is_told_by_its_times(change, many, tmp_path):
+DATA = [b"-%02d----" % number for number in range(40)]
+EITHER = pytest.mark.parametrize("name", ["07", "13"], ids=["not sampled", "sampled"])
+
+
+def go_to_another_node(monkeypatch):
+    monkeypatch.setattr(mounts, "this_node", lambda: ("another",))
+
+
+def change_modes(folder):
+    for path in folder.iterdir():
+        path.chmod(0o600)
+
+
+@EITHER
+@pytest.mark.parametrize("change", [rewrite, move_over])
+@pytest.mark.parametrize("before", [lambda folder: None, change_modes])
+def test_a_change_outside_the_samples_is_told_by_the_stamp(change, before, name, many, tmp_path):
     folder, feed = many
-    (tmp_path / "other").write_bytes(b"xx")
-    change(folder / "07", tmp_path / "other")
-    with pytest.raises(rf.DataError, match=r"07 was replaced.* 4 of the 40 files were sampled"):
+    before(folder)
+    change(folder / name, tmp_path / "other")
+    with pytest.raises(rf.DataError, match=f"{name} has changed.*replaced, rewritten or touched"):
         read(feed)
 
 
-@pytest.mark.parametrize(
-    "harmless", [copy_anew, lambda folder: [path.touch() for path in folder.iterdir()]]
-)
-def test_the_sampled_files_speak_for_a_set_that_was_touched_or_copied(harmless, many):
+@EITHER
+def test_new_modes_and_links_are_no_change(name, many, tmp_path):
     folder, feed = many
-    harmless(folder)
-    assert read(feed)["data"] == [b"%02d" % number for number in range(40)]
+    (folder / name).chmod(0o600)
+    assert read(feed)["data"] == DATA
+    os.link(folder / name, tmp_path / "link")
+    change_modes(folder)
+    assert read(feed)["data"] == DATA
 
 
-def test_the_sampled_files_give_away_a_set_that_was_swapped(many):
+def test_after_a_touch_the_state_resumes_on_a_new_feed_as_the_error_says(many):
     folder, feed = many
-    for path in folder.iterdir():
-        flip(path, 0)
-    with pytest.raises(rf.DataError, match="00 has changed"):
-        read(feed.subset([5]))
+    loader = feed.batch(10).loader(0)
+    next(iter(loader))
+    state = loader.state_dict()
+    copy_anew(folder)
+    with pytest.raises(rf.DataError, match="Build the feed again"):
+        read(feed)
+    loader = rf.read_files(folder).batch(10).loader(0)
+    loader.load_state_dict(state)
+    assert [data for batch in loader for data in batch["data"]] == DATA[10:]
+
+
+@EITHER
+@pytest.mark.parametrize("change", [rewrite, move_over])
+def test_another_node_may_have_copies_which_must_not_change(
+    change, name, many, tmp_path, monkeypatch
+):
+    folder, feed = many
+    copy_anew(folder)
+    go_to_another_node(monkeypatch)
+    monkeypatch.setattr(mounts, "mount_kind", lambda device: "ext4")
+    assert read(feed)["data"] == DATA
+    wait_for_the_clock(folder)
+    change_modes(folder)
+    assert read(feed)["data"] == DATA
+    change(folder / name, tmp_path / "other")
+    with pytest.raises(rf.DataError, match=f"{name} has changed"):
+        read(feed)
+
+
+def test_the_samples_give_away_other_files_on_another_node(many, monkeypatch):
+    folder, feed = many
+    flip(folder / "13", 0)
+    go_to_another_node(monkeypatch)
+    with pytest.raises(rf.DataError, match=r"13 has changed.*this node has another file"):
+        read(feed)
+
+
+@EITHER
+@pytest.mark.parametrize("kind", ["nfs4", "fuse.sshfs"])
+def test_a_shared_mount_may_have_other_inodes_but_not_other_times(
+    kind, name, many, tmp_path, monkeypatch
+):
+    folder, feed = many
+    shutil.copytree(folder.rename(tmp_path / "old"), folder)
+    go_to_another_node(monkeypatch)
+    monkeypatch.setattr(mounts, "mount_kind", lambda device: kind)
+    assert read(feed)["data"] == DATA
+    rewrite(folder / name, tmp_path / "other")
+    monkeypatch.setattr(mounts, "this_node", lambda: ("one that has read nothing yet",))
+    with pytest.raises(rf.DataError, match=f"{name} has changed"):
+        read(feed)
+
+
+def test_inodes_do_not_count_on_a_mount_that_makes_them_up(many, tmp_path, monkeypatch):
+    folder, feed = many
+    monkeypatch.setattr(mounts, "mount_kind", lambda device: "fuse.s3fs")
+    shutil.copytree(folder.rename(tmp_path / "old"), folder)
+    assert read(feed)["data"] == DATA
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lists its mounts in /proc.")
+def test_the_kind_of_a_mount_is_found():
+    assert mounts.mount_kind(os.stat("/proc").st_dev) == "proc"
 
 
 def test_building_opens_a_bounded_number_of_files_and_reading_each_once(many, monkeypatch):
