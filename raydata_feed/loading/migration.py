@@ -7,6 +7,7 @@ planner then ends that epoch with the rows that version 1 would have given.
 from collections.abc import Mapping
 from typing import Any
 
+from raydata_feed.errors import StateError
 from raydata_feed.recipe.fingerprint import Fingerprint, Nesting
 from raydata_feed.recipe.recipe import shortened
 
@@ -14,8 +15,14 @@ from raydata_feed.recipe.recipe import shortened
 def from_version_1(state: Mapping[str, Any], fingerprint: Fingerprint) -> dict[str, Any]:
     """Return the state in the form of version 2.
 
-    The digests that version 1 lacks are taken from `fingerprint`, and so are not checked.
+    The digests that version 1 lacks are taken from `fingerprint`, and so are not checked. A
+    digest of the feed as it was before a step of the upgrade counts as equal to the present one.
     """
+    if fingerprint.upgrade_steps:
+        raise StateError(
+            f"the state is of an earlier release: {'; '.join(fingerprint.upgrade_steps)}. To go on "
+            "with this feed from the start of an epoch, call set_epoch instead"
+        )
     saved = state["feed"]
     entries = {**saved}
     for name, ours in fingerprint.items():
@@ -23,6 +30,12 @@ def from_version_1(state: Mapping[str, Any], fingerprint: Fingerprint) -> dict[s
         as_then = shortened(ours, 120) if name == "mix" else ours.partition(" ")[0]
         if is_new or (name.startswith(("mix", "feed ")) and saved.get(name) == as_then):
             entries[name] = ours
+    unmatched = {n for n in fingerprint.keys() & entries.keys() if entries[n] != fingerprint[n]}
+    for former in fingerprint.former if unmatched else ():
+        matched = {name for name in unmatched & former.keys() if former[name] == saved[name]}
+        entries |= {name: fingerprint[name] for name in matched}
+        if not (unmatched := unmatched - matched):
+            break
     bookmark = _bookmark(state.get("bookmark"), fingerprint.nesting)
     return {**state, "feed": entries, "bookmark": bookmark}
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from raydata_feed.recipe.former import FormerSettings
 from raydata_feed.recipe.mix import Mixed
 from raydata_feed.recipe.pack import Packed
 from raydata_feed.recipe.recipe import Composed, Recipe, digest, shortened
@@ -25,6 +26,9 @@ class Fingerprint(dict[str, str]):
     """Short texts by the name of what they describe. Each feed of a mix has one of its own."""
 
     nesting: Nesting
+    former: Iterable[dict[str, str]]
+    """It has the entries that state of version 1 may hold for the same rows in the same order."""
+    upgrade_steps: list[str]
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Fingerprint":
@@ -33,6 +37,8 @@ class Fingerprint(dict[str, str]):
         batch = recipe.batching.settings() + (f" {recipe.weigher}" if recipe.weigher else "")
         entries = cls(_settings(recipe), batch=shortened(batch, 120))
         entries.nesting = _nesting(recipe)
+        entries.former = FormerSettings(recipe, _settings)
+        entries.upgrade_steps = [s for each in recipe.family() if (s := each.source.upgrade_step())]
         chain = [recipe]
         while isinstance(chain[-1].source, Packed):
             chain += chain[-1].parts

@@ -1,6 +1,7 @@
 """The format of `read_csv`: CSV and TSV, parsed by pyarrow with the types of the first piece."""
 
 import codecs
+import copy
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -28,6 +29,7 @@ from raydata_feed.sources.csv_types import (
     column_type,
     first_far_date,
     has_vast_floats,
+    is_inferred_as_numbers,
     matches,
     may_hold_code,
     refuse_codes,
@@ -35,7 +37,7 @@ from raydata_feed.sources.csv_types import (
     refuse_total,
 )
 from raydata_feed.sources.far_dates import is_far_date, is_nanos, may_hold_far_date
-from raydata_feed.sources.text import BadLine
+from raydata_feed.sources.text import BadLine, TextFormat
 from raydata_feed.storage.file import File
 
 _UNNAMED = "unnamed column "
@@ -62,7 +64,8 @@ class Csv:
         self._dialect, self._names, self._columns = dialect, names, columns
         self._is_sure, self._decimal, self._declared = header, decimal or ".", declared
         self._knows_decimal = decimal is not None
-        self._has_null_rows = False
+        self._has_null_rows = self._shows_point = False
+        self.inferred_numbers: set[str] = set()
         self._types: dict[str, Any] = {}
         self._first = ""
 
@@ -75,6 +78,14 @@ class Csv:
         # State that was saved by a release which skipped rows of nulls counts other rows, so this
         # makes it be refused.
         return (*parts, "rows of nulls") if self._has_null_rows else parts
+
+    def former_formats(self) -> list[TextFormat]:
+        """Return the format with a decimal point, which `12.500` was taken to have by default."""
+        if self._decimal != "," or self._shows_point:
+            return []
+        former = copy.copy(self)
+        former._decimal = "."
+        return [former]
 
     def header_size(self, start: bytes, file: File) -> int:
         if not self._first:
@@ -104,6 +115,12 @@ class Csv:
             n: column_type(n, self._kind(inferred[n], texts[n]), texts[n], self._declared, line_of)
             for n in wanted
         }
+        self.inferred_numbers = {
+            name
+            for name in self._declared.types.keys() & self._numbers()
+            if is_inferred_as_numbers(self._kind(inferred[name], texts[name]), texts[name])
+        }
+        self._shows_point = self._decimal == "," and any(map(shows_decimal_point, texts.values()))
         self._refuse_numbers_as_names(names)
         self._knows_decimal |= self._dialect.delimiter == "," or any(
             shows_decimal_point(texts[name]) for name in self._numbers()
@@ -138,7 +155,7 @@ class Csv:
             may_round = isinstance(declared, Dense) and declared.dtype.kind in "fc"
             if not may_round and has_vast_floats(column):
                 vast = self._read(names, piece, {name: pa.string()})[name]
-                refuse_rounded(name, vast, partial(self.line_of, piece))
+                refuse_rounded(name, vast, self._decimal, partial(self.line_of, piece))
         return columns
 
     def _kind(self, inferred: Any, texts: Any) -> Any:

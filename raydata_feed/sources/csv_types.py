@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -49,11 +50,20 @@ def column_type(name: str, kind: Any, texts: Any, declared: Declared, line_of: L
         return pa.string()
     if pa.types.is_string(kind):
         _refuse_spoilt_numbers(name, texts, is_null, line_of)
-    elif pa.types.is_integer(kind) or pa.types.is_floating(kind):
-        too_large = pa.types.is_floating(kind) and (matches(texts, _WHOLE) | is_null).all()
-        if too_large or matches(texts, _CODE).any():
-            return pa.string()
+    elif _is_number(kind) and not is_inferred_as_numbers(kind, texts):
+        return pa.string()
     return kind
+
+
+def is_inferred_as_numbers(kind: Any, texts: Any) -> bool:
+    """Tell whether pyarrow inferred numbers, and they are neither codes nor beyond int64."""
+    if pa.types.is_floating(kind) and matches(texts, f"{_WHOLE}|{IS_NULL}").all():
+        return False
+    return _is_number(kind) and not matches(texts, _CODE).any()
+
+
+def _is_number(kind: Any) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
 
 
 def first_far_date(texts: Any) -> int | None:
@@ -121,13 +131,15 @@ def has_vast_floats(column: Any) -> bool:
     return column.type == pa.float64() and (pc.max(pc.abs(column)).as_py() or 0) >= EXACT_FLOATS
 
 
-def refuse_rounded(name: str, texts: Any, line_of: LineOf) -> None:
+def refuse_rounded(name: str, texts: Any, decimal: str, line_of: LineOf) -> None:
     """Raise for a number that a float cannot hold, which is more likely an id than a measure."""
-    for row in np.flatnonzero(
-        matches(texts, r"^\s*[-+]?(\d{16,}|[\d.]+[eE]\+?\d{3,})\s*$")
-    ).tolist():
-        number = float(text := texts[row].as_py())
-        if math.isinf(number) or ("e" not in text.lower() and number != int(text)):
+    digits, mark = r"[\d.]" if decimal == "," else r"\d", re.escape(decimal)
+    vast = rf"^\s*[-+]?({digits}{{16,}}({mark}0*)?|(\d|{mark})+[eE]\+?\d{{3,}})\s*$"
+    for row in np.flatnonzero(matches(texts, vast)).tolist():
+        text = texts[row].as_py()
+        plain = (text.replace(".", "") if decimal == "," else text).replace(decimal, ".")
+        number = float(plain)
+        if math.isinf(number) or ("e" not in text.lower() and Decimal(number) != Decimal(plain)):
             raise BadLine(
                 line_of(row),
                 f"has {text[:60]} in field {name!r}, whose other values make it floats, which "

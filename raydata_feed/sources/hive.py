@@ -1,6 +1,7 @@
 """Hive partitions: folders named `key=value`, which give their files a column."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 from urllib.parse import unquote
 
@@ -12,6 +13,7 @@ from raydata_feed.storage.file import File
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _PLAIN = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_INTEGER = re.compile(r"-?[0-9]{1,18}")
 _TWO_DIGITS = re.compile(r"[0-9]{2}")
 _DECIMAL = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 
@@ -27,6 +29,13 @@ def partition_columns(files: list[File], declared: Schema) -> dict[str, Any]:
     return {
         key: _typed([pairs.get(key, _NULL) for pairs in found], declared.get(key)) for key in keys
     }
+
+
+def keys_of_digits(files: Iterable[File]) -> set[str]:
+    """Return the keys whose values are all whole numbers, with or without leading zeros."""
+    pairs = {pair for file in files for pair in _pairs(file).items()}
+    others = {key for key, text in pairs if text != _NULL and not _INTEGER.fullmatch(text)}
+    return {key for key, _ in pairs} - others
 
 
 def _pairs(file: File) -> dict[str, str]:

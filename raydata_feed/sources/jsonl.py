@@ -28,8 +28,17 @@ from raydata_feed.columns.types import (
 )
 from raydata_feed.errors import SchemaError
 from raydata_feed.sources.far_dates import may_hold_far_date
-from raydata_feed.sources.jsonl_numbers import Inexact, exact, may_be_rounded, retyped, vast_number
-from raydata_feed.sources.text import BadLine
+from raydata_feed.sources.jsonl_numbers import (
+    Inexact,
+    exact,
+    exact_fraction,
+    holds_numbers,
+    may_be_rounded,
+    retyped,
+    vast_number,
+    with_small_integers,
+)
+from raydata_feed.sources.text import BadLine, TextFormat
 from raydata_feed.storage.file import File
 
 _HALF_PAIR = re.compile(rb"\\u[dD][89a-fA-F]")
@@ -48,6 +57,7 @@ class JsonLines:
         self._columns, self._declared = columns, declared
         self._types: dict[str, Any] = {}
         self._schema: Schema = {}
+        self.inferred_numbers: set[str] = set()
         self._integers = {
             name: widest_integer(item.dtype)
             for name, kind in declared.types.items()
@@ -57,6 +67,9 @@ class JsonLines:
 
     def identity(self) -> object:
         return list(self._schema)
+
+    def former_formats(self) -> list[TextFormat]:
+        return []
 
     def header_size(self, start: bytes, file: File) -> int:
         return 0
@@ -82,7 +95,13 @@ class JsonLines:
         asked = self._columns or keys
         for key in keys:
             if any(f"{name}.".startswith(f"{key}.") for name in asked):
-                self._types[key] = self._resolved(key, self._first_type(key, records))
+                kind = self._first_type(key, records)
+                self._types[key] = self._resolved(key, kind)
+                self.inferred_numbers |= {
+                    name
+                    for name, array in leaves(key, pa.nulls(0, kind))
+                    if name in self._declared.types and holds_numbers(array.type)
+                }
         arrays: dict[str, Any] = {}
         for key, kind in self._types.items():
             for name, array in leaves(key, pa.nulls(0, kind)):
@@ -152,7 +171,7 @@ class JsonLines:
         """Return a key's values from Python's parser, which is slow but keeps every digit."""
         kind = retyped(key, kind, self._integers, pa.from_numpy_dtype)
         values = []
-        for line, record in _records(piece, parse_float=Decimal, parse_constant=Decimal):
+        for line, record in _records(piece, parse_float=exact_fraction, parse_constant=Decimal):
             try:
                 values.append(exact(key, record.get(key), kind, self._refuses_rounding))
             except Inexact as inexact:
@@ -162,6 +181,10 @@ class JsonLines:
     def _first_type(self, key: str, records: list[tuple[int, dict[str, Any]]]) -> Any:
         """Return a key's type. If its values clash, the earliest win, so parsing names the line."""
         values = [record.get(key) for _, record in records]
+        with suppress(*_NOT_CONVERTED):
+            return pa.array(values).type
+        # pyarrow infers no type for a large whole number beside a fraction.
+        values = with_small_integers(values)
         while values:
             try:
                 return pa.array(values).type

@@ -1,5 +1,6 @@
 """JSON numbers that pyarrow parses as floats, although they must keep every digit."""
 
+import re
 from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Any
@@ -14,6 +15,7 @@ from raydata_feed.sources.far_dates import is_far_date, is_nanos
 
 _FINE_FLOATS = 2**32
 """Below this, a fraction is lost in a float only if it starts with five zeros or five nines."""
+_LONG_WHOLE = re.compile(r"(-?\d{16,400})\.0+")
 
 
 class Inexact(Exception):
@@ -67,6 +69,28 @@ def may_be_rounded(array: Any, piece: bytes, as_integers: bool) -> bool:
     if not as_integers:
         return bool(max(-least, most) >= EXACT_FLOATS)
     return max(-least, most) >= _FINE_FLOATS or b".00000" in piece or b".99999" in piece
+
+
+def holds_numbers(kind: Any) -> bool:
+    """Tell whether an Arrow type is that of numbers, or of lists of them."""
+    if pa.types.is_list(kind):
+        return holds_numbers(kind.value_type)
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
+
+
+def with_small_integers(value: Any) -> Any:
+    """Return a parsed value with zero for each whole number, so that only its form counts."""
+    if isinstance(value, dict):
+        return {key: with_small_integers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(with_small_integers, value))
+    return 0 if type(value) is int else value
+
+
+def exact_fraction(text: str) -> Decimal | int:
+    """Parse a number with a point or an exponent. A long one that ends in `.0` is a whole one."""
+    whole = _LONG_WHOLE.fullmatch(text)
+    return int(whole[1]) if whole else Decimal(text)
 
 
 def vast_number(value: Any) -> int | None:

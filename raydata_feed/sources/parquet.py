@@ -1,5 +1,7 @@
 """The source of `read_parquet`, which has a chunk for each row group."""
 
+import copy
+from collections.abc import Iterator
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -17,17 +19,19 @@ from raydata_feed.columns.fit import (
     wanted_fields,
 )
 from raydata_feed.columns.infer import infer
-from raydata_feed.columns.types import Schema
+from raydata_feed.columns.types import Dense, FieldType, Schema, Text, dense
 from raydata_feed.errors import SchemaError
-from raydata_feed.sources.hive import partition_columns
+from raydata_feed.sources.former import earlier_numbers, former_declarations
+from raydata_feed.sources.hive import keys_of_digits, partition_columns
 from raydata_feed.sources.parquet_decoding import Decoder, RowGroup, columns_beside
 from raydata_feed.sources.parquet_filter import RowFilter
 from raydata_feed.sources.parquet_footer import Footer, decoding
 from raydata_feed.sources.parquet_pruning import Pruning
-from raydata_feed.sources.protocol import Chunked, Chunks, first_of
+from raydata_feed.sources.protocol import Chunked, Chunks, Source, first_of
 from raydata_feed.storage.file import File, each_of
 
 _IDS = "\0ids"
+_INT64 = dense("int64")
 _SAMPLED_GROUPS = 8
 _LARGEST_SAMPLED = 32 * 2**20
 
@@ -82,6 +86,32 @@ class Parquet(Chunked):
     def identity(self) -> object:
         return self._identity
 
+    def former_sources(self) -> Iterator[Source]:
+        types, digits = self._declared.types, keys_of_digits(self.files)
+        earlier: dict[str, list[FieldType | None]] = {}
+        for name, kind in types.items():
+            if name in self._partitions:
+                earlier[name] = [None] if name in digits and kind == _INT64 else []
+            elif name in self._int96 and isinstance(kind, Dense) and kind.dtype.kind == "M":
+                earlier[name] = [None]
+            else:
+                earlier[name] = earlier_numbers(kind, is_inferred_alike=False)
+        for declared in former_declarations(self._declared, earlier):
+            former = copy.copy(self)
+            former._identity = (*self._identity[:3], repr(declared), *self._identity[4:])
+            yield former
+
+    def upgrade_step(self) -> str | None:
+        guessed = [key for key in self._partitions if key not in self._declared.types]
+        texts = {key for key in guessed if self.schema.get(key) == Text()}
+        if not (codes := sorted(texts and texts & keys_of_digits(self.files))):
+            return None
+        schema = dict.fromkeys(codes, "int64")
+        return (
+            f"it read the partition {' and '.join(map(repr, codes))} of {self} as numbers, but "
+            f"a leading zero now makes text; to resume, add schema={schema} to that call"
+        )
+
     def name_row(self, row_id: int) -> str:
         number = int(np.searchsorted(self._file_offsets, row_id, "right")) - 1
         name = f"row {row_id - self._file_offsets[number]} of {self.files[number].path}"
@@ -135,6 +165,7 @@ class Parquet(Chunked):
             doubtful += [len(groups) + n for n in sorted(unsure)]
             groups += [_Group(number, n, *size, n in kept) for n, size in enumerate(sizes)]
             file_rows.append(sum(size[0] for size in sizes))
+        self._int96 = set(micros)
         self._keep_matching(groups, doubtful)
         for name in self._far_fields(groups):
             types[name] = field_type(micros[name].type) or types[name]

@@ -79,6 +79,14 @@ class Source:
         """Return plain data that tells this source's rows from others, wherever they are stored."""
         raise NotImplementedError
 
+    def former_sources(self) -> Iterator["Source"]:
+        """Yield copies with the identities under which state version 1 had its rows and order."""
+        return iter(())
+
+    def upgrade_step(self) -> str | None:
+        """Return what the user must change to get the values that state version 1 was saved for."""
+        return None
+
     def content(self) -> object:
         """Return `identity` with checksums of the values in memory, which may take time."""
         return self.identity()

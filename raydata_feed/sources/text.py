@@ -6,8 +6,9 @@ each is a shard of a stream.
 
 import codecs
 import contextlib
+import copy
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,6 +21,7 @@ from raydata_feed.columns.types import Dense, Schema, Sequence
 from raydata_feed.errors import DataError
 from raydata_feed.plan.selection import INDEX_BITS
 from raydata_feed.primitives.arguments import text_encoding
+from raydata_feed.sources.former import earlier_numbers, former_declarations
 from raydata_feed.sources.protocol import Chunked, Chunks, Source, Streamed, first_of
 from raydata_feed.storage.file import File
 
@@ -43,6 +45,8 @@ class TextFormat(Protocol):
     """
 
     name: str
+    inferred_numbers: set[str]
+    """After `learn`, it has the declared fields that would be numbers without that too."""
 
     @property
     def multiline(self) -> bool:
@@ -68,6 +72,9 @@ class TextFormat(Protocol):
 
     def identity(self) -> object:
         """Return plain data with the settings that decide the rows."""
+
+    def former_formats(self) -> list["TextFormat"]:
+        """Return copies with the settings under which state version 1 had these rows."""
 
 
 def text_source(files: list[File], form: TextFormat, declared: Declared, encoding: str) -> Source:
@@ -111,6 +118,18 @@ class _Text(Source):
     def identity(self) -> object:
         sizes = [(file.name, file.size) for file in self.files]
         return sizes, self._form.identity(), self._encoding, repr(self._types)
+
+    def former_sources(self) -> Iterator[Source]:
+        earlier = {
+            name: earlier_numbers(kind, name in self._form.inferred_numbers)
+            for name, kind in self._types.types.items()
+        }
+        for declared in chain([self._types], former_declarations(self._types, earlier)):
+            for form in [self._form, *self._form.former_formats()]:
+                if declared is not self._types or form is not self._form:
+                    former = copy.copy(self)
+                    former._form, former._types = form, declared
+                    yield former
 
     def _learn(self) -> None:
         firsts = []

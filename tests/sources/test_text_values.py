@@ -214,3 +214,47 @@ def test_a_far_date_in_text_never_wraps_round(save, before, reader, schema):
     else:
         assert not isinstance(last, int)
         assert np.datetime64(last) == np.datetime64(times[-1])
+
+
+@pytest.mark.parametrize("whole", [10**16, 17 * 10**17, 10**19])
+def test_a_large_whole_number_that_a_float_holds_may_stand_beside_a_fraction(whole, save):
+    nested = json.dumps({"v": [0.5, whole], "a": {"id": IDS[0], "w": [whole, 0.5]}})
+    rows = read(rf.read_jsonl(save(nested, "a.jsonl")))
+    assert rows == {"v": [[0.5, whole]], "a.id": [IDS[0]], "a.w": [[whole, 0.5]]}
+    assert read(rf.read_jsonl(save(f'{{"v": {whole}}}\n{{"v": 0.5}}', "a.jsonl"))) == {
+        "v": [whole, 0.5]
+    }
+
+
+@pytest.mark.parametrize("ending", ["", ".0", ".000"])
+def test_a_list_that_would_round_a_whole_number_names_the_declaration(ending, save):
+    path = save(f'{{"v": [0.5, {2**53 + 1}{ending}]}}', "a.jsonl")
+    with pytest.raises(rf.SchemaError, match=re.escape('schema={"v": rf.sequence("float64")}')):
+        read(rf.read_jsonl(path))
+    assert read(rf.read_jsonl(path, schema={"v": rf.sequence("float64")})) == {"v": [[0.5, 2**53]]}
+
+
+@pytest.mark.parametrize(
+    ("number", "decimal"),
+    [
+        ("9007199254740993.0", "."),
+        ("-9007199254740993.00", "."),
+        ("9007199254740993.", "."),
+        ("9007199254740993,0", ","),
+        ("9.007.199.254.740.993", ","),
+    ],
+)
+def test_a_whole_number_is_not_rounded_however_it_ends(number, decimal, before, save):
+    path = save("n;v\n" + f"1;0{decimal}5\n" * (before + 1) + f"1;{number}\n")
+    with pytest.raises(rf.SchemaError, match="would round"):
+        read(rf.read_csv(path, decimal=decimal))
+    floats = read(rf.read_csv(path, decimal=decimal, schema={"v": "float64"}))
+    assert abs(floats["v"][-1]) == 2**53
+
+
+def test_exact_whole_numbers_and_measures_stay_floats(save):
+    texts = ["9007199254740992.0", "6.02e23", "1.2345678901234567e+16", "9007199254740993.5"]
+    wanted = {"v": list(map(float, texts))}
+    assert read(rf.read_csv(save("\n".join(["v", *texts])))) == wanted
+    lines = "".join(f'{{"v": {text}}}\n' for text in texts)
+    assert read(rf.read_jsonl(save(lines, "a.jsonl"))) == wanted
