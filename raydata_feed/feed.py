@@ -184,14 +184,16 @@ class Feed:
         merge: Mapping[str, str] | None = None,
         *,
         filesystem: Any = None,
+        packed: bool | None = None,
     ) -> "Feed":
         """Adds the teachers' outputs to each row. In a dict, their keys prefix their fields.
 
         Args:
             cache: A folder or URL that keeps what a teacher's version has said of each input.
             merge: "mean" or "sum" for each name that several teachers emit.
+            packed: Whether the rows are packed, where their fields do not show it.
         """
-        step = Distill.of(teachers, cache, merge, filesystem)
+        step = Distill.of(teachers, cache, merge, filesystem, packed)
         step.check(self._recipe.steps, self._recipe.plain_schema())
         return self._then(step)
 

@@ -1,5 +1,6 @@
 """The source of `from_arrays`, and the bare row numbers that `from_items` starts from."""
 
+import copy
 from itertools import chain
 from typing import Any, Self
 
@@ -8,8 +9,9 @@ import numpy as np
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.column import Columns, Compound, Nested, checksums, cut, is_stretch, take
 from raydata_feed.columns.fit import Declared, as_columns, fit_columns, schema_of_columns
+from raydata_feed.columns.segments import MARKS
 from raydata_feed.columns.types import Array, Schema
-from raydata_feed.sources.protocol import Indexed
+from raydata_feed.sources.protocol import PEEKED_ROWS, Indexed
 from raydata_feed.sources.value_sample import sampled_indices
 
 _SAMPLED_BYTES, _SAMPLED_ROWS = 4 * 2**20, 1024
@@ -63,6 +65,12 @@ class Arrays(Indexed):
     def project(self, names: tuple[str, ...]) -> Self:
         narrow = super().project(names)
         narrow.columns = {name: self.columns[name] for name in names}
+        if self._unprojected is None:
+            # Only what `first_marks` reads is kept, since all that is kept travels to the readers.
+            marks = narrow._unprojected = copy.copy(self)
+            marks.num_rows = min(self.num_rows, PEEKED_ROWS)
+            marks.schema = {name: kind for name, kind in self.schema.items() if name in MARKS}
+            marks.columns = {n: cut(self.columns[n], 0, marks.num_rows) for n in marks.schema}
         return narrow
 
     def take(self, ids: Array) -> Block:

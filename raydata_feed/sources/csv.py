@@ -87,6 +87,9 @@ class Csv:
     def whole_records(self, data: bytes) -> int:
         return self._dialect.whole_records(data)
 
+    def widened(self, names: tuple[str, ...]) -> None:
+        """Return nothing, since a cell holds no sequence."""
+
     def line_of(self, piece: bytes, row: int) -> int:
         return self._dialect.line_of(piece, row)
 

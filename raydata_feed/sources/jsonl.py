@@ -46,6 +46,7 @@ class JsonLines:
 
     def __init__(self, columns: tuple[str, ...] | None, declared: Declared) -> None:
         self._columns, self._declared = columns, declared
+        self._first_keys: set[str] = set()
         self._types: dict[str, Any] = {}
         self._schema: Schema = {}
         self._integers = {
@@ -67,6 +68,10 @@ class JsonLines:
     def is_empty(self, piece: bytes) -> bool:
         return not piece.strip()
 
+    def widened(self, names: tuple[str, ...]) -> "JsonLines | None":
+        held = tuple(name for name in names if name in self._first_keys)
+        return None if self._types.keys() >= set(held) else JsonLines(held, Declared())
+
     def line_of(self, piece: bytes, row: int) -> int:
         lines = (number for number, line in enumerate(piece.splitlines()) if line.strip())
         return next(islice(lines, row, None), 0)
@@ -78,6 +83,7 @@ class JsonLines:
             return dict(self._declared.types)
         named = [*self._declared.types, *self._declared.fills]
         keys = dict.fromkeys(key for _, record in records for key in record)
+        self._first_keys = set(keys)
         keys |= dict.fromkeys(name for name in named if name.partition(".")[0] not in keys)
         asked = self._columns or keys
         for key in keys:

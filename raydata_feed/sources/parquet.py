@@ -61,6 +61,8 @@ class Parquet(Chunked):
         self._partitions = {key: v for key, v in partitions.items() if key not in first.fields}
         fields = {**first.fields, **self._partitions}
         names = wanted_fields(columns, fields, files[0].path)
+        self._first_holders: dict[str, int] = {}
+        """For each stored field, this is the number of the first file that has it."""
         declared.require_in(fields, files[0].path)
         self._stored_as = {name: first.stored_as[name] for name in names if name in first.fields}
         if filters is not None and not (isinstance(filters, list | tuple) and not filters):
@@ -81,6 +83,14 @@ class Parquet(Chunked):
 
     def identity(self) -> object:
         return self._identity
+
+    def widened(self, names: tuple[str, ...]) -> "Parquet":
+        holders = {name: self._first_holders[name] for name in names if name in self._first_holders}
+        if holders.keys() <= self.schema.keys():
+            return self
+        first = min(holders.values())
+        held = tuple(name for name, number in holders.items() if number == first)
+        return Parquet([self.files[first]], held, None, Declared())
 
     def name_row(self, row_id: int) -> str:
         number = int(np.searchsorted(self._file_offsets, row_id, "right")) - 1
@@ -130,6 +140,7 @@ class Parquet(Chunked):
                 footer.require_readable(sorted({*columns, *self._tested}))
                 sizes = footer.row_groups(columns)
             micros |= footer.int96
+            self._first_holders = dict.fromkeys(footer.fields, number) | self._first_holders
             filled = {n for n, size in enumerate(sizes) if size[0] and number in matching}
             kept, unsure = self._pruned(number, footer, filled)
             doubtful += [len(groups) + n for n in sorted(unsure)]

@@ -6,6 +6,7 @@ attributes, and never test its class.
 
 import copy
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
@@ -14,7 +15,9 @@ import numpy as np
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.column import Columns
 from raydata_feed.columns.fit import Declared
+from raydata_feed.columns.segments import MARKS
 from raydata_feed.columns.types import Array, Schema
+from raydata_feed.errors import DataError, SchemaError
 from raydata_feed.plan.selection import INDEX_BITS, NO_STOP, Selection
 from raydata_feed.primitives.timing import DECODING
 from raydata_feed.storage.file import File, each_of
@@ -23,6 +26,7 @@ from raydata_feed.usercode.function import UserCode
 
 Access = Literal["indexed", "chunked", "streamed", "mixed", "packed"]
 """It says how a source's rows are reached. The scheduler has a planner for each way."""
+PEEKED_ROWS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +63,8 @@ class Source:
     files: Sequence[File] = ()
     code: UserCode | None = None
     label_names: list[str] | None = None
+    _unprojected: "Source | None" = None
+    """After `project`, this is the source that `first_marks` reads."""
 
     @property
     def label(self) -> str:
@@ -105,7 +111,31 @@ class Source:
         assert self.schema is not None
         narrow = copy.copy(self)
         narrow.schema = {name: self.schema[name] for name in names}
+        narrow._unprojected = self._unprojected or self
         return narrow
+
+    def first_marks(self) -> Columns:
+        """Return its first rows of the fields named like those of `pack`, even if left out.
+
+        It returns nothing where that would run the user's code. A field that the feed leaves out
+        need not be readable, so it also returns nothing for one that is not.
+        """
+        with suppress(SchemaError, DataError):
+            source = (self._unprojected or self).widened(tuple(MARKS))
+            held = tuple(name for name in MARKS if name in (source.schema or ()))
+            if held and not source.code:
+                return source.project(held).first_columns()
+        return {}
+
+    def first_columns(self) -> Columns:
+        """Return the columns of a few of its first rows, if its schema is known."""
+        for block in filter(len, self.scan(Selection(), PEEKED_ROWS, PEEKED_ROWS)):
+            return block.cut(0, min(len(block), PEEKED_ROWS)).columns
+        return {}
+
+    def widened(self, names: tuple[str, ...]) -> "Source":
+        """Return a source with those of these fields that it stores, whatever `columns=` says."""
+        return self
 
     def count_rows(self, selection: Selection) -> int | None:
         """Return how many of its rows are selected, or None if only reading can tell."""
@@ -195,6 +225,11 @@ class Streamed(Source):
     def open(self, shard: int) -> Iterator[dict[str, Any]]:
         """Yield samples, or with `batched` the results of `as_columns`, for the caller to keep."""
         raise NotImplementedError
+
+    def first_columns(self) -> Columns:
+        if not (self.batched and self.num_shards):
+            return {}
+        return next(self.open(0), {})
 
     def require_ids(self, selection: Selection, ids: Array) -> None:
         selection.require_none_between(self.num_shards << INDEX_BITS, NO_STOP)

@@ -1,5 +1,6 @@
 """The source of `read_recordio`, which has a chunk for each chunk of the files."""
 
+import copy
 import hashlib
 import warnings
 from collections.abc import Iterator, Sequence
@@ -143,6 +144,19 @@ class RecordIO(Chunked):
     def sample(self) -> object:
         """Return a sample only of MXNet's files. For others, the identity has all checksums."""
         return super().sample() if any(part.dialect == MXNET for part in self._parts) else None
+
+    def widened(self, names: tuple[str, ...]) -> "RecordIO":
+        wide, chunks, kept = copy.copy(self), self.chunks, np.zeros(len(self.chunks.nbytes), bool)
+        wide.schema = {}
+        for number, part in enumerate(self._parts):
+            stored = part.layout.schema
+            if len(part.chunks) and (held := {n: stored[n] for n in names if n in stored}):
+                wide.schema, kept[self._first_chunks[number]] = held, True
+                break
+        # Other files may lack these fields, so all chunks but that one are given no rows.
+        stop_ids = np.where(kept, chunks.stop_ids, chunks.first_ids)
+        wide.chunks = replace(chunks, stop_ids=stop_ids)
+        return wide
 
     def name_row(self, row_id: int) -> str:
         chunk = int(np.searchsorted(self.chunks.stop_ids, row_id, "right"))

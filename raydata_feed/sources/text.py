@@ -69,6 +69,9 @@ class TextFormat(Protocol):
     def identity(self) -> object:
         """Return plain data with the settings that decide the rows."""
 
+    def widened(self, names: tuple[str, ...]) -> "TextFormat | None":
+        """Return a format for those of these sequences that `columns=` has left out, if any."""
+
 
 def text_source(files: list[File], form: TextFormat, declared: Declared, encoding: str) -> Source:
     """Return a source of the files, which is chunked if all are plain UTF-8, and else streamed."""
@@ -111,6 +114,10 @@ class _Text(Source):
     def identity(self) -> object:
         sizes = [(file.name, file.size) for file in self.files]
         return sizes, self._form.identity(), self._encoding, repr(self._types)
+
+    def widened(self, names: tuple[str, ...]) -> Source:
+        form = self._form.widened(names)
+        return text_source([*self.files], form, Declared(), self._encoding) if form else self
 
     def _learn(self) -> None:
         firsts = []

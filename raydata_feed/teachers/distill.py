@@ -20,6 +20,7 @@ from raydata_feed.teachers.knowledge import temperatures_of
 from raydata_feed.teachers.merge import RULES, merged, require_rules
 from raydata_feed.teachers.model import joined_response
 from raydata_feed.teachers.packed import PackedLayout, Segments, layout_of
+from raydata_feed.teachers.packing_signs import Verdict, checked_packed
 from raydata_feed.teachers.spec import Spec
 from raydata_feed.teachers.teacher import Teacher
 from raydata_feed.worker.context import Context, RemoteProbe
@@ -39,6 +40,7 @@ class _TeacherProbe:
     """It says how packed rows are taken apart for the teacher, if they are."""
     per_token: frozenset[str] | None
     """If they are, these outputs have an item for each token."""
+    verdict: Verdict
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,9 +65,11 @@ class Distill(RemoteStep):
     prefixes: tuple[str, ...]
     cache: Folder | None
     rules: dict[str, str]
+    packed: bool | None
+    """It is set if the user has said whether the rows are packed."""
 
     @classmethod
-    def of(cls, teachers: Any, cache: Any, merge: Any, filesystem: Any) -> "Distill":
+    def of(cls, teachers: Any, cache: Any, merge: Any, filesystem: Any, packed: Any) -> "Distill":
         """Check the arguments of `Feed.distill`, and return the step."""
         is_named = isinstance(teachers, Mapping)
         listed = list(
@@ -88,6 +92,7 @@ class Distill(RemoteStep):
             prefixes=tuple(f"{name}_" for name in teachers) if is_named else ("",) * len(listed),
             cache=None if cache is None else Folder.of(cache, filesystem),
             rules={n: one_of(f"merge[{n!r}]", rule, RULES) for n, rule in (merge or {}).items()},
+            packed=checked_packed(packed),
         )
         if len({teacher.key for teacher in step.teachers}) < len(listed):
             raise ArgumentError("distill was given one teacher twice")
@@ -107,9 +112,9 @@ class Distill(RemoteStep):
             prefix + " ".join(str(part) for part in spec.identity().values() if part)
             for prefix, spec in zip(self.prefixes, self._specs, strict=True)
         ]
-        return f"distill({'; '.join(teachers)})" + f" merge={sorted(self.rules.items())}" * bool(
-            self.rules
-        )
+        merge = f" merge={sorted(self.rules.items())}" * bool(self.rules)
+        packed = f" packed={self.packed}" * (self.packed is not None)
+        return f"distill({'; '.join(teachers)}){merge}{packed}"
 
     def model_labels(self) -> list[str]:
         return [spec.model.label for spec in self._specs]
@@ -151,11 +156,11 @@ class Distill(RemoteStep):
         requests, notes = {}, []
         for number, teacher in enumerate(self.teachers):
             spec, own = teacher.spec, known[number] if known else None
-            layout = (
-                own.layout
-                if own
-                else layout_of(block, spec, "the feed", context.recipe.has_packed_rows)
-            )
+            if own:
+                layout, verdict = own.layout, own.verdict
+                verdict.require_of(block, spec, context.source.name_row)
+            else:
+                layout, verdict = layout_of(block, spec, "the feed", context.recipe, self.packed)
             if layout:
                 segments = Segments(block, layout, spec)
                 rows, own_spans = segments.rows(), spans[segments.owners]
@@ -181,7 +186,7 @@ class Distill(RemoteStep):
                 keys = None if keys is None else keys[asked[order]]
             notes.append(
                 _RequestNote(
-                    cached, sources, keys, own or _TeacherProbe(schema or {}, layout, None)
+                    cached, sources, keys, own or _TeacherProbe(schema or {}, layout, None, verdict)
                 )
             )
         return RequestSet(requests, notes)
@@ -252,7 +257,7 @@ def _knowledge_for(
         segments = Segments(block, known.layout, spec)
         per_token = segments.per_token(columns) if per_token is None else per_token
         columns = segments.packed(columns, per_token)
-    return columns, _TeacherProbe(found.schema, known.layout, per_token)
+    return columns, _TeacherProbe(found.schema, known.layout, per_token, known.verdict)
 
 
 def _require_new(names: Iterable[str], fields: Mapping[str, Any], spec: Spec) -> None:

@@ -16,10 +16,13 @@ from raydata_feed.columns.column import Column, Columns, Nested, concat, offsets
 from raydata_feed.columns.segments import MARKS
 from raydata_feed.columns.types import Array, Binary, Text
 from raydata_feed.errors import SchemaError
+from raydata_feed.recipe.recipe import Recipe
+from raydata_feed.teachers.packing_signs import SAY_WHICH, SIGNS, Verdict, verdict_on
 from raydata_feed.teachers.spec import Spec
 
 WHOLE_ROWS = 'To get whole packed rows, name "segment_ids" among the teacher\'s inputs'
-_BOUNDARIES = {"segment_ids", "positions"}
+_EITHER_WAY = Verdict("whole", is_certain=True)
+"""It is for a teacher that gets the same rows whether or not they are packed."""
 _TOKEN, _SEGMENT, _ROW = "token", "segment", "row"
 
 
@@ -33,36 +36,50 @@ class PackedLayout:
     """These inputs have a value for each token, and are arrays in a packed row."""
 
 
-def layout_of(block: Block, spec: Spec, holder: str, follows_pack: bool) -> PackedLayout | None:
-    """Return how to unpack rows like these, or None if the teacher gets them as they are.
+def layout_of(
+    block: Block, spec: Spec, holder: str, recipe: Recipe | None, told: bool | None
+) -> tuple[PackedLayout | None, Verdict]:
+    """Return how to unpack rows like these, and the verdict that later rows must agree with.
 
-    Packed rows that were stored have no `pack` before them, so their fields must tell.
+    The layout is None if the teacher gets the rows as they are. `recipe` is the feed of which these
+    are the first rows, and `told` is the user's argument `packed=`.
     """
     inputs, numbers = spec.sees(block, holder).columns, _numbers_in(block)
-    if not (follows_pack or (numbers is not None and _are_packed(numbers, block))):
-        return None
     if spec.is_ready_made:
         inputs = {name: column for name, column in inputs.items() if name not in MARKS}
-    elif _BOUNDARIES.intersection(spec.inputs or ()):
-        return None
+    elif set(SIGNS).intersection(spec.inputs or ()):
+        return None, _EITHER_WAY
+    if not any(map(_has_items, inputs.values())):
+        return None, _EITHER_WAY
+    verdict = verdict_on(block, recipe, told)
+    if verdict.kind == "whole":
+        return None, verdict
+    if verdict.kind == "unclear":
+        raise SchemaError(
+            f"{spec} cannot tell whether the rows of {holder} are packed, since their "
+            f"'segment_ids' and 'positions' are only in part like those of pack; {SAY_WHICH}"
+        )
     units = {name: _unit_of(column, numbers) for name, column in inputs.items()}
     for name, column in inputs.items():
-        if units[name] == _ROW and (_is_sequence(column) or getattr(column, "ndim", 0) > 1):
-            fix = "keep it through each select and map after pack"
+        if units[name] == _ROW and _has_items(column):
+            fix = "keep it through each select and map after pack, and in columns="
             if numbers is not None:
                 fix = f"cut or pad it in the same way as {name!r}"
+            elif "segment_ids" in block.columns:
+                fix = f"pad it and {name!r} to one length in all rows"
             raise SchemaError(
                 f"{spec} scores each segment of a packed row alone, but {holder} has no "
-                f"'segment_ids' with an item for each of {name!r}; {fix}, or distill before pack"
+                f"'segment_ids' with an item for each of {name!r}; {fix}, or distill before pack. "
+                "If each row is one sequence, pass packed=False beside the teacher"
                 + f". {WHOLE_ROWS}"
                 * (not spec.is_ready_made)
             )
     # A user's own model can tell the segments apart in a sequence with a value for each of them, so
     # it needs no unpacking.
     if _TOKEN not in units.values() and not (spec.is_ready_made and _SEGMENT in units.values()):
-        return None
+        return None, _EITHER_WAY
     arrays = (n for n, column in inputs.items() if units[n] == _TOKEN and not _is_sequence(column))
-    return PackedLayout(units, tuple(arrays))
+    return PackedLayout(units, tuple(arrays)), verdict
 
 
 def _numbers_in(block: Block) -> Array | None:
@@ -72,18 +89,13 @@ def _numbers_in(block: Block) -> Array | None:
         if np.ptp(np.diff(numbers.offsets)) or getattr(numbers.items, "ndim", 0) != 1:
             return None
         numbers = np.reshape(numbers.items, (len(numbers), numbers.offsets[1]))  # type: ignore[arg-type]
-    if isinstance(numbers, np.ndarray) and numbers.ndim == 2 and numbers.dtype.kind in "iu":
+    if isinstance(numbers, np.ndarray) and numbers.ndim == 2 and numbers.dtype.kind in "iuf":
         return numbers
     return None
 
 
-def _are_packed(numbers: Array, block: Block) -> bool:
-    """Tell whether `segment_ids` came from `pack`.
-
-    BERT's token types are often called `segment_ids` too, but they count from 0.
-    """
-    is_ours = numbers.dtype == MARKS["segment_ids"] or "positions" in block.columns
-    return bool(is_ours and numbers.size and numbers[:, 0].all())
+def _has_items(column: Column) -> bool:
+    return _is_sequence(column) or getattr(column, "ndim", 0) > 1
 
 
 def _is_sequence(column: Column) -> bool:
@@ -116,7 +128,8 @@ class Segments:
         if (numbers := _numbers_in(block)) is None:
             raise SchemaError(
                 f"the first rows for {spec} were packed, but later ones have 'segment_ids' of "
-                "several lengths; pad them to one length"
+                "several lengths; pad them to one length, or pass packed=False beside the teacher "
+                "if each row is one sequence"
             )
         self._block, self._layout, self._spec, self._width = block, layout, spec, numbers.shape[1]
         is_start = _starts_of(numbers)

@@ -26,7 +26,9 @@ from raydata_feed.teachers.backend import ConnectedBackend, OwnBackend, Release,
 from raydata_feed.teachers.fingerprint import ModelFingerprint
 from raydata_feed.teachers.knowledge import temperatures_of
 from raydata_feed.teachers.packed import Segments, layout_of
+from raydata_feed.teachers.packing_signs import checked_packed
 from raydata_feed.teachers.spec import ReadyLoad, Spec
+from raydata_feed.teachers.wrapped_loads import audit_of
 from raydata_feed.usercode.function import UserCode
 from raydata_feed.wire import MOST_REQUEST_BYTES
 
@@ -123,7 +125,7 @@ class Teacher:
         if isinstance(load, ReadyLoad):
             spec = replace(spec, bound=load.bound(), audit=load.audit(), is_ready_made=True)
         else:
-            spec = replace(spec, bound=code.bound)
+            spec = replace(spec, bound=code.bound, audit=audit_of(load))
         replica_config = ReplicaConfig(
             str(spec),
             whole_number("replicas", replicas, 1),
@@ -188,10 +190,10 @@ class Teacher:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def __call__(self, batch: Any) -> Batch:
+    def __call__(self, batch: Any, *, packed: bool | None = None) -> Batch:
         """The outputs for a batch, or any dict of columns or table, in the teacher's framework.
 
-        The segments of packed rows are scored as `distill` scores them.
+        The segments of packed rows are scored as `distill` scores them, also with `packed`.
         """
         spec, ids = self._backend.spec, getattr(batch, "row_ids", None)
         if isinstance(batch, Mapping):
@@ -204,7 +206,7 @@ class Teacher:
         rows = len(next(iter(columns.values())))
         ids = as_array(ids) if ids is not None and len(ids) == rows else np.arange(rows)
         block = Block(columns, ids)
-        if layout := layout_of(block, spec, "the batch", follows_pack=False):
+        if layout := layout_of(block, spec, "the batch", None, checked_packed(packed))[0]:
             segments = Segments(block, layout, spec)
             scored = self._backend.score(segments.rows(), arrays=layout.arrays)
             knowledge = segments.packed(scored.columns, segments.per_token(scored.columns))

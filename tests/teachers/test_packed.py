@@ -1,5 +1,9 @@
 """A teacher after `pack` scores each segment as it does alone."""
 
+import gzip
+import json
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -189,3 +193,149 @@ def test_a_server_gets_segments_with_no_padding(form):
         assert_alone(read(documents().pack("ids", WIDTH).distill(teacher)))
     finally:
         server.close()
+
+
+def in_json(packed, folder, name="a.jsonl", opener=open):
+    rows = read(packed)
+    with opener(folder / name, "wt") as file:
+        for values in zip(*rows.values(), strict=True):
+            print(json.dumps(dict(zip(rows, values, strict=True))), file=file)
+    return lambda **options: rf.read_jsonl(folder / name, **options)
+
+
+def reader_of(packed, folder, form):
+    """Store the rows, and return the function that reads them."""
+    if form == "shards":
+        packed.write_recordio(folder, num_workers=0)
+        return lambda **options: rf.read_recordio(folder, **options)
+    if form == "parquet":
+        packed.write_parquet(folder / "a.parquet", num_workers=0)
+        return lambda **options: rf.read_parquet(folder / "a.parquet", **options)
+    return in_json(packed, folder, form, gzip.open if form.endswith("gz") else open)
+
+
+def recast(kind):
+    def cast(row):
+        numbers = row["segment_ids"]
+        return {"ids": row["ids"], "segment_ids": numbers.astype(kind) if kind else list(numbers)}
+
+    return documents().pack("ids", WIDTH).map(cast)
+
+
+def sums_of(feed, **options):
+    return read(feed.distill(teacher_of(of_arrays, "ids"), **options))["sums"]
+
+
+def with_numbers(numbers, **more):
+    return rf.from_arrays({"ids": np.ones_like(numbers), "segment_ids": np.int32(numbers), **more})
+
+
+@pytest.mark.parametrize("form", ["shards", "parquet"])
+@pytest.mark.parametrize("kind", ["int64", "int16", "uint8", "float32", None])
+def test_stored_rows_are_packed_in_any_type(kind, form, tmp_path):
+    feed, teacher = reader_of(recast(kind), tmp_path, form)(), teacher_of(of_arrays, "ids")
+    assert_alone(rows := read(feed.distill(teacher)))
+    assert plain(teacher(feed.batch(1000).batch_at(0))["sums"]) == rows["sums"]
+
+
+@pytest.mark.parametrize("form", ["shards", "parquet", "a.jsonl", "a.jsonl.gz"])
+@pytest.mark.parametrize("kept", [["segment_ids"], ["positions"], ["segment_ids", "positions"]])
+def test_stored_rows_that_are_read_without_their_boundaries_are_refused(kept, form, tmp_path):
+    reader = reader_of(documents().pack("ids", WIDTH).select(["ids", *kept]), tmp_path, form)
+    feeds = [reader().select("ids"), reader(columns=["ids"]), reader(columns="ids").select("ids")]
+    feeds += [reader().map(lambda row: {"ids": row["ids"]}), rf.mix([feeds[1]], [1], 9)]
+    feeds += [reader(columns=["ids", "positions"])] if "positions" in kept else []
+    for feed in feeds:
+        with pytest.raises(rf.SchemaError, match=r"keep it through .* in columns=.* packed=False"):
+            sums_of(feed)
+
+
+@pytest.mark.parametrize("form", ["shards", "parquet"])
+def test_packed_files_are_noticed_after_others(form, tmp_path):
+    packed, paths = documents().pack("ids", WIDTH), [tmp_path / "a", tmp_path / "b"]
+    for feed, path in zip([packed.select("ids"), packed], paths, strict=True):
+        (feed.write_recordio if form == "shards" else feed.write_parquet)(path, num_workers=0)
+    reader = rf.read_recordio if form == "shards" else rf.read_parquet
+    with pytest.raises(rf.SchemaError, match="keep it through"):
+        sums_of(reader(paths, columns=["ids"]))
+
+
+def test_a_selection_of_arrays_remembers_its_packing_and_carries_no_other_column():
+    feed = with_numbers([[1, 1, 2, 0]] * 1000, image=np.zeros((1000, 4096), "uint8")).select("ids")
+    with pytest.raises(rf.SchemaError, match="keep it through"):
+        sums_of(feed)
+    assert sums_of(feed, packed=False) == [[1, 2, 3, 4]] * 1000
+    assert len(pickle.dumps(feed._recipe)) < 100_000
+
+
+LABELS = {
+    "speakers": [[1, 1, 2, 2, 1, 1], [1, 1, 1, 2, 2, 0], [2, 2, 1, 1, 0, 0]],
+    "bert": [[0, 0, 1, 1, 0, 0], [0, 0, 0, 1, 1, 1], [0] * 6],
+    "xlnet": [[4, 0, 0, 1, 1, 2], [0, 0, 1, 1, 1, 2]],
+}
+
+
+@pytest.mark.parametrize("more", [[], ["positions", "loss_mask"]])
+@pytest.mark.parametrize("kind", LABELS)
+def test_labels_that_are_named_segment_ids_leave_rows_whole(kind, more, tmp_path):
+    numbers = LABELS[kind] * 30
+    rows = with_numbers(numbers, **dict.fromkeys(more, np.tile(np.arange(6), (len(numbers), 1))))
+    reader = reader_of(rows, tmp_path, "shards")
+    for feed in (rows, rows.select("ids"), reader(), reader(columns=["ids"])):
+        assert sums_of(feed) == [[1, 2, 3, 4, 5, 6]] * len(numbers)
+
+
+def test_coordinates_that_are_named_positions_leave_rows_whole():
+    positions = np.array([[4, 2, 7]] * 40 + [[5, 0, 1]])
+    feed = rf.from_arrays({"ids": np.ones((41, 3), int), "positions": positions})
+    assert sums_of(feed) == [[1, 2, 3]] * 41
+
+
+@pytest.mark.parametrize(
+    ("numbers", "more", "alone"),
+    [
+        ([0, 1, 1, 2], {}, [0, 1, 2, 1]),
+        ([0, 2, 1, 1], {}, [0, 1, 1, 2]),
+        ([0, 0, 1, 1], {"positions": [[0, 0, 0, 1]]}, [0, 0, 1, 2]),
+        ([1, 1, 2, 2], {"positions": [[0, 1, 2, 3]]}, [1, 2, 1, 2]),
+        ([1, 2, 1, 1], {"positions": [[0, 0, 0, 1]]}, [1, 1, 1, 2]),
+    ],
+)
+def test_unclear_rows_are_refused_until_the_user_says_which_they_are(numbers, more, alone):
+    feed, teacher = with_numbers([numbers], **more), teacher_of(of_arrays, "ids")
+    batch = feed.batch(1).batch_at(0)
+    for attempt in (lambda: sums_of(feed), lambda: teacher(batch)):
+        with pytest.raises(rf.SchemaError, match=r"cannot tell .* packed=True .* packed=False"):
+            attempt()
+    for packed, expected in ((True, [alone]), (False, [[1, 2, 3, 4]])):
+        assert sums_of(feed, packed=packed) == expected
+        assert plain(teacher(batch, packed=packed)["sums"]) == expected
+    with pytest.raises(TypeError, match="packed must be True, False or None"):
+        feed.distill(teacher, packed="yes")
+
+
+def test_stored_rows_of_several_lengths_are_refused():
+    feed = rf.from_arrays({"ids": [[1, 1, 1], [1, 1]], "segment_ids": [[1, 2, 2], [1, 2]]})
+    with pytest.raises(rf.SchemaError, match="pad it and 'ids' to one length"):
+        sums_of(feed)
+
+
+@pytest.mark.parametrize("readers", [0, 1])
+@pytest.mark.parametrize(
+    ("first", "later", "were"),
+    [([1, 1, 2, 2], [1, 2, 1, 1], "were packed"), ([0, 0, 1, 1], [1, 1, 2, 0], "were not packed")],
+)
+def test_a_later_row_that_contradicts_the_first_is_an_error(first, later, were, readers):
+    feed = with_numbers([first] * 300 + [later]).distill(teacher_of(of_arrays, "ids"))
+    with pytest.raises(rf.SchemaError, match=f"{were}, but row 300 has 'segment_ids'"):
+        epochs(feed.batch(64), num_workers=readers)
+
+
+def test_a_mix_of_packed_rows_and_labels_is_an_error():
+    packed = rf.from_arrays({"ids": [[1, 1]] * 80}).pack("ids", 4).select(["ids", "segment_ids"])
+    for feeds in (
+        [packed, with_numbers([[0, 0, 1, 1]] * 40)],
+        [with_numbers([[0, 0, 1, 1]]), packed],
+    ):
+        with pytest.raises(rf.SchemaError, match="packed=False"):
+            sums_of(rf.mix(feeds, [1, 1], 40))

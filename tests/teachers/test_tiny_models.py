@@ -1,6 +1,8 @@
 """The Hugging Face loaders on tiny random models, against the same models on one row at a time."""
 
 import shutil
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -260,9 +262,10 @@ def test_a_cache_knows_a_model_by_its_name_options_and_files(tiny, cache):
         read(rows.distill(teacher(), cache))
 
 
-def served_of_earlier_entries(model, given, cache):
+def served_of_earlier_entries(model, given, cache, load=None):
     """Return whether each row is served from a folder with no record, whose logits are all 7."""
-    teacher, columns = model.teacher(), fit_inferred(as_columns(given, ""), "", str)
+    teacher = rf.Teacher(load, None, version=1) if load else model.teacher()
+    columns = fit_inferred(as_columns(given, ""), "", str)
     block = Block(columns, np.arange(len(given["ids"])))
     opened = KnowledgeCache(Folder.of(cache, None), teacher._backend.spec, block.schema)
     shape = (*np.shape(given["ids"]), VOCABULARY) if model.is_causal else (len(block), 2)
@@ -294,3 +297,125 @@ def test_nor_are_those_of_rows_that_were_padded_on_the_left(tiny, cache):
 def test_nor_are_those_of_bert_as_a_causal_model(tiny, cache):
     with pytest.raises(rf.SchemaError, match="is not a causal language model"):
         served_of_earlier_entries(tiny("bert", True), {"ids": np.array([[5, 6, 7]])}, cache)
+
+
+def load_named(name, **options):
+    """Load a model as a user might."""
+    from raydata_feed.huggingface import causal_lm
+
+    load = causal_lm(name, **options)
+    print("loading", name)
+    return load()
+
+
+class Holder:
+    def __init__(self, folder):
+        self.ready = rf.huggingface.causal_lm(folder)
+
+    def load(self):
+        return self.ready()
+
+    def __call__(self):
+        return load_named(self.ready.name, max_length=9)
+
+
+def in_a_function(folder):
+    args = SimpleNamespace(model=folder)
+
+    def load():
+        return rf.huggingface.causal_lm(args.model)()
+
+    return load
+
+
+def with_its_own_scoring(folder):
+    def load():
+        model = load_named(folder)
+
+        def score(batch):
+            return {"logits": model(batch)["logits"].float()}
+
+        return score
+
+    return load
+
+
+def in_a_lambda(folder):
+    return lambda: load_named(folder)
+
+
+WRAPPERS = [in_a_function, with_its_own_scoring, in_a_lambda, Holder]
+WRAPPERS += [lambda folder: Holder(folder).load, lambda folder: partial(load_named, folder)]
+LEFT_AND_RIGHT = np.array([[5, 6, 7], [5, 6, PAD], [PAD, 5, 6]])
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS)
+def test_a_wrapped_loader_is_served_only_the_sound_earlier_entries(wrap, tiny, cache):
+    model, ids = tiny("gpt2", True), LEFT_AND_RIGHT
+    load, given = wrap(str(model.folder)), {"ids": ids, "mask": ids != PAD}
+    assert served_of_earlier_entries(model, given, cache, load) == [True, True, False]
+    (model.folder / "model.safetensors").unlink()
+    logits = read(rf.from_arrays(given).distill(rf.Teacher(load, None, version=1), cache))["logits"]
+    model.assert_alone(np.array(logits[2][1:]), [[5, 6]])
+
+
+def with_other_inputs(folder):
+    def load():
+        model = load_named(folder)
+        return lambda batch: model({"ids": batch["ids"][:, ::-1].copy()})
+
+    return load
+
+
+def by_a_branch(folder):
+    loads = {"small": [rf.huggingface.causal_lm(folder)]}
+
+    def load():
+        if folder:
+            return loads["small"][0]()
+
+    return load
+
+
+def with_no_source(folder):
+    return eval("lambda: rf.huggingface.causal_lm(folder)()", {"rf": rf, "folder": folder})
+
+
+def loaded_already(folder):
+    model = load_named(folder)
+    return lambda: model
+
+
+def from_a_module_not_imported(folder):
+    def load():
+        import models_beside
+
+        return models_beside.load(folder)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [with_other_inputs, by_a_branch, with_no_source, loaded_already, from_a_module_not_imported],
+)
+def test_a_wrapper_that_cannot_be_read_is_served_no_earlier_entry(
+    wrap, tiny, cache, tmp_path, monkeypatch
+):
+    code = "import raydata_feed as rf\ndef load(name): return rf.huggingface.causal_lm(name)()"
+    (tmp_path / "models_beside.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    model, given = tiny("gpt2", True), {"ids": LEFT_AND_RIGHT[:1]}
+    assert served_of_earlier_entries(model, given, cache, wrap(str(model.folder))) == [False]
+
+
+def test_a_load_that_uses_no_loader_of_ours_is_served_all_earlier_entries(tiny, cache):
+    model = tiny("gpt2", True)
+    network = model.model
+
+    def load():
+        import transformers
+
+        raise AssertionError((transformers.AutoModel, network, rf.Ragged))
+
+    assert served_of_earlier_entries(model, {"ids": LEFT_AND_RIGHT}, cache, load) == [True] * 3
