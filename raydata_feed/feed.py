@@ -461,6 +461,7 @@ class Feed:
         merge: Mapping[str, Literal["mean", "sum"]] | None = None,
         *,
         filesystem: FileSystem | None = None,
+        packed: bool | None = None,
     ) -> Feed:
         """Return a feed in which each row also has the outputs of teacher models, as new fields.
 
@@ -473,6 +474,9 @@ class Feed:
                 "sum".
             filesystem: The pyarrow file system that holds `cache`, for storage that needs settings
                 or credentials.
+            packed: Whether each row holds several sequences, which `segment_ids` tells apart and
+                which are then scored alone. By default that follows from `pack`, or from the values
+                of stored rows.
 
         Returns:
             The feed with the teachers' fields after its own.
@@ -495,7 +499,7 @@ class Feed:
             >>> feed.batch(2).batch_at(0)["score"]
             array([0.5, 1. ])
         """
-        step = Distill.of(teachers, cache, merge, filesystem)
+        step = Distill.of(teachers, cache, merge, filesystem, packed)
         step.check(self._recipe.steps, self._recipe.plain_schema())
         return self._then(step)
 
@@ -695,7 +699,7 @@ class Feed:
             pool_config.size != 0,
             prefetch_steps,
         )
-        if shared and not (ranks.known and ranks.known[1] == 1):
+        if shared is not False and shared is not None and not (ranks.known and ranks.known[1] == 1):
             return Loader(
                 shared_config(recipe, pool_config, prefetch_bytes, ranks, shared), ranks, options
             )

@@ -76,6 +76,9 @@ class TextFormat(Protocol):
     def former_formats(self) -> list["TextFormat"]:
         """Return copies with the settings under which state version 1 had these rows."""
 
+    def widened(self, names: tuple[str, ...]) -> "TextFormat | None":
+        """Return a format for those of these sequences that `columns=` has left out, if any."""
+
 
 def text_source(files: list[File], form: TextFormat, declared: Declared, encoding: str) -> Source:
     """Return a source of the files, which is chunked if all are plain UTF-8, and else streamed."""
@@ -130,6 +133,10 @@ class _Text(Source):
                     former = copy.copy(self)
                     former._form, former._types = form, declared
                     yield former
+
+    def widened(self, names: tuple[str, ...]) -> Source:
+        form = self._form.widened(names)
+        return text_source([*self.files], form, Declared(), self._encoding) if form else self
 
     def _learn(self) -> None:
         firsts = []

@@ -32,8 +32,11 @@ from raydata_feed.teachers.backend import ConnectedBackend, OwnBackend, Release,
 from raydata_feed.teachers.fingerprint import ModelFingerprint
 from raydata_feed.teachers.knowledge import temperatures_of
 from raydata_feed.teachers.packed import Segments, layout_of
+from raydata_feed.teachers.packing_signs import checked_packed
 from raydata_feed.teachers.spec import ReadyLoad, Spec
 from raydata_feed.teachers.topk import TopK
+
+from raydata_feed.teachers.wrapped_loads import audit_of
 from raydata_feed.usercode.function import UserCode
 from raydata_feed.wire import MOST_REQUEST_BYTES
 
@@ -162,7 +165,7 @@ class Teacher:
         if isinstance(load, ReadyLoad):
             spec = replace(spec, bound=load.bound(), audit=load.audit(), is_ready_made=True)
         else:
-            spec = replace(spec, bound=code.bound)
+            spec = replace(spec, bound=code.bound, audit=audit_of(load))
         replica_config = ReplicaConfig(
             str(spec),
             whole_number("replicas", replicas, 1),
@@ -276,7 +279,7 @@ class Teacher:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def __call__(self, batch: Mapping[str, Any] | SupportsArrowStream) -> Batch:
+    def __call__(self, batch: Mapping[str, Any] | SupportsArrowStream, *, packed: bool | None = None) -> Batch:
         """Return the model's outputs for some rows, outside any feed and with no cache.
 
         Each segment of a packed row is scored alone, as in `Feed.distill`. An exception of the
@@ -285,6 +288,7 @@ class Teacher:
         Args:
             batch: A `Batch`, a dict of columns, an Arrow table or a data frame that has the
                 teacher's inputs.
+            packed: Whether each row holds several sequences. By default its fields must show that.
 
         Returns:
             A `Batch` of the outputs alone, in the teacher's framework.
@@ -314,7 +318,7 @@ class Teacher:
         rows = len(next(iter(columns.values())))
         ids = as_array(ids) if ids is not None and len(ids) == rows else np.arange(rows)
         block = Block(columns, ids)
-        if layout := layout_of(block, spec, "the batch", follows_pack=False):
+        if layout := layout_of(block, spec, "the batch", None, checked_packed(packed))[0]:
             segments = Segments(block, layout, spec)
             scored = self._backend.score(segments.rows(), arrays=layout.arrays)
             knowledge = segments.packed(scored.columns, segments.per_token(scored.columns))
