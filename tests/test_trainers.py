@@ -76,7 +76,7 @@ def test_ddp_shares_one_cluster_and_resumes_on_one_rank_after_a_kill(tmp_path, u
             time.sleep(0.2)
     output = (tmp_path / "output").read_text()
     assert results[0] in output and "SIGKILL" in output, output
-    kinds = ("raylet/raylet", "ray::Service", "ray::Reader", "ray::Replica")
+    kinds = ("raylet/raylet", "ray::ServiceActor", "ray::Reader", "ray::Replica")
     own = [[pid for pid, titles in seen.items() if kind in str(titles)] for kind in kinds]
     assert list(map(len, own)) == [1, 1, 2, 1]
 

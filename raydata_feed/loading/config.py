@@ -1,13 +1,13 @@
 """`LoaderConfig`, which says where a loader gets blocks, from its own readers or shared ones."""
 
-import sys
 import warnings
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from raydata_feed.errors import ArgumentError, FeedWarning
+import numpy as np
+
+from raydata_feed.errors import ArgumentError, ArgumentTypeError, FeedWarning
 from raydata_feed.loading.ranks import RankFinder, job_name
 from raydata_feed.plan.position import Position
 from raydata_feed.primitives.arguments import whole_number
@@ -16,36 +16,46 @@ from raydata_feed.recipe.recipe import Recipe, digest, shortened
 from raydata_feed.recipe.windows import check_shuffle, is_at_step
 from raydata_feed.runtime.cluster.resources import PoolConfig
 from raydata_feed.runtime.launch import host_starter, shipped
+from raydata_feed.runtime.sharing.declarations import FUNCTIONS, Declaration
 from raydata_feed.runtime.sharing.service_config import ServiceConfig
 from raydata_feed.scheduler.client import SchedulerClient
 from raydata_feed.scheduler.length import StepCounter
 from raydata_feed.scheduler.scheduler import DEFAULT_BUDGET
-from raydata_feed.worker.compiler import compile_recipe
+from raydata_feed.shipping.own_code import body_of
+from raydata_feed.worker.compiler import Program, compile_recipe
 
 _RANK_BUDGET = 32 * 2**20
 
-# Feeds and teachers have no names that hold on all ranks, so they count in the order of their use.
-_shared_feeds: Counter[str] = Counter()
+_DECLARED_LOADERS = 16
+"""A starting loader also declares the latest loaders before it, which may never have started."""
+
+_shared_loaders: dict[str, list[Mapping[str, str]]] = {}
+"""By series, it holds the settings of each shared loader that this process has made, in order."""
 _shared_teachers: dict[str, int] = {}
+"""A teacher's key differs by rank, so this numbers the teachers in the order of their first use."""
 
 
 @dataclass(frozen=True)
 class LoaderConfig:
+    """All that a `Loader` knows about its feed. `start` starts or connects to the scheduler."""
+
     name: str
     start: Callable[[], SchedulerClient]
     fingerprint: Fingerprint
     steps: Callable[[int], int]
-    """Of an epoch."""
+    """It returns the number of steps in the epoch that it is given."""
     is_started: bool = False
+    """Whether `start` returns a client that exists already, which the loader must close."""
     runs_on: bool = False
     """Whether readers may start on the second epoch before the loop asks for it."""
     is_at_step: Callable[[Position], bool | None] = lambda position: None
-    """Whether a position's place is that of its step, where that can be computed."""
+    """It tells whether a position's row agrees with its step, or None if only reading can tell."""
 
 
 def private_config(
     recipe: Recipe, pool_config: PoolConfig, prefetch_bytes: int | None
 ) -> LoaderConfig:
+    """Return the config of a loader that has readers of its own, or none."""
     warn_of_shuffle(recipe)
     start = host_starter(compile_recipe(recipe), pool_config, budget_for(prefetch_bytes, 1))
     return _config(recipe, start, Fingerprint.of(recipe))
@@ -58,47 +68,78 @@ def shared_config(
     ranks: RankFinder,
     shared: bool | str,
 ) -> LoaderConfig:
-    """If the process turns out to be the only rank, it gets readers of its own."""
+    """Return the config of a loader whose readers all ranks of the job share.
+
+    Loaders form series: those with one name, and the unnamed ones with equal functions. The n-th
+    loader of a series shares its readers with the n-th of that series on the other ranks. So a rank
+    whose unnamed loader has other functions gets readers of its own, and the right rows. Any other
+    difference is an error when the loader starts.
+
+    If the process turns out to be the only rank, the loader is a private one.
+    """
+    name, use = _shared_name(shared), f"shared={shared!r}"
     if ranks.known:
-        require_readers(pool_config, "shared=True")
+        require_readers(pool_config, use)
     warn_of_shuffle(recipe)
     program, fingerprint = compile_recipe(recipe), Fingerprint.of(recipe)
     early_job, own_budget = ranks.known and job_name(), budget_for(prefetch_bytes, 1)
     start_alone = None if ranks.known else host_starter(program, pool_config, own_budget)
     shipment = shipped(program) if pool_config.size != 0 else None
-    teachers = {
-        service.key: f"{step} {_shared_teachers.setdefault(service.key, len(_shared_teachers))}"
-        for step in program.remote_steps
-        for service in step.backends
-    }
-    kind = digest(_likeness(recipe))
-    _shared_feeds[kind] += 1
-    number = _shared_feeds[kind]
+    teachers = _teacher_names(program)
+    functions = _digest_functions(recipe)
+    series = functions if name is None else repr(name)
+    made = _shared_loaders.setdefault(series, [])
+    made.append({**fingerprint, FUNCTIONS: functions})
+    numbers = range(len(made))[-_DECLARED_LOADERS:]
 
     def start() -> SchedulerClient:
-        _, world_size = ranks.find()
+        rank, world_size = ranks.find()
         if start_alone and world_size == 1:
             return start_alone()
-        require_readers(pool_config, "shared=True")
+        require_readers(pool_config, use)
         from raydata_feed.runtime.sharing.connection import Connection
 
         service_config = ServiceConfig(
             shipment, pool_config, budget_for(prefetch_bytes, world_size), world_size, teachers
         )
-        job, key = early_job or job_name(), f"{kind} {world_size} {number}"
-        connection, service_info = Connection.share(job, key, service_config)
-        if unlike := [
-            p for p, own in fingerprint.items() if service_info.fingerprint.get(p) != own
-        ]:
-            connection.close()
-            raise ArgumentError(
-                f"another rank shares this loader with other {unlike[0]} settings: "
-                f"{service_info.fingerprint.get(unlike[0])}, not {fingerprint[unlike[0]]}; "
-                "all ranks need the same feed and seed, and each gets its own share of the rows"
-            )
-        return connection
+        declarations = [
+            Declaration(f"{series} {world_size} {number}", name, rank, made[number])
+            for number in numbers
+        ]
+        return Connection.share(early_job or job_name(), declarations, service_config)
 
     return _config(recipe, start, fingerprint)
+
+
+def _shared_name(shared: object) -> str | None:
+    """Return the name that `shared=` gives, or None if it is just True."""
+    if isinstance(shared, str) and shared.strip():
+        return shared
+    if isinstance(shared, int | np.bool_) and shared == 1:
+        return None
+    raise ArgumentTypeError(f'shared must be True, False or a name such as "train", not {shared!r}')
+
+
+def _teacher_names(program: Program) -> dict[str, str]:
+    """Return, by each teacher's key, a name that the same teacher has on every rank."""
+    names = {}
+    for step in program.remote_steps:
+        for backend in step.backends:
+            number = _shared_teachers.setdefault(backend.key, len(_shared_teachers))
+            names[backend.key] = f"{step} {digest(list(step.model_values()))} {number}"
+    return names
+
+
+def _digest_functions(recipe: Recipe) -> str:
+    """Return a digest of the feed's steps, and of the code and plain values of its functions."""
+    entries: list[object] = []
+    for part in recipe.family():
+        weight = part.weigher.code if part.weigher else None
+        codes = part.source.code, *(step.code for step in part.steps), weight
+        entries += map(str, part.steps)
+        entries += [(code.captured(), body_of(code.fn)) for code in codes if code]
+        entries += bound_values_of(part)
+    return digest(entries)
 
 
 def _config(
@@ -112,7 +153,11 @@ def _config(
 
 
 def _runs_on(recipe: Recipe) -> bool:
-    """A shuffled feed is seldom read only once. If it is, no user's code may have run in vain."""
+    """Return whether readers may begin the second epoch before the loop asks for it.
+
+    A shuffled feed is seldom read only once. But it may be, so the feed must have no user code,
+    which would then have run on rows that nobody takes.
+    """
     parts = list(recipe.family())
     return any(part.shuffle for part in parts) and not any(
         part.source.is_sequential
@@ -122,19 +167,8 @@ def _runs_on(recipe: Recipe) -> bool:
     )
 
 
-def _likeness(recipe: Recipe) -> object:
-    """What the ranks' feeds must have in common to be taken for one: where and how each was made.
-
-    A rank with another gets a pool of its own, which is slower but gives it the right rows.
-    """
-    steps = [step for part in recipe.family() for step in part.steps]
-    caller = sys._getframe(3)  # That of `Feed.loader`.
-    functions = [(str(step), step.code and step.code.captured()) for step in steps]
-    bound = [own for part in recipe.family() for own in bound_values_of(part)]
-    return caller.f_code.co_name, caller.f_lineno, functions, bound
-
-
 def budget_for(prefetch_bytes: int | None, ranks: int) -> int:
+    """Return how many bytes a scheduler for that many ranks may prefetch."""
     if prefetch_bytes is None:
         return max(DEFAULT_BUDGET, _RANK_BUDGET * ranks)
     return whole_number("prefetch_bytes", prefetch_bytes, 1)

@@ -1,16 +1,15 @@
 """Which cluster a process uses, and through which session. Importing this does not import Ray."""
 
 import os
-import sys
 import threading
 from typing import Any
 
 from raydata_feed.errors import ResourceError
+from raydata_feed.runtime import ray_internals
 from raydata_feed.runtime.cluster import shared_cluster
 from raydata_feed.runtime.cluster.protocol import Session
 from raydata_feed.runtime.gateway.channel import Handle
 from raydata_feed.runtime.gateway.client import GatewaySession
-from raydata_feed.runtime.ray_internals import no_usage_report as no_usage_report
 
 
 class _Sessions:
@@ -31,6 +30,8 @@ def connect() -> Session:
             "this process is a fork of one that called ray.init, so Ray cannot work in it; start "
             'it with multiprocessing\'s "spawn" method, or use num_workers=0'
         )
+    if ray_internals.is_client():
+        raise _client_refused('this program has called ray.init("ray://...")')
     with _own.lock:
         if (session := current()) is None:
             session = _own.gateway = _start_gateway()
@@ -40,7 +41,7 @@ def connect() -> Session:
 def current() -> Session | None:
     """Return the session that `connect` would, if that needs no start."""
     gateway = _own.gateway if _own.gateway and _own.gateway.is_alive else None
-    if _own.is_fork_of_ray or not _is_attached():
+    if _own.is_fork_of_ray or not ray_internals.is_attached():
         return gateway
     from raydata_feed.runtime.cluster import driver
 
@@ -54,11 +55,6 @@ def session_of(reference: Any) -> Session:
     return reference.session if isinstance(reference, Handle) else _direct()
 
 
-def _is_attached() -> bool:
-    is_initialized = getattr(sys.modules.get("ray"), "is_initialized", None)
-    return bool(is_initialized and is_initialized())
-
-
 def _direct() -> Session:
     from raydata_feed.runtime.cluster import direct, driver
 
@@ -69,6 +65,8 @@ def _direct() -> Session:
 
 
 def _start_gateway() -> GatewaySession:
+    if os.environ.get("RAY_ADDRESS", "").strip().lower().startswith("ray://"):
+        raise _client_refused("RAY_ADDRESS is a ray:// address")
     session = GatewaySession()
     try:
         address = os.environ.get("RAY_ADDRESS") or session.start_up("started_here")
@@ -84,9 +82,17 @@ def _start_gateway() -> GatewaySession:
     return session
 
 
+def _client_refused(cause: str) -> ResourceError:
+    return ResourceError(
+        f"{cause}, but raydata_feed does not work through Ray Client: it reads blocks from the "
+        "object store of its own node. Run the program on a node of the cluster, as `ray job "
+        "submit` does, with the head's host:port as the address; or use num_workers=0"
+    )
+
+
 def _after_fork() -> None:
     global _own
-    inherited, _own = _own, _Sessions(_is_attached())
+    inherited, _own = _own, _Sessions(ray_internals.is_attached())
     if inherited.gateway:
         inherited.gateway.disown()
 

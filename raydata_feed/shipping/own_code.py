@@ -1,12 +1,13 @@
 """The program's own modules, and what their functions do with globals."""
 
 import dis
+import inspect
 import os
 import sys
 import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -97,6 +98,27 @@ def function_of(member: Any) -> FunctionType | None:
             if type(member) is not FunctionType:
                 member = getattr(member, name, member)
     return member if type(member) is FunctionType else None
+
+
+def body_of(fn: Any) -> list[Any]:
+    """Return plain data that tells what a callable's own code does, wherever it was written.
+
+    It is equal in all processes, and tells apart functions of one name, such as lambdas.
+    """
+    while isinstance(fn, partial):
+        fn = fn.func
+    kind = fn if isinstance(fn, type) else type(fn)
+    function = function_of(fn) or function_of(inspect.getattr_static(kind, "__call__", None))
+    return [
+        (code.co_code, code.co_names, list(map(_constant, code.co_consts)))
+        for code in (_codes(function.__code__) if function else ())
+    ]
+
+
+def _constant(value: Any) -> object:
+    if isinstance(value, frozenset):  # Its order differs between processes.
+        return sorted(map(repr, value))
+    return None if isinstance(value, CodeType) else repr(value)
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:

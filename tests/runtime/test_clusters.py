@@ -85,7 +85,9 @@ def test_functions_typed_into_a_notebook_and_a_cluster_started_from_a_thread():
     assert run_python("-c", cell).stdout.strip() == "[11, 12]"
 
 
-def test_a_module_beside_the_script_reaches_a_reader_that_cannot_see_the_file(tmp_path):
+def test_a_module_beside_the_script_reaches_a_reader_that_cannot_see_the_file(
+    tmp_path, same_cluster
+):
     (tmp_path / "tools").mkdir()
     write_script(tmp_path, "FACTOR = 3", "tools/constants.py")
     write_script(
@@ -109,11 +111,10 @@ def test_a_module_beside_the_script_reaches_a_reader_that_cannot_see_the_file(tm
         print(next(iter(loader))["n"].tolist())
         """,
     )
-    assert run_python(script, cwd=tmp_path).stdout.strip() == "[3, 6]"
+    assert run_python(script, cwd=tmp_path, env=same_cluster).stdout.strip() == "[3, 6]"
 
 
 def test_a_killed_driver_leaves_nothing_and_a_rerun_works(tmp_path):
-    """Pitfall 16."""
     script = write_script(
         tmp_path,
         """
@@ -141,7 +142,7 @@ def test_a_killed_driver_leaves_nothing_and_a_rerun_works(tmp_path):
 
 
 def test_on_the_programs_own_cluster(tmp_path):
-    """Pitfall 25; then RAY_ADDRESS from a second program; then a shutdown under an open loader."""
+    """It covers RAY_ADDRESS in a second program, busy CPUs, and a shutdown under a loader."""
     write_script(
         tmp_path,
         """

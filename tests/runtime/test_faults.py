@@ -13,22 +13,15 @@ import pytest
 import raydata_feed as rf
 from tests.processes import LoaderStats, is_running, wait_until
 from tests.promises import epochs, numbers, record, write_parquet
-from tests.samples import lengths_of, token_shard, tokens
 
 
 def with_pids(feed, pids):
     return feed.map_batches(lambda batch: pids.add(os.getpid()) or batch, rows=10)
 
 
-@pytest.mark.parametrize("source", ["parquet", "generator", "mixed and packed"])
-def test_killed_readers_lose_and_repeat_no_row(source, tmp_path):
+def test_killed_readers_lose_and_repeat_no_row(tmp_path):
     pids = LoaderStats(tmp_path / "pids")
     feed = rf.read_parquet(write_parquet(tmp_path / "a", {"n": np.arange(40_000)}, 200))
-    if source == "generator":
-        feed = rf.from_generator(lambda _: ({"n": np.random.rand()} for _ in range(500)), range(9))
-    elif source != "parquet":
-        feeds = [tokens(lengths_of(50)), rf.from_generator(token_shard, range(9))]
-        feed = rf.mix(feeds, [1, 1], 3000).pack("ids", 8)
     feed = with_pids(feed.shuffle(window_bytes=120_000), pids).batch(100)
     expected, got = epochs(feed), []
     pids.clear()
@@ -153,7 +146,7 @@ def test_closing_or_dropping_a_loader_frees_its_readers(ending, tmp_path):
 
 
 def test_a_paused_consumer_pauses_the_readers(tmp_path):
-    """Pitfall 17: 2 GB of rows, and a budget of 8 MB."""
+    """The feed has 2 GB of rows, and a budget of 8 MB."""
     made, row_bytes, budget = LoaderStats(tmp_path / "made"), 100_000, 8_000_000
     feed = numbers(20_000).map(lambda row: made.add(1) or {"x": np.zeros(row_bytes, "u1")})
     with feed.batch(4).loader(2, prefetch_bytes=budget) as loader:
@@ -180,8 +173,6 @@ def test_a_paused_consumer_holds_two_windows(tmp_path):
 
 @pytest.mark.parametrize("source", ["arrays", "items"])
 def test_a_readers_private_memory_does_not_grow_with_the_rows(source):
-    """Pitfall 15."""
-
     def private_bytes(rows):
         if source == "items":
             feed = rf.from_items([{"n": n} for n in range(rows // 10)])

@@ -4,7 +4,6 @@ import ctypes
 import os
 import socket
 import time
-from collections import Counter
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -66,7 +65,7 @@ def test_a_frozen_reader_is_replaced_and_one_that_holds_the_gil_is_not(tmp_path,
     wait_until(lambda: not is_running(pids.values()[0]))
 
 
-def test_a_frozen_replica_is_replaced_and_a_frozen_desk_is_reported(tmp_path, freeze):
+def test_a_frozen_replica_is_replaced_and_a_frozen_router_is_reported(tmp_path, freeze):
     loads = LoaderStats(tmp_path / "loads")
 
     def load():
@@ -95,7 +94,7 @@ def test_shared_loaders_go_on_after_their_service_froze_or_took_them_for_dead(
     monkeypatch.setattr("raydata_feed.runtime.sharing.connection.LEASE_SECONDS", 3.0)
     feed, loaders = numbers(600).shuffle().batch(20), []
     for rank in range(2):
-        monkeypatch.setattr("raydata_feed.loading.config._shared_feeds", Counter())
+        monkeypatch.setattr("raydata_feed.loading.config._shared_loaders", {})
         loaders.append(feed.loader(1, rank=rank, world_size=2, shared=True, prefetch_bytes=1))
     steps = zip(*(map(record, loader) for loader in loaders), strict=True)
     got = list(islice(steps, 5))

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="several nodes n
 NODES = """
     import sys
     from ray.cluster_utils import Cluster
-    from raydata_feed.runtime.session import no_usage_report
+    from raydata_feed.runtime.ray_internals import no_usage_report
 
     cluster = Cluster()
     with no_usage_report():
@@ -76,7 +76,7 @@ PLACING = """
         list(feed.loader(3, reader_labels={"role": "reader"}))
     with pytest.raises(rf.ResourceError, match="no node has over 2: 1 CPU short"):
         rows.write_recordio("shards", num_workers=1, worker_cpus=3)
-    with pytest.raises(rf.ResourceError, match="need 2 GPU on nodes .*: 1 GPU short"):
+    with pytest.raises(rf.ResourceError, match="of teacher load .*need 2 GPU on .*1 GPU short"):
         away = {"role": "teacher"}
         rf.Teacher(load, ["n"], version=1, replicas=2, num_gpus=1, labels=away).start()
 """
@@ -149,7 +149,7 @@ def test_placement_then_a_killed_driver_then_the_clusters_death(tmp_path):
         with started(tmp_path, "driver.py", DRIVER, **job) as (driver, steps):
             actors = actors_of(cluster)
             assert steps == "1"
-            assert sorted(actors.values()) == ["ReplicaRouter", "Reader", "Replica", "Service"]
+            assert sorted(actors.values()) == ["Reader", "Replica", "RouterActor", "ServiceActor"]
             driver.kill()
             wait_until(lambda: not any(map(is_running, actors)))
 

@@ -6,7 +6,6 @@ import random
 import sys
 import textwrap
 import threading
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -163,7 +162,7 @@ def test_variables_reach_the_embedded_cluster_but_not_those_of_a_rank_or_a_devic
     for name, value in {"FEED_SET": "a", "RANK": "3", "CUDA_VISIBLE_DEVICES": "7"}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", str(tmp_path))
-    monkeypatch.setattr("raydata_feed.loading.config._shared_feeds", Counter())
+    monkeypatch.setattr("raydata_feed.loading.config._shared_loaders", {})
     monkeypatch.delenv("HOME")
 
     def load():

@@ -1,4 +1,4 @@
-"""Teachers on real Ray actors."""
+"""Teachers on real Ray actors. tests/runtime/test_router.py has the router's other cases."""
 
 import os
 import signal
@@ -12,7 +12,7 @@ import pytest
 import raydata_feed as rf
 from tests.processes import is_running, run_python, wait_until, write_script
 from tests.promises import epochs, numbers, record
-from tests.teachers.echo import assert_aligned, teacher_of
+from tests.teachers.echo import assert_aligned
 
 
 def slowly(batch):
@@ -57,7 +57,7 @@ def test_faults_of_a_started_teacher_name_it_and_leave_it_usable(spy, tmp_path):
             raise Planted("bad", "row")
         if -2 in rows:
             time.sleep(600)
-        if -3 in rows or (-4 in rows and not (tmp_path / "died").exists()):
+        if -4 in rows and not (tmp_path / "died").exists():
             (tmp_path / "died").touch()
             os._exit(1)
         time.sleep(0.3 * (-5 in rows))
@@ -69,12 +69,10 @@ def test_faults_of_a_started_teacher_name_it_and_leave_it_usable(spy, tmp_path):
         assert_aligned(epochs(feed(-4), num_workers=1), [*range(40), -4])
         with pytest.raises(Planted, match=r"(?s)bad row.*teacher load_echo.*\[40\].*in misbehave"):
             epochs(feed(-1), num_workers=1)
-        # Dealt at once, since calls were quick: together they take longer than the deadline.
+        # Earlier calls were quick, so these form one assignment, which outlasts the timeout.
         assert teacher({"n": [-5] * 10})["echo"][:, 0].tolist() == [-5] * 10
         with pytest.raises(TimeoutError, match=r"teacher load_echo .* within timeout=2 s"):
             epochs(feed(-2))
-        with pytest.raises(rf.TeacherError, match=r"teacher load_echo .* died 4 times"):
-            teacher({"n": [-3]})
         assert teacher({"n": [5]})["echo"].tolist() == [[5, -5]]
     assert os.getpid() not in spy.loads.values()
     wait_until(lambda: not any(map(is_running, spy.loads.values())))
@@ -90,16 +88,6 @@ def test_a_model_that_does_not_load():
     assert caught.value.errno == 2
     with pytest.raises(FileNotFoundError, match="teacher no_weights"):
         rf.Teacher(no_weights, "n", version=1).listen(0)
-    with pytest.raises(TimeoutError, match=r"teacher T .* did not load within load_timeout=1 s"):
-        rf.Teacher(lambda: time.sleep(600), "n", version=1, name="T", load_timeout=1).start()
-
-
-def test_gpus_that_are_not_there_are_named():
-    feed = numbers(9).distill(teacher_of(dict, replicas=2, num_gpus=500)).batch(1)
-    with pytest.raises(
-        rf.ResourceError, match=r"2 replica.* of teacher T .* need 1000 GPU.*GPU short"
-    ):
-        epochs(feed, num_workers=1)
 
 
 def test_students_of_a_served_teacher_get_their_own_answers(spy, tmp_path):

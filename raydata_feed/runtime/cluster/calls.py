@@ -50,6 +50,6 @@ class ClusterLostError(CallError):
     """The cluster has failed, or the program has shut Ray down."""
 
 
-def said(error: BaseException) -> str:
+def brief(error: BaseException) -> str:
     """Return the start of one of Ray's long messages, on one line."""
     return " ".join(str(error).split())[:600]

@@ -1,7 +1,6 @@
 """The calls of Ray's API that a session makes, in its own process or in its gateway."""
 
 import importlib
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -43,7 +42,7 @@ def cluster() -> Cluster:
     if not ray_internals.is_driver():
         return Cluster(context.gcs_address, context.get_node_id(), is_embedded)
     node = own_node()
-    raylet = node["NodeManagerAddress"], node["NodeManagerPort"]
+    raylet = ray_internals.raylet_address(node)
     store_bytes = int(node["Resources"].get("object_store_memory", 0))
     return Cluster(context.gcs_address, node["NodeID"], is_embedded, raylet, store_bytes)
 
@@ -62,11 +61,9 @@ def nodes() -> list[Node]:
     ]
 
 
-def nodes_to_come() -> int | None:
-    """Return None without an autoscaler. Ray then still reports a type for each node."""
-    types, coming = ray_internals.autoscaler_status()
-    is_real = any(name and not re.fullmatch(r"node_[0-9a-f]{56}", name) for name in types)
-    return coming if is_real else None
+def pending_nodes() -> int | None:
+    """Return how many nodes the autoscaler is adding, or None if there is no autoscaler."""
+    return ray_internals.pending_nodes(ray.get_runtime_context().gcs_address)
 
 
 def start_actor(kind: str, options: dict[str, Any], *arguments: Any) -> Any:

@@ -81,7 +81,7 @@ def require(session: Session, count: int, actors: str, needs: Resources, advice:
     """Raises if they do not fit. Under an autoscaler, it returns the shortfall instead."""
     stopwatch = Stopwatch()
     while (needs.held or needs.labels) and (short := shortfall(session, count, actors, needs)):
-        if _nodes_to_come(session) is not None:
+        if _pending_nodes(session) is not None:
             return short
         could_fit = sum(room(needs, node.total) for node in nodes_for(session, needs)) >= count
         if stopwatch.seconds() > (_RETURN_SECONDS if could_fit else _WAIT_SECONDS):
@@ -100,11 +100,11 @@ class StartDeadline:
     _since: float = 0.0
     _checked: float = 0.0
 
-    def is_spent(self) -> bool:
+    def has_passed(self) -> bool:
         if (now := self._stopwatch.seconds()) < self._checked + _CHECK_SECONDS:
             return False
         self._checked = now
-        if _nodes_to_come(self.session):
+        if _pending_nodes(self.session):
             self._since = now
         if now < self._since + _SCALING_SECONDS:
             return False
@@ -112,12 +112,12 @@ class StartDeadline:
         could_fit = any(room(self.needs, node.total) for node in nodes)
         return not could_fit or now > self._since + _START_SECONDS
 
-    def complaint(self, count: int, actors: str) -> str:
+    def explain(self, count: int, actors: str) -> str:
         why = shortfall(self.session, count, actors, self.needs) or f"each needs {self.needs}"
         waited = self._stopwatch.seconds() - self._since
         return f"{actors} did not start, and no node was being added, for {waited:.0f} s; {why}"
 
 
-def _nodes_to_come(session: Session) -> int | None:
+def _pending_nodes(session: Session) -> int | None:
     """Return None without an autoscaler."""
-    return None if session.cluster.is_embedded else session.ask("nodes_to_come")
+    return None if session.cluster.is_embedded else session.ask("pending_nodes")

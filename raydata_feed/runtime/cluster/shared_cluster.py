@@ -89,7 +89,7 @@ def main(files: list[int], remove_at_end: Callable[[str], None], ranks: str) -> 
             for key, _ in events:
                 if key.fileobj is not listener:
                     waiting.unregister(key.fileobj)
-                elif not all(port and answers(port) for port in ports):
+                elif not all(map(answers, filter(None, ports))):
                     return  # The caller then starts a new keeper.
                 elif _is_ours(caller := listener.accept()[0]):
                     waiting.register(caller, selectors.EVENT_READ)

@@ -76,16 +76,11 @@ def start_embedded(remove_at_end: Callable[[str], None], **options: Any) -> None
     for name in filter(is_of_a_rank, list(os.environ)):
         del os.environ[name]
     join_embedded("local", labels={EMBEDDED_LABEL: "true"}, **options)
-    remove_at_end(ray_internals.spill_folders())
+    if pattern := ray_internals.spill_folders():
+        remove_at_end(pattern)
 
 
 def join_embedded(address: str, **options: Any) -> None:
-    os.environ |= {
-        "RAY_USAGE_STATS_ENABLED": "0",
-        # Despite its name, 0 means loopback on Linux too.
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        # Ray frees objects once a second, and a second's blocks can be a gigabyte of fresh pages.
-        "RAY_free_objects_batch_size": "1",
-    }
+    os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", **ray_internals.EMBEDDED_ENVIRONMENT}
     ray_internals.prepare_embedded()
     ray.init(address, include_dashboard=False, logging_level=logging.ERROR, **options)

@@ -24,8 +24,9 @@ import numpy as np
 
 from raydata_feed.errors import FeedTimeoutError, ResourceError
 from raydata_feed.primitives.waiting import Promise, start_thread
+from raydata_feed.runtime import ray_internals
 from raydata_feed.runtime.cluster import supervisor
-from raydata_feed.runtime.cluster.calls import CallError, Cluster, ClusterLostError, said
+from raydata_feed.runtime.cluster.calls import CallError, Cluster, ClusterLostError, brief
 from raydata_feed.runtime.cluster.protocol import Session
 from raydata_feed.runtime.gateway import channel
 from raydata_feed.runtime.gateway.channel import Handle
@@ -177,7 +178,7 @@ class GatewaySession(Session):
         except FeedTimeoutError:
             raise ResourceError(f"Ray did not start in {_START_SECONDS:.0f} s") from None
         except (CallError, ValueError) as error:
-            raise ResourceError(f"Ray did not start: {said(error)}") from None
+            raise ResourceError(f"Ray did not start: {brief(error)}") from None
 
     def _end(self) -> None:
         self._withdraw_adverts()
@@ -304,6 +305,6 @@ def _nameless_file(in_memory: bool) -> IO[bytes]:
 def _detach_program_from(cluster: Cluster) -> None:
     """Ray would end a program that has attached to an embedded cluster, when that stops."""
     ray: Any = sys.modules.get("ray")
-    is_attached = cluster.is_embedded and hasattr(ray, "is_initialized") and ray.is_initialized()
+    is_attached = cluster.is_embedded and ray_internals.is_attached()
     if is_attached and ray.get_runtime_context().get_node_id() == cluster.node_id:
         ray.shutdown()

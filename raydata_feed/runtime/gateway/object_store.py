@@ -13,6 +13,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from raydata_feed.runtime.ray_internals import STORE_FILE_MARK
+
 
 @dataclass(frozen=True)
 class Store:
@@ -47,7 +49,7 @@ def _mappings() -> Iterator[tuple[int, int, int, str]]:
     """Yield the size, address, inode and path of each of the store's files that is mapped here."""
     with open("/proc/self/maps") as lines:
         for span, access, _, _, inode, *path in map(str.split, lines):
-            if access == "rw-s" and "/plasma" in (name := " ".join(path)):
+            if access == "rw-s" and STORE_FILE_MARK in (name := " ".join(path)):
                 start, stop = (int(end, 16) for end in span.split("-"))
                 yield stop - start, start, int(inode), name
 

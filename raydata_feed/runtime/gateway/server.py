@@ -70,7 +70,8 @@ class _Relay:
         self._reply(request, _outcome(getattr(startup, function), *arguments))
 
     def on_describe(self, request: int) -> None:
-        self._store = store = find_store(driver.own_node()["ObjectStoreSocketName"])
+        socket_name = ray_internals.store_socket(driver.own_node())
+        self._store = store = find_store(socket_name) if socket_name else None
         files = [store.file, store.connection] if store else []
         self._replies.put((request, _outcome(driver.cluster), files))
 

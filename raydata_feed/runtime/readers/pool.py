@@ -10,9 +10,10 @@ from typing import Any
 
 from raydata_feed.errors import PathNotFoundError, ReaderError, ResourceError
 from raydata_feed.primitives.waiting import Promise
+from raydata_feed.runtime.actor import Actor
 from raydata_feed.runtime.cluster import placement
-from raydata_feed.runtime.cluster.calls import ActorDiedError, ObjectLostError, said
-from raydata_feed.runtime.cluster.protocol import Actor, Session, full_shared_memory
+from raydata_feed.runtime.cluster.calls import ActorDiedError, ObjectLostError, brief
+from raydata_feed.runtime.cluster.protocol import Session, full_shared_memory
 from raydata_feed.runtime.cluster.resources import PoolConfig, Resources
 from raydata_feed.runtime.session import connect
 from raydata_feed.scheduler.jobs import Job, Outcome, WorkerDeath
@@ -197,14 +198,14 @@ class ActorPool:
         """Readers with no place go on waiting for one, as long as another can do the work."""
         waiting = [slot.deadline for slot in self._slots.values() if slot.deadline]
         is_alone = len(waiting) == len(self._slots)
-        if waiting and (is_alone or not self.warning) and waiting[0].is_spent():
-            complaint = waiting[0].complaint(len(waiting), f"{self._word}(s)")
+        if waiting and (is_alone or not self.warning) and waiting[0].has_passed():
+            reason = waiting[0].explain(len(waiting), f"{self._word}(s)")
             if is_alone:
-                raise ResourceError(complaint)
-            self.warning = f"{len(waiting)} of {self.size} {complaint}. The others go on"
+                raise ResourceError(reason)
+            self.warning = f"{len(waiting)} of {self.size} {reason}. The others go on"
 
     def _start(self, failed_starts: int = 0) -> None:
-        actor = self._session.start("readers.reader.Reader", placement.options(self._needs))
+        actor = Actor.start(self._session, "readers.reader.Reader", placement.options(self._needs))
         slot = _ReaderSlot(
             actor, placement.StartDeadline(self._session, self._needs), failed_starts
         )
@@ -274,7 +275,7 @@ class ActorPool:
 def _cause(slot: _ReaderSlot, death: BaseException) -> str:
     if slot.actor.silence:
         return f"The last one {slot.actor.silence}."
-    return full_shared_memory().strip() or f"Ray said: {said(death)}"
+    return full_shared_memory().strip() or f"Ray said: {brief(death)}"
 
 
 def _default_size(session: Session, needs: Resources) -> int:

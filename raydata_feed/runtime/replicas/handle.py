@@ -10,15 +10,16 @@ from typing import Any
 from raydata_feed.columns.block import Block
 from raydata_feed.errors import ArgumentError, TeacherError
 from raydata_feed.primitives.waiting import Promise
+from raydata_feed.runtime import ray_internals
+from raydata_feed.runtime.actor import Actor
 from raydata_feed.runtime.cluster.calls import (
     ActorDiedError,
     CallError,
     ClusterLostError,
     ObjectLostError,
-    said,
+    brief,
 )
 from raydata_feed.runtime.cluster.placement import MOST_WAITING, beside_caller
-from raydata_feed.runtime.cluster.protocol import Actor
 from raydata_feed.runtime.cluster.resources import ReplicaConfig
 from raydata_feed.runtime.session import connect, current, session_of
 from raydata_feed.scheduler.jobs import Job, Outcome
@@ -60,7 +61,9 @@ class RouterHandle:
         session = connect()
         options = {"max_concurrency": MOST_WAITING, **beside_caller(session)}
         stored = session.put(shipment.up_to_date(session.cluster.is_embedded), is_kept=True)
-        router = session.start("replicas.router.ReplicaRouter", options, replica_config, [stored])
+        router = Actor.start(
+            session, "replicas.router_actor.RouterActor", options, replica_config, [stored]
+        )
         router.kept = stored
         return cls(router, replica_config.name)
 
@@ -123,7 +126,7 @@ class RouterHandle:
         session = self.router.session
         options = {"name": name, "namespace": _NAMESPACE, **beside_caller(session)}
         try:
-            signpost = session.start("replicas.handle.NamedEndpoint", options, self, info)
+            signpost = Actor.start(session, "replicas.handle.NamedEndpoint", options, self, info)
         except ValueError:
             raise ArgumentError(f"a teacher is served as {name!r} already") from None
         withdraw = session.advertise()
@@ -136,7 +139,7 @@ class RouterHandle:
 
     @classmethod
     def find(cls, name: str, seconds: float) -> tuple["RouterHandle", Any]:
-        _, (link, info) = connect().find("teacher", name, _NAMESPACE, seconds, TeacherError)
+        _, (link, info) = Actor.find(connect(), "teacher", name, _NAMESPACE, seconds, TeacherError)
         link.router.watch()
         return link, info
 
@@ -150,8 +153,8 @@ class RouterHandle:
                 "anew, and resume them from their state_dict()"
             )
         text = f"{self.name} was closed, or its job has ended; make its loaders anew"
-        is_closed = "ray.kill" in str(error)
-        return TeacherError(text if is_closed else f"{text}. Ray said: {said(error)}")
+        is_closed = ray_internals.was_killed(error)
+        return TeacherError(text if is_closed else f"{text}. Ray said: {brief(error)}")
 
     @contextmanager
     def reaching(self) -> Iterator[None]:

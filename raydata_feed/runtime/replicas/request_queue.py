@@ -1,4 +1,4 @@
-"""The questions that wait at a teacher's desk, and the order in which their calls are dealt."""
+"""The requests that wait at a teacher's router, and the order in which replicas get their calls."""
 
 import asyncio
 from collections import deque
@@ -7,22 +7,25 @@ from typing import Any
 
 from raydata_feed.usercode.pickling import CarriedError
 
-_PIECE_SECONDS = 0.5
-"""Ray takes a few milliseconds to turn a replica round, so quick calls are dealt together."""
+_ASSIGNMENT_SECONDS = 0.5
+"""A round trip to a replica takes a few milliseconds, so quick calls are assigned together."""
 
 
 @dataclass(eq=False)
 class QueuedRequest:
+    """One student's request, which consists of `calls` calls of the model."""
+
     student: str
     requests: Any
+    """This is a `RequestSet` or a reference to one. The request is its entry under `key`."""
     key: str
     calls: int
-    dealt: int = 0
+    assigned: int = 0
     answered: int = 0
     seconds: float = 0.0
     deaths: int = 0
-    answers: dict[int, Any] = field(default_factory=dict)
-    """By their first call."""
+    blocks: dict[int, Any] = field(default_factory=dict)
+    """It holds a reference to each block of the response, by the number of its first call."""
     ended: asyncio.Future[CarriedError | None] = field(default_factory=asyncio.Future)
 
     def end(self, error: CarriedError | None = None) -> None:
@@ -32,58 +35,65 @@ class QueuedRequest:
 
 @dataclass(eq=False)
 class Assignment:
-    """Some calls of an order. Which they are follows timing, and changes no call."""
+    """The calls `first` to `stop` of a request, which one replica runs in a row.
 
-    order: QueuedRequest
+    Timing decides how calls are grouped into assignments, but never which rows a call has.
+    """
+
+    request: QueuedRequest
     first: int
     stop: int
     deaths: int = 0
 
 
 class RequestQueue:
-    """Students take turns, and each one's orders are dealt as they came."""
+    """Students take turns, and each student's requests are assigned in the order of arrival."""
 
     def __init__(self) -> None:
         self._students: dict[str, list[QueuedRequest]] = {}
-        self._returned: deque[Assignment] = deque()
-        self._call_seconds = _PIECE_SECONDS
+        self._retries: deque[Assignment] = deque()
+        self._call_seconds = _ASSIGNMENT_SECONDS
 
-    def add(self, order: QueuedRequest) -> None:
-        self._students.setdefault(order.student, []).append(order)
+    def add(self, request: QueuedRequest) -> None:
+        self._students.setdefault(request.student, []).append(request)
 
-    def remove(self, order: QueuedRequest) -> None:
-        self._students[order.student].remove(order)
-        if not self._students[order.student]:
-            del self._students[order.student]
+    def remove(self, request: QueuedRequest) -> None:
+        self._students[request.student].remove(request)
+        if not self._students[request.student]:
+            del self._students[request.student]
 
-    def end(self, error: CarriedError, student: str | None = None) -> None:
-        """All orders, or one student's."""
-        for name, orders in self._students.items():
-            for order in orders if student in (None, name) else ():
-                order.end(error)
+    def fail(self, error: CarriedError, student: str | None = None) -> None:
+        """End one student's requests with the error, or those of all students."""
+        for name, requests in self._students.items():
+            for request in requests if student in (None, name) else ():
+                request.end(error)
 
-    def deal(self, replicas: int) -> Assignment | None:
-        while self._returned:
-            if not (piece := self._returned.popleft()).order.ended.done():
-                return piece
-        for student, orders in self._students.items():
-            for order in orders:
-                if order.dealt < order.calls and not order.ended.done():
+    def assign(self, replicas: int) -> Assignment | None:
+        """Return the next work for one of that many replicas, or None if there is none."""
+        while self._retries:
+            if not (assignment := self._retries.popleft()).request.ended.done():
+                return assignment
+        for student, requests in self._students.items():
+            for request in requests:
+                if request.assigned < request.calls and not request.ended.done():
                     self._students[student] = self._students.pop(student)
-                    size = min(
-                        int(_PIECE_SECONDS / self._call_seconds), -(-order.calls // replicas)
-                    )
-                    first, order.dealt = order.dealt, min(order.dealt + max(size, 1), order.calls)
-                    return Assignment(order, first, order.dealt)
+                    even_share = -(-request.calls // replicas)
+                    size = max(min(int(_ASSIGNMENT_SECONDS / self._call_seconds), even_share), 1)
+                    first = request.assigned
+                    request.assigned = min(first + size, request.calls)
+                    return Assignment(request, first, request.assigned)
         return None
 
-    def put_back(self, piece: Assignment) -> None:
-        self._returned.append(piece)
+    def retry(self, assignment: Assignment) -> None:
+        """Have the assignment run again, ahead of all new work."""
+        self._retries.append(assignment)
 
-    def record(self, piece: Assignment, answer: Any, seconds: float) -> None:
-        order, calls = piece.order, piece.stop - piece.first
+    def record(self, assignment: Assignment, block: Any, seconds: float) -> None:
+        """Store an assignment's result, and end its request if that was the last."""
+        request, calls = assignment.request, assignment.stop - assignment.first
         self._call_seconds = max(seconds / calls, 1e-6)
-        order.answers[piece.first] = answer
-        order.answered, order.seconds = order.answered + calls, order.seconds + seconds
-        if order.answered == order.calls:
-            order.end()
+        request.blocks[assignment.first] = block
+        request.answered += calls
+        request.seconds += seconds
+        if request.answered == request.calls:
+            request.end()

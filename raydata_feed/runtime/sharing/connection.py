@@ -3,7 +3,7 @@
 import os
 import queue
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -12,16 +12,19 @@ from raydata_feed.errors import ArgumentError, FeedTimeoutError, ReaderError
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
 from raydata_feed.primitives.waiting import Promise, start_thread
+from raydata_feed.runtime import ray_internals
+from raydata_feed.runtime.actor import Actor
 from raydata_feed.runtime.cluster import placement
 from raydata_feed.runtime.cluster.calls import (
     CallError,
     ClusterLostError,
     ObjectLostError,
     OwnerDiedError,
-    said,
+    brief,
 )
-from raydata_feed.runtime.cluster.protocol import Actor, Session
+from raydata_feed.runtime.cluster.protocol import Session
 from raydata_feed.runtime.session import connect
+from raydata_feed.runtime.sharing.declarations import Declaration
 from raydata_feed.runtime.sharing.service_config import ServiceConfig, ServiceInfo
 from raydata_feed.scheduler.client import SchedulerClient, too_late
 from raydata_feed.scheduler.planners.batch import ReadyBlock
@@ -75,20 +78,27 @@ class Connection(SchedulerClient):
 
     @staticmethod
     def find(name: str, seconds: float) -> tuple["Connection", ServiceInfo]:
-        actor, info = connect().find("feed", name, _SERVED, seconds, ReaderError)
+        actor, info = Actor.find(connect(), "feed", name, _SERVED, seconds, ReaderError)
         return Connection(actor, "", f"the service {name!r}"), info
 
     @staticmethod
     def share(
-        job: str, key: str, service_config: ServiceConfig
-    ) -> tuple["Connection", ServiceInfo]:
-        """Whichever rank comes first starts the job's service, and hands it the feed."""
-        connection = _SharedConnection(connect(), job, key, service_config)
+        job: str, declarations: Sequence[Declaration], service_config: ServiceConfig
+    ) -> "Connection":
+        """Connect to the job's service, for the loader that the last declaration describes.
+
+        Whichever rank comes first starts the service, and sends it the feed.
+
+        Raises:
+            ArgumentError: Another rank has contradicted one of the declarations.
+        """
+        connection = _SharedConnection(connect(), job, declarations, service_config)
         try:
-            return connection, connection.join()
+            connection.join()
         except BaseException:
             connection.close()
             raise
+        return connection
 
     def open(
         self,
@@ -155,7 +165,7 @@ class Connection(SchedulerClient):
 
     def close(self) -> None:
         if not self._is_closed:
-            self._actor.tell("quit", self._key, self._member)
+            self._actor.tell("disconnect", self._key, self._member)
         self._is_closed, self._asked, self._block = True, None, None
         self._closing.put(None)
 
@@ -218,7 +228,7 @@ class Connection(SchedulerClient):
         text = f"{self._name} was closed, or has died with its job or cluster"
         if isinstance(error, ClusterLostError):
             return ReaderError(f"{text}: {error}")
-        why = "" if "ray.kill" in str(error) else f" Ray said: {said(error)}"
+        why = "" if ray_internals.was_killed(error) else f" Ray said: {brief(error)}"
         why = f" It {self._actor.silence}." if self._actor.silence else why
         return ReaderError(f"{text}. This loader's state_dict() resumes on a new one.{why}")
 
@@ -231,30 +241,38 @@ class Connection(SchedulerClient):
 
 
 class _SharedConnection(Connection):
-    """Each rank has the feed, and so can start the service again if that has ended.
+    """The connection of a `shared=` loader, which starts its service again if that has ended.
 
-    It ends when it dies or freezes, and also when all its ranks were suspended for a lease.
+    Every rank can do so, since every rank has the feed. The service ends when it dies or freezes,
+    and also when all its ranks were suspended for a lease.
     """
 
-    def __init__(self, session: Session, job: str, key: str, service_config: ServiceConfig) -> None:
-        self._session, self._job = session, job
-        # On a machine's own cluster, only that machine's ranks will come.
-        here = os.environ.get("LOCAL_WORLD_SIZE") if session.cluster.is_embedded else None
-        self._offer = replace(
-            service_config, joining=min(int(here or 0), service_config.world_size)
-        )
+    def __init__(
+        self,
+        session: Session,
+        job: str,
+        declarations: Sequence[Declaration],
+        service_config: ServiceConfig,
+    ) -> None:
+        self._session, self._job, self._declarations = session, job, declarations
+        # Only this machine's ranks will come to an embedded cluster.
+        local_ranks = os.environ.get("LOCAL_WORLD_SIZE") if session.cluster.is_embedded else None
+        expected = min(int(local_ranks or 0), service_config.world_size)
+        self._config = replace(service_config, expected_ranks=expected)
+        key = declarations[-1].key
         super().__init__(self._find_or_start(), key, "the service of the shared loaders")
 
-    def join(self, tries: int = _MOST_TRIES) -> ServiceInfo:
-        try:
-            if self._ask("claim"):
-                self._load(self._offer)
-            return self._ask("info")  # type: ignore[no-any-return]
-        except LeaseExpiredError:
-            if tries == 1:
-                raise
-        self._actor = self._find_or_start()
-        return self.join(tries - 1)
+    def join(self) -> None:
+        """Return once the service runs the feed, which this rank may have to send."""
+        for tries_left in reversed(range(_MOST_TRIES)):
+            try:
+                if self._ask("claim", self._declarations):
+                    self._load(self._config)
+                return
+            except LeaseExpiredError:
+                if not tries_left:
+                    raise
+            self._actor = self._find_or_start()
 
     def _find_or_start(self) -> Actor:
         options = {"name": self._job, "namespace": _SHARED, "get_if_exists": True}
@@ -273,4 +291,6 @@ class _SharedConnection(Connection):
 
 def _start(session: Session, is_detached: bool, **options: Any) -> Actor:
     options |= {"max_concurrency": placement.MOST_WAITING, **placement.beside_caller(session)}
-    return session.start("sharing.service_actor.ServiceActor", options, LEASE_SECONDS, is_detached)
+    return Actor.start(
+        session, "sharing.service_actor.ServiceActor", options, LEASE_SECONDS, is_detached
+    )
