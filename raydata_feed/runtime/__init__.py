@@ -1,1 +1,1 @@
-"""The Ray session and the actor pools. The only package that imports Ray."""
+"""The Ray session and the actors. No other package imports Ray."""

@@ -22,9 +22,9 @@ class Actor:
     def __init__(self, handle: Any, session: Session | None = None) -> None:
         self.handle = handle
         self.silence = ""
-        """What the watchdog has found, once it has given the actor up."""
+        """Once the watchdog has given the actor up, this says why: "has not answered for 20 s"."""
         self.kept: Any = None
-        """A reference that must last as long as the actor does."""
+        """This holds a reference that must last as long as the actor does."""
         self._watch: Watch | None = None
         self._address: Promise | None = None
         if session is not None:
@@ -86,13 +86,14 @@ class Actor:
             self.ask(method, *arguments)  # Ray would log an error that nobody has fetched.
 
     def ask(self, method: str, *arguments: Any) -> Promise:
+        """Start the method, and return a promise of its result."""
         return self.answer(self.call(method, *arguments))
 
     def answer(self, reference: Any) -> Promise:
         """Fetch the result of one of its calls, which is also a sign of life."""
         promise = self.session.fetch(reference)
         if watch := self._watch:
-            promise.when_done(lambda done: None if done.error else watch.hear())
+            promise.when_done(lambda done: None if done.error else watch.note_alive())
         return promise
 
     def wait(self, promise: Promise, timeout: float | None = None) -> Any:
@@ -100,10 +101,11 @@ class Actor:
         try:
             return self.session.wait(promise, timeout, self.check)
         except CallError:
-            self.check()  # It may know the cause.
+            self.check()  # The watchdog may know the cause.
             raise
 
     def check(self) -> None:
+        """Raise a `CallError` if the session has ended, or the actor has stopped answering."""
         self.session.check()
         if self.silence:
             raise ActorDiedError(f"it {self.silence}")
@@ -111,19 +113,19 @@ class Actor:
     def kill(self) -> None:
         self.kept = None
         if self._watch:
-            self._watch.is_over = True
+            self._watch.is_finished = True
         if self.session.is_alive:
             self.session.kill(self.handle)
 
     def watch(self, kills: bool = False) -> "Actor":
-        """Have the watchdog look after it. With `kills`, one that stops answering is killed."""
+        """Have the watchdog probe the actor. With `kills`, it is killed if it stops answering."""
         if self._watch is None:
             # The watch must not keep the handle alive, or the actor would outlive its last user.
             own = weakref.proxy(self)
 
-            def on_loss(what: str) -> None:
+            def on_loss(event: str) -> None:
                 with suppress(ReferenceError):
-                    own.silence = what
+                    own.silence = event
                     if kills:
                         own.kill()
 

@@ -1,4 +1,4 @@
-"""The host that a use of a feed runs on. Importing this does not import Ray."""
+"""Starts the host and the pools that run a feed. Importing this does not import Ray."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -13,11 +13,14 @@ from raydata_feed.worker.compiler import Program
 from raydata_feed.worker.remote_step import RemoteBackend
 
 Acquire = Callable[[RemoteBackend, bool], tuple[Any, Callable[[], None]]]
-"""As `RemoteBackend.acquire`."""
+"""Such a function takes a backend, and does what `RemoteBackend.acquire` does."""
 
 
 def host_starter(program: Program, pool_config: PoolConfig, budget: int) -> Callable[[], Host]:
-    """What cannot be pickled fails here. Ray is imported and started only by the result."""
+    """Return a function that starts the program's host, and Ray if that needs readers.
+
+    The program is pickled now, so that an error in that comes when the loader is made.
+    """
     if pool_config.size == 0:
         return lambda: InlineHost(program, budget)
     pools = partial(start_pools, program, shipped(program), pool_config, acquire_own)
@@ -25,6 +28,7 @@ def host_starter(program: Program, pool_config: PoolConfig, budget: int) -> Call
 
 
 def shipped(program: Program) -> Shipment:
+    """Pickle the program for its readers."""
     return Shipment.of(program, f"the feed of {program.recipe.source}")
 
 
@@ -35,7 +39,10 @@ def acquire_own(backend: RemoteBackend, warm: bool) -> tuple[Any, Callable[[], N
 def acquire_backends(
     program: Program, acquire: Acquire, holds: ExitStack
 ) -> dict[str, tuple[Any, Any]]:
-    """A link to each of its services, and what gives that up, which `holds` will call too."""
+    """Return, by key, each backend's `RouterHandle` and a function that releases the backend.
+
+    Closing `holds` calls those functions too.
+    """
     acquired = {}
     for step in program.remote_steps:
         for backend in step.backends:
@@ -52,13 +59,16 @@ def start_pools(
     acquire: Acquire,
     wake: Callable[[], None],
 ) -> Pools:
+    """Start the readers, and acquire the teachers. The pools call `wake` when a job ends."""
     from raydata_feed.runtime.readers.pool import ActorPool
     from raydata_feed.runtime.replicas.handle import RouterPool
 
     with ExitStack() as on_failure:
         acquired = acquire_backends(program, acquire, on_failure)
         pool = ActorPool(
-            shipment, {key: link for key, (link, _) in acquired.items()}, pool_config, wake
+            shipment, {key: router for key, (router, _) in acquired.items()}, pool_config, wake
         )
         on_failure.pop_all()
-    return pool, {key: RouterPool(link, wake, release) for key, (link, release) in acquired.items()}
+    return pool, {
+        key: RouterPool(router, wake, release) for key, (router, release) in acquired.items()
+    }

@@ -13,6 +13,8 @@ from raydata_feed.runtime.gateway.client import GatewaySession
 
 
 class _Sessions:
+    """The sessions of one process. A forked child starts with none."""
+
     def __init__(self, is_fork_of_ray: bool = False) -> None:
         self.is_fork_of_ray = is_fork_of_ray
         self.lock = threading.RLock()
@@ -39,7 +41,7 @@ def connect() -> Session:
 
 
 def current() -> Session | None:
-    """Return the session that `connect` would, if that needs no start."""
+    """Return the session that `connect` would return, or None if it would have to start one."""
     gateway = _own.gateway if _own.gateway and _own.gateway.is_alive else None
     if _own.is_fork_of_ray or not ray_internals.is_attached():
         return gateway

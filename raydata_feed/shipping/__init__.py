@@ -17,16 +17,19 @@ from raydata_feed.usercode.pickling import dumps_apart, noting_code
 
 @dataclass(frozen=True)
 class Shipment:
+    """A pickled value, with the sender's folder, import path, own modules and settings."""
+
     data: bytes
     buffers: list[Any]
     folder: str
     import_path: list[str]
     modules: dict[str, tuple[str, bytes]]
-    """The file name and text of each of the program's own modules, for nodes that lack them."""
+    """It holds the file name and text of each of the program's own modules, for other nodes."""
     settings: Settings
 
     @classmethod
     def of(cls, value: Any, what: str) -> "Shipment":
+        """Pickle the value. `what` names it in the error if that fails."""
         import_path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
         with noting_code() as code:
             data, buffers = dumps_apart(value, what)
@@ -37,17 +40,18 @@ class Shipment:
         return cls(data, buffers, os.getcwd(), import_path, _texts() | receiver.texts, settings)
 
     def up_to_date(self, with_environment: bool) -> "Shipment":
-        """Return it with the settings that the program has now."""
-        if receiver.texts or receiver.settings.used:  # This process is not that program.
+        """Return a copy with the settings that the program has now."""
+        if receiver.texts or receiver.settings.used:  # This process only passes it on.
             return replace(self, settings=self.settings | Settings().changes(with_environment))
         return replace(self, settings=self.settings | self.settings.changes(with_environment))
 
     def digest(self) -> str:
+        """Return a hash of the value, the modules and the globals that its code uses."""
         state = xxhash.xxh3_128(self.data)
         for part in (*self.buffers, *(text for _, text in self.modules.values())):
             state.update(part)
-        for place in sorted(self.settings.used.keys() & self.settings.values.keys()):
-            state.update(self.settings.values[place].digest)
+        for global_name in sorted(self.settings.used.keys() & self.settings.values.keys()):
+            state.update(self.settings.values[global_name].digest)
         return state.hexdigest()
 
     def unpack(self, moves: bool = True) -> Any:
@@ -63,14 +67,14 @@ class Shipment:
         sys.path[:] = dict.fromkeys(
             [*self.import_path[:ahead], *sys.path, *self.import_path[ahead:]]
         )
-        settings = self.settings if moves else receiver.beside_the_feeds(self.settings)
-        with receiver.taking(settings, self.modules):
+        settings = self.settings if moves else receiver.without_conflicts(self.settings)
+        with receiver.applying(settings, self.modules):
             return pickle.loads(self.data, buffers=self.buffers)
 
 
-def take_over(changes: Settings) -> None:
+def apply_changes(changes: Settings) -> None:
     """Apply what the program has changed since it sent its shipment."""
-    with receiver.taking(changes, {}):
+    with receiver.applying(changes, {}):
         pass
 
 

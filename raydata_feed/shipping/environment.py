@@ -16,9 +16,10 @@ _OF_RAY = re.compile(r"RAY_.*|OMP_NUM_THREADS|PYTHONBREAKPOINT")
 
 
 def is_of_a_rank(name: str) -> bool:
-    """Return whether a launcher sets the variable to tell a process its place in a job."""
+    """Return whether a launcher sets the variable to tell a process its rank in a job."""
     return bool(_OF_A_RANK.fullmatch(name))
 
 
 def may_be_forwarded(name: str) -> bool:
+    """Return whether the program's value of the variable may be sent to its actors."""
     return not any(kind.fullmatch(name) for kind in (_OF_A_RANK, _OF_DEVICES, _OF_RAY))

@@ -13,7 +13,7 @@ from typing import Any
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _STORES = {"STORE_GLOBAL": 1, "STORE_ATTR": 2}
-"""How many instructions before each of these its value is loaded."""
+"""For each of these instructions, the stored value is loaded this many instructions earlier."""
 _STANDARD = (sysconfig.get_path("stdlib"), os.path.dirname(os.__file__), _PACKAGE)
 
 
@@ -23,7 +23,7 @@ def own_modules() -> dict[str, ModuleType]:
 
 
 def is_own(name: object) -> bool:
-    """Return whether that is the name of such a module. The script itself is not one."""
+    """Return whether that names one of the program's own modules. The script is not one."""
     module = sys.modules.get(name) if isinstance(name, str) else None
     # Some entries only claim to be modules, such as the libraries of cffi.
     if not issubclass(type(module), ModuleType) or module is sys.modules.get("__main__"):
@@ -49,25 +49,27 @@ def _is_own_file(file: str) -> bool:
 
 @dataclass(frozen=True)
 class Names:
-    """Those in a function, and in the functions inside it."""
+    """The names that a function uses, including the functions inside it."""
 
     of_globals: frozenset[str]
     mentioned: frozenset[str]
-    """Of attributes and modules too, and strings that could be such names."""
+    """These include attributes, modules, and strings that could be such names."""
     loaded: frozenset[str]
     stored: frozenset[str]
-    """The globals and attributes that it assigns to."""
+    """The function assigns to these globals and attributes."""
     set_to_true: frozenset[str]
 
 
 @lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
     codes = list(_codes(code))
-    steps = [step for each in codes for step in dis.get_instructions(each)]
+    instructions = [instruction for each in codes for instruction in dis.get_instructions(each)]
     texts = {text for each in codes for text in each.co_consts if isinstance(text, str)}
 
     def named_by(*operations: str) -> frozenset[str]:
-        return frozenset(step.argval for step in steps if step.opname in operations)
+        return frozenset(
+            instruction.argval for instruction in instructions if instruction.opname in operations
+        )
 
     return Names(
         named_by("LOAD_GLOBAL", "LOAD_NAME"),
@@ -75,9 +77,10 @@ def names_in(code: CodeType) -> Names:
         named_by("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD"),
         named_by(*_STORES),
         frozenset(
-            step.argval
-            for at, step in enumerate(steps)
-            if step.opname in _STORES and steps[at - _STORES[step.opname]].argval is True
+            instruction.argval
+            for at, instruction in enumerate(instructions)
+            if instruction.opname in _STORES
+            and instructions[at - _STORES[instruction.opname]].argval is True
         ),
     )
 

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from raydata_feed.errors import ArgumentError, PicklingError, ReaderError
 from raydata_feed.shipping.environment import may_be_forwarded
-from raydata_feed.shipping.settings import Place, Settings
+from raydata_feed.shipping.settings import GlobalName, Settings
 from raydata_feed.shipping.values import ABSENT, Restorer, kind_of
 from raydata_feed.usercode.pickling import functions_sent_by_value
 
@@ -23,9 +23,10 @@ _SCALARS = {f"builtins.{name}" for name in ("NoneType", "bool", "int", "float", 
 
 
 class Receiver(importlib.abc.MetaPathFinder):
-    """A module gets the program's globals once it is imported, which only user code causes.
+    """An import hook that gives each of the program's modules the program's globals.
 
-    That happens after the outermost import, as in a script that imports first and sets them then.
+    It imports no module itself, but waits until user code does. It sets the globals after the
+    outermost import, as does a script that first imports and then configures.
     """
 
     def __init__(self) -> None:
@@ -34,8 +35,8 @@ class Receiver(importlib.abc.MetaPathFinder):
         self._local = threading.local()
 
     @contextmanager
-    def taking(self, settings: Settings, texts: dict[str, tuple[str, bytes]]) -> Iterator[None]:
-        """Take them over, also for the modules and functions that are loaded inside the block."""
+    def applying(self, settings: Settings, texts: dict[str, tuple[str, bytes]]) -> Iterator[None]:
+        """Apply the settings, also to the modules and functions loaded inside the block."""
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
         if settings.environment is not None:
@@ -47,25 +48,31 @@ class Receiver(importlib.abc.MetaPathFinder):
         restorer = Restorer()
         for function in list(functions_sent_by_value):
             copies = function.__globals__
-            for place in self.settings.changed:
-                if place[0] == copies.get("__name__") and place[1] in copies:
-                    self._restore(copies, place, restorer)
+            for global_name in self.settings.changed:
+                if global_name[0] == copies.get("__name__") and global_name[1] in copies:
+                    self._restore(copies, global_name, restorer)
 
-    def beside_the_feeds(self, settings: Settings) -> Settings:
+    def without_conflicts(self, settings: Settings) -> Settings:
         """Return those of a `collate` function's settings that change nothing for the feed."""
         known, values = self.settings, {}
-        for place, saved in settings.values.items():
-            if place not in known.values or (place in settings.used and place not in known.used):
-                values[place] = saved
-            elif place in settings.used and place not in known.changed:
-                other = known.values[place]
+        for global_name, saved in settings.values.items():
+            if global_name not in known.values or (
+                global_name in settings.used and global_name not in known.used
+            ):
+                values[global_name] = saved
+            elif global_name in settings.used and global_name not in known.changed:
+                other = known.values[global_name]
                 if {saved.kind, other.kind} <= _SCALARS and saved.digest != other.digest:
                     raise ArgumentError(
-                        f"collate uses {'.'.join(place)}, which has another value in this rank "
-                        "than in the readers that it shares; pass the value to the function, with "
-                        "functools.partial"
+                        f"collate uses {'.'.join(global_name)}, which has another value in this "
+                        "rank than in the readers that it shares; pass the value to the function, "
+                        "with functools.partial"
                     )
-        used = {place: sign for place, sign in settings.used.items() if place in values}
+        used = {
+            global_name: signature
+            for global_name, signature in settings.used.items()
+            if global_name in values
+        }
         return replace(settings, values=values, used=used, missing=settings.missing & used.keys())
 
     def find_spec(
@@ -91,16 +98,20 @@ class Receiver(importlib.abc.MetaPathFinder):
             elif module.__name__ in self.texts:
                 module.__file__, text = self.texts[module.__name__]
                 exec(compile(text, module.__file__, "exec", dont_inherit=True), vars(module))
-            due.update(place for place in self.settings.values if place[0] == module.__name__)
+            due.update(
+                global_name
+                for global_name in self.settings.values
+                if global_name[0] == module.__name__
+            )
 
     @contextmanager
-    def _importing(self) -> Iterator[set[Place]]:
+    def _importing(self) -> Iterator[set[GlobalName]]:
         """Yield the set of the globals to restore when the outermost such block ends."""
         if (due := getattr(self._local, "due", None)) is not None:
             yield due
             return
         due = self._local.due = set()
-        # A module may enter itself in another's list, where the program's copy has it already.
+        # An import may append to another module's list, whose restored copy has that item already.
         lists = [(each, len(each)) for each in self._restored_lists()]
         try:
             yield due
@@ -108,9 +119,9 @@ class Receiver(importlib.abc.MetaPathFinder):
                 del each[length:]
             restorer = Restorer()
             while due:  # Loading a value may import more.
-                place = due.pop()
-                if place[0] in self.texts and (module := sys.modules.get(place[0])):
-                    self._restore(vars(module), place, restorer)
+                global_name = due.pop()
+                if global_name[0] in self.texts and (module := sys.modules.get(global_name[0])):
+                    self._restore(vars(module), global_name, restorer)
         finally:
             self._local.due = None
 
@@ -120,26 +131,30 @@ class Receiver(importlib.abc.MetaPathFinder):
                 value = vars(sys.modules[name]).get(key)
                 yield from [value] if type(value) is list else []
 
-    def _restore(self, members: dict[str, Any], place: Place, restorer: Restorer) -> None:
-        own, saved = members.get(place[1], ABSENT), self.settings.values.get(place)
+    def _restore(
+        self, members: dict[str, Any], global_name: GlobalName, restorer: Restorer
+    ) -> None:
+        own, saved = members.get(global_name[1], ABSENT), self.settings.values.get(global_name)
         if saved is None or (own is ABSENT and saved.kind == "builtins.module"):
             return
         try:
             value = restorer.restored(own, saved)
         except Exception as error:
-            if place not in self.settings.used:
+            if global_name not in self.settings.used:
                 return
             raise ReaderError(
-                f"the program's value of {'.'.join(place)} cannot be loaded in this process "
+                f"the program's value of {'.'.join(global_name)} cannot be loaded in this process "
                 f"({error!r}); install what it imports on every node"
             ) from error
-        if place in self.settings.missing and (value is ABSENT or kind_of(value) != saved.kind):
-            value = _Missing(".".join(place), saved.kind)
+        if global_name in self.settings.missing and (
+            value is ABSENT or kind_of(value) != saved.kind
+        ):
+            value = _Missing(".".join(global_name), saved.kind)
         if value is not own:
-            members[place[1]] = value
+            members[global_name[1]] = value
 
     def _set_environment(self, wanted: dict[str, str]) -> None:
-        """Later calls change only what the program has changed, not what user code here has."""
+        """Set the program's variables. Later calls change only those that it has changed since."""
         before = self.settings.environment
         before = dict(os.environ) if before is None else before
         for name in filter(may_be_forwarded, before.keys() - wanted.keys()):

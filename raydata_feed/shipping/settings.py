@@ -18,26 +18,28 @@ from raydata_feed.shipping.own_code import (
 from raydata_feed.shipping.values import ABSENT, WITHHELD, Saved, Saver, public, withheld_flags
 from raydata_feed.usercode.pickling import noting_code
 
-Place = tuple[str, str]
-"""The names of a module and of one of its globals."""
+GlobalName = tuple[str, str]
+"""This is the name of a module, and that of one of its globals."""
 
 _MOST_UNUSED_BYTES, _MOST_COMPARED_BYTES = 2**16, 2**20
 
 
 @dataclass(frozen=True)
 class Settings:
-    values: dict[Place, Saved] = field(default_factory=dict)
-    used: dict[Place, object] = field(default_factory=dict)
-    """The globals that the code is seen to use, each with something that changes when it does."""
-    changed: frozenset[Place] = frozenset()
-    """Those that have changed since the functions were pickled, with copies of some of them."""
-    missing: frozenset[Place] = frozenset()
-    """Those that cannot travel, and that no function which the code may call sets."""
+    """The program's module globals and environment variables, as they are sent to its actors."""
+
+    values: dict[GlobalName, Saved] = field(default_factory=dict)
+    used: dict[GlobalName, object] = field(default_factory=dict)
+    """The code is seen to use these globals. Each has a signature that changes when it does."""
+    changed: frozenset[GlobalName] = frozenset()
+    """These globals have changed since the functions were pickled, which may hold old copies."""
+    missing: frozenset[GlobalName] = frozenset()
+    """These globals cannot be sent, and no function that the code may call sets them."""
     environment: dict[str, str] | None = None
 
     @classmethod
     def of(cls, code: list[Any]) -> "Settings":
-        """Capture them for these functions, classes and modules.
+        """Capture the settings for these functions, classes and modules.
 
         A name can be computed, so small values travel even if the code is not seen to use them.
         """
@@ -52,13 +54,13 @@ class Settings:
                 if (name, key) not in values and not is_code:
                     values[name, key] = saver.save(key, value)
         values |= _withheld_flags(values, used)
-        signatures = {place: _signature(place) for place in used}
+        signatures = {global_name: _signature(global_name) for global_name in used}
         return cls(values, signatures, missing=_missing(values, used))
 
     def changes(self, with_environment: bool) -> "Settings | None":
         """Return what the program has changed since, or None if it has changed nothing."""
-        now = {place: _signature(place) for place in self.used}
-        used = {place: new for place, new in now.items() if new != self.used[place]}
+        now = {global_name: _signature(global_name) for global_name in self.used}
+        used = {each: new for each, new in now.items() if new != self.used[each]}
         environment = None
         if with_environment:
             environment = {n: value for n, value in os.environ.items() if may_be_forwarded(n)}
@@ -84,16 +86,16 @@ class Settings:
 
 def _used_by(
     code: list[Any], modules: dict[str, ModuleType]
-) -> tuple[set[Place], dict[Place, Saved]]:
+) -> tuple[set[GlobalName], dict[GlobalName, Saved]]:
     """Follow the code to the globals that it may name, and those to more code.
 
     The script's own globals are found but not saved, since they travel with its functions.
     """
-    used: set[Place] = set()
-    values: dict[Place, Saved] = {}
+    used: set[GlobalName] = set()
+    values: dict[GlobalName, Saved] = {}
     saver, seen, reached, mentioned = Saver(), {}, set(), set[str]()
     while code:
-        places: set[Place] = set()
+        found: set[GlobalName] = set()
         for item in code:
             if id(item) in seen:
                 continue
@@ -101,30 +103,32 @@ def _used_by(
             if isinstance(item, ModuleType):
                 reached.add(item.__name__)
             elif is_users(item):
-                places.add((item.__module__, item.__qualname__.partition(".")[0]))
+                found.add((item.__module__, item.__qualname__.partition(".")[0]))
                 if type(item) is FunctionType:
                     names, home = names_in(item.__code__), item.__globals__["__name__"]
-                    places |= {(home, name) for name in names.of_globals}
+                    found |= {(home, name) for name in names.of_globals}
                     mentioned |= names.mentioned
                 else:
                     code += [*item.__bases__, *filter(None, map(function_of, vars(item).values()))]
         endings = {name.rpartition(".")[2] for name in mentioned}
         reached |= {name for name in modules if name.rpartition(".")[2] in endings}
         for name in reached & modules.keys():
-            places |= {(name, key) for key in mentioned & vars(modules[name]).keys()}
-        places = {p for p in places - used if _value(p) is not ABSENT and public({p[1]: None})}
-        used |= places
+            found |= {(name, key) for key in mentioned & vars(modules[name]).keys()}
+        found = {p for p in found - used if _value(p) is not ABSENT and public({p[1]: None})}
+        used |= found
         with noting_code() as code:
-            for name, key in places:
+            for name, key in found:
                 code += filter(None, [function_of(value := _value((name, key)))])
                 if name in modules:
                     values[name, key] = saver.save(key, value)
-    return {place for place in used if place[0] in modules or _is_data(place)}, values
+    return {each for each in used if each[0] in modules or _is_data(each)}, values
 
 
-def _withheld_flags(values: dict[Place, Saved], used: Collection[Place]) -> dict[Place, Saved]:
-    """Only a function that the code may call could load something in another process."""
-    withheld: dict[Place, Saved] = {}
+def _withheld_flags(
+    values: dict[GlobalName, Saved], used: Collection[GlobalName]
+) -> dict[GlobalName, Saved]:
+    """Return the flags that must not be sent, as `withheld_flags` finds them in the used code."""
+    withheld: dict[GlobalName, Saved] = {}
     for name in {name for name, _ in used}:
         members = _used_members(name, used)
         saved = {key: values[name, key] for key in members if (name, key) in values}
@@ -132,20 +136,23 @@ def _withheld_flags(values: dict[Place, Saved], used: Collection[Place]) -> dict
     return withheld
 
 
-def _value(place: Place) -> Any:
-    module = sys.modules.get(place[0])
-    return ABSENT if module is None else vars(module).get(place[1], ABSENT)
+def _value(global_name: GlobalName) -> Any:
+    module = sys.modules.get(global_name[0])
+    return ABSENT if module is None else vars(module).get(global_name[1], ABSENT)
 
 
-def _is_data(place: Place) -> bool:
-    """A function of the script is not watched, since the globals that it uses are."""
-    return not issubclass(type(_value(place)), FunctionType | ModuleType)
+def _is_data(global_name: GlobalName) -> bool:
+    """Return whether to watch a global of the script. For a function, its globals are watched."""
+    return not issubclass(type(_value(global_name)), FunctionType | ModuleType)
 
 
-def _signature(place: Place) -> object:
-    """A large value counts as changed only if it is another object, or has another length."""
-    value = _value(place)
-    saved = Saver(_MOST_COMPARED_BYTES).save(place[1], value)
+def _signature(global_name: GlobalName) -> object:
+    """Return something that changes when the global does.
+
+    A large value counts as changed only if it is another object, or has another length.
+    """
+    value = _value(global_name)
+    saved = Saver(_MOST_COMPARED_BYTES).save(global_name[1], value)
     size = len(value) if isinstance(value, list | dict | set) else 0
     return _digests(saved), 0 if saved.is_whole or saved is WITHHELD else (id(value), size)
 
@@ -154,7 +161,9 @@ def _digests(saved: Saved) -> object:
     return saved.digest, [_digests(part) for part in saved.parts.values()]
 
 
-def _missing(values: dict[Place, Saved], used: Collection[Place]) -> frozenset[Place]:
+def _missing(
+    values: dict[GlobalName, Saved], used: Collection[GlobalName]
+) -> frozenset[GlobalName]:
     missing = set()
     for name, key in used:
         saved = values.get((name, key), WITHHELD)
@@ -165,5 +174,5 @@ def _missing(values: dict[Place, Saved], used: Collection[Place]) -> frozenset[P
     return frozenset(missing)
 
 
-def _used_members(module: str, used: Collection[Place]) -> dict[str, Any]:
+def _used_members(module: str, used: Collection[GlobalName]) -> dict[str, Any]:
     return {key: _value((name, key)) for name, key in used if name == module}

@@ -45,7 +45,7 @@ ABSENT: Any = object()
 
 @dataclass(frozen=True, eq=False)
 class Saved:
-    """With neither `data` nor `parts`, the value cannot travel."""
+    """A value, pickled whole or part by part. With neither `data` nor `parts` it cannot be sent."""
 
     kind: str
     digest: bytes = b""
@@ -59,10 +59,12 @@ class Saved:
 
 
 WITHHELD = Saved("withheld")
-"""For what each process must find out for itself."""
+"""This stands for a value that each process must determine for itself, such as its device."""
 
 
 class Saver:
+    """It pickles values whole where it can, and otherwise part by part."""
+
     def __init__(self, most_bytes: float = math.inf, takes_foreign: bool = True) -> None:
         """Without `takes_foreign`, no object of an installed class travels, except NumPy's."""
         self._most_bytes, self._takes_foreign = most_bytes, takes_foreign
@@ -98,9 +100,11 @@ class Saver:
 
 
 class Restorer:
+    """It merges saved values into those that this process's own imports have made."""
+
     def __init__(self) -> None:
         self._done: dict[int, Any] = {}
-        """What one object has become, so that its other names get the same."""
+        """It holds what each saved object has become, so that all its names get the same one."""
 
     def restored(self, own: Any, saved: Saved) -> Any:
         """Return the value to use in place of `own`, which may be `ABSENT`."""
@@ -200,7 +204,7 @@ def _set_part(owner: Any, key: Any, value: Any) -> None:
 
 
 def public(members: Mapping[str, Any]) -> dict[Any, Any]:
-    """Leave out Python's own names."""
+    """Return the members without Python's own, whose names begin with two underscores."""
     return {
         name: value
         for name, value in dict(members).items()

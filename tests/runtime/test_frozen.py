@@ -117,7 +117,7 @@ def test_silence_is_counted_in_rounds_and_a_closed_port_may_be_final():
         losses = []
         watch = watchdog.Watch(partial(watchdog.PortProbe, address), losses.append, **limits)
         for rounds in range(1, 40):
-            watch.look()
+            watch.check()
             time.sleep(0.01)
             if losses:
                 return rounds, losses[0]

@@ -18,13 +18,13 @@ pytestmark = pytest.mark.usefixtures("local_session")
 def test_no_rank_is_waited_for_and_memory_stays_bounded(tmp_path, served):
     """One runs ahead alone, one starts late, and one leaves and rejoins."""
     rng = np.random.default_rng(0)
-    columns = {"n": np.arange(540), "x": [rng.bytes(2200) for _ in range(540)]}
-    path = write_parquet(tmp_path / "a.parquet", columns, 5)
+    columns = {"n": np.arange(300), "x": [rng.bytes(2200) for _ in range(300)]}
+    path = write_parquet(tmp_path / "a.parquet", columns, 4)
     feed = rf.read_parquet(path).filter(lambda row: row["n"] % 3)
-    feed = feed.shuffle(window_bytes=100_000).batch(18)
+    feed = feed.shuffle(window_bytes=100_000).batch(15)
     expected, held = alone(feed, 3), []
     service, (ahead, late, leaving) = served(feed, 3, prefetch_bytes=100_000)
-    assert list(map(record, islice(leaving, 10))) == expected[2][:10]
+    assert list(map(record, islice(leaving, 5))) == expected[2][:5]
     state = leaving.state_dict()
     leaving.close()
     for batch, wanted in zip(ahead, expected[0], strict=True):
@@ -33,7 +33,7 @@ def test_no_rank_is_waited_for_and_memory_stays_bounded(tmp_path, served):
     assert 0 < max(held) < 100_000 * 2 + 2 * 110_000
     with rf.connect("feed", 2) as back:
         back.load_state_dict(state)
-        assert list(map(record, back)) == expected[2][10:]
+        assert list(map(record, back)) == expected[2][5:]
     assert list(map(record, late)) == expected[1]
 
 

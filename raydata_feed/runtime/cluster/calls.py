@@ -7,12 +7,14 @@ from raydata_feed.errors import ReaderError
 
 @dataclass(frozen=True)
 class Cluster:
+    """The cluster of a session, as this process sees it."""
+
     address: str
     node_id: str
-    """The node on which this process runs."""
+    """This process runs on the node with this id."""
     is_embedded: bool
     raylet: tuple[str, int] | None = None
-    """The host and port of that node. A Ray worker has none, since it ends with its node anyway."""
+    """This is that node's host and port. A Ray worker has none, since it ends with its node."""
     store_bytes: int = 0
 
     @property
@@ -23,6 +25,8 @@ class Cluster:
 
 @dataclass(frozen=True)
 class Node:
+    """One node of the cluster, with its free and its total resources."""
+
     id: str
     is_alive: bool
     labels: dict[str, str]

@@ -1,4 +1,4 @@
-"""The session of a process that is attached to Ray itself: an actor, or a program that chose so."""
+"""The session of a process that is attached to Ray itself, as an actor or by `ray.init`."""
 
 import threading
 from collections.abc import Callable
@@ -33,7 +33,7 @@ class DirectSession(Session):
         def run() -> Any:
             self.check()
             with driver.translating():
-                if function == "start_actor" and "name" not in arguments[1]:  # That never waits.
+                if function == "start_actor" and "name" not in arguments[1]:  # It cannot block.
                     return self._guarded(driver.start_actor, *arguments)
                 return getattr(driver, function)(*arguments)
 
@@ -78,9 +78,9 @@ class DirectSession(Session):
                 raise block_too_late(timeout)
 
     def _guarded(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Ray ends the process if a call overlaps `ray.shutdown()` on another thread.
+        """Call the function under the lock of `ray.shutdown()`, as an overlap ends the process.
 
-        A callback runs on a thread that the shutdown waits for, and so must not wait for that.
+        A callback takes no lock, since it runs on a thread that the shutdown waits for.
         """
         with nullcontext() if _is_in_callback.get() else ray_internals.shutdown_lock():
             self.check()

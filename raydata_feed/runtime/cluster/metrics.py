@@ -8,7 +8,7 @@ from ray.util.metrics import Gauge
 
 
 class Metrics:
-    """A number is a gauge of its name. So is a dict of numbers, whose keys are the tag `name`."""
+    """Each figure becomes a gauge. In a figure that is a dict, the keys become the tag `name`."""
 
     def __init__(self, tags: dict[str, str]) -> None:
         self._tags = tags

@@ -10,11 +10,11 @@ from raydata_feed.runtime.cluster.calls import Node
 from raydata_feed.runtime.cluster.protocol import Session
 from raydata_feed.runtime.cluster.resources import Resources
 
-MOST_WAITING = 100_000
-"""Calls of a desk or a service that may be under way. A beat must never queue behind them."""
+MAX_CONCURRENCY = 100_000
+"""A router or a service takes this many calls at once, so that no heartbeat waits behind them."""
 _WAIT_SECONDS = 4.0
 _RETURN_SECONDS = 20.0
-"""What stopped actors held takes seconds to come back, and more on a busy machine."""
+"""The resources of stopped actors take seconds to come back, and longer on a busy machine."""
 _SCALING_SECONDS = 30.0
 """An autoscaler looks at the demand every 5 seconds."""
 _START_SECONDS = 120.0
@@ -22,44 +22,50 @@ _CHECK_SECONDS = 2.0
 _ROUNDING = 1e-6
 
 
-def options(needs: Resources) -> dict[str, Any]:
-    """For actors that take the nodes in turn."""
-    others = needs.held
+def options(resources: Resources) -> dict[str, Any]:
+    """Return Ray's options for actors that hold those resources, and spread over the nodes."""
+    others = resources.held
     return {
         "num_cpus": others.pop("CPU", 0),
         "num_gpus": others.pop("GPU", 0),
         "memory": others.pop("memory", None),
         "resources": others,
-        "label_selector": needs.labels,
+        "label_selector": resources.labels,
         "scheduling_strategy": "SPREAD",
         "enable_task_events": False,
     }
 
 
-def beside_caller(session: Session) -> dict[str, Any]:
-    """For an actor that must outlive any other node. A soft affinity can miss its node."""
+def on_callers_node(session: Session) -> dict[str, Any]:
+    """Return options that pin an actor to this node, so that it outlives any other node.
+
+    They use a label, since a soft affinity can miss its node.
+    """
     return options(Resources(labels={"ray.io/node-id": session.cluster.node_id}))
 
 
-def nodes_for(session: Session, needs: Resources) -> list[Node]:
-    return [node for node in session.ask("nodes") if node.is_alive and needs.admits(node.labels)]
+def matching_nodes(session: Session, resources: Resources) -> list[Node]:
+    return [
+        node for node in session.ask("nodes") if node.is_alive and resources.admits(node.labels)
+    ]
 
 
 def dead_nodes(session: Session) -> set[str]:
     return {node.id for node in session.ask("nodes") if not node.is_alive}
 
 
-def room(needs: Resources, free: dict[str, float]) -> int:
-    """For how many actors, if they hold anything."""
-    counts = (int(free.get(name, 0) / count + _ROUNDING) for name, count in needs.held.items())
+def room(resources: Resources, free: dict[str, float]) -> int:
+    """Return how many such actors fit into `free`, or a huge number if they hold nothing."""
+    counts = (int(free.get(name, 0) / count + _ROUNDING) for name, count in resources.held.items())
     return min(counts, default=2**31)
 
 
-def shortfall(session: Session, count: int, actors: str, needs: Resources) -> str | None:
-    if not (nodes := nodes_for(session, needs)):
-        return f"{count} {actors} need a node{needs.where}, but the cluster has none"
-    among = f" on nodes{needs.where}" if needs.labels else ""
-    for name, each in needs.held.items():
+def shortfall(session: Session, count: int, actors: str, resources: Resources) -> str | None:
+    """Say what the cluster lacks for that many actors, or return None if they fit now."""
+    if not (nodes := matching_nodes(session, resources)):
+        return f"{count} {actors} need a node{resources.where}, but the cluster has none"
+    among = f" on nodes{resources.where}" if resources.labels else ""
+    for name, each in resources.held.items():
         free = sum(node.free.get(name, 0) for node in nodes)
         totals = [node.total.get(name, 0) for node in nodes]
         if free < count * each - _ROUNDING:
@@ -69,21 +75,32 @@ def shortfall(session: Session, count: int, actors: str, needs: Resources) -> st
             )
         if max(totals) < each:
             return (
-                f"each of the {actors} needs {each:g} {name}, but no node{needs.where} has over "
-                f"{max(totals):g}: {each - max(totals):g} {name} short"
+                f"each of the {actors} needs {each:g} {name}, but no node{resources.where} has "
+                f"over {max(totals):g}: {each - max(totals):g} {name} short"
             )
-    if (fit := sum(room(needs, node.free) for node in nodes)) < count:
-        return f"each of {count} {actors} needs {needs}, but only {fit} fit: {count - fit} short"
+    if (fit := sum(room(resources, node.free) for node in nodes)) < count:
+        return (
+            f"each of {count} {actors} needs {resources}, but only {fit} fit: {count - fit} short"
+        )
     return None
 
 
-def require(session: Session, count: int, actors: str, needs: Resources, advice: str) -> str | None:
-    """Raises if they do not fit. Under an autoscaler, it returns the shortfall instead."""
+def require(
+    session: Session, count: int, actors: str, resources: Resources, advice: str
+) -> str | None:
+    """Wait briefly for room for that many actors, or raise a `ResourceError`.
+
+    Under an autoscaler, return the shortfall at once instead. `actors` names them in the message.
+    """
     stopwatch = Stopwatch()
-    while (needs.held or needs.labels) and (short := shortfall(session, count, actors, needs)):
+    while (resources.held or resources.labels) and (
+        short := shortfall(session, count, actors, resources)
+    ):
         if _pending_nodes(session) is not None:
             return short
-        could_fit = sum(room(needs, node.total) for node in nodes_for(session, needs)) >= count
+        could_fit = (
+            sum(room(resources, node.total) for node in matching_nodes(session, resources)) >= count
+        )
         if stopwatch.seconds() > (_RETURN_SECONDS if could_fit else _WAIT_SECONDS):
             raise ResourceError(f"{short}. {advice}")
         time.sleep(0.1)
@@ -92,10 +109,10 @@ def require(session: Session, count: int, actors: str, needs: Resources, advice:
 
 @dataclass
 class StartDeadline:
-    """With an actor that has been asked for. No time counts while an autoscaler adds nodes."""
+    """How long a new actor may wait for a node. No time counts while an autoscaler adds nodes."""
 
     session: Session
-    needs: Resources
+    resources: Resources
     _stopwatch: Stopwatch = field(default_factory=Stopwatch)
     _since: float = 0.0
     _checked: float = 0.0
@@ -108,16 +125,19 @@ class StartDeadline:
             self._since = now
         if now < self._since + _SCALING_SECONDS:
             return False
-        nodes = nodes_for(self.session, self.needs)
-        could_fit = any(room(self.needs, node.total) for node in nodes)
+        nodes = matching_nodes(self.session, self.resources)
+        could_fit = any(room(self.resources, node.total) for node in nodes)
         return not could_fit or now > self._since + _START_SECONDS
 
     def explain(self, count: int, actors: str) -> str:
-        why = shortfall(self.session, count, actors, self.needs) or f"each needs {self.needs}"
+        """Say why that many actors have not started by the deadline."""
+        why = (
+            shortfall(self.session, count, actors, self.resources) or f"each needs {self.resources}"
+        )
         waited = self._stopwatch.seconds() - self._since
         return f"{actors} did not start, and no node was being added, for {waited:.0f} s; {why}"
 
 
 def _pending_nodes(session: Session) -> int | None:
-    """Return None without an autoscaler."""
+    """Return how many nodes the autoscaler is adding, or None if there is no autoscaler."""
     return None if session.cluster.is_embedded else session.ask("pending_nodes")

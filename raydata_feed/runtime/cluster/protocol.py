@@ -1,4 +1,4 @@
-"""A process's use of a Ray cluster. Importing this does not import Ray."""
+"""`Session`, a process's connection to a Ray cluster. Importing this does not import Ray."""
 
 import os
 import shutil
@@ -26,7 +26,7 @@ class Session:
 
     def __init__(self) -> None:
         self.failure = ""
-        """Why the session has ended, once it has."""
+        """Once the session has ended, this says why."""
         self.watchdog = Watchdog()
         self._watches: list[Watch] = []
 
@@ -50,7 +50,7 @@ class Session:
         raise NotImplementedError
 
     def prefetch(self, reference: Any) -> None:
-        """Take note that the value will be fetched, where that saves a wait."""
+        """Start to fetch a value that will be needed, if that saves a wait in this session."""
 
     def put(self, value: Any, is_kept: bool = False) -> Any:
         """Store a value, and return a reference to it.
@@ -74,7 +74,7 @@ class Session:
         timeout: float | None = None,
         check: Callable[[], None] | None = None,
     ) -> Any:
-        """Return its result. Meanwhile `check` may raise, if there is no more reason to wait."""
+        """Return the promise's result. `check` is called meanwhile, and raises to end the wait."""
         stopwatch = Stopwatch()
         while not promise.wait(min(TICK_SECONDS, timeout or TICK_SECONDS)):
             (check or self.check)()
@@ -87,18 +87,19 @@ class Session:
             raise ClusterLostError(self.failure)
 
     def advertise(self) -> Callable[[], None]:
-        """Until the result is called, lead the program's own use of Ray to this cluster."""
+        """Set RAY_ADDRESS to this cluster if it is embedded, until the result is called."""
         return lambda: None
 
-    def fail(self, what: str) -> None:
+    def fail(self, event: str) -> None:
+        """End the session. `event` says what has happened, as in "its head has died"."""
         whose = "the embedded" if self.cluster.is_embedded else "the"
         self.failure = self.failure or (
-            f"{whose} Ray cluster has failed: {what}.{full_shared_memory()} A loader's "
+            f"{whose} Ray cluster has failed: {event}.{full_shared_memory()} A loader's "
             "state_dict() still works, and resumes on a new loader"
         )
 
     def _watch(self, name: str, probe: Callable[[], Any], **limits: Any) -> Watch:
-        watch = Watch(probe, lambda what: self.fail(f"{name} {what}"), **limits)
+        watch = Watch(probe, lambda event: self.fail(f"{name} {event}"), **limits)
         self._watches.append(self.watchdog.add(watch))
         return watch
 
@@ -119,7 +120,7 @@ def block_too_late(timeout: float) -> FeedTimeoutError:
 
 
 def full_shared_memory() -> str:
-    """Return a sentence that says so if it is full, since that kills whoever writes a block."""
+    """Return a sentence about /dev/shm if it is full, which kills whoever writes a block."""
     if os.path.isdir(_SHARED_MEMORY) and shutil.disk_usage(_SHARED_MEMORY).free < _LEAST_FREE_BYTES:
         return (
             f" {_SHARED_MEMORY}, where Ray keeps blocks, is full; free some of it, enlarge it "

@@ -9,7 +9,7 @@ from raydata_feed.errors import ArgumentError, ArgumentTypeError
 from raydata_feed.primitives.arguments import amount, whole_number
 
 TIMEOUT, LOAD_TIMEOUT = 600.0, 1800.0
-"""For replicas, where the user has set none."""
+"""These are the seconds for a replica's call and for its load, unless the user sets others."""
 
 _VALUE = r"[a-zA-Z0-9](?:[\w.-]{0,61}[a-zA-Z0-9])?"
 _CONDITION = re.compile(rf"(!?)(?:in\(({_VALUE}(?:, ?{_VALUE})*)\)|({_VALUE}))", re.ASCII)
@@ -20,12 +20,16 @@ _LABEL = re.compile(rf"(?:[a-zA-Z0-9][\w.-]{{0,252}}/)?{_VALUE}", re.ASCII)
 class Resources:
     """What one actor holds, under Ray's names, and a selector for the nodes that it may run on."""
 
-    resources: dict[str, float] = field(default_factory=dict)
+    amounts: dict[str, float] = field(default_factory=dict)
     labels: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, prefix: str, resources: Any, labels: Any, **named: tuple[str, Any]) -> "Resources":
-        """`named` are the resources with arguments of their own: the names and values of those."""
+        """Check a user's arguments, whose names begin with `prefix`.
+
+        `named` has the resources that have an argument of their own, such as CPU. Each gives that
+        argument's name and value.
+        """
         if not isinstance(resources, Mapping | None) or not all(
             isinstance(name, str) and name not in named for name in resources or ()
         ):
@@ -49,17 +53,19 @@ class Resources:
 
     @property
     def held(self) -> dict[str, float]:
-        return {name: count for name, count in self.resources.items() if count}
+        """The amounts that are not zero."""
+        return {name: count for name, count in self.amounts.items() if count}
 
     @property
     def where(self) -> str:
+        """A phrase about the labels, to follow "a node" in a message."""
         return f" with the labels {self.labels}" if self.labels else ""
 
     def with_cpus(self, default: float) -> "Resources":
-        return replace(self, resources={"CPU": default, **self.resources})
+        return replace(self, amounts={"CPU": default, **self.amounts})
 
     def admits(self, labels: Mapping[str, str]) -> bool:
-        """A node with these labels."""
+        """Return whether the actor may run on a node with these labels."""
         for name, condition in self.labels.items():
             found: Any = _CONDITION.fullmatch(condition)
             if (labels.get(name) in re.split(", ?", found[2] or found[3])) == bool(found[1]):
@@ -82,12 +88,12 @@ def _selector(argument: str, labels: Any) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class PoolConfig:
-    """A pool's actors. What the user has left open depends on the cluster."""
+    """The size and resources of a pool of readers or writers. The cluster decides what is unset."""
 
     size: int | None
     needs: Resources = field(default_factory=Resources)
     word: str = "reader"
-    """With which the names of its arguments begin."""
+    """Messages call the actors this, and the names of the user's arguments begin with it."""
 
     @classmethod
     def of(cls, word: str, size: Any, cpus: Any, resources: Any, labels: Any) -> "PoolConfig":
@@ -99,7 +105,7 @@ class PoolConfig:
 
 @dataclass(frozen=True)
 class ReplicaConfig:
-    """A teacher's replicas."""
+    """The number, resources and timeouts of a teacher's replicas."""
 
     name: str
     replicas: int

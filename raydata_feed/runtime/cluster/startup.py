@@ -1,4 +1,4 @@
-"""How a gateway or a keeper starts a Ray cluster, or attaches to one."""
+"""How a gateway, or the owner of the ranks' cluster, starts a Ray cluster or attaches to one."""
 
 import logging
 import os
@@ -17,7 +17,7 @@ from raydata_feed.shipping.environment import is_of_a_rank
 EMBEDDED_LABEL = "raydata-feed/embedded"
 _ATTACH_SECONDS = 10.0
 _HTTP2_SETTINGS = 4
-"""The type of the frame with which a gRPC server begins, in the fourth byte."""
+"""A gRPC server begins with a frame of this type, which its fourth byte gives."""
 
 
 def started_here() -> str:
@@ -33,6 +33,7 @@ def started_here() -> str:
 
 
 def attach(address: str) -> None:
+    """Attach this process to a running cluster, or raise a `ResourceError`."""
     try:
         if address == "auto":  # Ray would trust the file of a cluster that is gone.
             if not (running := ray_internals.addresses_of_local_raylets()):
@@ -48,23 +49,23 @@ def attach(address: str) -> None:
 
 
 def _wait_for_grpc(address: str) -> None:
-    """Ray itself retries for many minutes where nothing listens, or a server of another kind."""
+    """Raise unless a gRPC server answers there soon. Ray itself would retry for many minutes."""
     host, _, port = address.rpartition(":")
     deadline = time.monotonic() + _ATTACH_SECONDS
     while port.isdecimal() and "://" not in host:
         try:
-            line = socket.create_connection((host.strip("[]"), int(port)), _ATTACH_SECONDS)
+            connection = socket.create_connection((host.strip("[]"), int(port)), _ATTACH_SECONDS)
         except OSError:
             if time.monotonic() > deadline:
                 raise
             time.sleep(0.5)
             continue
-        with line:
+        with connection:
             if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):
                 return
             try:
-                line.sendall(HTTP2_PREFACE)
-                greeting = line.recv(4)
+                connection.sendall(HTTP2_PREFACE)
+                greeting = connection.recv(4)
             except OSError:
                 greeting = b""
         if greeting[3:] != bytes([_HTTP2_SETTINGS]):
@@ -73,6 +74,7 @@ def _wait_for_grpc(address: str) -> None:
 
 
 def start_embedded(remove_at_end: Callable[[str], None], **options: Any) -> None:
+    """Start an embedded cluster. `remove_at_end` gets a pattern of the folders that it leaves."""
     for name in filter(is_of_a_rank, list(os.environ)):
         del os.environ[name]
     join_embedded("local", labels={EMBEDDED_LABEL: "true"}, **options)
@@ -81,6 +83,7 @@ def start_embedded(remove_at_end: Callable[[str], None], **options: Any) -> None
 
 
 def join_embedded(address: str, **options: Any) -> None:
+    """Attach this process to an embedded cluster, or start one if the address is "local"."""
     os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", **ray_internals.EMBEDDED_ENVIRONMENT}
     ray_internals.prepare_embedded()
     ray.init(address, include_dashboard=False, logging_level=logging.ERROR, **options)

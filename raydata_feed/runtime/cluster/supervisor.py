@@ -36,11 +36,11 @@ def launch(
     """
     import_path = [entry for entry in sys.path if isinstance(entry, str)]
     script = getattr(sys.modules.get("__main__"), "__file__", None)
-    order = json.dumps([module, files, arguments, is_detached, import_path, script])
+    config = json.dumps([module, files, arguments, is_detached, import_path, script])
     # Whoever reads this process's output must not have to wait for a detached one.
     output = subprocess.DEVNULL if is_detached else None
     return subprocess.Popen(
-        [sys.executable, "-P", "-u", __file__, order],
+        [sys.executable, "-P", "-u", __file__, config],
         stdin=subprocess.PIPE,
         stdout=output,
         stderr=output,
@@ -71,8 +71,8 @@ def _job_signals() -> list[signal.Signals]:
     return [signal.Signals[name] for name in _JOB_SIGNALS]
 
 
-def _supervise(order: str) -> NoReturn:
-    module, files, arguments, is_detached, import_path, script = json.loads(order)
+def _supervise(config: str) -> NoReturn:
+    module, files, arguments, is_detached, import_path, script = json.loads(config)
     signal.pthread_sigmask(signal.SIG_BLOCK, _job_signals())
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     if is_detached and os.fork():
@@ -95,8 +95,8 @@ def _supervise(order: str) -> NoReturn:
             while (ended := os.waitpid(-1, os.WNOHANG)[0]) not in (0, child):
                 pass
             child = 0 if ended else child
-        if from_child in ready and (told := os.read(from_child, 2**16)):
-            leftovers += told
+        if from_child in ready and (received := os.read(from_child, 2**16)):
+            leftovers += received
         elif ready or not child:
             break
     _kill_descendants(child)

@@ -18,7 +18,7 @@ ROUND_SECONDS = 2.0
 SILENT_ROUNDS = 10
 """A process is given up when a probe has had no answer for this many rounds."""
 _QUIET_ROUNDS = 3
-"""A process is probed only when nothing has been heard of it for this many."""
+"""A process is probed only when it has given no sign of life for this many rounds."""
 HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 
 Address = tuple[str, int]
@@ -26,11 +26,11 @@ Address = tuple[str, int]
 
 class Probe(Protocol):
     def is_answered(self) -> bool:
-        """Return at once. An `OSError` means that no answer will come."""
+        """Return at once whether an answer has come. An `OSError` means that none will."""
 
 
 class PortProbe:
-    """A new connection to a gRPC server."""
+    """A probe that opens a new connection to a gRPC server, and waits for its greeting."""
 
     def __init__(self, address: Address) -> None:
         family, kind, _, _, target = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
@@ -65,7 +65,7 @@ def answers(address: Address) -> bool:
 
 
 class Watch:
-    """The watch over one process. It lasts as long as somebody keeps this object."""
+    """It tracks whether one process answers, for as long as somebody keeps this object."""
 
     def __init__(
         self,
@@ -84,17 +84,18 @@ class Watch:
         self._may_return, self._seconds = may_return, seconds
         self._probe: Probe | None = None
         self._quiet = 0
-        self.is_over = False
+        self.is_finished = False
 
-    def hear(self) -> None:
+    def note_alive(self) -> None:
         """Take note of a sign of life, which saves a probe."""
         self._quiet = 0
 
-    def look(self) -> None:
+    def check(self) -> None:
+        """Count one round, and probe the process if it has been quiet."""
         self._quiet += 1
         try:
             if self._probe and self._probe.is_answered():
-                self.hear()
+                self.note_alive()
             if self._quiet < _QUIET_ROUNDS:
                 self._probe = None
             elif self._probe is None:
@@ -103,19 +104,21 @@ class Watch:
         except OSError as error:
             self._probe = None
             if error.errno in (errno.EMFILE, errno.ENFILE):  # The fault is this process's own.
-                self.hear()
+                self.note_alive()
             elif error.errno == errno.ECONNREFUSED and not self._may_return:
                 return self._end("has died")
         silence = (self._quiet - _QUIET_ROUNDS) * ROUND_SECONDS
         if silence >= (self._seconds or SILENT_ROUNDS * ROUND_SECONDS):
             self._end(f"has not answered for {silence:.0f} s")
 
-    def _end(self, what: str) -> None:
-        self.is_over, self._probe = True, None
-        self._on_loss(what)
+    def _end(self, event: str) -> None:
+        self.is_finished, self._probe = True, None
+        self._on_loss(event)
 
 
 class Watchdog:
+    """It checks all of a session's watches once in each round, on the thread that calls `run`."""
+
     def __init__(self) -> None:
         self._new: queue.SimpleQueue[weakref.ref[Watch]] = queue.SimpleQueue()
 
@@ -128,13 +131,13 @@ class Watchdog:
         while goes_on():
             while not self._new.empty():
                 watches.append(self._new.get())
-            watches = [watch for watch in watches if _look(watch())]
+            watches = [watch for watch in watches if _check(watch())]
             time.sleep(ROUND_SECONDS)
 
 
-def _look(watch: Watch | None) -> bool:
-    """Return whether the watch goes on."""
-    if watch is None or watch.is_over:
+def _check(watch: Watch | None) -> bool:
+    """Check the watch, and return whether it goes on."""
+    if watch is None or watch.is_finished:
         return False
-    watch.look()
+    watch.check()
     return True

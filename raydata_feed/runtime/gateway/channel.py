@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from raydata_feed.runtime.gateway.serialized import enclose
 
 _HEADER = struct.Struct("QQ")
-"""The size of the pickle that follows, and the number of files that come with it."""
+"""It gives the size of the pickle that follows, and the number of files that come with it."""
 _READ_BYTES, _PIPE_BYTES = 2**16, 2**18
 
 
@@ -34,7 +34,7 @@ class Handle:
 
 
 class Ends(NamedTuple):
-    """The file descriptors that one side holds."""
+    """The file descriptors that one side of a channel holds."""
 
     incoming: int
     outgoing: int
@@ -46,7 +46,7 @@ class Ends(NamedTuple):
 
 
 def open_ends() -> tuple[Ends, Ends]:
-    """Return those of both sides of a new channel."""
+    """Open a new channel, and return the descriptors of both its sides."""
     (from_first, to_second), (from_second, to_first) = os.pipe(), os.pipe()
     if sys.platform == "linux":
         import fcntl
@@ -70,7 +70,7 @@ class Channel:
         self._for_files = socket.socket(fileno=ends.for_files)
         self._for_files.setblocking(True)  # The program may have set a default timeout.
         self.files: deque[int] = deque()
-        """The open files that have come with messages, in their order."""
+        """These open files have come with messages, in this order."""
         self._received = bytearray()
 
     def send(self, messages: list[tuple[Any, ...]], files: Sequence[int] = ()) -> None:

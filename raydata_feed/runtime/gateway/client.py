@@ -1,8 +1,8 @@
 """The session of a program that is no Ray process. A child process, its gateway, is one for it.
 
 Ray ends any process of its own, with no exception, when that loses its raylet or the cluster's
-head. So the trainer only sends orders to the gateway (`relay`), and reads blocks where they lie in
-the object store (`store`). If the gateway ends, each wait for it ends in an exception.
+head. So the trainer only sends commands to the gateway (`server.py`), and reads blocks where they
+lie in the object store (`object_store.py`). If the gateway ends, each wait for it raises.
 """
 
 import atexit
@@ -35,18 +35,20 @@ from raydata_feed.runtime.gateway.serialized import Serialized, SerializedInFile
 _START_SECONDS = 300.0
 _QUIT_SECONDS = 5.0
 _RELEASE_SECONDS = 0.1
-"""What the program has freed is released with its next order, or after this long."""
+"""What the program has freed is released with its next command, or after this long."""
 _LEAST_FILE_BYTES = 2**20
 _PLAIN = (Handle, int, float, str, type(None))
 
 
-class _Use(weakref.ref[Any]):
-    """Stands for one of the things that the gateway holds, until its stand-in here is freed."""
+class _Pin(weakref.ref[Any]):
+    """It makes the gateway hold the object with this number, until its stand-in here is freed."""
 
     number: int
 
 
 class _Ping:
+    """A `Probe` of the gateway itself."""
+
     def __init__(self, promise: Promise) -> None:
         self._promise = promise
 
@@ -55,7 +57,7 @@ class _Ping:
 
 
 class GatewaySession(Session):
-    """Two threads of its own use the channel, so that Ctrl-C never leaves half a message in it."""
+    """Only its own two threads use the channel, so Ctrl-C never leaves half a message in it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -64,23 +66,23 @@ class GatewaySession(Session):
         self._channel, self._pid = channel.Channel(own), os.getpid()
         with closing(theirs):
             self._process = supervisor.launch("raydata_feed.runtime.gateway.server", theirs)
-        self._orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._numbers = itertools.count(0, 2)
         self._promises: dict[int, Promise] = {}
-        self._uses: dict[int, _Use] = {}
-        self._freed: deque[_Use] = deque()
+        self._pins: dict[int, _Pin] = {}
+        self._freed: deque[_Pin] = deque()
         self._store: mmap.mmap | None = None
-        self._adverts: dict[object, str | None] = {}
-        start_thread("orders", self._send_orders)
+        self._advertisements: dict[object, str | None] = {}
+        start_thread("commands", self._send_commands)
         start_thread("replies", self._receive_replies)
         atexit.register(self.close)
 
     def start_up(self, function: str, *arguments: Any) -> Any:
-        """Return the result of a function of `joining`."""
+        """Return the result of a function of `startup`."""
         return self._while_starting(self._request("start_up", function, *arguments))
 
     def join(self, function: str, *arguments: Any) -> None:
-        """Have the gateway start a cluster or attach to one, with that function of `joining`."""
+        """Have the gateway start a cluster or attach to one, with that function of `startup`."""
         self.start_up(function, *arguments)
         self.cluster = self._while_starting(self._request("describe"))
         self._watch("the process that connects to it", lambda: _Ping(self._request("ping")))
@@ -88,17 +90,17 @@ class GatewaySession(Session):
 
     def submit(self, function: str, *arguments: Any) -> Promise:
         if function == "start_actor":
-            arguments = (*arguments[:2], *map(_sealed, arguments[2:]))
+            arguments = (*arguments[:2], *map(_serialized, arguments[2:]))
         return self._request("submit", function, self._dumps(arguments))
 
     def call(self, handle: Any, method: str, returns: int, arguments: tuple[Any, ...]) -> list[Any]:
-        data = self._dumps(list(map(_sealed, arguments)))
+        data = self._dumps(list(map(_serialized, arguments)))
         numbers = [next(self._numbers) for _ in range(returns)]
-        self._orders.put(("call", handle.number, method, numbers, data))
+        self._commands.put(("call", handle.number, method, numbers, data))
         return list(map(self._handle, numbers))
 
     def kill(self, handle: Any) -> None:
-        self._orders.put(("kill", handle.number))
+        self._commands.put(("kill", handle.number))
 
     def fetch(self, reference: Any) -> Promise:
         return reference.prefetched or self._request("fetch", reference.number)
@@ -107,13 +109,13 @@ class GatewaySession(Session):
         reference.prefetched = self.fetch(reference)
 
     def put(self, value: Any, is_kept: bool = False) -> Any:
-        parcel = Serialized.of(value)
-        if (size := sum(map(len, parcel.buffers))) < _LEAST_FILE_BYTES:
-            return super().put(parcel)
+        pickled = Serialized.of(value)
+        if (size := sum(map(len, pickled.buffers))) < _LEAST_FILE_BYTES:
+            return super().put(pickled)
         in_memory = sys.platform == "linux" and size < self.cluster.store_bytes / 2
         try:
             file = _nameless_file(in_memory)
-            places = write_buffers(parcel, file)
+            extents = write_buffers(pickled, file)
         except OSError as error:
             raise ResourceError(
                 f"there is no room for {size / 1e6:,.0f} MB on their way to Ray ({error}); free "
@@ -121,26 +123,28 @@ class GatewaySession(Session):
             ) from error
         if not (is_kept and in_memory and self._actors_can_open_files()):
             # The store copies the file, so for a moment the value takes its room twice.
-            return self.wait(self._request("put", self._dumps(parcel.references), places, file))
+            return self.wait(self._request("put", self._dumps(pickled.references), extents, file))
         path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
-        reference = super().put(SerializedInFile(path, places, parcel.references))
+        reference = super().put(SerializedInFile(path, extents, pickled.references))
         weakref.finalize(reference, file.close).atexit = False
         return reference
 
     def advertise(self) -> Callable[[], None]:
         def withdraw() -> None:
-            if token in self._adverts and len(self._adverts) == 1:
-                self._withdraw_adverts()
-            self._adverts.pop(token, None)
+            if token in self._advertisements and len(self._advertisements) == 1:
+                self._stop_advertising()
+            self._advertisements.pop(token, None)
 
         token = object()
         if self.cluster.is_embedded and self.is_alive:
-            self._adverts[token] = next(iter(self._adverts.values()), os.environ.get("RAY_ADDRESS"))
+            self._advertisements[token] = next(
+                iter(self._advertisements.values()), os.environ.get("RAY_ADDRESS")
+            )
             os.environ["RAY_ADDRESS"] = self.cluster.address
         return withdraw
 
-    def fail(self, what: str) -> None:
-        super().fail(what)
+    def fail(self, event: str) -> None:
+        super().fail(event)
         self._end()
 
     def close(self) -> None:
@@ -151,7 +155,7 @@ class GatewaySession(Session):
         if self.is_alive and self.cluster.address:
             _detach_program_from(self.cluster)
             self.failure = "the program is exiting"
-            self._orders.put(("quit",))
+            self._commands.put(("quit",))
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(_QUIT_SECONDS)
         self.failure = self.failure or "Ray did not start"
@@ -160,7 +164,7 @@ class GatewaySession(Session):
             self._process.wait(_QUIT_SECONDS)
 
     def disown(self) -> None:
-        """Let go of it in a forked child, which would else keep it running after its program."""
+        """Drop the gateway in a forked child, which would otherwise keep it past the program."""
         self.failure = "this process is a fork of the one that started it; make a new loader"
         self._channel.close()
         self._process.returncode = 0
@@ -181,30 +185,30 @@ class GatewaySession(Session):
             raise ResourceError(f"Ray did not start: {brief(error)}") from None
 
     def _end(self) -> None:
-        self._withdraw_adverts()
+        self._stop_advertising()
         self._store = None
-        self._orders.put(None)
+        self._commands.put(None)
         assert self._process.stdin is not None
         self._process.stdin.close()
-        self._break_promises()
+        self._fail_promises()
 
-    def _withdraw_adverts(self) -> None:
-        adverts, self._adverts = self._adverts, {}
-        if adverts and os.environ.get("RAY_ADDRESS") == self.cluster.address:
+    def _stop_advertising(self) -> None:
+        advertisements, self._advertisements = self._advertisements, {}
+        if advertisements and os.environ.get("RAY_ADDRESS") == self.cluster.address:
             del os.environ["RAY_ADDRESS"]
-            if (before := next(iter(adverts.values()))) is not None:
+            if (before := next(iter(advertisements.values()))) is not None:
                 os.environ["RAY_ADDRESS"] = before
 
-    def _break_promises(self) -> None:
+    def _fail_promises(self) -> None:
         for request in list(self._promises):
             if promise := self._promises.pop(request, None):
                 promise.set(error=ClusterLostError(self.failure))
 
-    def _request(self, order: str, *arguments: Any) -> Promise:
+    def _request(self, command: str, *arguments: Any) -> Promise:
         promise = self._promises[request := next(self._numbers)] = Promise()
-        self._orders.put((order, request, *arguments))
+        self._commands.put((command, request, *arguments))
         if self.failure:
-            self._break_promises()
+            self._fail_promises()
         return promise
 
     def _dumps(self, value: Any) -> bytes:
@@ -218,41 +222,41 @@ class GatewaySession(Session):
         return channel.dumps(value, number_of)
 
     def _handle(self, number: int) -> Handle:
-        self._note_use(handle := Handle(self, number), number)
+        self._pin_until_freed(handle := Handle(self, number), number)
         return handle
 
-    def _note_use(self, stand_in: Any, number: int) -> None:
+    def _pin_until_freed(self, stand_in: Any, number: int) -> None:
         # The callback is no Python function, in which Ctrl-C would be swallowed.
-        use = _Use(stand_in, self._freed.append)
-        use.number = number
-        self._uses[number] = use
+        pin = _Pin(stand_in, self._freed.append)
+        pin.number = number
+        self._pins[number] = pin
 
-    def _send_orders(self) -> None:
+    def _send_commands(self) -> None:
         # The program may have let this signal end it, as tools do whose output is piped.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
         # The other thread reports that the gateway has gone, and closes the channel.
         with suppress(OSError, ValueError):
-            while self._send_waiting_orders():
+            while self._send_waiting_commands():
                 pass
 
-    def _send_waiting_orders(self) -> bool:
-        """Send them together, and return whether more may come."""
-        orders: list[Any] = []
+    def _send_waiting_commands(self) -> bool:
+        """Send the queued commands together, and return whether more may come."""
+        commands: list[Any] = []
         with suppress(queue.Empty):
-            orders.append(self._orders.get(timeout=_RELEASE_SECONDS))
-        # All the orders that name these are in the queue by now, and are sent before the release.
+            commands.append(self._commands.get(timeout=_RELEASE_SECONDS))
+        # All commands that name these are in the queue by now, and are sent before the release.
         freed = [self._freed.popleft().number for _ in range(len(self._freed))]
-        while not self._orders.empty():
-            orders.append(self._orders.get())
-        if any(order is None for order in orders):
+        while not self._commands.empty():
+            commands.append(self._commands.get())
+        if any(command is None for command in commands):
             return False
-        for at, order in enumerate(orders):
-            if order[0] == "put":
-                with order[-1] as file:
+        for at, command in enumerate(commands):
+            if command[0] == "put":
+                with command[-1] as file:
                     self._channel.send([], [file.fileno()])
-                orders[at] = order[:-1]
-        if orders or freed:
-            self._channel.send([*orders, ("release", [self._uses.pop(n).number for n in freed])])
+                commands[at] = command[:-1]
+        if commands or freed:
+            self._channel.send([*commands, ("release", [self._pins.pop(n).number for n in freed])])
         return True
 
     def _receive_replies(self) -> None:
@@ -268,17 +272,17 @@ class GatewaySession(Session):
         self._channel.close()
 
     def _on_reply(
-        self, request: int, is_error: bool, data: bytes, places: list[tuple[int, int]], pin: int
+        self, request: int, is_error: bool, data: bytes, extents: list[tuple[int, int]], pin: int
     ) -> None:
         if files := self._channel.files:
             self._map_store(files.popleft(), files.popleft())
         buffers = []
-        if places:
+        if extents:
             if (store := self._store) is None:  # The session has ended.
                 return
             # Each buffer keeps this array alive, and so the value stays pinned while any is used.
-            self._note_use(whole := np.frombuffer(store, np.uint8), pin)
-            buffers = [whole[start : start + size].data for start, size in places]
+            self._pin_until_freed(whole := np.frombuffer(store, np.uint8), pin)
+            buffers = [whole[start : start + size].data for start, size in extents]
         if promise := self._promises.pop(request, None):
             try:
                 value = channel.loads(data, self._handle, buffers)
@@ -292,7 +296,7 @@ class GatewaySession(Session):
         weakref.finalize(self._store, os.close, connection).atexit = False
 
 
-def _sealed(value: Any) -> Any:
+def _serialized(value: Any) -> Any:
     return value if type(value) in _PLAIN else Serialized.of(value)
 
 
@@ -303,7 +307,7 @@ def _nameless_file(in_memory: bool) -> IO[bytes]:
 
 
 def _detach_program_from(cluster: Cluster) -> None:
-    """Ray would end a program that has attached to an embedded cluster, when that stops."""
+    """Detach the program from an embedded cluster that is about to stop, or Ray would end it."""
     ray: Any = sys.modules.get("ray")
     is_attached = cluster.is_embedded and ray_internals.is_attached()
     if is_attached and ray.get_runtime_context().get_node_id() == cluster.node_id:

@@ -18,14 +18,14 @@ from raydata_feed.runtime.ray_internals import STORE_FILE_MARK
 
 @dataclass(frozen=True)
 class Store:
-    """The gateway's view of it."""
+    """Where the object store lies in the gateway's memory, and the file behind it."""
 
     start: int
     size: int
     file: int
     connection: int
-    """The gateway's socket to the store. While the program has a copy open, the store does not
-    take the gateway for dead, and so does not reuse memory that the program may still read."""
+    """This is the gateway's socket to the store. While the program has a copy open, the store does
+    not take the gateway for dead, and so does not reuse memory that the program may still read."""
 
     def offset_of(self, buffer: memoryview) -> int | None:
         offset: int = np.frombuffer(buffer, np.uint8).ctypes.data - self.start
@@ -33,7 +33,7 @@ class Store:
 
 
 def find_store(socket_name: str) -> Store | None:
-    """Return None where /proc does not show it. Values are then copied to the program."""
+    """Return the store, or None if /proc does not show it. Values are then copied instead."""
     with suppress(OSError, StopIteration, ValueError):
         connection, raylet = next(_connections_to(socket_name))
         size, start, inode, path = max(_mappings())
@@ -55,13 +55,13 @@ def _mappings() -> Iterator[tuple[int, int, int, str]]:
 
 
 def _connections_to(socket_name: str) -> Iterator[tuple[int, int]]:
-    """Yield the descriptor of each, and the id of the process at its other end."""
+    """Yield each connection to that socket: its descriptor, and the id of the other process."""
     for number in map(int, os.listdir("/proc/self/fd")):
         with suppress(OSError):
-            line = socket.socket(fileno=number)
+            connection = socket.socket(fileno=number)
             try:
-                if line.getpeername() == socket_name:
-                    peer = line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+                if connection.getpeername() == socket_name:
+                    peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
                     yield number, struct.unpack("3i", peer)[0]
             finally:
-                line.detach()
+                connection.detach()

@@ -16,12 +16,12 @@ _enclosed: ContextVar[list[Any]] = ContextVar("enclosed")
 
 @dataclass(frozen=True)
 class Serialized:
-    """A pickled value. Unpickling the parcel gives that value, except in a gateway."""
+    """A pickled value. Unpickling this object gives that value, except in a gateway."""
 
     buffers: list[Any]
-    """The pickle, and then its out-of-band buffers."""
+    """The first is the pickle, and the others are its out-of-band buffers."""
     references: list[Any]
-    """Those inside the value travel beside it, where Ray can count them."""
+    """The Ray references inside the value travel beside it, where Ray can count them."""
 
     @classmethod
     def of(cls, value: Any) -> "Serialized":
@@ -35,39 +35,39 @@ class Serialized:
         return cls([data, *(buffer.raw().toreadonly() for buffer in buffers)], references)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (list(map(pickle.PickleBuffer, self.buffers)), self.references)
+        return _load, (list(map(pickle.PickleBuffer, self.buffers)), self.references)
 
 
 @dataclass(frozen=True)
 class SerializedInFile:
-    """A parcel whose buffers lie in a file. Each process that unpickles it maps that file."""
+    """A pickled value whose buffers lie in a file, which each process that unpickles it maps."""
 
     path: str
-    places: list[tuple[int, int]]
-    """The offset and size of each buffer."""
+    extents: list[tuple[int, int]]
+    """These give the offset and size of each buffer."""
     references: list[Any]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive_filed, (self.path, self.places, self.references)
+        return _load_from_file, (self.path, self.extents, self.references)
 
 
-def write_buffers(parcel: Serialized, file: IO[bytes]) -> list[tuple[int, int]]:
-    """Return the offset and size of each. They are aligned as those in Ray's store are."""
-    places = []
-    for buffer in parcel.buffers:
+def write_buffers(value: Serialized, file: IO[bytes]) -> list[tuple[int, int]]:
+    """Write the buffers, aligned as in Ray's store, and return the offset and size of each."""
+    extents = []
+    for buffer in value.buffers:
         file.write(bytes(-file.tell() % _ALIGNMENT))
-        places.append((file.tell(), file.write(buffer)))
+        extents.append((file.tell(), file.write(buffer)))
     file.flush()
-    return places
+    return extents
 
 
-def map_buffers(file: IO[bytes], places: list[tuple[int, int]]) -> list[memoryview]:
+def map_buffers(file: IO[bytes], extents: list[tuple[int, int]]) -> list[memoryview]:
     whole = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    return [whole[start : start + size] for start, size in places]
+    return [whole[start : start + size] for start, size in extents]
 
 
 def enclose(reference: Any) -> tuple[Any, ...]:
-    """Return the `__reduce__` value of a reference within the parcel that is being made."""
+    """Return the `__reduce__` value of a reference within the value that is being pickled."""
     if (references := _enclosed.get(None)) is None:
         raise pickle.PicklingError("it holds a connection to this program's Ray cluster")
     references.append(reference)
@@ -78,14 +78,14 @@ def _enclosed_at(index: int) -> Any:
     return _enclosed.get()[index]
 
 
-def _arrive_filed(path: str, places: list[tuple[int, int]], references: list[Any]) -> Any:
+def _load_from_file(path: str, extents: list[tuple[int, int]], references: list[Any]) -> Any:
     if is_gateway:
-        return SerializedInFile(path, places, references)
+        return SerializedInFile(path, extents, references)
     with open(path, "rb") as file:
-        return _arrive(map_buffers(file, places), references)
+        return _load(map_buffers(file, extents), references)
 
 
-def _arrive(buffers: list[Any], references: list[Any]) -> Any:
+def _load(buffers: list[Any], references: list[Any]) -> Any:
     if is_gateway:
         return Serialized(buffers, references)
     token = _enclosed.set(references)

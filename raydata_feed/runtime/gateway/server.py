@@ -30,23 +30,23 @@ _HELD_KINDS = (ray.ObjectRef, ray.actor.ActorHandle)
 def main(files: list[int], remove_at_end: Callable[[str], None]) -> None:
     serialized.is_gateway = True
     threading.Thread(target=_import_the_package, daemon=True).start()
-    _Relay(channel.Channel(channel.Ends(*files)), remove_at_end).run()
+    _Gateway(channel.Channel(channel.Ends(*files)), remove_at_end).run()
 
 
 def _import_the_package() -> None:
-    """Do what the supervisor has put off, while the cluster starts."""
+    """Finish the import that the supervisor has put off, while the cluster starts."""
     package: Any = sys.modules["raydata_feed"]
     package.__spec__.loader.exec_module(package)
     importlib.import_module("raydata_feed.runtime.readers.reader")
 
 
-class _Relay:
-    """The methods that begin with `on_` are the program's orders, and run in their order."""
+class _Gateway:
+    """Each method that begins with `on_` runs one of the program's commands, in their order."""
 
-    def __init__(self, line: channel.Channel, remove_at_end: Callable[[str], None]) -> None:
-        self._channel, self._remove_at_end = line, remove_at_end
+    def __init__(self, to_program: channel.Channel, remove_at_end: Callable[[str], None]) -> None:
+        self._channel, self._remove_at_end = to_program, remove_at_end
         self._held: dict[int, Any] = {}
-        """The references, handles and values that the program uses. It chooses the even keys."""
+        """It holds the references, handles and values in use. The program chooses the even keys."""
         self._numbers = itertools.count(1, 2)
         self._store: Store | None = None
         self._replies: queue.SimpleQueue[tuple[int, Future[Any], list[int]]] = queue.SimpleQueue()
@@ -57,14 +57,14 @@ class _Relay:
         threading.Thread(target=self._send_replies, daemon=True).start()
         while True:
             try:
-                orders = self._channel.receive()
+                commands = self._channel.receive()
             except EOFError:
                 return
-            for name, *arguments in orders:
+            for name, *arguments in commands:
                 getattr(self, f"on_{name}")(*arguments)
 
     def on_start_up(self, request: int, function: str, *arguments: Any) -> None:
-        """It runs on the main thread, since a cluster dies with the thread that started it."""
+        """Run a function of `startup` on the main thread, since a cluster dies with its thread."""
         if function == "start_embedded":
             arguments, self._has_head = (self._remove_at_end,), True
         self._reply(request, _outcome(getattr(startup, function), *arguments))
@@ -81,13 +81,13 @@ class _Relay:
     def on_submit(self, request: int, function: str, data: bytes) -> None:
         self._in_thread(request, getattr(driver, function), *self._loads(data))
 
-    def on_put(self, request: int, references: bytes, places: list[tuple[int, int]]) -> None:
-        """Store a parcel whose buffers lie in the file that came with the order."""
+    def on_put(self, request: int, references: bytes, extents: list[tuple[int, int]]) -> None:
+        """Store a value whose buffers lie in the file that came with the command."""
         with open(self._channel.files.popleft(), "rb") as file:
-            parcel = serialized.Serialized(
-                serialized.map_buffers(file, places), self._loads(references)
+            value = serialized.Serialized(
+                serialized.map_buffers(file, extents), self._loads(references)
             )
-        self._in_thread(request, driver.put, parcel)
+        self._in_thread(request, driver.put, value)
 
     def on_call(self, actor: int, method: str, results: list[int], data: bytes) -> None:
         references = driver.call(self._held[actor], method, len(results), *self._loads(data))
@@ -121,7 +121,7 @@ class _Relay:
         threading.Thread(target=lambda: self._reply(request, _outcome(*call)), daemon=True).start()
 
     def _reply(self, request: int, outcome: Future[Any]) -> None:
-        """Ray's own thread calls this, and must not wait for a program that is busy."""
+        """Queue a reply. Ray's own thread calls this, and must not wait for a busy program."""
         self._replies.put((request, outcome, []))
 
     def _send_replies(self) -> None:
@@ -146,16 +146,16 @@ class _Relay:
             raw = buffer.raw()
             is_shared = self._store is not None and raw.nbytes >= _LEAST_SHARED_BYTES
             if is_shared and (offset := self._store.offset_of(raw)) is not None:  # type: ignore[union-attr]
-                places.append((offset, raw.nbytes))
+                extents.append((offset, raw.nbytes))
                 return False
             return True
 
-        places: list[tuple[int, int]] = []
+        extents: list[tuple[int, int]] = []
         error = outcome.exception()
         value = driver.translated(error) if error else outcome.result()
         data = channel.dumps(value, self._number_of, stays_in_band)
-        pin = self._hold(value) if places else 0
-        return request, error is not None, data, places, pin
+        pin = self._hold(value) if extents else 0
+        return request, error is not None, data, extents, pin
 
     def _number_of(self, value: Any) -> int | None:
         return self._hold(value) if isinstance(value, _HELD_KINDS) else None

@@ -29,27 +29,30 @@ _MOST_FAILED_STARTS = 4
 
 
 @dataclass(eq=False)
-class _ReaderSlot:
-    """One actor, for as long as it lives."""
+class _ReaderState:
+    """What the pool tracks about one reader actor."""
 
     actor: Actor
     deadline: placement.StartDeadline | None
-    """Until it has a place."""
+    """It is None once Ray has placed the actor on a node."""
     failed_starts: int = 0
-    """Of those that it follows."""
+    """This many actors in a row died as they started, before this one replaced them."""
     number: int = field(default_factory=itertools.count().__next__)
     node: str = ""
     address: str = ""
     is_idle: bool = False
     is_loaded: bool = False
     changes: Any = None
-    """The latest changes of the program's settings that it was sent."""
+    """This refers to the latest changes of the program's settings that the actor was sent."""
     blocks: weakref.WeakSet[Job] = field(default_factory=weakref.WeakSet)
-    """The results that the actor holds, and that a later task may still need."""
+    """The actor holds the results of these jobs, which a later task may still need."""
 
 
 class ActorPool:
-    """Ray's own restarts and retries are off: the scheduler counts a task's deaths itself."""
+    """A `ReaderPool` of Ray actors.
+
+    Ray's own restarts and retries are off, since the scheduler counts a task's deaths itself.
+    """
 
     is_remote = True
     block_bytes = 32 * 2**20
@@ -58,27 +61,28 @@ class ActorPool:
     def __init__(
         self,
         shipment: Any,
-        links: dict[str, Any],
+        routers: dict[str, Any],
         pool_config: PoolConfig,
         wake: Callable[[], None],
     ) -> None:
-        """`shipment` has the program, and may be in the object store already."""
-        self._session, self._links, self._wake = connect(), links, wake
-        self._needs, self._word = (
-            pool_config.needs.with_cpus(0 if self._session.cluster.is_embedded else 1),
-            pool_config.word,
-        )
-        self._slots: dict[int, _ReaderSlot] = {}
-        self._answers: queue.SimpleQueue[tuple[_ReaderSlot, Job | str, Promise]] = (
+        """`shipment` is the program's `Shipment`, or a reference to it.
+
+        `routers` holds the `RouterHandle` of each teacher, by its key.
+        """
+        self._session, self._routers, self._wake = connect(), routers, wake
+        default_cpus = 0 if self._session.cluster.is_embedded else 1
+        self._resources, self._role = pool_config.needs.with_cpus(default_cpus), pool_config.word
+        self._readers: dict[int, _ReaderState] = {}
+        self._answers: queue.SimpleQueue[tuple[_ReaderState, Job | str, Promise]] = (
             queue.SimpleQueue()
         )
-        self.size, self.warning, self._is_short = 0, "", False
+        self.size, self.warning, self._awaits_autoscaler = 0, "", False
         self._settings, self._changes = Settings(), Settings()
         self._stored_changes: Any = None
-        self.resize(pool_config.size or _default_size(self._session, self._needs))
-        self._staff()
+        self.resize(pool_config.size or _default_size(self._session, self._resources))
+        self._match_size()
         try:
-            # While they start, since it may be large.
+            # The program may be large, so it is stored while the readers start.
             if isinstance(shipment, Shipment):
                 shipment = shipment.up_to_date(self._session.cluster.is_embedded)
                 self._settings = shipment.settings
@@ -93,16 +97,18 @@ class ActorPool:
         return 2 * self.size + 2
 
     def resize(self, size: int) -> None:
-        """From any thread. A spare reader leaves once it has finished its task."""
+        """Set the size, from any thread. A spare reader stops once it has finished its task."""
         self._session.check()
         if size > self.size:
-            advice = f"Lower num_workers, or ask for less with {self._word}_resources and _labels"
-            if self._needs.held.keys() == {"CPU"} and not self._needs.labels:
-                advice = f"Lower num_workers, add CPUs, or share busy ones with {self._word}_cpus=0"
-            more = size - max(self.size, len(self._slots))
-            actors = f"{self._word}(s)"
-            short = more > 0 and placement.require(self._session, more, actors, self._needs, advice)
-            self._is_short = bool(short)
+            advice = f"Lower num_workers, or ask for less with {self._role}_resources and _labels"
+            if self._resources.held.keys() == {"CPU"} and not self._resources.labels:
+                advice = f"Lower num_workers, add CPUs, or share busy ones with {self._role}_cpus=0"
+            more = size - max(self.size, len(self._readers))
+            actors = f"{self._role}(s)"
+            short = more > 0 and placement.require(
+                self._session, more, actors, self._resources, advice
+            )
+            self._awaits_autoscaler = bool(short)
         self.size = size
         self._wake()
 
@@ -116,48 +122,49 @@ class ActorPool:
         return True
 
     def idle(self) -> list[int]:
-        return [number for number, slot in self._slots.items() if slot.is_idle]
+        return [number for number, reader in self._readers.items() if reader.is_idle]
 
     def has(self, worker: int) -> bool:
-        return worker in self._slots
+        return worker in self._readers
 
     def dead_nodes(self) -> set[str]:
         return placement.dead_nodes(self._session)
 
     def submit(self, worker: int, job: Job) -> None:
-        slot = self._slots[worker]
-        if slot.changes is not (changes := self._stored_changes):
-            slot.changes = changes
-            slot.actor.tell("update", changes)
-        kept = list(slot.blocks)
-        new = [given for given in dict.fromkeys(job.inputs) if given not in slot.blocks]
-        slot.blocks.update(new)
-        job.node = slot.node
+        reader = self._readers[worker]
+        if reader.changes is not (changes := self._stored_changes):
+            reader.changes = changes
+            reader.actor.tell("update", changes)
+        kept = list(reader.blocks)
+        new = [given for given in dict.fromkeys(job.inputs) if given not in reader.blocks]
+        reader.blocks.update(new)
+        job.node = reader.node
         numbers = [given.number for given in job.inputs], [given.number for given in kept]
-        job.handle, summary = slot.actor.call(
+        job.handle, summary = reader.actor.call(
             "run", (job.task, job.path, *numbers), *(given.handle for given in new), returns=2
         )
         if isinstance(job.task, Assemble):
             self._session.prefetch(job.handle)
-        self._watch(slot, job, summary)
+        self._track(reader, job, summary)
 
     def finished(self) -> list[tuple[Job, Outcome]]:
         self._session.check()
         finished = []
         while not self._answers.empty():
-            slot, call, answer = self._answers.get()
+            reader, call, answer = self._answers.get()
             if answer.error:
                 self._session.check()
             if isinstance(call, Job):
                 if answer.error:  # The block has the same error, which Ray logs if nobody looks.
                     self._session.fetch(call.handle)
-                finished.append((call, self._outcome(slot, answer)))
-            elif slot.number in self._slots:
-                self._on_start_up(slot, call, answer)
-        for slot in [slot for slot in self._slots.values() if slot.is_idle and slot.actor.silence]:
-            self._dismiss(slot)
-        self._staff()
-        self._check_places()
+                finished.append((call, self._outcome(reader, answer)))
+            elif reader.number in self._readers:
+                self._on_start_up(reader, call, answer)
+        for reader in list(self._readers.values()):
+            if reader.is_idle and reader.actor.silence:
+                self._stop(reader)
+        self._match_size()
+        self._check_deadlines()
         return finished
 
     def fetch(self, handle: Any, timeout: float | None) -> Any:
@@ -167,104 +174,106 @@ class ActorPool:
             raise BlockLostError(f"a block was lost with its node: {error}") from None
 
     def close(self) -> None:
-        slots, self._slots, self._shipment = self._slots, {}, None
+        readers, self._readers, self._shipment = self._readers, {}, None
         self._stored_changes = None
-        for slot in slots.values():
-            slot.actor.kill()
+        for reader in readers.values():
+            reader.actor.kill()
 
-    def _watch(self, slot: _ReaderSlot, call: Job | str, reference: Any) -> None:
+    def _track(self, reader: _ReaderState, call: Job | str, reference: Any) -> None:
         def on_answer(answer: Promise) -> None:
-            self._answers.put((slot, call, answer))
+            self._answers.put((reader, call, answer))
             self._wake()
 
-        slot.is_idle = False
-        slot.actor.answer(reference).when_done(on_answer)
+        reader.is_idle = False
+        reader.actor.answer(reference).when_done(on_answer)
 
-    def _staff(self) -> None:
-        if (spare := len(self._slots) - self.size) > 0:
-            free = [slot for slot in self._slots.values() if slot.is_idle or not slot.is_loaded]
-            for slot in sorted(free, key=lambda slot: (slot.is_loaded, -slot.number))[:spare]:
-                self._dismiss(slot)
+    def _match_size(self) -> None:
+        if (spare := len(self._readers) - self.size) > 0:
+            free = [each for each in self._readers.values() if each.is_idle or not each.is_loaded]
+            free.sort(key=lambda each: (each.is_loaded, -each.number))
+            for reader in free[:spare]:
+                self._stop(reader)
         elif spare:
-            # Each reader that is up starts two more: started all at once, none would be up soon.
-            # But an autoscaler must see the whole demand.
-            up = sum(slot.is_loaded for slot in self._slots.values())
-            for _ in range(
-                len(self._slots), self.size if self._is_short else min(self.size, 2 * up + 2)
-            ):
+            # If all readers started at once, none would be up soon. So two more start for each that
+            # is up, unless an autoscaler must see the whole demand.
+            up = sum(reader.is_loaded for reader in self._readers.values())
+            wanted = self.size if self._awaits_autoscaler else min(self.size, 2 * up + 2)
+            for _ in range(len(self._readers), wanted):
                 self._start()
 
-    def _check_places(self) -> None:
-        """Readers with no place go on waiting for one, as long as another can do the work."""
-        waiting = [slot.deadline for slot in self._slots.values() if slot.deadline]
-        is_alone = len(waiting) == len(self._slots)
+    def _check_deadlines(self) -> None:
+        """Raise if no reader has found room in time. If only some have not, set a warning."""
+        waiting = [reader.deadline for reader in self._readers.values() if reader.deadline]
+        is_alone = len(waiting) == len(self._readers)
         if waiting and (is_alone or not self.warning) and waiting[0].has_passed():
-            reason = waiting[0].explain(len(waiting), f"{self._word}(s)")
+            reason = waiting[0].explain(len(waiting), f"{self._role}(s)")
             if is_alone:
                 raise ResourceError(reason)
             self.warning = f"{len(waiting)} of {self.size} {reason}. The others go on"
 
     def _start(self, failed_starts: int = 0) -> None:
-        actor = Actor.start(self._session, "readers.reader.Reader", placement.options(self._needs))
-        slot = _ReaderSlot(
-            actor, placement.StartDeadline(self._session, self._needs), failed_starts
+        actor = Actor.start(
+            self._session, "readers.reader.Reader", placement.options(self._resources)
         )
-        self._slots[slot.number] = slot
-        self._watch(slot, "ping", actor.call("ping"))
+        reader = _ReaderState(
+            actor, placement.StartDeadline(self._session, self._resources), failed_starts
+        )
+        self._readers[reader.number] = reader
+        self._track(reader, "ping", actor.call("ping"))
 
-    def _dismiss(self, slot: _ReaderSlot) -> None:
-        self._slots.pop(slot.number).actor.kill()
+    def _stop(self, reader: _ReaderState) -> None:
+        self._readers.pop(reader.number).actor.kill()
 
-    def _on_start_up(self, slot: _ReaderSlot, call: str, answer: Promise) -> None:
+    def _on_start_up(self, reader: _ReaderState, call: str, answer: Promise) -> None:
         if (death := answer.error) is not None:
-            if (failed := slot.failed_starts + 1) >= _MOST_FAILED_STARTS:
+            if (failed := reader.failed_starts + 1) >= _MOST_FAILED_STARTS:
                 raise ReaderError(
-                    f"a reader died {failed} times as it started. {_cause(slot, death)}"
+                    f"a reader died {failed} times as it started. {_cause(reader, death)}"
                 )
-            self._dismiss(slot)
+            self._stop(reader)
             self._start(failed)
-        elif call == "ping" and not slot.is_loaded:
-            slot.deadline, (slot.node, slot.address) = None, answer.result()
-            self._watch(slot, "load", slot.actor.call("load", self._shipment, self._links))
+        elif call == "ping" and not reader.is_loaded:
+            reader.deadline, (reader.node, reader.address) = None, answer.result()
+            self._track(reader, "load", reader.actor.call("load", self._shipment, self._routers))
         elif call == "load" and (error := answer.result()) is not None:
             raise error.rebuild()
         else:
-            slot.is_idle, slot.is_loaded, slot.failed_starts = True, True, 0
+            reader.is_idle, reader.is_loaded, reader.failed_starts = True, True, 0
 
-    def _outcome(self, slot: _ReaderSlot, answer: Promise) -> Outcome:
+    def _outcome(self, reader: _ReaderState, answer: Promise) -> Outcome:
         error = answer.error
         if error is None:
-            slot.is_idle = True
+            reader.is_idle = True
             result = answer.result()
             return (
-                self._located(result.rebuild(), slot)
+                self._explain_missing_file(result.rebuild(), reader)
                 if isinstance(result, CarriedError)
                 else result
             )
-        slot.blocks.clear()
+        reader.blocks.clear()
         if isinstance(error, ObjectLostError):
-            slot.is_idle = True
+            reader.is_idle = True
             return BlockLostError(f"a block was lost with its node: {error}")
         if not isinstance(error, ActorDiedError):
-            slot.is_idle = True
+            reader.is_idle = True
             return ReaderError(f"Ray could not run a reader's task: {error}")
-        self._dismiss(slot)
-        # Its neighbours may have died with it, and must not count against the task that is retried.
-        for other in self._slots.values():
+        self._stop(reader)
+        # Other readers may have died with it. Find them now, or they would count against the retry.
+        for other in self._readers.values():
             if other.is_idle:
-                self._watch(other, "ping", other.actor.call("ping"))
-        return WorkerDeath(_cause(slot, error))
+                self._track(other, "ping", other.actor.call("ping"))
+        return WorkerDeath(_cause(reader, error))
 
-    def _located(self, error: BaseException, slot: _ReaderSlot) -> BaseException:
+    def _explain_missing_file(self, error: BaseException, reader: _ReaderState) -> BaseException:
         """Where a file that this node has is missing on the reader's, say so."""
         path = getattr(error, "filename", None) or getattr(error, "path", None)
         is_missing = isinstance(error, FileNotFoundError) and isinstance(path, str | os.PathLike)
         if not (is_missing and os.path.exists(path or "")):
             return error
         text = (
-            f"{path} is on this node, but the {self._word}s' node {slot.address} cannot see it. "
+            f"{path} is on this node, but the {self._role}s' node {reader.address} cannot see it. "
             "Use storage that all nodes share, such as NFS or S3, or keep the actors on the nodes "
-            f"that have it, with {self._word}_labels="
+            f"that have it, with {self._role}_labels="
         )
         if isinstance(error, PathNotFoundError):
             return PathNotFoundError(text)
@@ -272,16 +281,17 @@ class ActorPool:
         return error
 
 
-def _cause(slot: _ReaderSlot, death: BaseException) -> str:
-    if slot.actor.silence:
-        return f"The last one {slot.actor.silence}."
+def _cause(reader: _ReaderState, death: BaseException) -> str:
+    """Return a sentence that says why the reader died."""
+    if reader.actor.silence:
+        return f"The last one {reader.actor.silence}."
     return full_shared_memory().strip() or f"Ray said: {brief(death)}"
 
 
-def _default_size(session: Session, needs: Resources) -> int:
-    """A reader for each core. Of what readers hold, half stays free for other loaders."""
-    nodes = placement.nodes_for(session, needs)
+def _default_size(session: Session, resources: Resources) -> int:
+    """Return one reader for each core or, if readers hold resources, half as many as fit."""
+    nodes = placement.matching_nodes(session, resources)
     count = sum(node.total.get("CPU", 0) for node in nodes)
-    if needs.held:
-        count = sum(placement.room(needs, node.free) for node in nodes) / 2
+    if resources.held:
+        count = sum(placement.room(resources, node.free) for node in nodes) / 2
     return max(1, min(int(count), _MOST_DEFAULT_READERS))

@@ -10,7 +10,7 @@ from raydata_feed.columns.block import Block
 from raydata_feed.errors import FeedTimeoutError, ResourceError, TeacherError
 from raydata_feed.runtime.cluster.supervisor import unblock_job_signals
 from raydata_feed.runtime.gateway.serialized import Serialized
-from raydata_feed.shipping import Shipment, take_over
+from raydata_feed.shipping import Shipment, apply_changes
 from raydata_feed.shipping.settings import Settings
 from raydata_feed.usercode.pickling import CarriedError
 from raydata_feed.worker.context import WorkerCache
@@ -20,7 +20,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Reader:
-    """Exceptions are returned, since Ray loses some classes and takes `SystemExit` for a death."""
+    """It returns exceptions, since Ray loses some classes and takes `SystemExit` for a death."""
 
     _worker: Worker
 
@@ -30,25 +30,25 @@ class Reader:
         keep_freed_memory()
         unblock_job_signals()
 
-    def load(self, shipment: Shipment, links: dict[str, Any]) -> CarriedError | None:
+    def load(self, shipment: Shipment, routers: dict[str, Any]) -> CarriedError | None:
         try:
-            self._worker = Worker(shipment.unpack(), is_remote=True, cache=WorkerCache(links))
+            self._worker = Worker(shipment.unpack(), is_remote=True, cache=WorkerCache(routers))
         except BaseException as error:
             return CarriedError.of(error)
         return None
 
     def update(self, changes: Settings) -> None:
-        """The next task applies them, and so reports their errors."""
+        """Store changes of the settings. The next task applies them, and reports any error."""
         self._changes = changes
 
     def ping(self) -> tuple[str, str]:
-        """Its node's id and address."""
+        """Return the id and the address of this actor's node."""
         address = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         return ray.get_runtime_context().get_node_id(), address
 
     @ray.method(num_returns=2)
     def run(
-        self, order: tuple[Task, tuple[int, ...], list[int], list[int]], *new: Block
+        self, assignment: tuple[Task, tuple[int, ...], list[int], list[int]], *new: Block
     ) -> tuple[Serialized | None, Serialized | CarriedError]:
         """Run a task on the part of the program that `path` leads to.
 
@@ -56,25 +56,25 @@ class Reader:
         Each task of a shuffled window needs all its blocks, and each argument costs half a
         millisecond, so a block is passed once.
         """
-        task, path, inputs, kept = order
+        task, path, inputs, kept = assignment
         blocks = {number: self._blocks[number] for number in kept}
         missing = [number for number in dict.fromkeys(inputs) if number not in blocks]
         self._blocks = blocks | dict(zip(missing, new, strict=True))
         try:
             if self._changes is not None:
-                take_over(self._changes)
+                apply_changes(self._changes)
                 self._changes = None
             block, summary = self._worker.run(task, [self._blocks[n] for n in inputs], path)
             # Returned, not put: the block must outlive this actor.
             return Serialized.of(block), Serialized.of(summary)
         except (ResourceError, TeacherError, FeedTimeoutError) as error:
-            return None, CarriedError.of(error, "")  # It only passed through this actor.
+            return None, CarriedError.of(error, "")  # A traceback of this actor would mislead.
         except BaseException as error:
             return None, CarriedError.of(error)
 
 
 def keep_freed_memory() -> None:
-    """glibc gives block-sized arrays back to the kernel, which must then zero them for the next."""
+    """Keep glibc from returning freed blocks to the kernel, which would zero them for reuse."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)

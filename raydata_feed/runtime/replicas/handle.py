@@ -1,4 +1,4 @@
-"""A student's side of a teacher's desk, and finding a desk by name from another job."""
+"""A student's side of a teacher's router, and how another job finds that router by name."""
 
 import queue
 import secrets
@@ -19,7 +19,7 @@ from raydata_feed.runtime.cluster.calls import (
     ObjectLostError,
     brief,
 )
-from raydata_feed.runtime.cluster.placement import MOST_WAITING, beside_caller
+from raydata_feed.runtime.cluster.placement import MAX_CONCURRENCY, on_callers_node
 from raydata_feed.runtime.cluster.resources import ReplicaConfig
 from raydata_feed.runtime.session import connect, current, session_of
 from raydata_feed.scheduler.jobs import Job, Outcome
@@ -31,12 +31,12 @@ from raydata_feed.worker.worker import RemoteCall, Summary
 
 _NAMESPACE = "raydata_feed.teachers"
 _INLINE_BYTES = 2**16
-"""A smaller question travels with its call, which is quicker than the object store."""
+"""A smaller request travels with its call, which is quicker than the object store."""
 
 
 @dataclass(frozen=True)
 class StoredResponse:
-    """An `PendingResponse` whose blocks lie in the object store."""
+    """A `PendingResponse` whose blocks lie in the object store."""
 
     blocks: list[Any]
 
@@ -52,6 +52,8 @@ class StoredResponse:
 
 @dataclass(eq=False)
 class RouterHandle:
+    """The client of a `ReplicaRouter`. It can be sent to other processes of the cluster."""
+
     router: Actor
     name: str
     _has_died: bool = False
@@ -59,7 +61,7 @@ class RouterHandle:
     @classmethod
     def start(cls, replica_config: ReplicaConfig, shipment: Shipment) -> "RouterHandle":
         session = connect()
-        options = {"max_concurrency": MOST_WAITING, **beside_caller(session)}
+        options = {"max_concurrency": MAX_CONCURRENCY, **on_callers_node(session)}
         stored = session.put(shipment.up_to_date(session.cluster.is_embedded), is_kept=True)
         router = Actor.start(
             session, "replicas.router_actor.RouterActor", options, replica_config, [stored]
@@ -69,11 +71,13 @@ class RouterHandle:
 
     @property
     def is_alive(self) -> bool:
-        """Whether new loaders and calls can use it."""
+        """Whether new loaders and calls can use this router."""
         is_gone = self._has_died or self.router.silence or not self.router.session.is_alive
         return not is_gone and self.router.session is current()
 
     def ask(self, request: Request) -> PendingResponse:
+        """Send the request, and return a function that waits for its response."""
+
         def send() -> Any:
             requests: Any = RequestSet({"": request})
             if request.rows.nbytes > _INLINE_BYTES:
@@ -89,7 +93,7 @@ class RouterHandle:
         def resend(losses: int) -> None:
             sent[:] = send()
 
-        @self.reaching()
+        @self._translating_errors()
         def wait() -> list[Block]:
             try:
                 return next(retrying_lost_blocks(attempt, resend))
@@ -98,11 +102,12 @@ class RouterHandle:
                 raise
 
         student = secrets.token_hex(8)
-        with self.reaching():
+        with self._translating_errors():
             sent: list[Any] = send()
         return wait
 
     def prepare(self, wait: bool) -> None:
+        """Start the replicas. With `wait`, return only when they have loaded the model."""
         if wait:
             self._ask("prepare")
         else:
@@ -118,38 +123,42 @@ class RouterHandle:
         self.router.tell("withdraw", student)
 
     def stop(self) -> None:
-        """The replicas end with the desk that made them."""
+        """Kill the router. Its replicas end with it, since it owns them."""
         self.router.kill()
 
     def publish(self, name: str, info: Any) -> Callable[[], None]:
-        """Until the result is called, `find(name)` gives this link and the card to any job."""
+        """Make `find(name)` give this handle and `info` to any job, until the result is called."""
         session = self.router.session
-        options = {"name": name, "namespace": _NAMESPACE, **beside_caller(session)}
+        options = {"name": name, "namespace": _NAMESPACE, **on_callers_node(session)}
         try:
-            signpost = Actor.start(session, "replicas.handle.NamedEndpoint", options, self, info)
+            endpoint = Actor.start(session, "replicas.handle.NamedEndpoint", options, self, info)
         except ValueError:
             raise ArgumentError(f"a teacher is served as {name!r} already") from None
         withdraw = session.advertise()
 
         def remove() -> None:
             withdraw()
-            signpost.kill()
+            endpoint.kill()
 
         return remove
 
     @classmethod
     def find(cls, name: str, seconds: float) -> tuple["RouterHandle", Any]:
-        _, (link, info) = Actor.find(connect(), "teacher", name, _NAMESPACE, seconds, TeacherError)
-        link.router.watch()
-        return link, info
+        """Wait up to `seconds` for a served teacher, and return what `publish` was given."""
+        _, (handle, info) = Actor.find(
+            connect(), "teacher", name, _NAMESPACE, seconds, TeacherError
+        )
+        handle.router.watch()
+        return handle, info
 
-    def gone(self, error: BaseException) -> TeacherError:
+    def unreachable_error(self, error: BaseException) -> TeacherError:
+        """Return the error to raise for a failed call of the router, and note if that has died."""
         if isinstance(error, ClusterLostError):
             return TeacherError(f"{self.name} cannot be reached, since {error}")
         self._has_died |= isinstance(error, ActorDiedError)
         if silence := self.router.silence:
             return TeacherError(
-                f"the process that deals out the calls of {self.name} {silence}; make its loaders "
+                f"the process that routes the calls of {self.name} {silence}; make its loaders "
                 "anew, and resume them from their state_dict()"
             )
         text = f"{self.name} was closed, or its job has ended; make its loaders anew"
@@ -157,15 +166,15 @@ class RouterHandle:
         return TeacherError(text if is_closed else f"{text}. Ray said: {brief(error)}")
 
     @contextmanager
-    def reaching(self) -> Iterator[None]:
-        """Turn a failure to reach the desk into a `TeacherError`."""
+    def _translating_errors(self) -> Iterator[None]:
+        """Turn a failure to reach the router into a `TeacherError`."""
         try:
             yield
         except CallError as error:
-            raise self.gone(error) from None
+            raise self.unreachable_error(error) from None
 
     def _ask(self, method: str, *arguments: Any) -> Any:
-        with self.reaching():
+        with self._translating_errors():
             return self._result(self.router.call(method, *arguments))
 
     def _result(self, reference: Any) -> Any:
@@ -176,20 +185,24 @@ class RouterHandle:
 
 
 class NamedEndpoint:
-    """An actor is named only as it starts, and a teacher may be served later, or twice."""
+    """An actor that holds a served teacher's name, and hands out its `RouterHandle`.
 
-    def __init__(self, link: RouterHandle, info: Any) -> None:
-        self._link, self._card = link, info
+    The router cannot hold the name itself. Ray names an actor only as it starts, but a teacher may
+    be served later, or under two names.
+    """
+
+    def __init__(self, handle: RouterHandle, info: Any) -> None:
+        self._handle, self._info = handle, info
 
     def info(self) -> tuple[RouterHandle, Any]:
-        return self._link, self._card
+        return self._handle, self._info
 
 
 @dataclass(eq=False)
 class RouterPool:
-    """A scheduler's calls to one teacher."""
+    """A `Pool` that sends a scheduler's remote calls to one teacher's router."""
 
-    link: RouterHandle
+    router_handle: RouterHandle
     wake: Callable[[], None]
     release: Callable[[], None]
     depth: int = 4
@@ -198,7 +211,7 @@ class RouterPool:
     _answers: queue.SimpleQueue[tuple[Job, Promise]] = field(default_factory=queue.SimpleQueue)
 
     def __post_init__(self) -> None:
-        self.link.router.watch()
+        self.router_handle.router.watch()
 
     def idle(self) -> list[int]:
         return list(range(self.depth - self._running))
@@ -208,7 +221,7 @@ class RouterPool:
             self._answers.put((job, answer))
             self.wake()
 
-        call, router = job.task, self.link.router
+        call, router = job.task, self.router_handle.router
         assert isinstance(call, RemoteCall)
         job.handle, summary = router.call(
             "ask", self._student, [job.inputs[0].handle], call.backend, call.calls, returns=2
@@ -217,15 +230,17 @@ class RouterPool:
         router.answer(summary).when_done(on_answer)
 
     def finished(self) -> list[tuple[Job, Outcome]]:
-        self.link.router.session.check()
-        if self.link.router.silence:  # Readers may be waiting for it too, and do not watch it.
-            raise self.link.gone(ActorDiedError())
+        self.router_handle.router.session.check()
+        if (
+            self.router_handle.router.silence
+        ):  # Readers may be waiting for it too, and do not watch it.
+            raise self.router_handle.unreachable_error(ActorDiedError())
         finished: list[tuple[Job, Outcome]] = []
         while not self._answers.empty():
             job, answer = self._answers.get()
             self._running -= 1
             if answer.error is not None:
-                finished.append((job, self.link.gone(answer.error)))
+                finished.append((job, self.router_handle.unreachable_error(answer.error)))
             elif isinstance(result := answer.result(), Summary):
                 self.depth = 2 * result.replicas + 2
                 finished.append((job, result))
@@ -235,5 +250,5 @@ class RouterPool:
 
     def close(self) -> None:
         if self._running:
-            self.link.withdraw(self._student)
+            self.router_handle.withdraw(self._student)
         self.release()

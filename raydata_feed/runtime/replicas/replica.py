@@ -24,8 +24,8 @@ class Replica:
     _model: Model
 
     def __init__(self, router: Any, number: int, heartbeat_seconds: float) -> None:
-        """Between its calls, it tells the desk every `heartbeat_seconds` that it is getting on."""
-        self._desk, self._number = router, number
+        """Between calls, it sends the router a heartbeat, at most every `heartbeat_seconds`."""
+        self._router, self._number = router, number
         self._heartbeat_seconds, self._last_heartbeat = heartbeat_seconds, 0.0
         keep_freed_memory()
         if not ray.get_gpu_ids():
@@ -33,7 +33,7 @@ class Replica:
             os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
 
     def ping(self) -> None:
-        """Answers if the actor is alive."""
+        """Return at once, which shows that the actor is alive."""
 
     def load(self, shipment: Shipment) -> CarriedError | None:
         try:
@@ -47,7 +47,7 @@ class Replica:
     def answer(
         self, requests: RequestSet, key: str, first: int, stop: int
     ) -> tuple[Block | None, float | CarriedError]:
-        """Those calls of the question under `key`, and the seconds that they took."""
+        """Run some calls of the request under `key`. Return their block, and their duration."""
         began = self._last_heartbeat = time.monotonic()
         try:
             block = self._model.answer(requests.requests[key].part(first, stop), self._heartbeat)
@@ -58,4 +58,4 @@ class Replica:
     def _heartbeat(self) -> None:
         if (now := time.monotonic()) > self._last_heartbeat + self._heartbeat_seconds:
             self._last_heartbeat = now
-            self._desk.heartbeat.remote(self._number)
+            self._router.heartbeat.remote(self._number)

@@ -35,33 +35,36 @@ from raydata_feed.usercode.pickling import CarriedError
 from raydata_feed.worker.collate import CollateFunction
 
 LEASE_SECONDS = 30.0
-"""How long a loader may be silent before its service takes it for dead."""
-_SERVED, _SHARED = "raydata_feed.feeds", "raydata_feed.jobs"
+"""A service takes a loader for dead once that has been silent for this long."""
+_SERVED_NAMESPACE, _SHARED_NAMESPACE = "raydata_feed.feeds", "raydata_feed.jobs"
 _MOST_TRIES = 3
-_BEATS = 6
-"""In a lease."""
+_HEARTBEATS_PER_LEASE = 6
 
 
 class Connection(SchedulerClient):
-    """While the loop works through one block, the next is asked for and brought to this node."""
+    """A `SchedulerClient` whose scheduler runs in a service.
+
+    While the loop works through one block, it asks for the next and brings that to this node.
+    """
 
     def __init__(self, actor: Actor, key: str, name: str) -> None:
-        """`key` is the feed's in that service, and `name` is for messages."""
+        """`key` names the feed in that service, and `name` is what messages call the service."""
         self._actor, self._key, self._name = actor, key, name
-        self._member = secrets.token_hex(8)
+        self._client = secrets.token_hex(8)
         self._report = StatsReport()
-        self._asked: tuple[int, Promise] | None = None
+        self._next_block: tuple[int, Promise] | None = None
         self._block: Promise | None = None
         self._is_closed = False
         self._closing: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._withdraw: Callable[[], None] = lambda: None
-        start_thread("beats", self._heartbeat)
+        self._stop_advertising: Callable[[], None] = lambda: None
+        start_thread("heartbeats", self._send_heartbeats)
 
     @staticmethod
     def serve(name: str, service_config: ServiceConfig) -> "Connection":
+        """Start a service for the feed under that name, and connect to it as its owner."""
         session = connect()
         try:
-            actor = _start(session, False, name=name, namespace=_SERVED)
+            actor = _start(session, False, name=name, namespace=_SERVED_NAMESPACE)
         except ValueError:
             raise ArgumentError(
                 f"a feed is served as {name!r} on this Ray cluster already; close that, or choose "
@@ -70,7 +73,7 @@ class Connection(SchedulerClient):
         connection = Connection(actor, "", f"the service {name!r}")
         try:
             actor.kept = connection._load(service_config)
-            connection._withdraw = session.advertise()
+            connection._stop_advertising = session.advertise()
         except BaseException:
             connection.stop()
             raise
@@ -78,7 +81,8 @@ class Connection(SchedulerClient):
 
     @staticmethod
     def find(name: str, seconds: float) -> tuple["Connection", ServiceInfo]:
-        actor, info = Actor.find(connect(), "feed", name, _SERVED, seconds, ReaderError)
+        """Wait up to `seconds` for a served feed of that name, and connect to it."""
+        actor, info = Actor.find(connect(), "feed", name, _SERVED_NAMESPACE, seconds, ReaderError)
         return Connection(actor, "", f"the service {name!r}"), info
 
     @staticmethod
@@ -109,17 +113,17 @@ class Connection(SchedulerClient):
         *,
         collate: CollateFunction | None,
     ) -> int:
-        return self._insist("open", self._member, start, share, stop, collate)  # type: ignore[no-any-return]
+        return self._ask_running("open", self._client, start, share, stop, collate)  # type: ignore[no-any-return]
 
     def next(self, consumer: int, last_epoch: int, timeout: float | None) -> ReadyBlock | EpochEnd:
-        if self._asked is None or self._asked[0] != consumer:
+        if self._next_block is None or self._next_block[0] != consumer:
             self._ask_for_block(consumer, last_epoch)
-        assert self._asked is not None
+        assert self._next_block is not None
         try:
-            item, report, self._block = self._result(self._asked[1], timeout)
+            item, report, self._block = self._result(self._next_block[1], timeout)
         except FeedTimeoutError:
             raise too_late(timeout, self.activity()) from None
-        self._asked, self._report = None, report or self._report
+        self._next_block, self._report = None, report or self._report
         if item is None:
             raise LeaseExpiredError(f"{self._name} keeps taking this loader for dead")
         if isinstance(item, CarriedError):
@@ -129,7 +133,7 @@ class Connection(SchedulerClient):
         return item  # type: ignore[no-any-return]
 
     def ready(self, consumer: int) -> None:
-        """`next` has asked for the following block, which is fetched meanwhile."""
+        """Return None, since `next` has asked for the following block already."""
 
     def fetch(self, handle: Any, timeout: float | None) -> Any:
         block, self._block = self._block, None
@@ -137,17 +141,17 @@ class Connection(SchedulerClient):
         return self._result(block, timeout)
 
     def leave(self, consumer: int) -> None:
-        if self._asked is not None and self._asked[0] == consumer:
-            self._asked = None
+        if self._next_block is not None and self._next_block[0] == consumer:
+            self._next_block = None
         if not self._is_closed:
-            self._actor.tell("leave", self._key, self._member, consumer)
+            self._actor.tell("leave", self._key, self._client, consumer)
 
     def forget_results(self, losses: int) -> None:
-        with suppress(LeaseExpiredError):  # Then it has none.
+        with suppress(LeaseExpiredError):  # A feed that has stopped has no results.
             self.call("forget_results", losses)
 
     def resize(self, readers: int) -> None:
-        self._insist("call", "resize", readers)
+        self._ask_running("call", "resize", readers)
 
     def report(self, fresh: bool = False) -> StatsReport:
         if fresh:
@@ -161,23 +165,27 @@ class Connection(SchedulerClient):
         return self.call("activity")  # type: ignore[no-any-return]
 
     def call(self, method: str, *arguments: Any) -> Any:
+        """Return the result of a method of the service's host, or of `steps`."""
         return self._ask("call", method, *arguments)
 
     def close(self) -> None:
         if not self._is_closed:
-            self._actor.tell("disconnect", self._key, self._member)
-        self._is_closed, self._asked, self._block = True, None, None
+            self._actor.tell("disconnect", self._key, self._client)
+        self._is_closed, self._next_block, self._block = True, None, None
         self._closing.put(None)
 
     def stop(self) -> None:
-        """End the service. Its readers end with the actor that made them."""
+        """Kill the service. Its readers end with it, since it owns them."""
         self._is_closed = True
         self.close()
-        self._withdraw()
+        self._stop_advertising()
         self._actor.kill()
 
     def _load(self, service_config: ServiceConfig) -> Any:
-        """Return a reference that the service needs, unless it is a detached one, which copies."""
+        """Send the feed to the service, and return a reference to the stored program.
+
+        The caller must keep that, unless the service is detached, in which case it makes a copy.
+        """
         session = self._actor.session
         shipment = service_config.shipment.up_to_date(session.cluster.is_embedded)
         stored = session.put(shipment, is_kept=True)
@@ -187,8 +195,8 @@ class Connection(SchedulerClient):
     def _ask(self, method: str, *arguments: Any) -> Any:
         return self._result(self._send(method, *arguments))
 
-    def _insist(self, method: str, *arguments: Any) -> Any:
-        """Ask for something that needs the feed to be running."""
+    def _ask_running(self, method: str, *arguments: Any) -> Any:
+        """Call a method that needs a running feed. A shared connection restarts it if need be."""
         return self._ask(method, *arguments)
 
     def _send(self, method: str, *arguments: Any) -> Promise:
@@ -196,7 +204,7 @@ class Connection(SchedulerClient):
             self._check()
             return self._actor.ask(method, self._key, *arguments)
         except CallError as error:
-            raise self._gone(error) from None
+            raise self._unreachable_error(error) from None
 
     def _ask_for_block(self, consumer: int, last_epoch: int) -> None:
         def with_block(answer: Promise) -> tuple[Any, StatsReport | None, Promise | None]:
@@ -204,9 +212,9 @@ class Connection(SchedulerClient):
             return item, report, fetch(item.handle) if isinstance(item, ReadyBlock) else None
 
         asked, fetch = Promise(), self._actor.session.fetch
-        answer = self._send("next", self._member, consumer, last_epoch)
+        answer = self._send("next", self._client, consumer, last_epoch)
         answer.when_done(lambda answer: asked.set_by(with_block, answer))
-        self._asked = consumer, asked
+        self._next_block = consumer, asked
 
     def _check(self) -> None:
         if self._is_closed:
@@ -219,12 +227,12 @@ class Connection(SchedulerClient):
         except CallError as error:
             if isinstance(error, ObjectLostError) and not isinstance(error, OwnerDiedError):
                 raise BlockLostError(f"a block was lost with its node: {error}") from None
-            raise self._gone(error) from None
+            raise self._unreachable_error(error) from None
         if isinstance(result, CarriedError):
             raise result.rebuild()
         return result
 
-    def _gone(self, error: CallError) -> ReaderError:
+    def _unreachable_error(self, error: CallError) -> ReaderError:
         text = f"{self._name} was closed, or has died with its job or cluster"
         if isinstance(error, ClusterLostError):
             return ReaderError(f"{text}: {error}")
@@ -232,12 +240,12 @@ class Connection(SchedulerClient):
         why = f" It {self._actor.silence}." if self._actor.silence else why
         return ReaderError(f"{text}. This loader's state_dict() resumes on a new one.{why}")
 
-    def _heartbeat(self) -> None:
+    def _send_heartbeats(self) -> None:
         while not self._is_closed and self._actor.session.is_alive:
             try:
-                self._closing.get(timeout=LEASE_SECONDS / _BEATS)
+                self._closing.get(timeout=LEASE_SECONDS / _HEARTBEATS_PER_LEASE)
             except queue.Empty:
-                self._actor.tell("heartbeat", self._key, self._member)
+                self._actor.tell("heartbeat", self._key, self._client)
 
 
 class _SharedConnection(Connection):
@@ -275,22 +283,26 @@ class _SharedConnection(Connection):
             self._actor = self._find_or_start()
 
     def _find_or_start(self) -> Actor:
-        options = {"name": self._job, "namespace": _SHARED, "get_if_exists": True}
+        options = {"name": self._job, "namespace": _SHARED_NAMESPACE, "get_if_exists": True}
         return _start(self._session, True, lifetime="detached", **options)
 
-    def _insist(self, method: str, *arguments: Any) -> Any:
+    def _ask_running(self, method: str, *arguments: Any) -> Any:
         with suppress(LeaseExpiredError):
             return self._ask(method, *arguments)
         self.join()
         return self._ask(method, *arguments)
 
-    def _gone(self, error: CallError) -> ReaderError:
-        gone = super()._gone(error)
-        return gone if isinstance(error, ClusterLostError) else LeaseExpiredError(*gone.args)
+    def _unreachable_error(self, error: CallError) -> ReaderError:
+        unreachable = super()._unreachable_error(error)
+        return (
+            unreachable
+            if isinstance(error, ClusterLostError)
+            else LeaseExpiredError(*unreachable.args)
+        )
 
 
 def _start(session: Session, is_detached: bool, **options: Any) -> Actor:
-    options |= {"max_concurrency": placement.MOST_WAITING, **placement.beside_caller(session)}
+    options |= {"max_concurrency": placement.MAX_CONCURRENCY, **placement.on_callers_node(session)}
     return Actor.start(
         session, "sharing.service_actor.ServiceActor", options, LEASE_SECONDS, is_detached
     )
