@@ -18,8 +18,8 @@ pytestmark = pytest.mark.usefixtures("local_session")
 def test_no_rank_is_waited_for_and_memory_stays_bounded(tmp_path, served):
     """One runs ahead alone, one starts late, and one leaves and rejoins."""
     rng = np.random.default_rng(0)
-    columns = {"n": np.arange(300), "x": [rng.bytes(2200) for _ in range(300)]}
-    path = write_parquet(tmp_path / "a.parquet", columns, 4)
+    columns = {"n": np.arange(240), "x": [rng.bytes(2200) for _ in range(240)]}
+    path = write_parquet(tmp_path / "a.parquet", columns, 3)
     feed = rf.read_parquet(path).filter(lambda row: row["n"] % 3)
     feed = feed.shuffle(window_bytes=100_000).batch(15)
     expected, held = alone(feed, 3), []

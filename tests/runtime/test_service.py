@@ -93,18 +93,18 @@ def test_the_pool_is_resized_in_mid_epoch(tmp_path, served):
         return pids.add(os.getpid()) or row
 
     feed = numbers(100_000).shuffle().map(slow).batch(10)
-    pool, (loader,) = served(feed, 1, 1)
+    service, (loader,) = served(feed, 1, 1)
     steps, seen = iter(loader), []
 
     def read_until(condition):
         wait_until(lambda: seen.extend(map(record, islice(steps, 10))) or condition())
 
     read_until(lambda: True)
-    pool.resize(3)
+    service.resize(3)
     read_until(lambda: len(set(pids.values())) == 3)
-    pool.resize(1)
+    loader.resize(1)
     read_until(lambda: sum(map(is_running, set(pids.values()))) == 1)
-    assert pool.stats()["readers"] == 1 and pool.stats()["reader_deaths"] == 0
+    assert service.stats()["readers"] == 1 and service.stats()["reader_deaths"] == 0
     loader.close()
     assert seen == list(
         map(record, islice(numbers(100_000).shuffle().batch(10).loader(0), len(seen)))
