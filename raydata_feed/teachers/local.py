@@ -34,7 +34,7 @@ class Local:
 
     def ask(self, request: Request) -> PendingResponse:
         replica_config, model = self._replica_config, self._model
-        wants_gpu = "GPU" in replica_config.needs.held
+        wants_gpu = "GPU" in replica_config.resources.held
         with self._turn:
             if not model.is_loaded:
                 model.import_framework()

@@ -91,15 +91,15 @@ class PoolConfig:
     """The size and resources of a pool of readers or writers. The cluster decides what is unset."""
 
     size: int | None
-    needs: Resources = field(default_factory=Resources)
-    word: str = "reader"
+    resources: Resources = field(default_factory=Resources)
+    role: str = "reader"
     """Messages call the actors this, and the names of the user's arguments begin with it."""
 
     @classmethod
-    def of(cls, word: str, size: Any, cpus: Any, resources: Any, labels: Any) -> "PoolConfig":
+    def of(cls, role: str, size: Any, cpus: Any, resources: Any, labels: Any) -> "PoolConfig":
         size = None if size is None else whole_number("num_workers", size)
         return cls(
-            size, Resources.of(f"{word}_", resources, labels, CPU=(f"{word}_cpus", cpus)), word
+            size, Resources.of(f"{role}_", resources, labels, CPU=(f"{role}_cpus", cpus)), role
         )
 
 
@@ -109,7 +109,7 @@ class ReplicaConfig:
 
     name: str
     replicas: int
-    needs: Resources
+    resources: Resources
     timeout: float | None
     load_timeout: float | None
 

@@ -71,7 +71,10 @@ class ActorPool:
         """
         self._session, self._routers, self._wake = connect(), routers, wake
         default_cpus = 0 if self._session.cluster.is_embedded else 1
-        self._resources, self._role = pool_config.needs.with_cpus(default_cpus), pool_config.word
+        self._resources, self._role = (
+            pool_config.resources.with_cpus(default_cpus),
+            pool_config.role,
+        )
         self._readers: dict[int, _ReaderState] = {}
         self._answers: queue.SimpleQueue[tuple[_ReaderState, Job | str, Promise]] = (
             queue.SimpleQueue()

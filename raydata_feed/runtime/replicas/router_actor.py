@@ -39,7 +39,7 @@ class _RayLauncher:
     """A `ReplicaLauncher` whose replicas are actors that belong to the router's actor."""
 
     def __init__(self, config: ReplicaConfig, shipment: Any) -> None:
-        self._resources, self._shipment = config.needs, shipment
+        self._resources, self._shipment = config.resources, shipment
         self._session, self._actors = connect(), f"replica(s) of {config.name}"
 
     async def require_room(self, count: int) -> None:
