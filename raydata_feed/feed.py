@@ -699,7 +699,7 @@ class Feed:
             pool_config.size != 0,
             prefetch_steps,
         )
-        if shared is not False and shared is not None and not (ranks.known and ranks.known[1] == 1):
+        if (shared or shared == "") and not (ranks.known and ranks.known[1] == 1):
             return Loader(
                 shared_config(recipe, pool_config, prefetch_bytes, ranks, shared), ranks, options
             )

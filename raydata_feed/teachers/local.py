@@ -37,7 +37,7 @@ class LocalRunner:
 
     def ask(self, request: Request) -> PendingResponse:
         replica_config, model = self._replica_config, self._model
-        wants_gpu = "GPU" in replica_config.needs.held
+        wants_gpu = "GPU" in replica_config.resources.held
         with own_turn(), self._lock:
             if not model.is_loaded:
                 model.import_framework()

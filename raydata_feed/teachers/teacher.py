@@ -35,7 +35,6 @@ from raydata_feed.teachers.packed import Segments, layout_of
 from raydata_feed.teachers.packing_signs import checked_packed
 from raydata_feed.teachers.spec import ReadyLoad, Spec
 from raydata_feed.teachers.topk import TopK
-
 from raydata_feed.teachers.wrapped_loads import audit_of
 from raydata_feed.usercode.function import UserCode
 from raydata_feed.wire import MOST_REQUEST_BYTES
@@ -279,7 +278,9 @@ class Teacher:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def __call__(self, batch: Mapping[str, Any] | SupportsArrowStream, *, packed: bool | None = None) -> Batch:
+    def __call__(
+        self, batch: Mapping[str, Any] | SupportsArrowStream, *, packed: bool | None = None
+    ) -> Batch:
         """Return the model's outputs for some rows, outside any feed and with no cache.
 
         Each segment of a packed row is scored alone, as in `Feed.distill`. An exception of the

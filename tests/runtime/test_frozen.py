@@ -4,7 +4,6 @@ import ctypes
 import os
 import socket
 import time
-from collections import Counter
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -17,7 +16,7 @@ import raydata_feed as rf
 from raydata_feed.primitives.waiting import Stopwatch
 from raydata_feed.runtime.cluster import watchdog
 from raydata_feed.runtime.session import connect
-from tests.processes import LoaderStats, is_running, wait_until
+from tests.processes import CallCounter, is_running, wait_until
 from tests.promises import epochs, numbers, record
 
 ROUND_SECONDS = 0.25
@@ -45,7 +44,7 @@ def inside(actor, function):
 
 
 def test_a_frozen_reader_is_replaced_and_one_that_holds_the_gil_is_not(tmp_path, freeze):
-    pids, holds = LoaderStats(tmp_path / "pids"), LoaderStats(tmp_path / "holds")
+    pids, holds = CallCounter(tmp_path / "pids"), CallCounter(tmp_path / "holds")
 
     def work(row):
         pids.add(os.getpid())
@@ -66,8 +65,8 @@ def test_a_frozen_reader_is_replaced_and_one_that_holds_the_gil_is_not(tmp_path,
     wait_until(lambda: not is_running(pids.values()[0]))
 
 
-def test_a_frozen_replica_is_replaced_and_a_frozen_desk_is_reported(tmp_path, freeze):
-    loads = LoaderStats(tmp_path / "loads")
+def test_a_frozen_replica_is_replaced_and_a_frozen_router_is_reported(tmp_path, freeze):
+    loads = CallCounter(tmp_path / "loads")
 
     def load():
         loads.add(os.getpid())
@@ -95,7 +94,7 @@ def test_shared_loaders_go_on_after_their_service_froze_or_took_them_for_dead(
     monkeypatch.setattr("raydata_feed.runtime.sharing.connection.LEASE_SECONDS", 3.0)
     feed, loaders = numbers(600).shuffle().batch(20), []
     for rank in range(2):
-        monkeypatch.setattr("raydata_feed.loading.config._shared_feeds", Counter())
+        monkeypatch.setattr("raydata_feed.loading.config._shared_loaders", {})
         loaders.append(feed.loader(1, rank=rank, world_size=2, shared=True, prefetch_bytes=1))
     steps = zip(*(map(record, loader) for loader in loaders), strict=True)
     got = list(islice(steps, 5))
@@ -118,7 +117,7 @@ def test_silence_is_counted_in_rounds_and_a_closed_port_may_be_final():
         losses = []
         watch = watchdog.Watch(partial(watchdog.PortProbe, address), losses.append, **limits)
         for rounds in range(1, 40):
-            watch.look()
+            watch.check()
             time.sleep(0.01)
             if losses:
                 return rounds, losses[0]

@@ -19,7 +19,7 @@ from raydata_feed.scheduler.pools import InlinePool
 from raydata_feed.writing import tasks
 from raydata_feed.writing.receipts import Receipt
 from tests.files import contents, names_in
-from tests.processes import LoaderStats, wait_until
+from tests.processes import CallCounter, wait_until
 from tests.promises import check_promises, numbers, read, record, write_parquet
 
 FORMAT_V1 = Path(__file__).parent / "format_v1"
@@ -198,7 +198,7 @@ def test_what_could_not_be_read_again_is_not_written(tmp_path):
 
 
 def test_actors_write_side_by_side_and_the_driver_sees_only_receipts(tmp_path, monkeypatch):
-    pids, fetched, fetch = LoaderStats(tmp_path / "pids"), [], Host.fetch
+    pids, fetched, fetch = CallCounter(tmp_path / "pids"), [], Host.fetch
 
     class Meeting(fs.FSSpecHandler):
         def open_output_stream(self, path, metadata):
