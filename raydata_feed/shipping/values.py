@@ -11,6 +11,7 @@ import enum
 import importlib
 import io
 import math
+import operator
 import os
 import pickle
 import random
@@ -19,7 +20,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from types import CellType, FunctionType, SimpleNamespace
+from types import CellType, FunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,7 @@ class Saved:
     data: bytes | None = None
     buffers: list[Any] = field(default_factory=list)
     parts: dict[Any, "Saved"] = field(default_factory=dict)
+    is_too_large: bool = False
 
     @property
     def is_whole(self) -> bool:
@@ -78,18 +80,22 @@ class Saver:
         try:
             _ValuePickler(sink, self._takes_foreign).dump(value)
         except Exception:
-            return Saved(kind_of(value))
+            return Saved(kind_of(value), is_too_large=sink.is_full)
         return Saved(kind_of(value), sink.hash.digest(), sink.getvalue(), sink.buffers)
 
     def _save(self, value: Any, depth: int) -> Saved:
         if id(value) in self._done:
             return self._done[id(value)][1]
         self._done[id(value)] = value, Saved(kind_of(value))
-        parts = _parts_of(value) if depth < _DEEPEST else {}
+        # A long collection is taken apart only if it cannot travel whole, since that is slow.
+        is_long = issubclass(type(value), dict | list | tuple) and len(value) > _MOST_PARTS
+        parts = _parts_of(value) if depth < _DEEPEST and not is_long else {}
         has_own_parts = any(_is_of_this_process(*part) for part in parts.items())
         saved = (
             Saved(kind_of(value)) if has_own_parts and not _is_code(value) else self.pickled(value)
         )
+        if is_long and not saved.is_whole and not saved.is_too_large and depth < _DEEPEST:
+            parts = _parts_of(value)
         if parts and (_is_code(value) or not saved.is_whole):
             each = {key: self.save(key, part, depth + 1) for key, part in parts.items()}
             kinds = value.__mro__ if isinstance(value, type) else type(value).__mro__
@@ -118,7 +124,12 @@ class Restorer:
             ):
                 own, is_alike = pickle.loads(saved.data, buffers=saved.buffers), True
             self._done[id(saved)] = own
-        if is_alike and saved.parts:
+        if is_alike and saved.parts and isinstance(own, tuple):
+            items = list(own)
+            self._restore_parts(items, saved.parts)
+            if any(map(operator.is_not, items, own)):
+                own = self._done[id(saved)] = tuple.__new__(type(own), items)
+        elif is_alike and saved.parts:
             self._restore_parts(own, saved.parts)
         return own
 
@@ -158,9 +169,7 @@ def _is_code(value: Any) -> bool:
 
 def _parts_of(value: Any) -> dict[Any, Any]:
     kind = type(value)
-    if issubclass(kind, dict | list):
-        if len(value) > _MOST_PARTS:
-            return {}
+    if issubclass(kind, dict | list | tuple):
         items = dict.items(value) if issubclass(kind, dict) else enumerate(value)
         return {key: item for key, item in items if type(key) in (str, int)}
     if kind is FunctionType and _is_code(value):
@@ -179,9 +188,19 @@ def _parts_of(value: Any) -> dict[Any, Any]:
         }
     is_record = kind in (SimpleNamespace, argparse.Namespace) or dataclasses.is_dataclass(kind)
     if (is_record or is_users(kind)) and not issubclass(kind, type | enum.Enum):
+        members = {}
+        for name in _slots_of(kind):
+            with suppress(AttributeError):  # The slot is not set.
+                members[name] = object.__getattribute__(value, name)
         with suppress(AttributeError):
-            return public(object.__getattribute__(value, "__dict__"))
+            members |= object.__getattribute__(value, "__dict__")
+        return public(members)
     return {}
+
+
+def _slots_of(kind: type) -> list[str]:
+    members = (member for base in kind.__mro__ for member in vars(base).items())
+    return [name for name, member in members if type(member) is MemberDescriptorType]
 
 
 def _set_part(owner: Any, key: Any, value: Any) -> None:
@@ -189,6 +208,8 @@ def _set_part(owner: Any, key: Any, value: Any) -> None:
         owner[key] = value
     elif isinstance(owner, type):
         setattr(owner, key, value)
+    elif key in _slots_of(type(owner)):
+        object.__setattr__(owner, key, value)
     elif isinstance(key, str):
         vars(owner)[key] = value
     elif key[0] == "default":
@@ -248,6 +269,10 @@ class _Sink(io.BytesIO):
         self.most_bytes, self.hash, self._size = most_bytes, xxhash.xxh3_128(), 0
         self.buffers: list[Any] = []
 
+    @property
+    def is_full(self) -> bool:
+        return self._size > self.most_bytes
+
     def write(self, data: Any) -> int:
         self._count(data.raw() if isinstance(data, pickle.PickleBuffer) else memoryview(data))
         return super().write(data)
@@ -261,7 +286,7 @@ class _Sink(io.BytesIO):
 
     def _count(self, data: memoryview) -> None:
         self._size += data.nbytes
-        if self._size > self.most_bytes:
+        if self.is_full:
             raise pickle.PicklingError("it is too large")
         self.hash.update(data)
 

@@ -9,7 +9,7 @@ import numpy as np
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.column import Columns, Compound, Nested, checksums, cut, is_stretch, take
 from raydata_feed.columns.fit import Declared, as_columns, fit_columns, schema_of_columns
-from raydata_feed.columns.segments import MARKS
+from raydata_feed.columns.segments import PACK_FIELDS
 from raydata_feed.columns.types import Array, Schema
 from raydata_feed.sources.protocol import PEEKED_ROWS, Indexed
 from raydata_feed.sources.value_sample import sampled_indices
@@ -69,7 +69,7 @@ class Arrays(Indexed):
             # Only what `first_marks` reads is kept, since all that is kept travels to the readers.
             marks = narrow._unprojected = copy.copy(self)
             marks.num_rows = min(self.num_rows, PEEKED_ROWS)
-            marks.schema = {name: kind for name, kind in self.schema.items() if name in MARKS}
+            marks.schema = {name: kind for name, kind in self.schema.items() if name in PACK_FIELDS}
             marks.columns = {n: cut(self.columns[n], 0, marks.num_rows) for n in marks.schema}
         return narrow
 

@@ -15,7 +15,7 @@ import numpy as np
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.column import Columns
 from raydata_feed.columns.fit import Declared
-from raydata_feed.columns.segments import MARKS
+from raydata_feed.columns.segments import PACK_FIELDS
 from raydata_feed.columns.types import Array, Schema
 from raydata_feed.errors import DataError, SchemaError
 from raydata_feed.plan.selection import INDEX_BITS, NO_STOP, Selection
@@ -129,8 +129,8 @@ class Source:
         need not be readable, so it also returns nothing for one that is not.
         """
         with suppress(SchemaError, DataError):
-            source = (self._unprojected or self).widened(tuple(MARKS))
-            held = tuple(name for name in MARKS if name in (source.schema or ()))
+            source = (self._unprojected or self).widened(tuple(PACK_FIELDS))
+            held = tuple(name for name in PACK_FIELDS if name in (source.schema or ()))
             if held and not source.code:
                 return source.project(held).first_columns()
         return {}

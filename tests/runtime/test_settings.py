@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import raydata_feed as rf
+from raydata_feed.shipping.values import Restorer, Saver
 from tests.processes import run_python, write_script
 from tests.promises import numbers
 
@@ -231,3 +232,21 @@ def test_an_object_that_only_claims_to_be_a_module_is_passed_over(monkeypatch):
     monkeypatch.setitem(sys.modules, "a_library", Library())
     with numbers(4).map(lambda row: row).batch(4).loader(1) as loader:
         assert [batch["n"].tolist() for batch in loader] == [[0, 1, 2, 3]]
+
+
+def test_any_container_of_a_lock_travels_part_by_part():
+    class Slotted:
+        __module__, __slots__ = "__main__", ("k", "lock")
+
+        def __init__(self, k):
+            self.k, self.lock = k, threading.Lock()
+
+    def containers(k):
+        long = dict.fromkeys(range(2000), k) | {"lock": threading.Lock()}
+        return [long, (threading.Lock(), {"k": k}, k), Slotted(k)]
+
+    own = containers(1)
+    locks = own[0]["lock"], own[1][0], own[2].lock
+    long, triple, slotted = Restorer().restored(own, Saver().save("VALUES", containers(2)))
+    assert (long[1999], triple[1:], slotted.k) == (2, ({"k": 2}, 2), 2)
+    assert (long["lock"], triple[0], slotted.lock) == locks
