@@ -3,7 +3,6 @@
 Saved state holds these texts and digests, so neither their words nor their order may change.
 """
 
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,10 +10,8 @@ from raydata_feed.recipe.mix import Mixed
 from raydata_feed.recipe.pack import Packed
 from raydata_feed.recipe.recipe import Composed, Recipe, digest, shortened
 from raydata_feed.recipe.windows import can_seek
-from raydata_feed.sources.value_sample import without_folder
 
 CONTENT, BOUND_VALUES = "content", "bound values"
-_OF_A_RUN = re.compile(r"(.*_)?(rank|world_size|(num_)?workers|pid)", re.IGNORECASE)
 
 Nesting = list["Nesting"] | dict[str, "Nesting"] | None
 """The form of a feed's bookmark. It is a list with that of the feed behind `pack`, a dict with that
@@ -94,19 +91,11 @@ def _bound(members: Iterable[Recipe]) -> str:
 
 
 def bound_values_of(recipe: Recipe) -> Iterator[Any]:
-    """Yield the bound values of each function, without those that may differ between runs."""
+    """Yield the bound values of each function and teacher."""
     codes = recipe.source.code, *(step.code for step in recipe.steps)
     bound = [code.bound for code in (*codes, recipe.weigher and recipe.weigher.code) if code]
     bound += [own for step in recipe.steps for own in step.model_values()]
-    return map(_lasting, bound)
-
-
-def _lasting(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _lasting(own) for key, own in value.items() if not _OF_A_RUN.fullmatch(key)}
-    if isinstance(value, list):
-        return list(map(_lasting, value))
-    return without_folder(value) if isinstance(value, str) else value
+    return iter(bound)
 
 
 def _nesting(recipe: Recipe) -> Nesting:

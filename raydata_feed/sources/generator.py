@@ -13,7 +13,9 @@ from raydata_feed.sources.protocol import Streamed
 from raydata_feed.sources.value_sample import sample_of_value
 from raydata_feed.storage.listing import below_common_folder, one_file
 from raydata_feed.storage.sampling import content_sample, spread
+from raydata_feed.usercode.exclusions import Purpose
 from raydata_feed.usercode.function import UserCode
+from raydata_feed.usercode.path_sample import content_at
 
 _SAMPLED_FILES = 16
 
@@ -38,7 +40,7 @@ class Generated(Streamed):
             )
         if isinstance(shards, str | bytes | Set) or not isinstance(shards, Iterable | None):
             raise ArgumentTypeError(f"shards must be a list, in a fixed order, not {shards!r}")
-        self.code = UserCode(fn, "from_generator")
+        self.code = UserCode(fn, "from_generator", Purpose.SOURCE)
         self.shards = None if shards is None else list(shards)
         self._names, self.batched, self.declared = names, batched, declared
         self.num_shards = 1 if self.shards is None else len(self.shards)
@@ -67,7 +69,8 @@ class Generated(Streamed):
         chosen = [shards[number] for number in spread(len(shards), _SAMPLED_FILES)]
         paths = [s for s in chosen if isinstance(s, str | os.PathLike) and os.path.isfile(s)]
         if all(isinstance(shard, str | os.PathLike) for shard in chosen):
-            return content_sample([one_file(path, None) for path in paths])
+            folders = [content_at(os.fspath(s), True) for s in chosen if os.path.isdir(s)]
+            return content_sample([one_file(path, None) for path in paths]) + "".join(folders)
         return sample_of_value(shards)
 
     def held_data(self) -> list[Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from raydata_feed.errors import ArgumentTypeError, FeedError, ReaderError
 from raydata_feed.usercode.bound_values import bound_values
+from raydata_feed.usercode.exclusions import Purpose
 from raydata_feed.usercode.pickling import dumps
 
 
@@ -18,11 +19,11 @@ class UserCode:
     It is pickled by value where that is needed. An error in pickling or in loading names it.
     """
 
-    def __init__(self, fn: Any, role: str) -> None:
+    def __init__(self, fn: Any, role: str, purpose: Purpose = Purpose.STEP) -> None:
         if not callable(fn):
             raise ArgumentTypeError(f"{role} needs a function or a class, not {repr(fn)[:80]}")
         self.fn, self.role = fn, role
-        self.bound = bound_values(fn)
+        self.bound = bound_values(fn, purpose)
         """The bound values are taken now, since calls of the function may change them."""
 
     def __str__(self) -> str:
@@ -75,12 +76,16 @@ class UserCode:
 
 def _load(data: bytes, role: str, name: str) -> UserCode:
     try:
-        return UserCode(pickle.loads(data), role)
+        fn = pickle.loads(data)
     except ImportError as error:
         raise ReaderError(
             f"{name} cannot be loaded in this process ({error}); install what it imports on every "
             "node, or ship it with Ray's runtime_env"
         ) from error
+    # The bound values travel with it, and are not sampled again.
+    code = UserCode.__new__(UserCode)
+    code.fn, code.role = fn, role
+    return code
 
 
 def blame(error: BaseException, code: object, where: str) -> None:

@@ -1,5 +1,6 @@
 """State is refused for other data, accepted for moved data, and never trusted once it is edited."""
 
+import argparse
 import dataclasses
 import itertools
 import shutil
@@ -56,6 +57,24 @@ class Rows:
         return self.cache[row]
 
 
+class Multiples:
+    def __init__(self, factor, checkpoint=None):
+        self._factor, self.checkpoint = factor, checkpoint
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, row):
+        return {"n": row * self._factor}
+
+    def scale(self, row):
+        return {"n": row["n"] * self._factor}
+
+
+def shift_by(args):
+    return lambda row: {"n": row["n"] + int(args.by)}
+
+
 def count_from(first):
     return ({"n": first + n} for n in range(40))
 
@@ -87,6 +106,12 @@ def in_memory(kind, variant):
         "closure": lambda: numbers(40).filter(closing_over({variant})),
         "object": lambda: numbers(40).map(Shift(variant)),
         "class": lambda: numbers(40).map(partial(Shift, variant)),
+        "namespace": lambda: numbers(40).map(shift_by(argparse.Namespace(by=variant))),
+        "tensor": lambda: numbers(40).map(shift_by(Shift(torch.tensor(variant)))),
+        "large set": lambda: numbers(40).filter(closing_over(set(range(variant, 10**5, 9)))),
+        "method": lambda: numbers(40).map(Multiples(variant).scale),
+        "computed": lambda: rf.from_items(Multiples(variant)),
+        "wrapped": lambda: rf.from_items(torch.utils.data.Subset(Multiples(variant), range(30))),
         "in a mix": lambda: rf.mix([numbers(9), rf.from_arrays({"n": values})], [1, 1]),
         "bound in a mix": lambda: rf.mix({"a": numbers(40).map(Shift(variant))}, {"a": 1}),
         "packed": lambda: rf.from_arrays({"ids": [[n] * 3 for n in values]}).pack("ids", 4),
@@ -98,6 +123,7 @@ def in_memory(kind, variant):
     [
         *("arrays", "one value", "large arrays", "text", "items", "data set", "tensors"),
         *("torch subset", "shards", "generator", "partial", "closure", "object", "class"),
+        *("namespace", "tensor", "large set", "method", "computed", "wrapped"),
         *("in a mix", "bound in a mix", "packed"),
     ],
 )
@@ -150,6 +176,41 @@ def test_moved_files_resume_and_others_of_the_same_names_and_sizes_do_not(kind, 
     assert resumed(stored(kind, tmp_path / "moved"), state) == run[3:]
     with pytest.raises(rf.StateError, match=r"content.*same_feed=True"):
         resumed(stored(kind, tmp_path / "other", 1300), state)
+
+
+def read_folder(folder):
+    yield from read_numbers(f"{folder}/a.txt")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda folder: rf.from_generator(partial(read_numbers, str(folder / "a.txt"))),
+        lambda folder: rf.from_generator(partial(read_folder, folder)),
+        lambda folder: rf.from_generator(read_folder, [folder]),
+    ],
+)
+def test_a_bound_path_counts_by_what_it_holds(source, tmp_path):
+    for name, first in (("en", 1100), ("copy", 1100), ("de", 1300)):
+        (tmp_path / name).mkdir()
+        stored("generator", tmp_path / name / "train", first)
+    feed, copy, other = (source(tmp_path / n / "train").batch(4) for n in ("en", "copy", "de"))
+    assert resumed(copy, state_after(feed)) == epochs(feed)[3:]
+    with pytest.raises(rf.StateError, match="same_feed=True"):
+        resumed(other, state_after(feed))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda path: numbers(40).map(Multiples(2, path).scale),
+        lambda path: numbers(40).map(shift_by(argparse.Namespace(by=1, resume=path))),
+        lambda path: rf.from_items(Multiples(2, path)),
+    ],
+)
+def test_a_checkpoint_that_the_code_never_reads_does_not_count(source):
+    first, second = source(None).batch(4), source("ck.pt").batch(4)
+    assert resumed(second, state_after(first)) == epochs(first)[3:]
 
 
 def test_what_differs_between_runs_of_one_feed_does_not_count():

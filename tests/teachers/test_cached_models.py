@@ -59,7 +59,60 @@ def in_a_script(text, **names):
     return scope["load"]
 
 
+def build(args):
+    return times(args.factor)
+
+
+def passing_on(args):
+    return lambda: build(args)
+
+
+def layer_of(factor):
+    return (
+        torch.nn.Linear(1, 1, bias=False)
+        .requires_grad_(False)
+        .apply(lambda layer: layer.weight.fill_(factor))
+    )
+
+
+class Small:
+    @staticmethod
+    def load():
+        return times(2)
+
+    def build(self):
+        return self.load()
+
+
+class Big(Small):
+    @staticmethod
+    def load():
+        return times(3)
+
+
+def fitted(factor):
+    linear = pytest.importorskip("sklearn.linear_model").LinearRegression()
+    model = linear.fit([[0], [1]], [0, factor])
+    return lambda: times(model.predict([[1]]).round())
+
+
 MODELS = {
+    "passed on": lambda n: passing_on(argparse.Namespace(factor=n)),
+    "bound class": lambda n: partial(lambda cls: cls().build(), {2: Small, 3: Big}[n]),
+    "static method": lambda n: {2: Small, 3: Big}[n].load,
+    "inherited method": lambda n: {2: Small, 3: Big}[n]().build,
+    "modules": lambda n: partial(lambda ms: times([m.weight.item() for m in ms]), [layer_of(n)]),
+    "state dict": lambda n: partial(
+        lambda state: times([w.item() for w in state.values()]), layer_of(n).state_dict()
+    ),
+    "switch": lambda n: in_a_script("def load(): return times(2 + USE_EMA)", USE_EMA=n == 3),
+    "none": lambda n: in_a_script(
+        "def load(): return times(3 if args.ckpt else 2)",
+        args=argparse.Namespace(ckpt={2: None, 3: "tuned.pt"}[n]),
+    ),
+    "adapter": lambda n: partial(lambda rank: times(rank), rank=n),
+    "url": lambda n: partial(lambda url: times(int(url[-1])), f"http://127.0.0.1/m?rev={n}"),
+    "estimator": fitted,
     "functions": lambda n: {2: doubler, 3: tripler}[n],
     "partial": lambda n: partial(times, n),
     "closure": closing_over,
@@ -121,6 +174,37 @@ def test_what_names_no_model_may_change(cache):
     edited = "def load(): return print(MORE) or times(args.factor)"
     assert taught(load(2, edited), cache, rows=5) == ([0, 2, 4, 6, 8], 1)
     assert len(list(cache.iterdir())) == 1
+
+
+@pytest.mark.parametrize(
+    "read", ["os.environ['TEACHER']", "os.environ.get(NAME, 1)", "os.getenv('TEACHER')"]
+)
+def test_an_environment_variable_that_load_reads_counts(read, cache, monkeypatch):
+    text = f"def load():\n import os\n return times(int({read}), device=os.getenv('RANK'))"
+    load = in_a_script(text, NAME="TEACHER")
+    monkeypatch.setenv("TEACHER", "2")
+    assert taught(load, cache) == ([0, 2, 4, 6], 4)
+    monkeypatch.setenv("RANK", "0")
+    assert taught(load, cache) == ([0, 2, 4, 6], 0)
+    monkeypatch.setenv("TEACHER", "3")
+    with pytest.raises(rf.ArgumentError, match=r"differs in os.*TEACHER.*same_as="):
+        taught(load, cache)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda n: partial(lambda config: times(config["k"]), {"k": 2, "lr": n}),
+        lambda n: passing_on(argparse.Namespace(factor=2, lr=n)),
+        lambda n: partial(lambda rank: times(2, device=f"cuda:{rank}"), n),
+        lambda n: partial(lambda rank: times(2, device=rank), n),
+        lambda n: partial(lambda c: times(len([*c])), {"rank": n, "world_size": 2}),
+        lambda n: partial(lambda url: times(len([url, 1])), f"s3://b/m?X-Amz-Signature={n}"),
+    ],
+)
+def test_bound_values_that_choose_no_model_may_change(model, cache):
+    assert taught(model(0), cache) == ([0, 2, 4, 6], 4)
+    assert taught(model(1), cache) == ([0, 2, 4, 6], 0)
 
 
 def test_no_credential_or_device_counts_or_is_stored(cache):
