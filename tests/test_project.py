@@ -95,3 +95,17 @@ def test_an_installed_copy_runs_a_feed_outside_the_checkout(route, tmp_path):
     ).stdout
     assert Path(output.strip()) == target / "raydata_feed" / "__init__.py"
     assert (target / "raydata_feed" / "py.typed").exists()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manuals_links_and_source_files_exist(page):
+    text = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        linked = page.parent / (target or page.name)
+        assert linked.exists(), target
+        headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if anchor else []
+        anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+        assert not anchor or anchor in anchors, f"{target}#{anchor}"
+    sources = [f"/{path}" for path in ROOT.glob("[!.]*/**/*.py")]
+    for path in re.findall(r"`(\w+/[\w/]+\.py)`", text):
+        assert any(source.endswith(f"/{path}") for source in sources), path

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -12,6 +12,7 @@ from raydata_feed.loading.ranks import RankFinder, job_name
 from raydata_feed.plan.position import Position
 from raydata_feed.primitives.arguments import whole_number
 from raydata_feed.recipe.fingerprint import Fingerprint, bound_values_of
+from raydata_feed.recipe.live_values import live_values
 from raydata_feed.recipe.recipe import Recipe, digest, shortened
 from raydata_feed.recipe.windows import check_shuffle, is_at_step
 from raydata_feed.runtime.cluster.resources import PoolConfig
@@ -50,6 +51,8 @@ class LoaderConfig:
     """Whether readers may start on the second epoch before the loop asks for it."""
     is_at_step: Callable[[Position], bool | None] = lambda position: None
     """It tells whether a position's row agrees with its step, or None if only reading can tell."""
+    is_outdated: Callable[[], bool] = lambda: False
+    """It tells whether the readers have a stale copy of the feed, and must be started again."""
 
 
 def private_config(
@@ -57,8 +60,32 @@ def private_config(
 ) -> LoaderConfig:
     """Return the config of a loader that has readers of its own, or none."""
     warn_of_shuffle(recipe)
-    start = host_starter(compile_recipe(recipe), pool_config, budget_for(prefetch_bytes, 1))
-    return _config(recipe, start, Fingerprint.of(recipe))
+    program, budget = compile_recipe(recipe), budget_for(prefetch_bytes, 1)
+    if pool_config.size == 0:
+        return _config(recipe, host_starter(program, pool_config, budget), Fingerprint.of(recipe))
+    readers = _OwnReaders(program, pool_config, budget)
+    config = _config(recipe, readers.start, Fingerprint.of(recipe))
+    return replace(config, is_outdated=readers.is_outdated)
+
+
+class _OwnReaders:
+    """It starts a loader's readers, with a copy of the feed that it renews when that changes."""
+
+    def __init__(self, program: Program, pool_config: PoolConfig, budget: int) -> None:
+        self._recipe, self._copy = (
+            program.recipe,
+            partial(host_starter, program, pool_config, budget),
+        )
+        self._values, self._start = live_values(self._recipe), self._copy()
+
+    def start(self) -> SchedulerClient:
+        return self._start()
+
+    def is_outdated(self) -> bool:
+        if (values := live_values(self._recipe)) == self._values:
+            return False
+        self._values, self._start = values, self._copy()
+        return True
 
 
 def shared_config(

@@ -68,6 +68,12 @@ class EpochReader:
             )
         return self._host
 
+    def restart(self) -> None:
+        """Stop the host, so that the next use starts a new one."""
+        if self._host is not None:
+            self.host().close()
+        self._host, self._consumer, self._resting_at, self._first_epoch = None, -1, None, None
+
     def set_rank(self, rank: int, world_size: int) -> None:
         """Make the next call of `epoch` give that rank's rows."""
         if (share := replace(self._share, rank=rank, world_size=world_size)) != self._share:

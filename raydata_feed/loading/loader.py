@@ -72,7 +72,7 @@ class Loader:
         if config.is_started:
             self._epoch_reader.host()
         self._steps_of, self._fingerprint = config.steps, config.fingerprint
-        self._is_at_step = config.is_at_step
+        self._is_at_step, self._is_outdated = config.is_at_step, config.is_outdated
         self._position = Position()
         self._is_begun = False
         """This is True once a loop has begun to read the epoch of the current position."""
@@ -359,6 +359,8 @@ class Loader:
 
     def _begin(self, endless: bool) -> Iterator[LoadedStep]:
         self._require_open()
+        if self._is_outdated():
+            self._epoch_reader.restart()
         self._epoch_reader.set_rank(*self._ranks.find())
         self._is_begun, self._is_restored, self._is_cycling = True, False, endless
         if not self._has_run:

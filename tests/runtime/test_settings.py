@@ -250,3 +250,25 @@ def test_any_container_of_a_lock_travels_part_by_part():
     long, triple, slotted = Restorer().restored(own, Saver().save("VALUES", containers(2)))
     assert (long[1999], triple[1:], slotted.k) == (2, ({"k": 2}, 2), 2)
     assert (long["lock"], triple[0], slotted.lock) == locks
+
+
+class Curriculum:
+    epoch = 0
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, row):
+        return {"n": self.epoch, "pid": os.getpid()}
+
+
+def test_readers_start_again_only_when_a_data_set_or_a_closure_has_changed():
+    data, scale, seen = Curriculum(), 1, []
+    feed = rf.from_items(data).map(lambda row: {**row, "n": row["n"] * scale}).batch(4)
+    with feed.loader(1) as loader:
+        for data.epoch, scale in ((1, 1), (1, 1), (2, 1), (2, 10)):  # noqa: B007
+            seen += [(batch["n"][0], batch["pid"][0]) for batch in loader]
+        assert loader.stats(show=False)["rows"] == 16
+    values, pids = zip(*seen, strict=True)
+    assert values == (1, 1, 2, 20)
+    assert pids[0] == pids[1] and len(set(pids)) == 3
