@@ -3,7 +3,7 @@
     python benchmarks/overhead.py [--seconds 60]
 
 There is no reader, so that every clock costs the loop's own time. Epochs as they are take turns
-with epochs that have no clocks, no count of padding and no tally of steps. Epochs are short,
+with epochs that have no clocks, no count of padding and no count of steps. Epochs are short,
 so that the machine's speed changes little within a pair.
 """
 

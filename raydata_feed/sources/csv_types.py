@@ -177,7 +177,7 @@ def matches(texts: Any, pattern: str) -> Array:
 
 
 def _parsed_as(declared: FieldType, inferred: Any) -> Any:
-    """Return the widest type of the declared kind, so that the later cast can name a misfit."""
+    """Return the widest type of the declared kind, so that a later cast can name a bad row."""
     if not isinstance(declared, Dense):
         return pa.string()
     if declared.dtype.kind in "fc":

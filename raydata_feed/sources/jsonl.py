@@ -292,7 +292,7 @@ def _fits(value: Any, kind: Any) -> bool:
 
 
 def _parsed_as(declared: FieldType, seen: Any) -> Any:
-    """Return the type to parse a declared field as, so that the later cast can name a misfit."""
+    """Return the type to parse a declared field as, so that a later cast can name a bad row."""
     if isinstance(declared, SparseType):
         declared = Sequence(dense("float64", 2)) if declared.value else declared.parts["indices"]
     if isinstance(declared, Dense) and declared.shape:

@@ -1,4 +1,4 @@
-"""The cutters by weight, of `pack` and of `mix`, against plain loops."""
+"""The arithmetic of weights, of `pack` and of `mix`, against plain loops."""
 
 from itertools import pairwise
 

@@ -25,14 +25,14 @@ class Metered(LocalFileSystem):
 
     cachable = False
 
-    def __init__(self, tally):
+    def __init__(self, counter):
         super().__init__()
-        self.tally = tally
+        self.counter = counter
 
     def _open(self, *arguments, **options):
         file = super()._open(*arguments, **options)
         read = file.read
-        file.read = lambda *size: (data := read(*size), self.tally.add(len(data)))[0]
+        file.read = lambda *size: (data := read(*size), self.counter.add(len(data)))[0]
         return file
 
 
@@ -51,8 +51,8 @@ def test_ranks_share_reading_and_user_code_and_fetch_only_their_rows(tmp_path, s
     feed = feed.filter(lambda row: tested.add(row["n"]) or row["n"] % 3)
     feed = feed.map(lambda row: mapped.add(row["n"]) or row).batch(48)
     expected = alone(feed, 4)
-    for tally in (read, tested, mapped):
-        tally.clear()
+    for counter in (read, tested, mapped):
+        counter.clear()
 
     def counted(self, *arguments):
         fetched.append(len((block := fetch(self, *arguments)).ids))

@@ -64,8 +64,8 @@ def test_user_code_runs_once_and_only_on_a_ranks_own_rows(tmp_path, readers):
     feed = feed.map(lambda row: mapped.add(row["n"]) or row).batch(100)
     epochs(feed, 1, readers, rank=2, world_size=4)
     ours = [n for n in range(1000) if n % 100 // 25 == 2]
-    for tally in (grouped, mapped):  # The probe sees the first 32 rows.
-        assert sorted(n for n in tally.values() if n >= 32) == ours
+    for counter in (grouped, mapped):  # The probe sees the first 32 rows.
+        assert sorted(n for n in counter.values() if n >= 32) == ours
 
 
 def test_samples_between_functions_need_fit_no_schema():

@@ -19,8 +19,8 @@ class Spy:
         )
 
     def clear(self):
-        for tally in (self.rows, self.loads, self.callers):
-            tally.clear()
+        for counter in (self.rows, self.loads, self.callers):
+            counter.clear()
 
     def teacher(self, before=None, version="v1", **options):
         """It turns `n` into `echo`. `before(batch)` runs first in each call."""

@@ -214,11 +214,11 @@ def sources(folder):
 def test_a_job_resumed_after_any_file_writes_the_same_bytes(name, tmp_path):
     feed = sources(tmp_path)[name]
     whole = feed.write_recordio(tmp_path / "whole", num_workers=0, version=1)
-    piles = 5 * (name == "full")
-    for files in range(1, piles + len(whole.shards)):
+    spills = 5 * (name == "full")
+    for files in range(1, spills + len(whole.shards)):
         interrupted(feed, tmp_path / str(files), files, version=1)
         written = feed.write_recordio(tmp_path / str(files), num_workers=0, version=1)
-        assert (contents(written), written.kept_shards) == (contents(whole), max(files - piles, 0))
+        assert (contents(written), written.kept_shards) == (contents(whole), max(files - spills, 0))
         assert_only(tmp_path / str(files), written)
 
 
