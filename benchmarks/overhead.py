@@ -33,7 +33,7 @@ WITHOUT_CLOCKS = {
 }
 
 
-def untallied(loader: rf.Loader) -> Iterator:
+def uncounted(loader: rf.Loader) -> Iterator:
     """`Loader.__iter__` for one whole epoch, less its clocks and counts."""
     iterator, start = loader._iterator, loader._position
     for value, last, position, _ in loader._begin(endless=False):
@@ -52,7 +52,7 @@ def costs(loader: rf.Loader, use: Callable, seconds: float) -> list[float]:
             for name, replacement in {} if is_measured else WITHOUT_CLOCKS.items():
                 stack.enter_context(patch(name, replacement))
             began = time.perf_counter()
-            for batch in loader if is_measured else untallied(loader):
+            for batch in loader if is_measured else uncounted(loader):
                 use(batch)
             return time.perf_counter() - began
 
