@@ -647,7 +647,8 @@ class Feed:
                 for gradient accumulation. The list is equally long on all ranks.
             shared: Whether all ranks of a torch job use one pool of readers and teachers, so that
                 each row is read once. True matches the ranks' shared loaders by the order in which
-                each rank creates them. A name matches them by that name.
+                each rank creates them, and a name by that name. With True, a rank whose functions
+                hold other values gets a pool of its own.
             prefetch_bytes: The memory for blocks that are made ahead: by default 256 MiB, and at
                 least 32 MiB for each rank that shares the readers. A shuffle also holds two windows
                 of rows, each of up to its `window_bytes`.

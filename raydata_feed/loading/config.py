@@ -12,7 +12,7 @@ from raydata_feed.loading.ranks import RankFinder, job_name
 from raydata_feed.plan.position import Position
 from raydata_feed.primitives.arguments import whole_number
 from raydata_feed.recipe.fingerprint import Fingerprint, bound_values_of
-from raydata_feed.recipe.live_values import live_values
+from raydata_feed.recipe.live_values import LiveValues
 from raydata_feed.recipe.recipe import Recipe, digest, shortened
 from raydata_feed.recipe.windows import check_shuffle, is_at_step
 from raydata_feed.runtime.cluster.resources import PoolConfig
@@ -27,13 +27,14 @@ from raydata_feed.worker.compiler import Program, compile_recipe
 
 _RANK_BUDGET = 32 * 2**20
 
+_UNNAMED = "unnamed"
 _DECLARED_LOADERS = 16
 """A starting loader also declares the latest loaders before it, which may never have started."""
 
 _shared_loaders: dict[str, list[Mapping[str, str]]] = {}
 """By series, it holds the settings of each shared loader that this process has made, in order."""
-_shared_teachers: dict[str, int] = {}
-"""A teacher's key differs by rank, so this numbers the teachers in the order of their first use."""
+_shared_teachers: dict[str, dict[str, int]] = {}
+"""A teacher's key differs by rank, so this numbers like teachers in order of first use."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class LoaderConfig:
     """It returns the number of steps in the epoch that it is given."""
     is_started: bool = False
     """Whether `start` returns a client that exists already, which the loader must close."""
-    runs_on: bool = False
+    prefetches_next_epoch: bool = False
     """Whether readers may start on the second epoch before the loop asks for it."""
     is_at_step: Callable[[Position], bool | None] = lambda position: None
     """It tells whether a position's row agrees with its step, or None if only reading can tell."""
@@ -76,14 +77,25 @@ class _OwnReaders:
             program.recipe,
             partial(host_starter, program, pool_config, budget),
         )
-        self._values, self._start = live_values(self._recipe), self._copy()
+        self._values, self._start = LiveValues.of(self._recipe), self._copy()
+        self._has_started = False
 
     def start(self) -> SchedulerClient:
+        self._has_started = True
         return self._start()
 
     def is_outdated(self) -> bool:
-        if (values := live_values(self._recipe)) == self._values:
+        values = LiveValues.of(self._recipe)
+        if values == self._values or (
+            self._has_started and values.uncached == self._values.uncached
+        ):
             return False
+        if self._has_started and values.cached != self._values.cached:
+            raise ArgumentError(
+                "values have changed in the code both before and after cache(). The readers must "
+                "start again for the later ones, and would then cache other rows; make a new "
+                "loader, and load this one's state_dict()"
+            )
         self._values, self._start = values, self._copy()
         return True
 
@@ -98,8 +110,9 @@ def shared_config(
     """Return the config of a loader whose readers all ranks of the job share.
 
     Loaders form series: those with one name, and the unnamed ones with equal functions. The n-th
-    loader of a series shares its readers with the n-th of that series on the other ranks. So a rank
-    whose unnamed loader has other functions gets readers of its own, and the right rows. Any other
+    loader of a series shares its readers with the n-th of that series on the other ranks. The n-th
+    unnamed loaders must have the same steps too. So a rank whose functions only hold other values,
+    or have other code under one name, gets readers of its own and the right rows. Any other
     difference is an error when the loader starts.
 
     If the process turns out to be the only rank, the loader is a private one.
@@ -115,9 +128,8 @@ def shared_config(
     teachers = _teacher_names(program)
     functions = _digest_functions(recipe)
     series = functions if name is None else repr(name)
-    made = _shared_loaders.setdefault(series, [])
-    made.append({**fingerprint, FUNCTIONS: functions})
-    numbers = range(len(made))[-_DECLARED_LOADERS:]
+    declared = [] if name else _declare(_UNNAMED, {"step": _step_names(recipe)})
+    declared += _declare(series, {**fingerprint, FUNCTIONS: functions})
 
     def start() -> SchedulerClient:
         rank, world_size = ranks.find()
@@ -130,12 +142,22 @@ def shared_config(
             shipment, pool_config, budget_for(prefetch_bytes, world_size), world_size, teachers
         )
         declarations = [
-            Declaration(f"{series} {world_size} {number}", name, rank, made[number])
-            for number in numbers
+            Declaration(f"{key} {world_size}", name, rank, settings) for key, settings in declared
         ]
         return Connection.share(early_job or job_name(), declarations, service_config)
 
     return _config(recipe, start, fingerprint)
+
+
+def _declare(series: str, settings: Mapping[str, str]) -> list[tuple[str, Mapping[str, str]]]:
+    """Add a loader to the series, and return the keys and settings of the series' latest ones."""
+    made = _shared_loaders.setdefault(series, [])
+    made.append(settings)
+    return [(f"{series} {n}", made[n]) for n in range(len(made))[-_DECLARED_LOADERS:]]
+
+
+def _step_names(recipe: Recipe) -> str:
+    return ", ".join(str(step) for part in recipe.family() for step in part.steps) or "no step"
 
 
 def _shared_name(shared: object) -> str | None:
@@ -151,9 +173,11 @@ def _teacher_names(program: Program) -> dict[str, str]:
     """Return, by each teacher's key, a name that the same teacher has on every rank."""
     names = {}
     for step in program.remote_steps:
+        identity = f"{step} {digest((step.settings(), step.model_labels(), step.model_values()))}"
+        alike = _shared_teachers.setdefault(identity, {})
         for backend in step.backends:
-            number = _shared_teachers.setdefault(backend.key, len(_shared_teachers))
-            names[backend.key] = f"{step} {digest(list(step.model_values()))} {number}"
+            number = alike.setdefault(backend.key, len(alike))
+            names[backend.key] = f"{identity} {number}"
     return names
 
 
@@ -175,11 +199,16 @@ def _config(
     name, steps = shortened(str(recipe.source), 120), StepCounter(recipe).steps
     at_step = partial(is_at_step, recipe)
     return LoaderConfig(
-        name, start, fingerprint, steps, runs_on=_runs_on(recipe), is_at_step=at_step
+        name,
+        start,
+        fingerprint,
+        steps,
+        prefetches_next_epoch=_prefetches_next_epoch(recipe),
+        is_at_step=at_step,
     )
 
 
-def _runs_on(recipe: Recipe) -> bool:
+def _prefetches_next_epoch(recipe: Recipe) -> bool:
     """Return whether readers may begin the second epoch before the loop asks for it.
 
     A shuffled feed is seldom read only once. But it may be, so the feed must have no user code,

@@ -43,6 +43,8 @@ class EpochReader:
         self._start_host, self._share, self._framework = start_host, share, framework
         self._by_device, self._timeout, self._collate = by_device, timeout, collate
         self._host: SchedulerClient | None = None
+        self._readers: int | None = None
+        """This is the size that `resize` has set, which also holds after a restart."""
         self._pid = os.getpid()
         """This is the id of the process that started the host."""
         self._first_epoch: StatsSnapshot | None = None
@@ -61,12 +63,18 @@ class EpochReader:
     def host(self) -> SchedulerClient:
         if self._host is None:
             self._host, self._pid = self._start_host(), os.getpid()
+            if self._readers is not None:
+                self._host.resize(self._readers)
         elif self._pid != os.getpid() and not self._host.is_inline:
             raise ResourceError(
                 "this process is a fork of the one that started the loader's readers, and cannot "
                 'reach them; start it with multiprocessing\'s "spawn" method, and give it the feed'
             )
         return self._host
+
+    def resize(self, readers: int) -> None:
+        self.host().resize(readers)
+        self._readers = readers
 
     def restart(self) -> None:
         """Stop the host, so that the next use starts a new one."""

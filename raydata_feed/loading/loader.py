@@ -81,7 +81,7 @@ class Loader:
         """Iterators are numbered, and only the one with this number may still yield."""
         self._look_ahead: LookAhead | None = None
         self._has_run = False
-        self._runs_on = config.runs_on and not options.collate
+        self._prefetches_next_epoch = config.prefetches_next_epoch and not options.collate
         self._tags = {"feed": config.name, "loader": str(next(_numbers))}
         self.last = None
 
@@ -278,7 +278,7 @@ class Loader:
             ReaderError: The loader is closed.
         """
         self._require_open()
-        self._epoch_reader.host().resize(whole_number("num_workers", num_workers, 1))
+        self._epoch_reader.resize(whole_number("num_workers", num_workers, 1))
 
     def stats(self, *, show: bool = True) -> dict[str, Any]:
         """Return figures on where the time has gone, and on which stage limits the feed.
@@ -366,7 +366,9 @@ class Loader:
         if not self._has_run:
             watch(self._epoch_reader, {**self._tags, "rank": str(self.rank)})
         # A loader that is read once, as for a test set, must not start on a second epoch.
-        steps = self._epoch_reader.epoch(self._position, endless or self._has_run or self._runs_on)
+        steps = self._epoch_reader.epoch(
+            self._position, endless or self._has_run or self._prefetches_next_epoch
+        )
         self._has_run = True
         return self._to_device(steps, self._epoch_reader.counters)
 

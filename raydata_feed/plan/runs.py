@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -23,6 +23,13 @@ class Window:
     """The number of the next window."""
 
 
+class Builder(Protocol):
+    """It makes rows, such as packed ones, from the blocks of other rows."""
+
+    def take(self, indices: Ints, worker: Any, inputs: Sequence[Any]) -> Any:
+        """Return a block with those of its rows."""
+
+
 @dataclass(frozen=True, eq=False)
 class Run:
     """Some consecutive rows of one window, and where their values are.
@@ -38,7 +45,7 @@ class Run:
     blocks: tuple[Any, ...] = ()
     offsets: Ints | None = None
     order: Permutation | Reordering | None = None
-    builder: Any = None
+    builder: Builder | None = None
     sizes: Ints | None = None
     """Once the rows are weighed, it has shape (2, rows): weights in row 0, and bytes in row 1."""
     siblings: Ints | None = None
@@ -65,7 +72,7 @@ class Run:
     def places_of(self, rows: Ints) -> Ints:
         return _pick(self.places, rows)
 
-    def sources_of(self, rows: Ints) -> Ints:
+    def stored_indices(self, rows: Ints) -> Ints:
         """Return the indices of these rows in the joined blocks, or among the selected rows."""
         index = _pick(self.index, rows)
         return index if self.order is None else self.order[index]
@@ -94,8 +101,8 @@ def join_runs(first: Run, second: Run) -> Run:
     assert first.order is None and second.order is None
     rows = np.arange(len(first)), np.arange(len(second))
     places = np.concatenate([first.places_of(rows[0]), second.places_of(rows[1])])
-    later = second.sources_of(rows[1]) + first.offsets[-1]
-    index = np.concatenate([first.sources_of(rows[0]), later])
+    later = second.stored_indices(rows[1]) + first.offsets[-1]
+    index = np.concatenate([first.stored_indices(rows[0]), later])
     sizes = np.concatenate([np.diff(first.offsets), np.diff(second.offsets)])
     # Blocks that are used up are dropped, or a chain of joins would hold the whole window.
     is_used = (sizes > 0) & (np.cumsum(sizes) > index[0])

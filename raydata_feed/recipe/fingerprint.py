@@ -85,7 +85,10 @@ def _content(members: Iterable[Recipe]) -> str:
         [
             member.source.names
             if isinstance(member.source, Mixed)
-            else [member.source.sample(), *filter(None, (step.sample() for step in member.steps))]
+            else [
+                member.source.sampled_content(),
+                *filter(None, (step.sampled_content() for step in member.steps)),
+            ]
             for member in members
         ]
     )

@@ -10,7 +10,7 @@ from raydata_feed.errors import FeedTimeoutError
 from raydata_feed.primitives.waiting import Promise, Stopwatch
 from raydata_feed.runtime.cluster.calls import ActorDiedError, CallError, ClusterLostError
 from raydata_feed.runtime.cluster.protocol import Session
-from raydata_feed.runtime.cluster.watchdog import PortProbe, Watch
+from raydata_feed.runtime.cluster.watchdog import PortCheck, Watch
 from raydata_feed.runtime.session import session_of
 
 _ANSWER_SECONDS = 30.0
@@ -118,7 +118,7 @@ class Actor:
             self.session.kill(self.handle)
 
     def watch(self, kills: bool = False) -> "Actor":
-        """Have the watchdog probe the actor. With `kills`, it is killed if it stops answering."""
+        """Have the watchdog check the actor. With `kills`, it is killed if it stops answering."""
         if self._watch is None:
             # The watch must not keep the handle alive, or the actor would outlive its last user.
             own = weakref.proxy(self)
@@ -129,21 +129,21 @@ class Actor:
                     if kills:
                         own.kill()
 
-            def probe() -> PortProbe | None:
+            def health_check() -> PortCheck | None:
                 with suppress(ReferenceError):
-                    return own._probe()  # type: ignore[no-any-return]
+                    return own._health_check()  # type: ignore[no-any-return]
                 return None
 
-            self._watch = self.session.watchdog.add(Watch(probe, on_loss))
+            self._watch = self.session.watchdog.add(Watch(health_check, on_loss))
         return self
 
-    def _probe(self) -> PortProbe | None:
+    def _health_check(self) -> PortCheck | None:
         if self._address is not None and not self._address.done:
             return None
         if self._address is None or self._address.error or not self._address.result():
             self._address = self.session.submit("actor_address", self.handle)
             return None
-        return PortProbe(self._address.result())
+        return PortCheck(self._address.result())
 
 
 def _not_served(session: Session, what: str, name: str, namespace: str) -> str:

@@ -11,7 +11,7 @@ from raydata_feed.columns.column import Columns, Compound, Nested, checksums, cu
 from raydata_feed.columns.fit import Declared, as_columns, fit_columns, schema_of_columns
 from raydata_feed.columns.segments import PACK_FIELDS
 from raydata_feed.columns.types import Array, Schema
-from raydata_feed.sources.protocol import PEEKED_ROWS, Indexed
+from raydata_feed.sources.protocol import INSPECTED_ROWS, Indexed
 from raydata_feed.sources.value_sample import sampled_indices
 
 _SAMPLED_BYTES, _SAMPLED_ROWS = 4 * 2**20, 1024
@@ -51,7 +51,7 @@ class Arrays(Indexed):
     def content(self) -> object:
         return self._identity, list(map(checksums, self.columns.values()))
 
-    def sample(self) -> object:
+    def sampled_content(self) -> object:
         """Return checksums of some rows, or of all if the data is small.
 
         Saved state holds a digest of this, so it must not change.
@@ -66,11 +66,15 @@ class Arrays(Indexed):
         narrow = super().project(names)
         narrow.columns = {name: self.columns[name] for name in names}
         if self._unprojected is None:
-            # Only what `first_marks` reads is kept, since all that is kept travels to the readers.
-            marks = narrow._unprojected = copy.copy(self)
-            marks.num_rows = min(self.num_rows, PEEKED_ROWS)
-            marks.schema = {name: kind for name, kind in self.schema.items() if name in PACK_FIELDS}
-            marks.columns = {n: cut(self.columns[n], 0, marks.num_rows) for n in marks.schema}
+            # Only the inspected rows are kept, since all that is kept travels to the readers.
+            pack_fields = narrow._unprojected = copy.copy(self)
+            pack_fields.num_rows = min(self.num_rows, INSPECTED_ROWS)
+            pack_fields.schema = {
+                name: kind for name, kind in self.schema.items() if name in PACK_FIELDS
+            }
+            pack_fields.columns = {
+                n: cut(self.columns[n], 0, pack_fields.num_rows) for n in pack_fields.schema
+            }
         return narrow
 
     def take(self, ids: Array) -> Block:

@@ -68,8 +68,8 @@ class WholeFiles(Indexed):
     def identity(self) -> object:
         return self._identity
 
-    def sample(self) -> object:
-        return super().sample() if "data" in self.schema else None
+    def sampled_content(self) -> object:
+        return super().sampled_content() if "data" in self.schema else None
 
     def stored_files(self) -> Sequence[File]:
         return _Listing(self)

@@ -63,7 +63,7 @@ class Generated(Streamed):
         shards = self.shards and _identities(self.shards)
         return str(self), shards, self._names, self.batched, repr(self.declared)
 
-    def sample(self) -> object:
+    def sampled_content(self) -> object:
         """Return a sample of the shards, and of the local files that they name. `fn` is not run."""
         shards = self.shards or []
         chosen = [shards[number] for number in spread(len(shards), _SAMPLED_FILES)]

@@ -26,7 +26,7 @@ from raydata_feed.usercode.function import UserCode
 
 Access = Literal["indexed", "chunked", "streamed", "mixed", "packed"]
 """It says how a source's rows are reached. The scheduler has a planner for each way."""
-PEEKED_ROWS = 256
+INSPECTED_ROWS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +64,7 @@ class Source:
     code: UserCode | None = None
     label_names: list[str] | None = None
     _unprojected: "Source | None" = None
-    """After `project`, this is the source that `first_marks` reads."""
+    """After `project`, this is the source that `first_pack_fields` reads."""
 
     @property
     def label(self) -> str:
@@ -97,7 +97,7 @@ class Source:
         """Return `identity` with checksums of the values in memory, which may take time."""
         return self.identity()
 
-    def sample(self) -> object:
+    def sampled_content(self) -> object:
         """Return plain data from a cheap sample of its values, wherever they are stored."""
         files = self.stored_files()
         return content_sample(files) if files else None
@@ -122,7 +122,7 @@ class Source:
         narrow._unprojected = self._unprojected or self
         return narrow
 
-    def first_marks(self) -> Columns:
+    def first_pack_fields(self) -> Columns:
         """Return its first rows of the fields named like those of `pack`, even if left out.
 
         It returns nothing where that would run the user's code. A field that the feed leaves out
@@ -137,8 +137,8 @@ class Source:
 
     def first_columns(self) -> Columns:
         """Return the columns of a few of its first rows, if its schema is known."""
-        for block in filter(len, self.scan(Selection(), PEEKED_ROWS, PEEKED_ROWS)):
-            return block.cut(0, min(len(block), PEEKED_ROWS)).columns
+        for block in filter(len, self.scan(Selection(), INSPECTED_ROWS, INSPECTED_ROWS)):
+            return block.cut(0, min(len(block), INSPECTED_ROWS)).columns
         return {}
 
     def widened(self, names: tuple[str, ...]) -> "Source":

@@ -142,9 +142,13 @@ class RecordIO(Chunked):
     def identity(self) -> object:
         return self._identity
 
-    def sample(self) -> object:
+    def sampled_content(self) -> object:
         """Return a sample only of MXNet's files. For others, the identity has all checksums."""
-        return super().sample() if any(part.dialect == MXNET for part in self._parts) else None
+        return (
+            super().sampled_content()
+            if any(part.dialect == MXNET for part in self._parts)
+            else None
+        )
 
     def widened(self, names: tuple[str, ...]) -> "RecordIO":
         wide, chunks, kept = copy.copy(self), self.chunks, np.zeros(len(self.chunks.nbytes), bool)
@@ -184,19 +188,19 @@ def _record_files(
     found: list[Listed | File], foreign: Foreign
 ) -> tuple[list[RecordFile], dict[str, RecordLayout]]:
     """Return the files in order, and each layout by the path of a folder or file that has it."""
-    loose = [item for item in found if isinstance(item, File)]
+    unlisted = [item for item in found if isinstance(item, File)]
     names = foreign.names
-    if 0 < len(loose) < len(found) and not names and not foreign.declared:
+    if 0 < len(unlisted) < len(found) and not names and not foreign.declared:
         raise DataError(
-            f"{loose[0].path} is in no {NAME}, but the paths also hold a data set; name the "
+            f"{unlisted[0].path} is in no {NAME}, but the paths also hold a data set; name the "
             "folders or files to read in a list"
         )
-    if orphan := next(filter(None, map(orphan_problem, loose)), None):
+    if orphan := next(filter(None, map(orphan_problem, unlisted)), None):
         if not names and not foreign.declared:
             raise DataError(f"{orphan}; restore it, or pass names= to read what is there")
         warnings.warn(orphan, FeedWarning, stacklevel=4)
-    scanned = list(scan(loose))
-    guessed, growth = foreign.layout(scanned) if loose else (None, 1.0)
+    scanned = list(scan(unlisted))
+    guessed, growth = foreign.layout(scanned) if unlisted else (None, 1.0)
     parts, layouts, remaining = [], {}, iter(scanned)
     for item in found:
         if isinstance(item, Listed):
@@ -212,7 +216,7 @@ def _record_files(
                 )
             parts += [RecordFile.of_shard(item.file_of(s), s, layout) for s in item.shards]
         elif guessed:
-            layouts[loose[0].path] = guessed
+            layouts[unlisted[0].path] = guessed
             parts.append(RecordFile.of_scan(next(remaining), guessed, growth))
     is_remote = any(part.file.is_remote and part.layout.kind == IMAGES for part in parts)
     return list(each_of(_with_rows_only, parts, is_remote)), layouts

@@ -72,7 +72,7 @@ class Fetch(RowStep):
     def __str__(self) -> str:
         return "from_items"
 
-    def sample(self) -> str:
+    def sampled_content(self) -> str:
         return self.content
 
     def settings(self) -> str:

@@ -37,13 +37,19 @@ class Step:
     rewrites: ClassVar[bool] = False
     """Whether it makes values of its own, whose types only the probe can tell."""
     expands: ClassVar[bool] = False
-    """Whether it turns one row into any number of rows, which share that row's id."""
+    """Whether it turns one row into any number of rows, which share that row's id.
+
+    Such a step also `rewrites`.
+    """
     filters: ClassVar[bool] = False
     """Whether its function decides which rows are kept."""
     only_selects: ClassVar[bool] = False
     """Whether all that it does is `pick` fields, so that it needs no loop over rows."""
     caches: ClassVar[bool] = False
     """Whether a loader keeps the rows that reach it."""
+
+    def __init_subclass__(cls) -> None:
+        cls.rewrites |= cls.expands
 
     def __str__(self) -> str:
         return str(self.code)
@@ -81,7 +87,7 @@ class Step:
         )
         return f"{self}{extras}"
 
-    def sample(self) -> str | None:
+    def sampled_content(self) -> str | None:
         """Return a digest of a sample of the data that the step holds, if it holds any."""
         return None
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -150,11 +150,11 @@ class Distill(RemoteStep):
             _require_new(names, fields or {}, spec)
 
     def prepare_requests(
-        self, block: Block, spans: Array, key: int, known: Any, context: Context
+        self, block: Block, spans: Array, key: int, known: object, context: Context
     ) -> RequestSet:
-        requests, notes = {}, []
+        requests, notes, probes = {}, [], cast(list[_TeacherProbe] | None, known)
         for number, teacher in enumerate(self.teachers):
-            spec, own = teacher.spec, known[number] if known else None
+            spec, own = teacher.spec, probes[number] if probes else None
             if own:
                 layout, verdict = own.layout, own.verdict
                 verdict.require_of(block, spec, context.source.name_row)
@@ -200,7 +200,7 @@ class Distill(RemoteStep):
         emitted: list[tuple[Spec, Columns]] = []
         probes = []
         for teacher, prefix, note in zip(
-            self.teachers, self.prefixes, request_set.notes, strict=True
+            self.teachers, self.prefixes, cast(list[_RequestNote], request_set.notes), strict=True
         ):
             spec, parts, asked = teacher.spec, [note.cached] if note.cached else [], 0
             if request := request_set.requests.get(teacher.key):

@@ -88,7 +88,7 @@ def _origins(recipe: Recipe) -> Iterator[Recipe]:
 def _seems_packed(origin: Recipe) -> bool:
     """Tell whether a source has packed rows, whichever of its fields the feed has kept."""
     source = origin.source
-    return source.access == "packed" or _judged(source.first_marks(), bool).kind != "whole"
+    return source.access == "packed" or _judged(source.first_pack_fields(), bool).kind != "whole"
 
 
 def _judged(columns: Columns, was_packed: Callable[[], bool]) -> Verdict:
@@ -102,15 +102,15 @@ def _judged(columns: Columns, was_packed: Callable[[], bool]) -> Verdict:
         return Verdict("whole")
     # At a segment's start, the positions of `pack` begin anew, and those of one text run on.
     is_start = (np.diff(numbers) != 0) & (numbers[:, 1:] != 0)
-    runs_on = begins_anew = False
+    prefetches_next_epoch = begins_anew = False
     if positions is not None and positions.shape == numbers.shape and is_start.any():
-        runs_on = bool((np.diff(positions)[is_start] == 1).all())
-        begins_anew = not runs_on
+        prefetches_next_epoch = bool((np.diff(positions)[is_start] == 1).all())
+        begins_anew = not prefetches_next_epoch
     if _counts_up(numbers).all():
-        return Verdict("unclear" if runs_on else "packed")
+        return Verdict("unclear" if prefetches_next_epoch else "packed")
     highest = int(numbers[~_has_single_runs(numbers)].max(initial=1))
     is_doubtful = begins_anew or _counts_past(numbers, highest).any()
-    if is_doubtful or (not runs_on and was_packed()):
+    if is_doubtful or (not prefetches_next_epoch and was_packed()):
         return Verdict("unclear")
     return Verdict("whole", highest_label=highest)
 

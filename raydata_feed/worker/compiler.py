@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise, takewhile
 from typing import Literal, cast
 
+from raydata_feed.errors import ArgumentError
 from raydata_feed.recipe.recipe import Recipe
 from raydata_feed.recipe.windows import needs_spilling
 from raydata_feed.steps.chain import cached_count, forbidden_draws, with_code_indices
@@ -92,7 +93,7 @@ def compile_recipe(
         recipe: The feed to compile.
         ends_as_samples: Do not make columns of the last samples, since only their ids matter.
         all_in_phases: Leave no step to the task that takes the finished rows.
-        salt: The start of the `DrawRules.salt` of a part of a composed source.
+        salt: For a part of a composed source, the numbers that keep its draws apart from others'.
     """
     steps = [step for step in recipe.steps if not step.caches]
     loaded = sum(not step.caches for step in recipe.steps[: cached_count(recipe.steps)])
@@ -151,6 +152,11 @@ def compile_for_writing(recipe: Recipe) -> tuple[Program, int | None]:
     program = replace(compile_recipe(recipe, all_in_phases=True), reports_row_bytes=True)
     if not needs_spilling(recipe):
         return program, None
+    if expanding := next((step for step in recipe.steps if step.expands), None):
+        raise ArgumentError(
+            f"shuffle(full=True) moves rows by their ids, which the rows of {expanding} share; "
+            "write the rows first, and shuffle those"
+        )
     # Steps that see one row at a time give the same in any order. They run first, since what a
     # generator yields to them need not fit a schema, and so could not be stored.
     phases = program.phases

@@ -38,7 +38,7 @@ class RemoteProbe:
     """The step would like to choose the rows of a call from this many places."""
     most_rows: int
     """At most this many of its rows may be held for that."""
-    known: Any
+    known: object
     """The step gets this back with each block, and nothing else reads it."""
 
 

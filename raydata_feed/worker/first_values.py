@@ -9,7 +9,7 @@ from raydata_feed.columns.types import Schema
 
 
 def schema_of_first_samples(
-    parts: Iterable[tuple[list[Sample], int]], declared: Declared, maker: str
+    parts: Iterable[tuple[list[Sample], int]], declared: Declared, origin: str
 ) -> Schema:
     """Return the schema. Each part is some samples, and how many rows it took to make them."""
     evidence: dict[str, TypeInferrer] = {}
@@ -26,18 +26,18 @@ def schema_of_first_samples(
         enough = count >= PROBE_ROWS and all(field.is_enough for field in evidence.values())
         if enough or (count and spent >= PROBE_LIMIT):
             break
-    return schema_of_samples(first, {n: e.type for n, e in evidence.items()}, declared, maker)
+    return schema_of_samples(first, {n: e.type for n, e in evidence.items()}, declared, origin)
 
 
 def schema_of_first_columns(
-    batches: Iterable[dict[str, Any]], declared: Declared, maker: str
+    batches: Iterable[dict[str, Any]], declared: Declared, origin: str
 ) -> Schema:
     """Return the schema. Arrays have a type, but lists may need several batches to show one."""
     columns: dict[str, Any] = {}
     evidence: dict[str, TypeInferrer] = {}
     for batch in batches:
         if not columns:
-            declared.require_in(batch, maker)
+            declared.require_in(batch, origin)
             columns = batch
             lists = [name for name, values in batch.items() if isinstance(values, list)]
             evidence = {
@@ -51,4 +51,4 @@ def schema_of_first_columns(
     if not columns:
         return dict(declared.types)
     types = {**declared.types, **{name: field.type for name, field in evidence.items()}}
-    return schema_of_columns(columns, Declared(types, declared.fills), maker)
+    return schema_of_columns(columns, Declared(types, declared.fills), origin)

@@ -60,7 +60,7 @@ class Gather:
         targets, parts = by_part(offsets_of(list(map(len, self.runs))), indices)
         firsts, sources = offsets_of([own.sum() for own in sizes]), np.empty_like(indices)
         sources[targets] = np.concatenate(
-            [firsts[n] + self.runs[n].sources_of(own) for n, own in parts]
+            [firsts[n] + self.runs[n].stored_indices(own) for n, own in parts]
         )
         return gather(inputs, offsets_of(np.concatenate(sizes)), sources)
 
@@ -98,7 +98,7 @@ class Gather:
 
 
 def _from_run(run: Run, blocks: Sequence[Block], worker: Worker, indices: Array) -> Block:
-    sources, recipe = run.sources_of(indices), worker.program.recipe
+    sources, recipe = run.stored_indices(indices), worker.program.recipe
     if run.builder is not None:
         return cast(Block, run.builder.take(sources, worker, blocks))
     if run.offsets is not None:

@@ -72,14 +72,14 @@ class RowOperation(Operation):
     schema_key: int
 
     def __str__(self) -> str:
-        return str(self._maker)
+        return str(self._origin)
 
     @property
     def steps(self) -> Sequence[RowStep]:
         return [step for _, step in self.chain]
 
     @property
-    def _maker(self) -> RowStep:
+    def _origin(self) -> RowStep:
         """The step that errors blame for the values that come out."""
         return next((step for step in reversed(self.steps) if step.rewrites), self.steps[-1])
 
@@ -93,14 +93,14 @@ class RowOperation(Operation):
             return rows.replaced(looked_up)
 
         def finish(samples: list[Sample], kept: Array) -> tuple[Block, Array]:
-            ids, maker = block.ids[kept], str(self)
+            ids, origin = block.ids[kept], str(self)
             if self.output == "columns":
-                typed = typed_block(samples, ids, self.schema_key, self.declared, maker, context)
+                typed = typed_block(samples, ids, self.schema_key, self.declared, origin, context)
                 return typed, kept
             is_samples = self.output == "samples"
-            return Block.of_samples(samples, ids, maker) if is_samples else Block({}, ids), kept
+            return Block.of_samples(samples, ids, origin) if is_samples else Block({}, ids), kept
 
-        made = RowLoop(self.chain, rows, context).run(self.schema_key, self._maker.label, finish)
+        made = RowLoop(self.chain, rows, context).run(self.schema_key, self._origin.label, finish)
         kept = np.concatenate([kept for _, kept in made])
         if self.output == "input":
             return rows.replaced(block.take(kept) if len(kept) < len(block) else block, kept)
@@ -113,7 +113,7 @@ class RowOperation(Operation):
         """Return the samples that come out, and the input row from which each was made."""
         loop = RowLoop(self.chain, rows, context)
         samples, kept = zip(
-            *loop.run(self.schema_key, self._maker.label, lambda *made: made), strict=True
+            *loop.run(self.schema_key, self._origin.label, lambda *made: made), strict=True
         )
         return list(chain.from_iterable(samples)), np.concatenate(kept)
 
@@ -205,27 +205,27 @@ def typed_block(
     ids: Array,
     schema_key: int,
     declared: Declared,
-    maker: str,
+    origin: str,
     context: Context,
 ) -> Block:
     """Return the samples as columns of the types that the probe has found."""
     if not samples:
         return Block({}, ids)
-    schema = probed_schema(schema_key, maker, context)
-    return Block(fit_samples(samples, schema, declared, row_namer(ids, maker, context)), ids)
+    schema = probed_schema(schema_key, origin, context)
+    return Block(fit_samples(samples, schema, declared, row_namer(ids, origin, context)), ids)
 
 
-def probed_schema(schema_key: int, maker: str, context: Context) -> Schema:
+def probed_schema(schema_key: int, origin: str, context: Context) -> Schema:
     """Return the schema that is stored under that key, or raise if the probe saw no row there."""
     if schema_key == SOURCE and context.source.schema:
         return context.source.schema
     if not (schema := context.probe.schemas[schema_key]):
         raise SchemaError(
-            f"{maker} made no row when its types were probed; declare them with schema="
+            f"{origin} made no row when its types were probed; declare them with schema="
         )
     return schema
 
 
-def row_namer(ids: Array, maker: str, context: Context) -> NameRow:
+def row_namer(ids: Array, origin: str, context: Context) -> NameRow:
     """Return a function that names a row of a block with these ids, for errors."""
-    return lambda row: f"{context.source.name_row(int(ids[row]))} from {maker}"
+    return lambda row: f"{context.source.name_row(int(ids[row]))} from {origin}"

@@ -52,7 +52,7 @@ class RequestSet:
 
     requests: dict[str, Request]
     """They are stored by the key of the backend to ask."""
-    notes: Any = None
+    notes: object = None
     """The step gets these back when it merges the responses."""
 
 
@@ -91,7 +91,7 @@ class RemoteStep(Step):
         raise NotImplementedError
 
     def prepare_requests(
-        self, block: Block, spans: Array, key: int, known: Any, context: Context
+        self, block: Block, spans: Array, key: int, known: object, context: Context
     ) -> RequestSet:
         """Return the requests for a block, in which rows with equal `spans` may share a call.
 

@@ -163,13 +163,13 @@ class Transform(Task):
     """
 
     phase: int
-    source: Gather
+    gather: Gather
     wanted: Array | None
     span: int
     has_responses: bool = False
 
     def __str__(self) -> str:
-        run = self.source.runs[0]
+        run = self.gather.runs[0]
         return (
             f"working on rows {run.places[0]} to {run.places[-1]}, in the epoch's order, of window "
             f"{run.window.number} in epoch {run.window.epoch}"
@@ -180,14 +180,14 @@ class Transform(Task):
         return _activity(str(self), _source_read_late(program), operations)
 
     def run(self, worker: Worker, inputs: list[Any]) -> tuple[Any, Summary]:
-        program, run = worker.program, self.source.runs[0]
-        context = worker.context(self.source.probe, self.source.epoch)
+        program, run = worker.program, self.gather.runs[0]
+        context = worker.context(self.gather.probe, self.gather.epoch)
         indices = np.arange(len(run)) if self.wanted is None else np.flatnonzero(self.wanted)
         phase = program.phases[self.phase]
         if phase.weigher and phase.weighs_in_place:
-            ids = program.recipe.selection.at(run.sources_of(indices))
+            ids = program.recipe.selection.at(run.stored_indices(indices))
             return None, _weighed_in_place(phase.weigher, ids, context)
-        rows = given = Rows.of_run(self.source.take(indices, worker, inputs), run, indices)
+        rows = given = Rows.of_run(self.gather.take(indices, worker, inputs), run, indices)
         operations, context.span = phase.operations, self.span
         if (remote := phase.remote) and worker.is_remote and len(given):
             if self.has_responses:
@@ -259,7 +259,7 @@ class SendCollate(Task):
 class Assemble(Task):
     """It makes one consumer's batches for some consecutive training steps, as one block."""
 
-    source: Gather
+    gather: Gather
     first_step: int
     layout: Layout
     share: Share
@@ -270,11 +270,11 @@ class Assemble(Task):
 
     @property
     def batches(self) -> BlockBatches:
-        return BlockBatches(self.source.epoch, self.first_step, self.layout, self.share)
+        return BlockBatches(self.gather.epoch, self.first_step, self.layout, self.share)
 
     def __str__(self) -> str:
         last = self.first_step + len(self.layout.global_rows) - 1
-        return f"making steps {self.first_step} to {last} of epoch {self.source.epoch}"
+        return f"making steps {self.first_step} to {last} of epoch {self.gather.epoch}"
 
     def activity(self, program: Program) -> str:
         collate = ["collate"] if self.collates else []
@@ -282,11 +282,11 @@ class Assemble(Task):
 
     def run(self, worker: Worker, inputs: list[Any]) -> tuple[Any, Summary]:
         program, layout = worker.program, self.layout
-        context = worker.context(self.source.probe, self.source.epoch)
+        context = worker.context(self.gather.probe, self.gather.epoch)
         indices = layout.rows() if self.rows is None else self.rows
-        block = given = self.source.take(indices, worker, inputs[: self.source.num_inputs])
+        block = given = self.gather.take(indices, worker, inputs[: self.gather.num_inputs])
         if program.assemble:
-            block = apply_all(program.assemble, self.source.placed(given, indices), context).block
+            block = apply_all(program.assemble, self.gather.placed(given, indices), context).block
         is_packed = program.recipe.has_packed_rows
         for name, padding, items in padding_in(block, layout.offsets, is_packed):
             count(f"padding of {name}", padding)

@@ -26,7 +26,7 @@ from raydata_feed.writing.file_writer import FileWriter
 from raydata_feed.writing.identity import identity_of
 from raydata_feed.writing.progress import progress_bar
 from raydata_feed.writing.receipts import SHARDS, SPILLS, FileSeries, Receipt
-from raydata_feed.writing.spilling import SpillWindows, into_buckets
+from raydata_feed.writing.spilling import SpillWindows, into_partitions
 from raydata_feed.writing.tasks import in_order
 from raydata_feed.writing.written import Written
 
@@ -113,7 +113,7 @@ def _write_shards(
         receipts = writer.write(
             PlannerChain(stop_phase=early_phases),
             spilling,
-            partial(into_buckets, 0),
+            partial(into_partitions, 0),
             None,
             spilled_basis,
             writer.finished(spilling, spilled_basis),

@@ -55,8 +55,8 @@ class FilePlanner:
                 yield PendingResult((), partial(self.finished.get, start.step))
             else:
                 at_once = max(1, rows * _GATHERED_BYTES // nbytes)
-                source = Gather.of(cursor.probe, runs)
-                task = Write(self.series, self.fill, source, at_once, start, end, self.basis)
+                gather = Gather.of(cursor.probe, runs)
+                task = Write(self.series, self.fill, gather, at_once, start, end, self.basis)
                 job = Job(
                     task, 0, priority_of(runs[0], len(cursor.program.phases)), inputs_of(runs)
                 )
@@ -116,6 +116,6 @@ def _row_bytes(run: Run, cursor: Cursor) -> int | Array:
         return max(sum(s.nbytes for s in summaries) // sum(s.rows for s in summaries), 1)
     source = cast(Indexed, cursor.recipe.source)
     if source.row_bytes is not None:
-        rows = run.sources_of(np.arange(min(len(run), _WEIGHED_AT_ONCE)))
+        rows = run.stored_indices(np.arange(min(len(run), _WEIGHED_AT_ONCE)))
         return source.row_bytes[cursor.recipe.selection.at(rows)] + 16
     return source.nbytes // source.num_rows + 8

@@ -1,9 +1,9 @@
 """A uniform shuffle of more rows than memory holds, by way of files.
 
-First the rows go to spill files. Each has a chunk for each of 256 buckets, and a hash of a row's id
-chooses its bucket. Then adjacent buckets, read from all spill files, make a window, which is
-shuffled as any other. A bucket too large for that is split again, by the next byte of the hash.
-Random buckets and a uniform order within each give a uniform order of the whole.
+First the rows go to spill files. Each has a chunk for each of 256 partitions, and a hash of a row's
+id chooses its partition. Then adjacent partitions, read from all spill files, make a window, which
+is shuffled as any other. A partition too large for that is split again, by the next byte of the
+hash. Random partitions and a uniform order within each give a uniform order of the whole.
 """
 
 from collections.abc import Iterable, Iterator
@@ -30,24 +30,24 @@ from raydata_feed.worker.worker import Summary, Task, Worker
 from raydata_feed.writing.chunks import read_back, write_chunk
 from raydata_feed.writing.receipts import FileSeries
 
-_BUCKETS = 256
+_PARTITIONS = 256
 _LEVELS = 7
-"""Buckets nest this deep. A window's number is the hash prefix at which its range starts."""
+"""Partitions nest this deep. A window's number is the hash prefix at which its range starts."""
 _IDS = "\0ids"
 _LOAD_BYTES = 16 * 2**20
 _SPLIT_BYTES = 32 * 2**20
 
 
-def into_buckets(
+def into_partitions(
     level: int, stream: Any, blocks: Iterable[Block], compressor: str, worker: Worker
 ) -> list[Any]:
-    """Write a spill file, bucketed by byte `level` of the rows' hashes, and return its index."""
+    """Write a spill file, partitioned by byte `level` of the rows' hashes, and return its index."""
     block = join(list(blocks))
     keys = keys_of(key_of(KeyPurpose.BUCKETS, worker.program.draws.seed), block.ids)
-    buckets = (keys >> np.uint64(56 - 8 * level)).astype(np.uint8)
-    order = np.argsort(buckets, kind="stable")
+    partitions = (keys >> np.uint64(56 - 8 * level)).astype(np.uint8)
+    order = np.argsort(partitions, kind="stable")
     index = []
-    for start, stop in pairwise(offsets_of(np.bincount(buckets, minlength=_BUCKETS))):
+    for start, stop in pairwise(offsets_of(np.bincount(partitions, minlength=_PARTITIONS))):
         rows = block.take(order[start:stop])
         columns = {_IDS: rows.ids, **rows.columns}
         index.append(write_chunk(stream, columns, compressor) if len(rows) else (0, 0, 0, 0))
@@ -55,8 +55,8 @@ def into_buckets(
 
 
 @dataclass(frozen=True, eq=False)
-class _BucketRange:
-    """Some adjacent buckets of one spill file."""
+class _PartitionRange:
+    """Some adjacent partitions of one spill file."""
 
     name: str
     file_size: int
@@ -69,15 +69,15 @@ class _BucketRange:
 
 
 @dataclass(frozen=True, eq=False)
-class _ReadBuckets(Task):
-    """It reads ranges of buckets. With `into`, it writes their rows to a new spill file.
+class _ReadPartitions(Task):
+    """It reads ranges of partitions. With `into`, it writes their rows to a new spill file.
 
     `into` has that file's name and its level.
     """
 
     series: FileSeries
     schema: Schema
-    ranges: list[_BucketRange]
+    ranges: list[_PartitionRange]
     into: tuple[str, int] | None = None
 
     def __str__(self) -> str:
@@ -90,14 +90,14 @@ class _ReadBuckets(Task):
             return block, Summary(len(block), block.nbytes)
         name, level = self.into
         fill = partial(
-            into_buckets, level, blocks=[block], compressor=self.series.compressor, worker=worker
+            into_partitions, level, blocks=[block], compressor=self.series.compressor, worker=worker
         )
         return None, Summary(file=Shard.of(name, folder.write(name, fill)))
 
-    def _read(self, buckets: _BucketRange) -> list[Block]:
-        file = self.series.folder.file(buckets.name, buckets.file_size)
+    def _read(self, partitions: _PartitionRange) -> list[Block]:
+        file = self.series.folder.file(partitions.name, partitions.file_size)
         schema, blocks = {_IDS: dense("int64"), **self.schema}, []
-        for record in read_back(file, buckets.chunks, buckets.offset):
+        for record in read_back(file, partitions.chunks, partitions.offset):
             columns: Any = decode_columns(record, schema, schema)
             ids = columns.pop(_IDS)
             blocks.append(Block(columns, ids))
@@ -120,16 +120,16 @@ class SpillWindows:
 
     def _windows(self, cursor: Cursor, spill_files: list[Shard], level: int, base: int) -> Planner:
         totals = sum(
-            (spill_file.chunks for spill_file in spill_files), np.zeros((_BUCKETS, 4), np.int64)
+            (spill_file.chunks for spill_file in spill_files), np.zeros((_PARTITIONS, 4), np.int64)
         )
-        width = _BUCKETS ** (_LEVELS - 1 - level)
+        width = _PARTITIONS ** (_LEVELS - 1 - level)
         for first, stop in _groups(totals[:, 3].tolist(), self.shuffle.window_bytes):
             number, following = base + first * width, base + stop * width
             _, _, rows, nbytes = totals[first:stop].sum(axis=0).tolist()
             if not rows or following <= cursor.start.window:
                 continue
             ranges = [
-                _bucket_range(spill_file, first, stop)
+                _partition_range(spill_file, first, stop)
                 for spill_file in spill_files
                 if spill_file.chunk_sizes[first:stop].any()
             ]
@@ -145,20 +145,25 @@ class SpillWindows:
                 yield PendingResult(jobs, window, is_window=True)
 
     def _post(
-        self, cursor: Cursor, window: int, ranges: list[_BucketRange], most: int, level: int | None
+        self,
+        cursor: Cursor,
+        window: int,
+        ranges: list[_PartitionRange],
+        most: int,
+        level: int | None,
     ) -> tuple[Job, ...]:
         jobs = []
-        for first, stop in _groups([buckets.nbytes for buckets in ranges], most):
+        for first, stop in _groups([partitions.nbytes for partitions in ranges], most):
             name = self.series.working(f"{level}-{window}-{first}.recordio")
-            task = _ReadBuckets(
+            task = _ReadPartitions(
                 self.series, self.schema, ranges[first:stop], (name, level) if level else None
             )
             jobs.append(cursor.post(Job(task, 0, (window, -1))))
         return tuple(jobs)
 
 
-def _bucket_range(spill_file: Shard, first: int, stop: int) -> _BucketRange:
-    return _BucketRange(
+def _partition_range(spill_file: Shard, first: int, stop: int) -> _PartitionRange:
+    return _PartitionRange(
         spill_file.name,
         spill_file.size,
         int(spill_file.chunk_sizes[:first].sum()),

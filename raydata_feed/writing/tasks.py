@@ -33,7 +33,7 @@ class Write(Task):
 
     series: FileSeries
     fill: Filler
-    source: Gather
+    gather: Gather
     at_once: int
     """This many rows are gathered at a time."""
     start: Position
@@ -52,7 +52,7 @@ class Write(Task):
         series.require_seen()
 
         def fill(stream: Any) -> Receipt:
-            blocks = self.source.pieces(self.at_once, worker, inputs)
+            blocks = self.gather.pieces(self.at_once, worker, inputs)
             shard = Shard.of(name, self.fill(stream, blocks, series.compressor, worker))
             receipt = Receipt(shard, self.start, self.end, self.basis)
             # The receipt is written before the file appears, so that every finished file has one.

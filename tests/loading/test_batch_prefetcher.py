@@ -197,9 +197,9 @@ def test_a_prefetcher_that_is_late_takes_nothing_of_the_next_epoch(monkeypatch):
     ],
 )
 def test_a_second_epoch_is_begun_unasked_only_if_shuffled_and_free_of_users_code(
-    feed, options, runs_on
+    feed, options, prefetches_next_epoch
 ):
     with feed.batch(3).loader(0, **options) as loader:
         list(loader)
         (cursor,) = loader._epoch_reader.host()._cursors.values()
-        assert cursor.last_epoch == runs_on
+        assert cursor.last_epoch == prefetches_next_epoch

@@ -115,7 +115,7 @@ def test_shared_loaders_go_on_after_their_service_froze_or_took_them_for_dead(
 def test_silence_is_counted_in_rounds_and_a_closed_port_may_be_final():
     def rounds_until_lost(address, **limits):
         losses = []
-        watch = watchdog.Watch(partial(watchdog.PortProbe, address), losses.append, **limits)
+        watch = watchdog.Watch(partial(watchdog.PortCheck, address), losses.append, **limits)
         for rounds in range(1, 40):
             watch.check()
             time.sleep(0.01)

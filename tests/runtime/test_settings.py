@@ -268,7 +268,22 @@ def test_readers_start_again_only_when_a_data_set_or_a_closure_has_changed():
     with feed.loader(1) as loader:
         for data.epoch, scale in ((1, 1), (1, 1), (2, 1), (2, 10)):  # noqa: B007
             seen += [(batch["n"][0], batch["pid"][0]) for batch in loader]
-        assert loader.stats(show=False)["rows"] == 16
+            if len(seen) == 2:
+                loader.resize(2)
+        assert loader.stats(show=False)["readers"] == 2
     values, pids = zip(*seen, strict=True)
     assert values == (1, 1, 2, 20)
     assert pids[0] == pids[1] and len(set(pids)) == 3
+
+
+def test_readers_do_not_start_again_if_they_would_cache_other_rows():
+    shards, scale = [[1]], 1
+    feed = rf.from_generator(lambda shard: [{"n": n} for n in shard], shards).cache()
+    with feed.map(lambda row: {"n": row["n"] * scale}).batch(4).loader(1) as loader:
+        shards[0].append(2)
+        assert [batch["n"].tolist() for batch in loader] == [[1, 2]]
+        shards[0].append(3)
+        assert [batch["n"].tolist() for batch in loader] == [[1, 2]]
+        scale = 2
+        with pytest.raises(rf.ArgumentError, match="before and after cache"):
+            list(loader)

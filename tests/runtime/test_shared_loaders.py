@@ -7,7 +7,9 @@ from itertools import islice
 import pytest
 
 import raydata_feed as rf
+from raydata_feed.loading import config
 from raydata_feed.shipping.own_code import body_of
+from raydata_feed.worker.compiler import compile_recipe
 from tests.promises import epochs, numbers, record
 
 TRAINING, HELD_OUT = numbers(24).shuffle().batch(4), numbers(8).batch(4)
@@ -151,3 +153,20 @@ def test_the_ranks_start_a_new_service_when_theirs_has_died(rank, local_session)
     for number in range(2):
         assert [step[number] for step in got] == epochs(TRAINING, rank=number, world_size=2)
     assert len(local_session.pools) == 2
+
+
+@pytest.mark.parametrize("shared", [True, "train"])
+def test_a_rank_with_a_further_step_gets_an_error(rank, shared):
+    assert_reads(rank[0](TRAINING, shared), TRAINING)
+    with pytest.raises(rf.ArgumentError, match=r"other steps? settings: .*, not filter\(bool\)"):
+        next(iter(rank[1](numbers(24).shuffle().filter(bool).batch(4), shared)))
+
+
+def test_a_teacher_that_only_one_rank_has_made_shifts_no_other_teachers_name(monkeypatch):
+    def names(*versions):
+        monkeypatch.setattr(config, "_shared_teachers", {})
+        feeds = [numbers(4).distill(rf.Teacher(dict, "n", version=v)) for v in versions]
+        return [n for f in feeds for n in config._teacher_names(compile_recipe(f._recipe)).values()]
+
+    held_out, training, twin = names("held out", "training", "training")
+    assert names("training") == [training] and len({held_out, training, twin}) == 3

@@ -5,7 +5,7 @@ from raydata_feed.usercode.function import UserCode
 
 
 class Expand(RowStep):
-    rewrites = expands = True
+    expands = True
 
     def bind(self, fn):
         return lambda sample, row_id, key: list(fn(sample))

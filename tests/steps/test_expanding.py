@@ -70,6 +70,12 @@ def test_shards_may_end_between_siblings(tmp_path):
     assert list(zip(stored["n"], stored["copy"], strict=True)) == pairs(20)
 
 
+def test_a_shuffle_that_spills_by_row_id_is_refused(tmp_path):
+    feed = expanded(rf.from_generator(lambda: [{"n": 3}]).shuffle(full=True), copies)
+    with pytest.raises(rf.ArgumentError, match="write the rows first"):
+        feed.write_recordio(tmp_path, num_workers=0)
+
+
 def test_steps_that_go_by_source_rows_must_come_first():
     feed = expanded(numbers(20), copies)
     for refused in (feed.cache, lambda: feed.take(3)):

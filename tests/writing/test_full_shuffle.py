@@ -26,10 +26,10 @@ def chi_square(table):
 
 @pytest.mark.parametrize(("window", "levels"), [(20_000, 1), (2000, 2)])
 def test_the_order_is_uniform_for_data_of_many_windows(window, levels, tmp_path, monkeypatch):
-    rows, seen, into_buckets = 40_000, set(), spilling.into_buckets
+    rows, seen, into_partitions = 40_000, set(), spilling.into_partitions
     monkeypatch.setattr("raydata_feed.writing.planner.SHARD_BYTES", 200_000)
     monkeypatch.setattr(
-        spilling, "into_buckets", lambda n, *a, **k: seen.add(n) or into_buckets(n, *a, **k)
+        spilling, "into_partitions", lambda n, *a, **k: seen.add(n) or into_partitions(n, *a, **k)
     )
     source = rf.read_parquet(write_parquet(tmp_path / "a", {"n": np.arange(rows)}, 1000))
     order = stored(source.shuffle(5, window_bytes=window, full=True), tmp_path / "out")["n"]

@@ -10,7 +10,7 @@ from raydata_feed.errors import FeedTimeoutError
 from raydata_feed.primitives.waiting import TICK_SECONDS, Promise, Stopwatch, start_thread
 from raydata_feed.runtime import ray_internals
 from raydata_feed.runtime.cluster.calls import Cluster, ClusterLostError
-from raydata_feed.runtime.cluster.watchdog import PortProbe, Watch, Watchdog
+from raydata_feed.runtime.cluster.watchdog import PortCheck, Watch, Watchdog
 
 _HEAD_SECONDS = 45.0
 _SHARED_MEMORY, _LEAST_FREE_BYTES = "/dev/shm", 2**20
@@ -98,15 +98,15 @@ class Session:
             "state_dict() still works, and resumes on a new loader"
         )
 
-    def _watch(self, name: str, probe: Callable[[], Any], **limits: Any) -> Watch:
-        watch = Watch(probe, lambda event: self.fail(f"{name} {event}"), **limits)
+    def _watch(self, name: str, health_check: Callable[[], Any], **limits: Any) -> Watch:
+        watch = Watch(health_check, lambda event: self.fail(f"{name} {event}"), **limits)
         self._watches.append(self.watchdog.add(watch))
         return watch
 
     def _start_watching(self) -> None:
         if raylet := self.cluster.raylet:
-            self._watch("this machine's raylet", partial(PortProbe, raylet), may_return=False)
-            head = partial(PortProbe, self.cluster.head)
+            self._watch("this machine's raylet", partial(PortCheck, raylet), may_return=False)
+            head = partial(PortCheck, self.cluster.head)
             if self.cluster.is_embedded:
                 self._watch("its GCS server", head, may_return=False)
             else:  # A head with fault tolerance may come back, within the time that is set for it.

@@ -16,21 +16,21 @@ from typing import Protocol
 
 ROUND_SECONDS = 2.0
 SILENT_ROUNDS = 10
-"""A process is given up when a probe has had no answer for this many rounds."""
+"""A process is given up when a check has had no answer for this many rounds."""
 _QUIET_ROUNDS = 3
-"""A process is probed only when it has given no sign of life for this many rounds."""
+"""A process is checked only when it has given no sign of life for this many rounds."""
 HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 
 Address = tuple[str, int]
 
 
-class Probe(Protocol):
+class HealthCheck(Protocol):
     def is_answered(self) -> bool:
         """Return at once whether an answer has come. An `OSError` means that none will."""
 
 
-class PortProbe:
-    """A probe that opens a new connection to a gRPC server, and waits for its greeting."""
+class PortCheck:
+    """A check that opens a new connection to a gRPC server, and waits for its greeting."""
 
     def __init__(self, address: Address) -> None:
         family, kind, _, _, target = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
@@ -56,10 +56,10 @@ class PortProbe:
 def answers(address: Address) -> bool:
     """Wait for a gRPC server's greeting, for as long as a watchdog would."""
     with suppress(OSError):
-        probe = PortProbe(address)
+        health_check = PortCheck(address)
         for _ in range(100 * SILENT_ROUNDS):
             time.sleep(ROUND_SECONDS / 100)
-            if probe.is_answered():
+            if health_check.is_answered():
                 return True
     return False
 
@@ -69,40 +69,40 @@ class Watch:
 
     def __init__(
         self,
-        probe: Callable[[], Probe | None],
+        health_check: Callable[[], HealthCheck | None],
         on_loss: Callable[[str], None],
         *,
         may_return: bool = True,
         seconds: float | None = None,
     ) -> None:
-        """`probe` gives None while there is no process yet. `on_loss` is told what has happened.
+        """`health_check` gives None while there is no process yet. `on_loss` gets the cause.
 
         Unless the process `may_return`, a closed port is its end. `seconds` replaces the usual
         limit of its silence.
         """
-        self._new_probe, self._on_loss = probe, on_loss
+        self._new_check, self._on_loss = health_check, on_loss
         self._may_return, self._seconds = may_return, seconds
-        self._probe: Probe | None = None
+        self._health_check: HealthCheck | None = None
         self._quiet = 0
         self.is_finished = False
 
     def note_alive(self) -> None:
-        """Take note of a sign of life, which saves a probe."""
+        """Take note of a sign of life, which saves a check."""
         self._quiet = 0
 
     def check(self) -> None:
-        """Count one round, and probe the process if it has been quiet."""
+        """Count one round, and check the process if it has been quiet."""
         self._quiet += 1
         try:
-            if self._probe and self._probe.is_answered():
+            if self._health_check and self._health_check.is_answered():
                 self.note_alive()
             if self._quiet < _QUIET_ROUNDS:
-                self._probe = None
-            elif self._probe is None:
-                self._probe = self._new_probe()
-                self._quiet = self._quiet if self._probe else _QUIET_ROUNDS
+                self._health_check = None
+            elif self._health_check is None:
+                self._health_check = self._new_check()
+                self._quiet = self._quiet if self._health_check else _QUIET_ROUNDS
         except OSError as error:
-            self._probe = None
+            self._health_check = None
             if error.errno in (errno.EMFILE, errno.ENFILE):  # The fault is this process's own.
                 self.note_alive()
             elif error.errno == errno.ECONNREFUSED and not self._may_return:
@@ -112,7 +112,7 @@ class Watch:
             self._end(f"has not answered for {silence:.0f} s")
 
     def _end(self, event: str) -> None:
-        self.is_finished, self._probe = True, None
+        self.is_finished, self._health_check = True, None
         self._on_loss(event)
 
 

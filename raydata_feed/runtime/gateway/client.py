@@ -47,7 +47,7 @@ class _Pin(weakref.ref[Any]):
 
 
 class _Ping:
-    """A `Probe` of the gateway itself."""
+    """A `HealthCheck` of the gateway itself."""
 
     def __init__(self, promise: Promise) -> None:
         self._promise = promise

@@ -31,7 +31,7 @@ from raydata_feed.worker.gather import Gather
 from raydata_feed.worker.tasks import Assemble, SendCollate
 
 _REST = 8
-"""A block grows by one part in this many, if that saves another block for the rest."""
+"""A block may be an eighth longer than planned, if it then takes all rows that are waiting."""
 
 
 @dataclass(frozen=True)
@@ -197,12 +197,12 @@ class _BatchPlanner:
         """Post the task that makes some steps, whose rows are those of `runs` in that `order`."""
         cursor, rows = self._cursor, int(layout.global_rows.sum())
         own = None if order is None else order[layout.rows()]
-        source = Gather.of(cursor.probe, runs)
+        gather = Gather.of(cursor.probe, runs)
         # The blocks of a span of buckets may all start with the same row.
         priority = priority_of(runs[0], len(cursor.program.phases)) if order is None else (-1, step)
         job = Job(
-            Assemble(source, step, layout, cursor.share, own, bool(self._collate)),
-            source.epoch,
+            Assemble(gather, step, layout, cursor.share, own, bool(self._collate)),
+            gather.epoch,
             priority,
             inputs_of(runs) + self._collate,
             estimate=self._sizer.estimate(rows),

@@ -96,7 +96,7 @@ class MixPlanner:
             fresh_after = self._cursor.first_pass if share == part.num_rows else 0
             base, row = 0, epoch * share
             serves = not saved.is_migrated or (
-                # Both versions read the same stream in epoch 0, unless it is a mix again.
+                # In epoch 0 both versions read a feed alike, unless that feed holds another mix.
                 saved_epoch == 0 and not any(each.source.repeats_rows for each in part.family())
             )
             if is_migrated:

@@ -99,7 +99,7 @@ class _PhasePlanner:
         count = run.whole_spans(self._sizer.rows, self._span)
         # Another consumer may have cut here already. Its block serves if it ends within reach.
         if (known := cursor.find(key)) and isinstance(known.task, Transform):
-            theirs = len(known.task.source.runs[0])
+            theirs = len(known.task.gather.runs[0])
             return (run[:theirs], key) if theirs <= len(run) else (run[:count], None)
         if cursor.served_ranks > 1:
             # A late rank ends its block where one of the others' starts, and shares from there.
@@ -149,7 +149,7 @@ class _PhasePlanner:
         if in_place is not None:
             return replace(in_place, sizes=summary.sizes)
         assert isinstance(task, Transform)
-        run = task.source.runs[0]
+        run = task.gather.runs[0]
         places, siblings = run.places, run.siblings
         if summary.places is not None:
             places, siblings = summary.places, summary.siblings
