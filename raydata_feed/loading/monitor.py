@@ -16,13 +16,13 @@ _log = logging.getLogger("raydata_feed")
 
 def watch(epoch_reader: EpochReader, tags: dict[str, str]) -> None:
     """Start the thread, which runs until the epoch reader is closed."""
-    start_thread("watch", _run, epoch_reader, tags)
+    start_thread("watch", _run, epoch_reader, tags, TICK_SECONDS)
 
 
-def _run(epoch_reader: EpochReader, tags: dict[str, str]) -> None:
-    session = None
+def _run(epoch_reader: EpochReader, tags: dict[str, str], tick_seconds: float) -> None:
+    session = publishing = None
     stall, log_after = None, STALL_SECONDS
-    while not epoch_reader.closed.wait(TICK_SECONDS):
+    while not epoch_reader.closed.wait(tick_seconds):
         if (since := epoch_reader.counters.waiting_since) != stall:
             stall, log_after = since, STALL_SECONDS
         if since is not None and (waited := perf_counter() - since) > log_after:
@@ -34,8 +34,9 @@ def _run(epoch_reader: EpochReader, tags: dict[str, str]) -> None:
                 tags["feed"],
                 epoch_reader.activity(),
             )
-        if session := _session():
-            session.submit("publish", tags, epoch_reader.figures())
+        # Figures must not pile up in front of the blocks when the cluster is slow.
+        if (session := _session()) and (publishing is None or publishing.done):
+            publishing = session.submit("publish", tags, epoch_reader.figures())
     if session and session.is_alive:
         session.submit("publish", tags, None)
 

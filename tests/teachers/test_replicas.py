@@ -90,9 +90,7 @@ def test_a_model_that_does_not_load():
         rf.Teacher(no_weights, "n", version=1).listen(0)
 
 
-def test_students_of_a_served_teacher_get_their_own_answers(spy, tmp_path):
-    import ray
-
+def test_students_of_a_served_teacher_get_their_own_answers(spy, tmp_path, same_cluster):
     script = write_script(
         tmp_path,
         """
@@ -107,8 +105,7 @@ def test_students_of_a_served_teacher_get_their_own_answers(spy, tmp_path):
     )
     teacher = spy.teacher(replicas=2)
     with teacher.serve("shared"), ThreadPoolExecutor(3) as threads:
-        environment = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
-        job = threads.submit(run_python, script, env=environment)
+        job = threads.submit(run_python, script, env=same_cluster)
         student = rf.Teacher.connect("shared")
 
         def study(first):

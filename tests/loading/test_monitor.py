@@ -23,7 +23,7 @@ from tests.teachers.echo import teacher_of
 def stalls(monkeypatch):
     """What is logged of waits, which count as stalls almost at once."""
     monkeypatch.setattr(monitor, "STALL_SECONDS", 0.05)
-    monkeypatch.setattr(monitor, "TICK_SECONDS", 0.02)
+    monkeypatch.setattr(monitor, "TICK_SECONDS", 0.05)
     lines, handler, log = [], logging.Handler(), logging.getLogger("raydata_feed")
     handler.emit = lambda record: lines.append(record.getMessage())
     log.addHandler(handler)
@@ -134,7 +134,6 @@ def test_a_served_feed_logs_its_stall_and_gives_its_figures_to_prometheus(stalls
         (releasing := threading.Thread(target=release)).start()
         list(loader)
         releasing.join()
-        monitor.TICK_SECONDS = 0.25
         figures = loader.stats(show=False)
         assert service.stats(show=False)["reader_seconds"] == figures["reader_seconds"]
         expected = {
