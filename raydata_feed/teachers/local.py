@@ -15,7 +15,6 @@ from raydata_feed.runtime.cluster.resources import ReplicaConfig
 from raydata_feed.teachers.cuda import cuda_states_kept
 from raydata_feed.teachers.model import ModelRunner
 from raydata_feed.usercode.seeding import states_kept
-from raydata_feed.usercode.threads import own_turn
 from raydata_feed.worker.remote_step import PendingResponse, Request
 
 _Work = tuple[Callable[[], Any], Future[Any]]
@@ -38,7 +37,7 @@ class LocalRunner:
     def ask(self, request: Request) -> PendingResponse:
         replica_config, model = self._replica_config, self._model
         wants_gpu = "GPU" in replica_config.resources.held
-        with own_turn(), self._lock:
+        with self._lock:
             if not model.is_loaded:
                 model.import_framework()
                 with states_kept(), cuda_states_kept(wants_gpu) as model.seeds_cuda:

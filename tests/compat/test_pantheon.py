@@ -25,6 +25,8 @@ from raydata_feed.compat.pantheon._post import Post
 from raydata_feed.wire.client import Client
 from tests.processes import run_python, wait_until
 
+pytestmark = pytest.mark.slow
+
 DEMO = Path(__file__).parents[2] / "examples" / "pantheon"
 
 

@@ -173,6 +173,7 @@ def test_check(caplog):
     assert "sample 57 of 'dummy' is wrong: its slot 'slot0' has 57" in caplog.text
 
 
+@pytest.mark.slow
 def test_min_pool_size_with_cache():
     calls, rows = [], 2**20
     process = of(

@@ -184,7 +184,7 @@ def test_a_prefetcher_that_is_late_takes_nothing_of_the_next_epoch(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("feed", "options", "runs_on"),
+    ("feed", "options", "prefetches_next_epoch"),
     [
         (numbers(9).shuffle(), {}, True),
         (rf.mix([numbers(9).shuffle(), numbers(9)], [1, 1]), {}, True),

@@ -12,6 +12,8 @@ from raydata_feed.loading import loader as loader_module
 from tests.processes import run_python
 from tests.promises import epochs, numbers, record
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("at", range(6))
 def test_state_saved_after_ctrl_c_in_the_loader_skips_no_batch(at, monkeypatch):

@@ -20,6 +20,8 @@ from tests.processes import wait_until
 from tests.promises import write_parquet
 from tests.teachers.echo import teacher_of
 
+pytestmark = pytest.mark.slow
+
 ROWS = 64
 PLANTED = 0.3
 """Seconds in all. With actors it is more, since they first import what they need."""
@@ -272,7 +274,6 @@ def test_the_epoch_that_filled_a_cache_is_left_out_of_the_verdict():
     assert_verdict(figures, "map_batches(scale)", "since the first epoch")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("num_workers", [0, 1])
 def test_stats_from_another_thread_name_a_task_that_is_stuck(num_workers, tmp_path, monkeypatch):
     def stuck(row):

@@ -14,6 +14,8 @@ import raydata_feed as rf
 from tests.processes import CallCounter, is_running, wait_until
 from tests.promises import epochs, numbers, record, write_parquet
 
+pytestmark = pytest.mark.slow
+
 
 def with_pids(feed, pids):
     return feed.map_batches(lambda batch: pids.add(os.getpid()) or batch, rows=10)

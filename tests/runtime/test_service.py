@@ -17,6 +17,8 @@ from tests.promises import numbers, record, write_parquet
 from tests.runtime.ranks import alone, in_step
 from tests.teachers.echo import Spy, assert_aligned
 
+pytestmark = pytest.mark.slow
+
 ROWS = 6000
 
 

@@ -15,7 +15,10 @@ import pytest
 
 from tests.processes import missing, wait_until, write_script
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="they look at /proc")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="they look at /proc"),
+]
 
 PRELUDE = """
     import os, signal, subprocess, sys, time

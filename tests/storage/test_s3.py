@@ -17,6 +17,8 @@ from tests.storage.test_changes import CHANGED, READERS, save
 from tests.teachers.echo import Spy, assert_aligned
 from tests.writing.test_crashes import interrupted
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def server():

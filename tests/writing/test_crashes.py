@@ -28,6 +28,8 @@ from tests.processes import CallCounter, is_running, missing, run_python, wait_u
 from tests.promises import numbers, read, write_parquet
 from tests.samples import lengths_of, tokens
 
+pytestmark = pytest.mark.slow
+
 CHANGING = {name: getattr(Folder, name) for name in ("put", "write", "delete")}
 
 
