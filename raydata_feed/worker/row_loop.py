@@ -74,6 +74,7 @@ class RowLoop:
                 else:
                     made = self._some(some, plans, None)
                 finished.append(finish(*(_flattened(*made) if self._expands else made)))
+                del made  # The next samples then reuse this memory, which is in the CPU's cache.
             return finished
 
         began = perf_counter()
