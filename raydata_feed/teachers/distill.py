@@ -206,7 +206,7 @@ class Distill(RemoteStep):
             if request := request_set.requests.get(teacher.key):
                 parts.append(response := joined_response(responses[teacher.key](), request, spec))
                 if cache := self._cache_of(spec, request.rows, context):
-                    cache.put(note.keys, response, context.warn)
+                    cache.put(cast(Array, note.keys), response, context.warn)
                 asked = len(response)
             count("scored_rows", asked)
             if self.cache:
