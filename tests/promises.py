@@ -66,10 +66,12 @@ def write_parquet(path, columns, row_group_size=None):
     return path
 
 
-def check_promises(feed, readers=(2,), rows=None, repeats=False):
+def check_promises(feed, readers=(1,), rows=None, repeats=False):
     """Two epochs are the same for any readers and ranks, and after a resume at every step.
 
     `rows` is how many rows an epoch must have, and only with `repeats` may it hold one twice.
+    One real reader is the default, since each takes seconds to start, and the scheduler's own tests
+    try random orders in which several finish.
     Returns the records of the two epochs.
     """
     expected, states = [], []

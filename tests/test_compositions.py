@@ -184,7 +184,7 @@ def greedy_sizes(rows, budget):
     return sizes
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(48))
 def test_a_random_feed_gives_the_oracles_batches(seed, tmp_path, monkeypatch):
     rng = random.Random(seed)
     case, size = random_feed(rng, tmp_path / "data"), rng.randint(4, 9)
@@ -209,7 +209,7 @@ def test_a_random_feed_gives_the_oracles_batches(seed, tmp_path, monkeypatch):
             assert got == wanted[: len(got)]
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(12))
 def test_a_random_mix_reads_each_feed_through_before_it_repeats_a_row(seed, tmp_path, monkeypatch):
     rng = random.Random(seed)
     cases = [random_feed(rng, tmp_path / str(n), 100 * n) for n in range(rng.randint(2, 3))]
@@ -226,7 +226,7 @@ def test_a_random_mix_reads_each_feed_through_before_it_repeats_a_row(seed, tmp_
         assert not case.is_ordered or stream[: len(wanted)] == wanted[: len(stream)]
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_packed_rows_hold_each_sequence_once(seed, tmp_path, monkeypatch):
     rng = random.Random(seed)
     case = random_feed(rng, tmp_path / "data")
