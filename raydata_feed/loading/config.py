@@ -73,10 +73,8 @@ class _OwnReaders:
     """It starts a loader's readers, with a copy of the feed that it renews when that changes."""
 
     def __init__(self, program: Program, pool_config: PoolConfig, budget: int) -> None:
-        self._recipe, self._copy = (
-            program.recipe,
-            partial(host_starter, program, pool_config, budget),
-        )
+        self._recipe = program.recipe
+        self._copy = partial(host_starter, program, pool_config, budget)
         self._values, self._start = LiveValues.of(self._recipe), self._copy()
         self._has_started = False
 

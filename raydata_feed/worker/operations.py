@@ -43,16 +43,25 @@ class Operation:
         return probe.schemas.get(self.schema_key, schema)
 
 
-@dataclass(frozen=True)
-class SelectOperation(Operation):
-    """It picks columns, and copies none."""
+class StepOperation(Operation):
+    """An operation that runs exactly one step."""
 
     step: Step
-    schema_key: int
+
+    def __str__(self) -> str:
+        return str(self.step)
 
     @property
     def steps(self) -> Sequence[Step]:
         return (self.step,)
+
+
+@dataclass(frozen=True)
+class SelectOperation(StepOperation):
+    """It picks columns, and copies none."""
+
+    step: Step
+    schema_key: int
 
     def apply(self, rows: Rows, context: Context) -> Rows:
         return rows.replaced(Block(dict(self.step.pick(rows.block.columns)), rows.block.ids))
@@ -128,20 +137,13 @@ class RowOperation(Operation):
 
 
 @dataclass(frozen=True)
-class GroupOperation(Operation):
+class GroupOperation(StepOperation):
     """A function of columns. Its groups are cut within spans, so they are the same in any block."""
 
     step: GroupStep
     code_index: int
     schema_key: int
     span: int
-
-    def __str__(self) -> str:
-        return str(self.step)
-
-    @property
-    def steps(self) -> Sequence[Step]:
-        return (self.step,)
 
     def apply(self, rows: Rows, context: Context) -> Rows:
         schema, blocks = probed_schema(self.schema_key, str(self), context), []

@@ -16,7 +16,7 @@ from raydata_feed.columns.types import Array, Schema
 from raydata_feed.primitives.timing import meter
 from raydata_feed.steps.protocol import Step
 from raydata_feed.worker.context import Context, RemoteProbe
-from raydata_feed.worker.operations import Operation
+from raydata_feed.worker.operations import StepOperation
 from raydata_feed.worker.placed_rows import Rows
 
 PendingResponse = Callable[[], list[Block]]
@@ -111,19 +111,12 @@ class RemoteStep(Step):
 
 
 @dataclass(frozen=True)
-class RemoteOperation(Operation):
+class RemoteOperation(StepOperation):
     """The operation that runs a remote step."""
 
     step: RemoteStep
     code_index: int
     schema_key: int
-
-    def __str__(self) -> str:
-        return str(self.step)
-
-    @property
-    def steps(self) -> Sequence[Step]:
-        return (self.step,)
 
     def apply(self, rows: Rows, context: Context) -> Rows:
         return rows.replaced(self.round_trip(rows, context)[0])
