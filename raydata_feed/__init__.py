@@ -33,18 +33,10 @@ from raydata_feed.errors import (
     TeacherError,
 )
 from raydata_feed.feed import Feed, mix
-from raydata_feed.inputs import (
-    from_arrays,
-    from_generator,
-    from_items,
-    read_csv,
-    read_files,
-    read_graphs,
-    read_jsonl,
-    read_parquet,
-    read_recordio,
-    read_webdataset,
-)
+from raydata_feed.inputs.files import read_files, read_graphs, read_recordio, read_webdataset
+from raydata_feed.inputs.json_files import read_jsonl
+from raydata_feed.inputs.objects import from_arrays, from_generator, from_items
+from raydata_feed.inputs.tables import read_csv, read_parquet
 from raydata_feed.loading.loader import Loader
 from raydata_feed.maintenance import Verified, index_recordio, verify_recordio
 from raydata_feed.service import Service, connect

@@ -1,0 +1,1 @@
+"""The public functions that are sources, each of which starts a feed."""

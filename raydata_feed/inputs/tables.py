@@ -1,0 +1,168 @@
+"""The sources that read tables in Parquet and CSV files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from numpy.typing import DTypeLike
+
+from raydata_feed.columns.fit import Declared
+from raydata_feed.columns.types import FieldType
+from raydata_feed.errors import ArgumentError
+from raydata_feed.feed import Feed
+from raydata_feed.inputs.common import optional_names, watched_feed
+from raydata_feed.primitives.arguments import whole_number
+from raydata_feed.sources.csv import Csv
+from raydata_feed.sources.csv_dialect import AUTO, Dialect
+from raydata_feed.sources.parquet import Parquet
+from raydata_feed.sources.text import text_source
+from raydata_feed.storage.listing import PathLike, list_files
+
+if TYPE_CHECKING:
+    from pyarrow.compute import Expression
+    from pyarrow.fs import FileSystem
+
+
+def read_parquet(
+    paths: PathLike | Sequence[PathLike],
+    columns: str | Iterable[str] | None = None,
+    *,
+    filters: list[tuple[str, str, Any]]
+    | list[list[tuple[str, str, Any]]]
+    | Expression
+    | None = None,
+    schema: Mapping[str, FieldType | DTypeLike] | None = None,
+    fill_null: Mapping[str, Any] | None = None,
+    filesystem: FileSystem | None = None,
+) -> Feed:
+    """Return a feed of the rows of Parquet files.
+
+    The files' footers are read now, and their row groups when the feed is read. A folder named
+    `key=value` adds the field `key`, and the members of a struct are the fields `struct.member`.
+
+    Args:
+        paths: A file, a folder, a glob, a numbered range such as `a-{000..127}.ext`, a URL such as
+            `s3://bucket/folder`, or a list of these. The files of a folder or a glob are read in
+            the order of their paths.
+        columns: The fields to read. By default all are read.
+        filters: The rows to keep, as in pyarrow: a list such as `[("label", "==", 1)]`, a list of
+            such lists of which any may match, or a `pyarrow.compute` expression.
+        schema: The types of some or all fields, to which their values are cast. Each is a dtype or
+            a field type, as in `{"label": "uint8", "ids": rf.sequence("int32")}`.
+        fill_null: The value that replaces a null, for each field that may have one, as in
+            `{"label": -1}`. Any other null is an error.
+        filesystem: The pyarrow file system that holds the files, for storage that needs settings or
+            credentials. By default the path or URL chooses one.
+
+    Returns:
+        A feed that knows its length, unless `filters` tests a column that is stored in the files.
+
+    Raises:
+        ArgumentError: An argument has the wrong type or value.
+        StorageError: A path does not exist, matches no file or cannot be read.
+        SchemaError: A named field does not exist, or the files differ in their fields or types. On
+            reading, it means that a value is null or does not fit its type.
+        DataError: A file is cut or is not Parquet. On reading, it means that a row group is
+            damaged, or that a file has changed since this call.
+
+    Example:
+        >>> import pyarrow as pa, pyarrow.parquet as pq
+        >>> pq.write_table(pa.table({"x": [1, None, 3], "label": [1, 1, 0]}), "a.parquet")
+        >>> feed = rf.read_parquet("*.parquet", filters=[("label", "==", 1)], fill_null={"x": -1})
+        >>> feed.batch(8).batch_at(0)["x"]
+        array([ 1, -1])
+    """
+    files, declared = list_files(paths, filesystem), Declared.of(schema, fill_null)
+    return watched_feed(Parquet(files, optional_names("columns", columns), filters, declared))
+
+
+def read_csv(
+    paths: PathLike | Sequence[PathLike],
+    columns: str | Iterable[str] | None = None,
+    *,
+    delimiter: str | None = None,
+    quote: Literal["auto"] | str | None = AUTO,
+    names: str | Iterable[str] | None = None,
+    header: bool | None = None,
+    skip_rows: int = 0,
+    multiline: bool | None = None,
+    decimal: str | None = None,
+    encoding: str = "utf-8",
+    schema: Mapping[str, FieldType | DTypeLike] | None = None,
+    fill_null: Mapping[str, Any] | None = None,
+    filesystem: FileSystem | None = None,
+) -> Feed:
+    r"""Return a feed of the rows of CSV or TSV files, which may be compressed.
+
+    The first MiB is read now, to infer the format and the types. A fault further on is raised only
+    on reading. In a column of numbers, an empty value or one such as `NA` is a null.
+
+    Args:
+        paths: A file, a folder, a glob, a numbered range such as `a-{000..127}.ext`, a URL such as
+            `s3://bucket/folder`, or a list of these. The files of a folder or a glob are read in
+            the order of their paths.
+        columns: The fields to read. By default all are read.
+        delimiter: The character between values. By default it is the comma, tab, semicolon or bar
+            that the header has.
+        quote: The quote character, or None if quotes are plain text. The default, "auto", takes the
+            double quote, except in TSV that is not evidently quoted.
+        names: The columns' names, for files that have no header.
+        header: True confirms that the first row is a header although its names are numbers, such as
+            years.
+        skip_rows: The number of lines to pass over at the start of each file.
+        multiline: Whether values may hold line breaks. By default they may if those of the first
+            MiB do. Such files are scanned now, to find where their records start.
+        decimal: The decimal mark. By default it is a point, and a file that leaves a doubt is an
+            error.
+        encoding: The name of the text encoding.
+        schema: The types of some or all fields, to which their values are cast. Each is a dtype or
+            a field type, as in `{"label": "uint8", "ids": rf.sequence("int32")}`.
+        fill_null: The value that replaces a null, for each field that may have one, as in
+            `{"label": -1}`. Any other null is an error.
+        filesystem: The pyarrow file system that holds the files, for storage that needs settings or
+            credentials. By default the path or URL chooses one.
+
+    Returns:
+        A feed that does not know its length.
+
+    Raises:
+        ArgumentError: An argument has the wrong type or value.
+        StorageError: A path does not exist, matches no file or cannot be read.
+        SchemaError: A named field does not exist, the files differ in their fields, or a value does
+            not fit its type. On reading, it also means that a value is null.
+        DataError: A line is malformed, the format is ambiguous, or the text has another encoding.
+            On reading, it also means that a file has changed since this call.
+
+    Example:
+        >>> with open("reviews.csv", "w") as file:
+        ...     print("text,stars", "fine,4", "dull,", sep="\n", file=file)
+        >>> feed = rf.read_csv("reviews.csv", schema={"stars": "int8"}, fill_null={"stars": 0})
+        >>> feed.batch(2).batch_at(0)["stars"]
+        array([4, 0], dtype=int8)
+    """
+    for name, mark in (("delimiter", delimiter), ("quote", quote), ("decimal", decimal)):
+        is_mark = isinstance(mark, str) and len(mark) == 1 and mark.isascii() and mark not in "\r\n"
+        if not is_mark and (name, mark) not in (
+            ("delimiter", None),
+            ("quote", None),
+            ("quote", AUTO),
+            ("decimal", None),
+        ):
+            raise ArgumentError(f"{name} must be one ASCII character, not {mark!r}")
+    if header is not None and header is not (names is None):
+        raise ArgumentError(
+            "header may only be True, to confirm one; for a file with none pass names=, and to "
+            "replace one pass names= and skip_rows=1"
+        )
+    dialect = Dialect(delimiter, quote, whole_number("skip_rows", skip_rows), multiline)
+    declared = Declared.of(schema, fill_null)
+    form = Csv(
+        dialect,
+        optional_names("names", names),
+        optional_names("columns", columns),
+        bool(header),
+        decimal,
+        declared,
+    )
+    return watched_feed(text_source(list_files(paths, filesystem), form, declared, encoding))
