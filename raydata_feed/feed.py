@@ -276,6 +276,7 @@ class Feed:
         fn: Callable[[dict[str, Any]], Any] | type,
         *,
         schema: Mapping[str, FieldType | DTypeLike] | None = None,
+        fill_null: Mapping[str, Any] | None = None,
         on_error: Literal["raise", "skip"] = "raise",
     ) -> Feed:
         """Return a feed in which each row is replaced by what `fn` makes of it.
@@ -293,6 +294,8 @@ class Feed:
             schema: The types of some or all fields of the result. Each is a dtype or a field type,
                 as in `{"label": "uint8", "ids": rf.sequence("int32")}`. The other types are
                 inferred from the first rows.
+            fill_null: The value that replaces a None or a missing key in the result, for each field
+                that needs one, as in `{"label": -1}`.
             on_error: With "raise", an exception of `fn` reaches the training loop as it is. With
                 "skip", the row is dropped and counted in `Loader.stats`.
 
@@ -313,7 +316,7 @@ class Feed:
             >>> feed.batch(2).batch_at(0)["ids"].lengths
             array([2, 3])
         """
-        code, declared = UserCode(fn, "map"), Declared.of(schema)
+        code, declared = UserCode(fn, "map"), Declared.of(schema, fill_null)
         return self._then(Map(code=code, declared=declared, skips_errors=_skips(on_error)))
 
     def random_map(
@@ -322,6 +325,7 @@ class Feed:
         seed: int = 0,
         *,
         schema: Mapping[str, FieldType | DTypeLike] | None = None,
+        fill_null: Mapping[str, Any] | None = None,
         on_error: Literal["raise", "skip"] = "raise",
     ) -> Feed:
         """Return a feed in which each row is replaced by what `fn` makes of it with random draws.
@@ -337,6 +341,8 @@ class Feed:
             schema: The types of some or all fields of the result. Each is a dtype or a field type,
                 as in `{"label": "uint8", "ids": rf.sequence("int32")}`. The other types are
                 inferred from the first rows.
+            fill_null: The value that replaces a None or a missing key in the result, for each field
+                that needs one, as in `{"label": -1}`.
             on_error: With "raise", an exception of `fn` reaches the training loop as it is. With
                 "skip", the row is dropped and counted in `Loader.stats`.
 
@@ -357,7 +363,7 @@ class Feed:
             >>> print(first == again, first == later)
             [ True] [False]
         """
-        code, declared = UserCode(fn, "random_map"), Declared.of(schema)
+        code, declared = UserCode(fn, "random_map"), Declared.of(schema, fill_null)
         seed = whole_number("seed", seed, bits=64)
         return self._then(
             Map(code=code, seed=seed, declared=declared, skips_errors=_skips(on_error))
@@ -393,6 +399,7 @@ class Feed:
         rows: int = 256,
         *,
         schema: Mapping[str, FieldType | DTypeLike] | None = None,
+        fill_null: Mapping[str, Any] | None = None,
     ) -> Feed:
         """Return a feed whose rows are changed a group at a time, which is faster than `map`.
 
@@ -408,6 +415,8 @@ class Feed:
             schema: The types of some or all fields of the result. Each is a dtype or a field type,
                 as in `{"label": "uint8", "ids": rf.sequence("int32")}`. The other types are
                 inferred from the first rows.
+            fill_null: The value that replaces a None or a missing key in the result, for each field
+                that needs one, as in `{"label": -1}`.
 
         Returns:
             The feed of the new rows.
@@ -424,7 +433,7 @@ class Feed:
             array([1, 4, 9])
         """
         code, rows = UserCode(fn, "map_batches"), whole_number("rows", rows, 1)
-        return self._then(GroupStep(code=code, rows=rows, declared=Declared.of(schema)))
+        return self._then(GroupStep(code=code, rows=rows, declared=Declared.of(schema, fill_null)))
 
     def cache(self, *, freeze_draws: bool = False) -> Feed:
         """Return a feed whose loader keeps the rows made so far, so that later epochs reuse them.
@@ -789,7 +798,8 @@ class Feed:
                 start = position_of(recipe, epoch, step * size, step)
         host = InlineHost(compile_recipe(recipe), probe=self._probed())
         try:
-            for batch, *_ in EpochReader(lambda: host, Share()).epoch(start, False, step):
+            reader = EpochReader(lambda: host, Share(), recipe.source.name_row)
+            for batch, *_ in reader.epoch(start, False, step):
                 return batch  # type: ignore[no-any-return]
         finally:
             host.close()

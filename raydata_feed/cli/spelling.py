@@ -9,9 +9,9 @@ from typing import Any
 
 import raydata_feed as rf
 
-TYPES = "int32, text, binary, 'dense(float32, (3, 8))', 'sequence(int32)' or 'sparse(1000)'"
+TYPES = "int32, text, binary, json, 'dense(float32, (3, 8))', 'sequence(int32)' or 'sparse(1000)'"
 _MAKERS: dict[str, Any] = {
-    n: getattr(rf, n) for n in ("dense", "sequence", "sparse", "text", "binary")
+    n: getattr(rf, n) for n in ("dense", "sequence", "sparse", "text", "binary", "json")
 }
 _FLAGS = (
     "columns|names|schema|fill_null|delimiter|quote|skip_rows|header|multiline|decimal|encoding"

@@ -4,17 +4,25 @@ Each field type converts its own columns. This module handles what is the same f
 chunks, dictionaries, other libraries' extension types, nulls and structs.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from raydata_feed.columns.arrow_numbers import dtype_of, numbers_from_arrow
+from raydata_feed.columns.arrow_numbers import dtype_of, numbers_from_arrow, numbers_to_arrow
 from raydata_feed.columns.build import build
-from raydata_feed.columns.column import Column, arrays_in, concat, offsets_of, take
+from raydata_feed.columns.column import (
+    Column,
+    Nullable,
+    arrays_in,
+    concat,
+    offsets_of,
+    take,
+    with_nulls,
+)
 from raydata_feed.columns.field_type import FIELD_TYPES, FieldType, type_of
-from raydata_feed.columns.mismatch import Mismatch, NullValue
+from raydata_feed.columns.mismatch import InvalidValue, Mismatch
 from raydata_feed.errors import SchemaError
 
 VENDOR = "raydata_feed"
@@ -32,7 +40,11 @@ def to_arrow(column: Column, *, raw: bool = False) -> Any:
     NaT becomes a null, and a date that Arrow cannot hold raises `Mismatch`. With `raw`, times keep
     their bits instead, which suits only an array that `from_arrow` will read.
     """
-    return type_of(column).to_arrow(column, raw)
+    if not isinstance(column, Nullable):
+        return type_of(column).to_arrow(column, raw)
+    valid, rows = (numbers_to_arrow(a, raw) for a in (column.valid, column.offsets[:-1]))
+    index = pa.Array.from_buffers(rows.type, len(rows), [valid.buffers()[1], rows.buffers()[1]])
+    return to_arrow(column.present, raw=raw).take(index)
 
 
 def exported(name: str, column: Column) -> Any:
@@ -60,7 +72,7 @@ def is_marked(field: Any) -> bool:
 
 
 def with_nat(array: Any) -> Any:
-    """Return a column with NaT for each null time, or the array as it is if it has other nulls."""
+    """Return a column with NaT for each null time, or the array as it is if it makes no column."""
     try:
         return from_arrow(array, FILL_NAT) if field_type(array.type) else array
     except Mismatch:
@@ -88,10 +100,40 @@ def is_list(arrow_type: Any) -> bool:
     return isinstance(arrow_type, _LIST_TYPES)
 
 
+def is_list_of_objects(arrow_type: Any) -> bool:
+    """Return whether it is a list of structs that a JSON field holds better than flat fields do.
+
+    That is so if JSON holds all the members, and they are not all numbers.
+    """
+    item = arrow_type
+    while is_list(item):
+        item = item.value_type
+    if item is arrow_type or not _is.is_struct(item):
+        return False
+    kinds = set(_json_kinds(item))
+    return None not in kinds and kinds - {"null"} != {"number"}
+
+
+def _json_kinds(kind: Any) -> Iterator[str | None]:
+    """Yield what JSON calls each innermost type, or None for one that it lacks."""
+    if _is.is_struct(kind):
+        for member in kind:
+            yield from _json_kinds(member.type)
+    elif is_list(kind) or _is.is_dictionary(kind):
+        yield from _json_kinds(kind.value_type)
+    elif _is.is_integer(kind) or _is.is_floating(kind) or _is.is_boolean(kind):
+        yield "number"
+    elif kind in (pa.string(), pa.large_string(), pa.string_view()):
+        yield "string"
+    else:
+        yield "null" if _is.is_null(kind) else None
+
+
 def from_arrow(array: Any, fill: Any = None, *, trusted: bool = False) -> Column:
     """Return the column of an array for whose type `field_type` has an answer.
 
-    `fill` replaces the nulls. A `trusted` array was made by `to_arrow`, so its text is not checked.
+    `fill` replaces the nulls that it is meant for, and the others stay. A `trusted` array was made
+    by `to_arrow`, so its text is not checked.
     """
     kind = field_type(array.type)
     assert kind is not None
@@ -107,7 +149,7 @@ def from_arrow_as(array: Any, kind: FieldType, fill: Any, trusted: bool) -> Colu
     if isinstance(array, pa.DictionaryArray):
         return from_arrow_as(array.dictionary_decode(), kind, fill, False)
     if array.null_count:
-        return _fill_nulls(array, kind, fill)
+        return _from_nullable(array, kind, fill, trusted)
     is_foreign = isinstance(array, pa.ExtensionArray) and not is_compound(array.type)
     if is_foreign and kind.of_arrow(array.type) is None:
         return from_arrow_as(array.storage, kind, fill, False)
@@ -134,31 +176,45 @@ def _from_chunks(array: Any, kind: FieldType, fill: Any) -> Column:
     return concat(columns)
 
 
-def _fill_nulls(array: Any, kind: FieldType, fill: Any) -> Column:
+def _from_nullable(array: Any, kind: FieldType, fill: Any, trusted: bool) -> Column:
     valid = numbers_from_arrow(array.is_valid(), np.dtype(bool))
-    first_null = int(valid.argmin())
+    try:
+        present = from_arrow_as(array.drop_null(), kind, fill, trusted)
+    except Mismatch as mismatch:
+        raise mismatch.among(valid) from None
     if fill is FILL_NAT:
         dtype = dtype_of(array.type)
         fill = np.array("NaT", dtype)[()] if dtype is not None and dtype.kind in "mM" else None
-    value = None if fill is None else kind.fill_value(fill)
-    if value is None:
-        raise NullValue(first_null, "a null")
+    if (value := None if fill is None else kind.fill_value(fill)) is None:
+        return with_nulls(valid, present)
     try:
         replacement = build([value], kind)
     except Mismatch:
-        raise Mismatch(first_null, f"the fill_null value {fill!r}") from None
-    try:
-        present = from_arrow_as(array.drop_null(), kind, fill, False)
-    except Mismatch as mismatch:
-        raise type(mismatch)(int(np.flatnonzero(valid)[mismatch.row]), mismatch.found) from None
+        raise InvalidValue(
+            int(valid.argmin()), f"a null, but the fill_null value {fill!r:.60} is no {kind!r}"
+        ) from None
     return take(concat([replacement, present]), np.cumsum(valid) * valid)
 
 
-def leaves(name: str, array: Any) -> Iterator[tuple[str, Any]]:
+def leaves(
+    name: str, array: Any, named: Collection[str] = (), whole: Collection[str] = ()
+) -> Iterator[tuple[str, Any]]:
     """Yield each member of a struct as `name.member`, also inside lists and maps.
 
-    An array that holds no struct is yielded as it is.
+    An array that holds no struct is yielded as it is. So is one whose name is in `whole`, and a
+    list of objects, unless one of its members is among the fields that the user has `named`.
     """
+    is_json = is_list_of_objects(array.type) and not any(n.startswith(f"{name}.") for n in named)
+    if is_json or name in whole or not _holds_struct(array.type):
+        yield name, array
+    elif _is.is_struct(array.type):
+        for member, values in zip(array.type, array.flatten(), strict=True):
+            yield from leaves(f"{name}.{member.name}", values, named, whole)
+    else:
+        yield from _all_leaves(name, array)
+
+
+def _all_leaves(name: str, array: Any) -> Iterator[tuple[str, Any]]:
     if not _holds_struct(array.type):
         yield name, array
         return
@@ -167,7 +223,7 @@ def leaves(name: str, array: Any) -> Iterator[tuple[str, Any]]:
     kind = array.type
     if _is.is_struct(kind):
         for member, values in zip(kind, array.flatten(), strict=True):
-            yield from leaves(f"{name}.{member.name}", values)
+            yield from _all_leaves(f"{name}.{member.name}", values)
         return
     if _is.is_map(kind):
         array = array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field])))
@@ -175,7 +231,7 @@ def leaves(name: str, array: Any) -> Iterator[tuple[str, Any]]:
 
     lengths = from_arrow(pc.list_value_length(array), 0)
     offsets = to_arrow(offsets_of(lengths))
-    for leaf, values in leaves(name, array.flatten()):
+    for leaf, values in _all_leaves(name, array.flatten()):
         yield leaf, pa.LargeListArray.from_arrays(offsets, values, mask=array.is_null())
 
 

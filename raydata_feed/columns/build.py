@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from raydata_feed.columns.arrays import as_array, is_foreign_sparse, with_nones
-from raydata_feed.columns.column import Column, concat
+from raydata_feed.columns.column import Column, concat, with_nulls
 from raydata_feed.columns.field_type import FieldType
-from raydata_feed.columns.mismatch import Mismatch, NullValue
+from raydata_feed.columns.mismatch import Mismatch
+from raydata_feed.columns.nulls import without_nulls
 from raydata_feed.columns.sparse import SparseRow, from_foreign
 
 LIST_CLASSES = {list, tuple, range, SparseRow}
@@ -15,7 +16,7 @@ _PLAIN_CLASSES = {bool, int, float, complex, np.ndarray, *LIST_CLASSES}
 
 
 def build(values: list[Any], target: FieldType, fill: Any = None) -> Column:
-    """Return the column, with `fill` in place of each None.
+    """Return the column, in which each None is a null unless `fill` replaces it.
 
     It raises `Mismatch` for the first row that does not fit.
     """
@@ -40,9 +41,15 @@ def build_at_once(values: list[Any], target: FieldType) -> Column:
     if not values:
         return target.empty()
     classes = set(map(type, values))
-    if type(None) in classes:
-        raise NullValue(0, "a null")
-    return target.build(values, classes)
+    if type(None) not in classes:
+        return target.build(values, classes)
+    present = build_at_once([value for value in values if value is not None], target)
+    return with_nulls(np.array([value is not None for value in values]), present)
+
+
+def build_part(values: list[Any], target: FieldType) -> Column:
+    """Do the work of `build_at_once` for a part of a compound column, which can hold no null."""
+    return without_nulls(build_at_once(values, target))
 
 
 def filled(value: Any, target: FieldType, fill: Any) -> Any:

@@ -8,16 +8,24 @@ import pyarrow as pa
 
 from raydata_feed.columns.arrays import DENSE_KINDS, Array
 from raydata_feed.columns.buffers import as_buffer
-from raydata_feed.columns.column import Column, Nested
+from raydata_feed.columns.column import Column, Nested, Nullable, with_nulls
 from raydata_feed.columns.field_type import FieldType, type_of
 from raydata_feed.columns.mismatch import Mismatch
+from raydata_feed.columns.nulls import without_nulls
 
 
 def cast(column: Column, target: FieldType) -> Column:
     """Return the column as `target`, or raise `Mismatch` for the first row that does not fit."""
     if type_of(column) == target and not target.needs_check:
         return column
-    return target.cast(column) if len(column) else target.empty()
+    if isinstance(column, Nullable):
+        try:
+            return with_nulls(column.valid, cast(column.present, target))
+        except Mismatch as mismatch:
+            raise mismatch.among(column.valid) from None
+    if not len(column):
+        return target.empty()
+    return target.cast(column if target.holds_null_items else without_nulls(column))
 
 
 def wrong_type(column: Column) -> Mismatch:

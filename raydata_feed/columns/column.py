@@ -1,8 +1,8 @@
-"""The three layouts in which columns are held, and the vectorised operations on them.
+"""The four layouts in which columns are held, and the vectorised operations on them.
 
-A column is a NumPy array, a `Nested` or a `Compound`. The operations here depend only on that
-layout, so they serve every field type. A column is never written to, because it may be a user's own
-array or lie in Ray's object store.
+A column is a NumPy array, a `Nested`, a `Compound` or a `Nullable`. The operations here depend only
+on that layout, so they serve every field type. A column is never written to, because it may be a
+user's own array or lie in Ray's object store.
 """
 
 import math
@@ -26,10 +26,10 @@ _TINY = 16
 class Nested:
     """Rows of varying length, of which row i is `items[offsets[i]:offsets[i + 1]]`.
 
-    `offsets` runs from 0 to `len(items)`. The items of text and binary columns are uint8.
+    `offsets` runs from 0 to `len(items)`. The items of any other kind than a sequence are uint8.
     """
 
-    kind: Literal["sequence", "text", "binary"]
+    kind: Literal["sequence", "text", "binary", "json"]
     offsets: Array
     items: "Column"
 
@@ -67,7 +67,33 @@ class Compound:
         return Compound(self.kind, {name: change(part) for name, part in self.parts.items()})
 
 
-Column = Array | Nested | Compound
+@dataclass(frozen=True, eq=False)
+class Nullable:
+    """Rows of which at least one is null. The others are the rows of `present`, in order.
+
+    It is no type of its own: a field's column has this layout only in the blocks that hold a null.
+    It may be the items of a sequence, but not a part of a `Compound`. `with_nulls` makes one.
+    """
+
+    offsets: Array
+    """This has the number of present rows before each row, and then their total."""
+    present: "Column"
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def nbytes(self) -> int:
+        return self.offsets.nbytes + self.present.nbytes
+
+    @property
+    def valid(self) -> Array:
+        """A bool for each row, which is False for a null."""
+        is_valid: Array = self.offsets[1:] > self.offsets[:-1]
+        return is_valid
+
+
+Column = Array | Nested | Compound | Nullable
 Columns = dict[str, Column]
 
 
@@ -78,8 +104,21 @@ def offsets_of(lengths: Any) -> Array:
     return offsets
 
 
+def with_nulls(valid: Array, present: Column) -> Column:
+    """Return a column with the rows of `present` where `valid` is True, and nulls elsewhere."""
+    if len(present) == len(valid):
+        return present
+    if isinstance(present, Nullable):
+        return Nullable(present.offsets[offsets_of(valid)], present.present)
+    return Nullable(offsets_of(valid), present)
+
+
 def cut(column: Column, start: int, stop: int) -> Column:
     """Return rows `start` to `stop` as a view."""
+    if isinstance(column, Nullable):
+        offsets = column.offsets[start : stop + 1]
+        present = cut(column.present, int(offsets[0]), int(offsets[-1]))
+        return with_nulls(offsets[1:] > offsets[:-1], present)
     if isinstance(column, Compound):
         return column.each(lambda part: cut(part, start, stop))
     if not isinstance(column, Nested):
@@ -91,6 +130,9 @@ def cut(column: Column, start: int, stop: int) -> Column:
 
 def take(column: Column, rows: Array) -> Column:
     """Return a copy of the given rows."""
+    if isinstance(column, Nullable):
+        valid = column.offsets[rows + 1] > (starts := column.offsets[rows])
+        return with_nulls(valid, take(column.present, starts[valid]))
     if isinstance(column, Compound):
         return column.each(lambda part: take(part, rows))
     if not isinstance(column, Nested):
@@ -120,6 +162,10 @@ def concat(columns: SequenceOf[Any]) -> Column:
     first = columns[0]
     if len(columns) == 1:
         return first  # type: ignore[no-any-return]
+    if Nullable in map(type, columns):
+        valid = [c.valid if type(c) is Nullable else np.ones(len(c), bool) for c in columns]
+        present = concat([c.present if type(c) is Nullable else c for c in columns])
+        return with_nulls(np.concatenate(valid), present)
     if isinstance(first, Compound):
         parts = {name: concat([column.parts[name] for column in columns]) for name in first.parts}
         return Compound(first.kind, parts)
@@ -132,19 +178,20 @@ def concat(columns: SequenceOf[Any]) -> Column:
 def take_from_each(columns: SequenceOf[Any], picks: Picks) -> Column:
     """Return the selected rows of several columns of one type, copied only once."""
     first = columns[0]
+    if Nullable in map(type, columns):
+        return _take_by_copies(columns, picks)
     if isinstance(first, Compound):
         each = {name: [column.parts[name] for column in columns] for name in first.parts}
         return Compound(first.kind, {name: take_from_each(of, picks) for name, of in each.items()})
     if not isinstance(first, Nested):
         return rows_of(columns, picks)
     if sum(column.items.nbytes for column in columns) < _TINY * sum(map(len, columns)):
-        listed_rows = concat([take(columns[number], rows) for number, rows in picks.parts])
-        return take(listed_rows, picks.in_target_order(np.arange(len(picks.targets))))
+        return _take_by_copies(columns, picks)
     ends = [_ends_of(columns[number].offsets, rows) for number, rows in picks.parts]
     starts, stops = np.concatenate(ends).T
     lengths, items = stops - starts, [column.items for column in columns]
     offsets = offsets_of(picks.in_target_order(lengths))
-    if isinstance(first.items, np.ndarray):
+    if isinstance(first.items, np.ndarray) and Nullable not in map(type, items):
         joined = stretches_of(items, picks.owners, starts, stops, picks.targets)
         return Nested(first.kind, offsets, joined)
     listed = offsets_of(lengths)
@@ -153,6 +200,11 @@ def take_from_each(columns: SequenceOf[Any], picks: Picks) -> Column:
     parts = [(number, rows) for (number, _), rows in zip(picks.parts, inner, strict=True)]
     targets = _items_of(offsets[picks.targets], listed)
     return Nested(first.kind, offsets, take_from_each(items, Picks(targets, parts)))
+
+
+def _take_by_copies(columns: SequenceOf[Any], picks: Picks) -> Column:
+    listed_rows = concat([take(columns[number], rows) for number, rows in picks.parts])
+    return take(listed_rows, picks.in_target_order(np.arange(len(picks.targets))))
 
 
 def _ends_of(offsets: Array, rows: Array) -> Array:
@@ -170,6 +222,8 @@ def _items_of(starts: Array, offsets: Array) -> Array:
 
 def byte_bounds(column: Column, rows: Array) -> Array:
     """Return the bytes before each of these rows. Unlike `nbytes`, this adds up over slices."""
+    if isinstance(column, Nullable):
+        return byte_bounds(column.present, column.offsets[rows])
     if isinstance(column, Compound):
         return sum((byte_bounds(part, rows) for part in column.parts.values()), 0 * rows)
     if isinstance(column, Nested):
@@ -187,6 +241,9 @@ def arrays_in(column: Column) -> Iterator[Array]:
     elif isinstance(column, Nested):
         yield column.offsets
         yield from arrays_in(column.items)
+    elif isinstance(column, Nullable):
+        yield column.offsets
+        yield from arrays_in(column.present)
     else:
         yield column
 

@@ -2,7 +2,8 @@
 
 A type says what its values mean: how they are recognised, turned into a column and back, weighed,
 stored and handed to the trainer. It does not move rows. Each column is in one of the layouts of
-`column.py`, whose functions gather, join and slice any of them.
+`column.py`, whose functions gather, join and slice any of them. Nor does it handle null rows: its
+methods get only the rows that are present.
 
 A new type subclasses `types.CompoundType`, which derives most of this interface from the plain
 columns that hold the values, and is listed in `types/__init__.py`.
@@ -16,7 +17,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from raydata_feed.columns.arrays import Array
-from raydata_feed.columns.column import Column, Compound, Nested
+from raydata_feed.columns.column import Column, Compound, Nested, Nullable
 
 Slicer = Callable[[int, int], Any]
 """A slicer takes a start row and a stop row, and returns those rows as a batch's column."""
@@ -55,8 +56,15 @@ class FieldType(CandidateType):
     """This says whether a sequence may hold values of the type, and so whether `pack` takes it."""
     value_class: ClassVar[type | None] = None
     """A type whose sample values are of its own class names it here. It must have `copy()`."""
-    fill_example: ClassVar[str] = "0"
+    fill_example: ClassVar[str | None] = None
     """The error for a null suggests this Python source text as the value for `fill_null=`."""
+    batches_nulls: ClassVar[bool] = False
+    """This says whether a batch shows a null as None in a list. Otherwise it is an error there."""
+    holds_null_items: ClassVar[bool] = False
+    """This says whether a value that is not null may have a null inside."""
+    is_shown_by_values: ClassVar[bool] = True
+    """If this is False, a few values may look like another type. A field that a function passes on
+    unchanged then takes its type from the function's input."""
 
     # Inference
 
@@ -205,6 +213,8 @@ def type_of(column: Column) -> FieldType:
         return FIELD_TYPES[column.kind].of_column(column)
     if isinstance(column, Compound):
         return column.kind  # type: ignore[no-any-return]
+    if isinstance(column, Nullable):
+        return type_of(column.present)
     return FIELD_TYPES["dense"].of_column(column)
 
 

@@ -1,6 +1,7 @@
 """Fitting the data of users and files to a schema, with errors that name field, row and fix."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any
@@ -8,22 +9,24 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydata_feed.columns.advice import declaration, schema_error
+from raydata_feed.columns.advice import declaration, late_field_error, schema_error
 from raydata_feed.columns.arrays import as_array, is_foreign_sparse, is_pandas_with_nulls
-from raydata_feed.columns.arrow import field_type, from_arrow, is_marked, leaves, with_nat
+from raydata_feed.columns.arrow import field_type, from_arrow, is_marked, leaves, to_arrow, with_nat
 from raydata_feed.columns.build import build
 from raydata_feed.columns.cast import cast
-from raydata_feed.columns.column import Column, Columns, Compound, Nested, cut
+from raydata_feed.columns.column import Column, Columns, Compound, Nested, Nullable, cut
 from raydata_feed.columns.decimals import from_decimals
 from raydata_feed.columns.field_type import FIELD_TYPES, type_of
 from raydata_feed.columns.infer import infer
-from raydata_feed.columns.mismatch import Mismatch
+from raydata_feed.columns.mismatch import Mismatch, NullValue
+from raydata_feed.columns.nulls import has_nulls
 from raydata_feed.columns.ragged import Ragged
 from raydata_feed.columns.sparse import from_foreign
 from raydata_feed.columns.types import (
     DENSE_KINDS,
     Dense,
     FieldType,
+    Json,
     Schema,
     Text,
     declared_schema,
@@ -31,6 +34,8 @@ from raydata_feed.columns.types import (
 from raydata_feed.columns.values import values_of
 from raydata_feed.errors import ArgumentTypeError, SchemaError
 from raydata_feed.primitives.arguments import require_fields
+
+_COLUMN = np.ndarray | Nested | Compound | Nullable
 
 Sample = dict[str, Any]
 NameRow = Callable[[int], str]
@@ -56,6 +61,13 @@ class Declared:
     def __repr__(self) -> str:
         return repr((sorted(self.types.items()), sorted(self.fills.items())))
 
+    def leaves(
+        self, name: str, array: Any, columns: Iterable[str] | None = None
+    ) -> Iterator[tuple[str, Any]]:
+        """Yield the fields of an Arrow column, as these declarations and `columns=` divide it."""
+        whole = [field for field, kind in self.types.items() if isinstance(kind, Json)]
+        return leaves(name, array, [*self.types, *self.fills, *(columns or ())], whole)
+
     def require_in(self, fields: Iterable[str], holder: str) -> None:
         fields = list(fields)
         require_fields(self.types, fields, "schema=", holder)
@@ -63,30 +75,35 @@ class Declared:
 
 
 def schema_of_samples(
-    first: Sample | None, seen: Schema, declared: Declared, holder: str
+    keys: Iterable[str] | None, seen: Schema, declared: Declared, holder: str
 ) -> Schema:
-    """Return the fields of the first sample, with their declared types or else those `seen`."""
-    if first is None:
+    """Return a field for each of the first samples' keys, with its declared type or the one `seen`.
+
+    `keys` is None if there is no sample.
+    """
+    if keys is None:
         return dict(declared.types)
-    names = dict.fromkeys([*first, *declared.fills])
+    names = dict.fromkeys([*keys, *declared.fills])
     _require_names(names, holder)
     require_fields(declared.types, names, "schema=", holder)
     return {name: declared.types.get(name) or seen[name] for name in names}
 
 
 def fit_samples(samples: list[Sample], schema: Schema, declared: Declared, row: NameRow) -> Columns:
-    """Return the samples as columns of `schema`, or raise `SchemaError` for one that differs."""
+    """Return the samples as columns of `schema`, with a null for each missing key."""
     is_whole = set(map(len, samples)) <= {len(schema)}
     try:
         fields = {name: list(map(itemgetter(name), samples)) for name in schema}
     except KeyError:
         fields, is_whole = {name: [each.get(name) for each in samples] for name in schema}, False
     for index, sample in enumerate(() if is_whole else samples):
-        _require_same_fields(sample, schema, declared, row(index))
+        if not sample.keys() <= schema.keys():
+            name = next(name for name in sample if name not in schema)
+            raise late_field_error(name, sample[name], row(index), list(schema))
     return {name: _fit(name, fields[name], kind, declared, row) for name, kind in schema.items()}
 
 
-def as_columns(table: Any, holder: str) -> dict[str, Any]:
+def as_columns(table: Any, holder: str, declared: Declared | None = None) -> dict[str, Any]:
     """Return a mapping, an Arrow table or a data frame as a dict of equally long columns.
 
     Each is a list, a `Column` or an Arrow array. `holder` names the table in errors.
@@ -109,10 +126,11 @@ def as_columns(table: Any, holder: str) -> dict[str, Any]:
         }
     _require_names(table, holder)
     columns: dict[str, Any] = {}
+    split = declared.leaves if declared else leaves
     for name, values in table.items():
         values = pa.array(values) if is_pandas_with_nulls(values) else values
         is_arrow = isinstance(values, pa.Array | pa.ChunkedArray)
-        parts = leaves(name, values) if is_arrow else [(name, _as_column(name, values, holder))]
+        parts = split(name, values) if is_arrow else [(name, _as_column(name, values, holder))]
         for leaf, column in parts:
             if leaf in columns:
                 raise SchemaError(f"{holder} has two columns named {leaf!r}; rename one of them")
@@ -124,7 +142,7 @@ def as_columns(table: Any, holder: str) -> dict[str, Any]:
 
 
 def _as_column(name: str, values: Any, holder: str) -> Any:
-    if isinstance(values, Nested | Compound):
+    if isinstance(values, Nested | Compound | Nullable):
         return values
     if isinstance(values, Ragged):
         column = _as_column(name, values.values, holder)
@@ -161,12 +179,11 @@ def schema_of_columns(columns: Mapping[str, Any], declared: Declared, holder: st
         kind = declared.types.get(name)
         if kind is None and isinstance(values, list):
             kind = infer(values, declared.fills.get(name))
+        elif kind is None and isinstance(values, _COLUMN):
+            kind = type_of(values)
         elif kind is None:
-            kind = (
-                type_of(values)
-                if isinstance(values, np.ndarray | Nested | Compound)
-                else field_type(values.type)
-            )
+            is_null = pa.types.is_null(values.type)
+            kind = infer([], declared.fills.get(name)) if is_null else field_type(values.type)
         if kind is None:
             raise SchemaError(
                 f"field {name!r} of {holder} has the Arrow type {values.type}, which no field type "
@@ -180,9 +197,15 @@ def schema_of_columns(columns: Mapping[str, Any], declared: Declared, holder: st
 def fit_columns(
     columns: Mapping[str, Any], schema: Schema, declared: Declared, row: NameRow
 ) -> Columns:
-    """Return a result of `as_columns` as columns of `schema`."""
+    """Return a result of `as_columns` as columns of `schema`. A column that it lacks is null."""
     if columns.keys() != schema.keys():
-        _require_same_fields(columns, schema, Declared(), row(0))
+        if new := [name for name in columns if name not in schema]:
+            raise SchemaError(
+                f"field {new[0]!r} is in {row(0)}, but the first rows have only {list(schema)}; "
+                "give the first rows that field too, with None as its values"
+            )
+        nulls = pa.nulls(len(next(iter(columns.values()))))
+        columns = {name: columns.get(name, nulls) for name in schema}
     return {name: _fit(name, columns[name], kind, declared, row) for name, kind in schema.items()}
 
 
@@ -196,11 +219,18 @@ def _fit(name: str, values: Any, kind: FieldType, declared: Declared, row: NameR
     try:
         if isinstance(values, pa.Array | pa.ChunkedArray):
             values = _from_file(values, kind, fill)
-        return build(values, kind, fill) if isinstance(values, list) else cast(values, kind)
+        if isinstance(values, list):
+            return build(values, kind, fill)
+        if fill is None or not has_nulls(values):
+            return cast(values, kind)
+        # The cast comes first where it can, since only the declared type may hold the fill.
+        with suppress(NullValue):
+            values = cast(values, kind)
+        return cast(from_arrow(to_arrow(values, raw=True), fill, trusted=True), kind)
     except Mismatch as mismatch:
         # The error for a null or an invalid value does not depend on the value.
         value = _value_at(values, mismatch.row) if type(mismatch) is Mismatch else None
-        raise schema_error(mismatch, name, kind, row(mismatch.row), value, fill) from None
+        raise schema_error(mismatch, name, kind, row(mismatch.row), value) from None
 
 
 def _from_file(array: Any, kind: FieldType, fill: Any) -> Any:
@@ -210,12 +240,16 @@ def _from_file(array: Any, kind: FieldType, fill: Any) -> Any:
         array = (
             array.cast(pa.string()) if isinstance(kind, Text) else from_decimals(array, kind.dtype)
         )
-    # An array with no field type is usually all nulls, and then takes the type of the other files.
-    return from_arrow(array, fill) if field_type(array.type) else array.to_pylist()
+    if field_type(array.type) is None:
+        return array.to_pylist(maps_as_pydicts="lossy" if isinstance(kind, Json) else None)
+    try:
+        return from_arrow(array)
+    except NullValue:  # An array of a fixed size holds no null, so only the fill can save it.
+        return from_arrow(array, fill)
 
 
 def _value_at(values: Any, row: int) -> Any:
-    if isinstance(values, np.ndarray | Nested | Compound):
+    if isinstance(values, _COLUMN):
         return values_of(cut(values, row, row + 1))[0]
     return values[row] if isinstance(values, list) else None
 
@@ -224,22 +258,6 @@ def _require_names(names: Iterable[Any], holder: str) -> None:
     names = list(names)
     if not names or not all(isinstance(name, str) for name in names):
         raise SchemaError(f"{holder} must have one or more fields, named by strings, not {names}")
-
-
-def _require_same_fields(
-    have: Mapping[str, Any], schema: Schema, declared: Declared, row: str
-) -> None:
-    for name in schema:
-        if name not in have and name not in declared.fills:
-            raise SchemaError(
-                f"field {name!r} is missing from {row}; all rows need the same fields"
-            )
-    for name in have:
-        if name not in schema:
-            raise SchemaError(
-                f"field {name!r} is in {row}, but the first rows have only {list(schema)}; all "
-                "rows need the same fields"
-            )
 
 
 def wanted_fields(columns: Iterable[str] | None, fields: Iterable[str], holder: str) -> list[str]:

@@ -69,7 +69,9 @@ class TypeInferrer:
 
     @property
     def type(self) -> FieldType:
-        return resolve(self._candidate or infer_value(self._fill))
+        """The type so far. If nothing but nulls was seen, it is JSON, which holds most values."""
+        candidate = self._candidate or infer_value(self._fill)
+        return FIELD_TYPES["json"]() if candidate is None else candidate.resolve()
 
     def add(self, value: Any) -> None:
         if not self.is_enough:
@@ -77,7 +79,9 @@ class TypeInferrer:
                 self._candidate = unify(self._candidate, infer_value(value))
                 self._seen += 1
             except NoFieldType:
-                self._seen = PROBE_LIMIT
+                self._candidate, self._seen = self._candidate or resolve(None), PROBE_LIMIT
+            except RecursionError:  # The JSON type refuses such a value, and names its row.
+                self._candidate, self._seen = FIELD_TYPES["json"](), PROBE_LIMIT
 
 
 def infer(values: list[Any], fill: Any = None) -> FieldType:
@@ -94,6 +98,8 @@ def widen(kind: FieldType, value: Any) -> FieldType | None:
     """Return the type to declare in place of `kind` so that `value` fits too, if there is one."""
     try:
         own = infer_value(value)
+        if kind.tag == "json":  # The rows before may all have been null.
+            return None if resolve(own) == kind else resolve(own)
         wider = resolve(unify(kind.as_candidate(), own))
     except NoFieldType:
         return None

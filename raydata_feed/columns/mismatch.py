@@ -6,6 +6,10 @@ import numpy as np
 
 from raydata_feed.columns.arrays import Array
 
+MOST_DEPTH = 100
+"""A value may have this many levels of lists and dicts."""
+TOO_DEEP = f"a value that is nested more than {MOST_DEPTH} levels deep, which is the limit"
+
 
 class Mismatch(Exception):
     """Row `row` of a column does not fit its type.
@@ -27,9 +31,13 @@ class Mismatch(Exception):
         """Return the same exception, with the row of the sequence that holds the faulty item."""
         return type(self)(int(np.searchsorted(offsets, self.row, "right")) - 1, self.found)
 
+    def among(self, valid: Array) -> Self:
+        """Return the same exception for a column that also has nulls, where `valid` is False."""
+        return type(self)(int(np.flatnonzero(valid)[self.row]), self.found)
+
 
 class NullValue(Mismatch):
-    """The row has a missing value."""
+    """The row has a null where none can be held."""
 
 
 class InvalidValue(Mismatch):

@@ -9,6 +9,7 @@ import numpy as np
 from raydata_feed.columns.arrays import is_foreign_sparse, is_pyg
 from raydata_feed.columns.field_type import type_with_value_class
 from raydata_feed.columns.fit import Sample
+from raydata_feed.columns.mismatch import TOO_DEEP
 from raydata_feed.columns.pyg import sample_of
 from raydata_feed.errors import SchemaError
 from raydata_feed.primitives.arguments import require_fields
@@ -52,7 +53,10 @@ def detached_sample(sample: Sample) -> Sample:
         if (kind := type(value)) is np.ndarray:
             copy[name] = value.copy()
         elif kind not in _FIXED:
-            copy[name] = detached(value)
+            try:
+                copy[name] = detached(value)
+            except RecursionError:
+                raise SchemaError(f"a sample has {TOO_DEEP}") from None
     return copy
 
 

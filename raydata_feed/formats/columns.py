@@ -8,17 +8,28 @@ from raydata_feed.columns.cast import checked_text
 from raydata_feed.columns.column import Column, Columns, Nested
 from raydata_feed.columns.flat import flat_types, flatten, unflatten
 from raydata_feed.columns.mismatch import Mismatch
-from raydata_feed.columns.types import Dense, FieldType, Schema, Sequence, Text
+from raydata_feed.columns.types import Dense, FieldType, Json, Schema, Sequence, Text
+from raydata_feed.errors import SchemaError
 from raydata_feed.formats.damage import Bytes, Damage
-from raydata_feed.formats.tensors import CODES, Tensor, parse_record, record_parts
+from raydata_feed.formats.null_levels import as_lists, from_lists, type_as_lists
+from raydata_feed.formats.tensors import CODES, MOST_LEVELS, Tensor, parse_record, record_parts
 
 _X87_BYTES = 10 if np.finfo(np.longdouble).nmant == 63 else None
 """An x87 long double has its value in this many bytes. The rest is whatever lay in memory."""
 
 
 def encode_columns(columns: Columns) -> list[Bytes]:
-    """Return the pieces of a record that has a tensor for each column, or each part of one."""
-    return record_parts([_tensor_of(part) for c in columns.values() for part in flatten(c)])
+    """Return the pieces of a record that has a tensor for each column, or each part of one.
+
+    If there are nulls, a last tensor has the bits of `as_lists` for each column.
+    """
+    listed, bits = zip(*map(as_lists, columns.values()), strict=True)
+    tensors = [_tensor_of(part) for column in listed for part in flatten(column)]
+    if not any(bits):
+        return record_parts(tensors)
+    if max(len(tensor.lod) for tensor in tensors) > MOST_LEVELS:
+        raise SchemaError(f"a field has over {MOST_LEVELS} levels, counting twice those with nulls")
+    return record_parts([*tensors, Tensor(np.array(bits, np.int64), [])])
 
 
 def decode_columns(record: memoryview, stored: Schema, wanted: Schema) -> Columns:
@@ -28,16 +39,26 @@ def decode_columns(record: memoryview, stored: Schema, wanted: Schema) -> Column
     """
     tensors = parse_record(record)
     kinds = {name: flat_types(kind) for name, kind in stored.items()}
-    if len(tensors) != (count := sum(map(len, kinds.values()))):
+    count, bits = sum(map(len, kinds.values())), dict.fromkeys(stored, 0)
+    if len(tensors) == count + 1 and _are_null_bits(tensors[-1], len(stored)):
+        bits = dict(zip(stored, tensors.pop().array.tolist(), strict=True))
+    if len(tensors) != count:
         raise Damage(f"a record has {len(tensors)} tensors, but its fields need {count}")
     rest, columns = iter(tensors), {}
-    by_name = {name: [(next(rest), kind) for kind in parts] for name, parts in kinds.items()}
+    by_name = {name: [next(rest) for _ in parts] for name, parts in kinds.items()}
     for name in wanted:
         try:
-            columns[name] = unflatten(stored[name], (_column_of(name, *p) for p in by_name[name]))
+            kind = type_as_lists(stored[name], bits[name])
+            parts = zip(by_name[name], flat_types(kind), strict=True)
+            listed = unflatten(kind, (_column_of(name, *part) for part in parts))
+            columns[name] = from_lists(listed, bits[name])
         except Mismatch as mismatch:
             raise Damage(f"field {name!r} has {mismatch.found}") from None
     return columns
+
+
+def _are_null_bits(tensor: Tensor, fields: int) -> bool:
+    return tensor.array.dtype == np.int64 and tensor.array.shape == (fields,) and not tensor.lod
 
 
 def _stored_as(dtype: np.dtype) -> tuple[np.dtype, tuple[int, ...]]:
@@ -78,7 +99,7 @@ def _column_of(name: str, tensor: Tensor, kind: FieldType) -> Column:
         np.dtype("u1"),
     ):
         if not isinstance(kind, Text):
-            return Nested("binary", lod[0], array)
+            return Nested("json" if isinstance(kind, Json) else "binary", lod[0], array)
         try:
             return checked_text(Nested("text", lod[0], array))
         except Mismatch:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from raydata_feed.columns import types
-from raydata_feed.columns.column import Column, Columns, Compound, Nested, offsets_of
+from raydata_feed.columns.column import Column, Columns, Compound, Nested, Nullable, offsets_of
 from raydata_feed.columns.types import Binary, Dense, FieldType, Schema, SparseType, Text
 from raydata_feed.formats.columns import decode_columns
 from raydata_feed.formats.damage import Damage
@@ -113,7 +113,7 @@ def _reshaped(column: Column, kind: FieldType) -> Column:
 
     Paddle stores a label with the shape (rows, 1), and a string as a sequence of uint8.
     """
-    if isinstance(column, Compound):
+    if isinstance(column, Compound | Nullable):
         return column
     if not isinstance(column, Nested):
         if isinstance(kind, Dense) and math.prod(column.shape[1:]) == math.prod(kind.shape):

@@ -26,7 +26,8 @@ from raydata_feed.formats.tensors import MOST_DIMS, MOST_LEVELS
 from raydata_feed.storage.file import File
 
 NAME = "manifest.json"
-VERSION = 1
+VERSION = 2
+"""Version 2 adds nulls. A data set that has none is written as version 1."""
 LARGEST_MANIFEST = 2**30
 
 _FORMAT = "raydata_feed"
@@ -57,10 +58,13 @@ class Shard:
     dialect: str
     chunks: Array
     """This has a row for each chunk: its size, CRC32, number of rows and decoded size."""
+    has_nulls: bool = False
 
     @classmethod
-    def of(cls, name: str, chunks: list[Any], dialect: str = PADDLE) -> "Shard":
-        return cls(name, dialect, np.array(chunks, np.int64).reshape(-1, 4))
+    def of(
+        cls, name: str, chunks: list[Any], dialect: str = PADDLE, has_nulls: bool = False
+    ) -> "Shard":
+        return cls(name, dialect, np.array(chunks, np.int64).reshape(-1, 4), has_nulls)
 
     @property
     def chunk_sizes(self) -> Array:
@@ -75,7 +79,8 @@ class Shard:
         return int(self.chunks[:, 2].sum())
 
     def to_json(self) -> dict[str, Any]:
-        return {"name": self.name, "dialect": self.dialect, "chunks": self.chunks.tolist()}
+        entry = {"name": self.name, "dialect": self.dialect, "chunks": self.chunks.tolist()}
+        return entry | ({"nulls": True} if self.has_nulls else {})
 
     @classmethod
     def from_json(cls, entry: Any) -> "Shard":
@@ -84,7 +89,7 @@ class Shard:
             raise ValueError(f"the shard {name!r} does not lie inside the manifest's folder")
         if chunks.size and (chunks.dtype != np.int64 or chunks.shape[1:] != (4,)):
             raise ValueError(f"the chunks of {name!r} are not lists of four whole numbers")
-        shard = cls.of(name, chunks.tolist(), dialect)
+        shard = cls.of(name, chunks.tolist(), dialect, entry.get("nulls") is True)
         sizes, _, rows, nbytes = shard.chunks.T
         is_vast = np.maximum(sizes, nbytes) > 2 * LARGEST_CHUNK
         is_vast |= rows > np.maximum(nbytes, MOST_EMPTY_ROWS)
@@ -114,7 +119,7 @@ class Manifest:
         data = sealed(
             {
                 "format": _FORMAT,
-                "version": VERSION,
+                "version": 2 if any(shard.has_nulls for shard in self.shards) else 1,
                 "attempt": self.attempt,
                 "code_version": self.code_version,
                 "records": self.layout.kind,
@@ -217,7 +222,7 @@ def _from_json(document: dict[str, Any]) -> Manifest:
     )
     count = {BYTES: 1, IMAGES: 2}.get(kind, len(fields))
     checks = {
-        "version": document["version"] == VERSION,
+        "version": document["version"] in (1, VERSION),
         "attempt": attempt is None or re.fullmatch(ATTEMPT, attempt),
         "fields": len(schema) == count and all(isinstance(name, str) for name in schema),
         "shards": len(manifest.by_name) == len(manifest.shards),

@@ -6,6 +6,7 @@ and then its values. So the bytes and the schema together tell where the row end
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from raydata_feed.columns import types
 from raydata_feed.columns.buffers import as_buffer, stretches_of
 from raydata_feed.columns.column import Column, Columns, Nested, offsets_of
 from raydata_feed.columns.flat import flat_types, flatten, unflatten
-from raydata_feed.columns.types import Array, Dense, FieldType, Schema, Text
+from raydata_feed.columns.types import Array, Dense, FieldType, Schema
 from raydata_feed.formats.damage import Damage
 
 _LENGTH, _BYTE = types.dense("int64"), types.dense("uint8")
@@ -78,7 +79,7 @@ class _Reader:
         if isinstance(kind, types.Sequence):
             return Nested("sequence", offsets, self.column(kind.item, offsets[bounds]))
         items = self._next(_BYTE, offsets[bounds])
-        return Nested("text" if isinstance(kind, Text) else "binary", offsets, items)
+        return replace(kind.empty(), offsets=offsets, items=items)  # type: ignore[type-var]
 
     def _next(self, kind: Dense, bounds: Array) -> Array:
         starts = self._at

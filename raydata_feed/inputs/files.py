@@ -26,6 +26,7 @@ def read_recordio(
     *,
     names: str | Iterable[str] | None = None,
     schema: Mapping[str, FieldType | DTypeLike] | None = None,
+    fill_null: Mapping[str, Any] | None = None,
     records: Literal["tensors", "bytes", "images"] | None = None,
     filesystem: FileSystem | None = None,
 ) -> Feed:
@@ -44,6 +45,8 @@ def read_recordio(
             default they are the names in `schema`.
         schema: The types of some or all fields, to which their values are cast. Each is a dtype or
             a field type, as in `{"label": "uint8", "ids": rf.sequence("int32")}`.
+        fill_null: The value that replaces a null, for each field that needs one, as in
+            `{"label": -1}`.
         records: What the records of files with no manifest hold: "tensors", "bytes" or "images". By
             default the first record and the names decide.
         filesystem: The pyarrow file system that holds the files, for storage that needs settings or
@@ -70,7 +73,7 @@ def read_recordio(
     from raydata_feed.sources.recordio_catalog import find_recordio
     from raydata_feed.sources.recordio_foreign import Foreign
 
-    foreign = Foreign.of(names, schema, records)
+    foreign = Foreign.of(names, schema, records, fill_null)
     return Feed(
         Recipe(
             RecordIO(find_recordio(paths, filesystem), optional_names("columns", columns), foreign)
@@ -165,7 +168,7 @@ def read_webdataset(
             the key ends at the first dot, and names that leave a doubt are an error.
         schema: The types of some or all fields, as in `{"cls": "uint8", "caption": rf.text()}`.
         fill_null: The value that replaces a missing member, for each field that may lack one, as in
-            `{"cls": -1}`. Any other missing member is an error.
+            `{"cls": -1}`. Any other missing member is None in a sample.
         filesystem: The pyarrow file system that holds the files, for storage that needs settings or
             credentials. By default the path or URL chooses one.
 

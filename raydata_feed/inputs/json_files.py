@@ -42,8 +42,8 @@ def read_jsonl(
         encoding: The name of the text encoding.
         schema: The types of some or all fields, to which their values are cast. Each is a dtype or
             a field type, as in `{"label": "uint8", "ids": rf.sequence("int32")}`.
-        fill_null: The value that replaces a null, for each field that may have one, as in
-            `{"label": -1}`. Any other null is an error.
+        fill_null: The value that replaces a null, for each field that needs one, as in
+            `{"label": -1}`. Any other null is None in a sample.
         filesystem: The pyarrow file system that holds the files, for storage that needs settings or
             credentials. By default the path or URL chooses one.
 

@@ -37,15 +37,15 @@ def from_arrays(
             each with one entry for each row. An Arrow table or a data frame works too.
         schema: The types of some or all fields, to which their values are cast. Each is a dtype or
             a field type, as in `{"label": "uint8", "ids": rf.sequence("int32")}`.
-        fill_null: The value that replaces a null, for each field that may have one, as in
-            `{"label": -1}`. Any other null is an error.
+        fill_null: The value that replaces a null, for each field that needs one, as in
+            `{"label": -1}`. Any other null is None in a sample.
 
     Returns:
         A feed that knows its length.
 
     Raises:
         ArgumentError: An argument has the wrong type or value.
-        SchemaError: The columns differ in length, a value is null or does not fit its type, or
+        SchemaError: The columns differ in length, a value does not fit its type, or
             `schema` or `fill_null` names no column.
 
     Example:
@@ -74,8 +74,8 @@ def from_items(
         schema: The types of some or all fields, to which their values are cast. Each is a dtype or
             a field type, as in `{"label": "uint8", "ids": rf.sequence("int32")}`. The other types
             are inferred from the first rows.
-        fill_null: The value that replaces a null, for each field that may have one, as in
-            `{"label": -1}`. Any other null is an error.
+        fill_null: The value that replaces a null, for each field that needs one, as in
+            `{"label": -1}`. Any other null is None in a sample.
 
     Returns:
         A feed that knows its length.
@@ -83,7 +83,7 @@ def from_items(
     Raises:
         ArgumentError: `items` cannot be indexed or is a table, or another argument has the wrong
             type or value.
-        SchemaError: On reading, an item is a tuple with no `names`, has a null or does not fit the
+        SchemaError: On reading, an item is a tuple with no `names` or does not fit the
             types.
 
     Example:
@@ -130,8 +130,8 @@ def from_generator(
         schema: The types of some or all fields, to which their values are cast. Each is a dtype or
             a field type, as in `{"label": "uint8", "ids": rf.sequence("int32")}`. The other types
             are inferred from the first rows.
-        fill_null: The value that replaces a null, for each field that may have one, as in
-            `{"label": -1}`. Any other null is an error.
+        fill_null: The value that replaces a null, for each field that needs one, as in
+            `{"label": -1}`. Any other null is None in a sample.
 
     Returns:
         A feed that does not know its length.
@@ -140,7 +140,7 @@ def from_generator(
         ArgumentError: `fn` is a generator and not its function, or an argument has the wrong type
             or value. On reading, it means that `fn` returned nothing to loop over, or the same
             iterator twice.
-        SchemaError: On reading, a sample is a tuple with no `names`, has a null or does not fit the
+        SchemaError: On reading, a sample is a tuple with no `names` or does not fit the
             types.
         DataError: On reading, `fn` begins with other values when it is called again.
 

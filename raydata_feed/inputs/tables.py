@@ -50,8 +50,8 @@ def read_parquet(
             such lists of which any may match, or a `pyarrow.compute` expression.
         schema: The types of some or all fields, to which their values are cast. Each is a dtype or
             a field type, as in `{"label": "uint8", "ids": rf.sequence("int32")}`.
-        fill_null: The value that replaces a null, for each field that may have one, as in
-            `{"label": -1}`. Any other null is an error.
+        fill_null: The value that replaces a null, for each field that needs one, as in
+            `{"label": -1}`. Any other null is None in a sample.
         filesystem: The pyarrow file system that holds the files, for storage that needs settings or
             credentials. By default the path or URL chooses one.
 
@@ -62,7 +62,7 @@ def read_parquet(
         ArgumentError: An argument has the wrong type or value.
         StorageError: A path does not exist, matches no file or cannot be read.
         SchemaError: A named field does not exist, or the files differ in their fields or types. On
-            reading, it means that a value is null or does not fit its type.
+            reading, it means that a value does not fit its type.
         DataError: A file is cut or is not Parquet. On reading, it means that a row group is
             damaged, or that a file has changed since this call.
 
@@ -118,8 +118,8 @@ def read_csv(
         encoding: The name of the text encoding.
         schema: The types of some or all fields, to which their values are cast. Each is a dtype or
             a field type, as in `{"label": "uint8", "ids": rf.sequence("int32")}`.
-        fill_null: The value that replaces a null, for each field that may have one, as in
-            `{"label": -1}`. Any other null is an error.
+        fill_null: The value that replaces a null, for each field that needs one, as in
+            `{"label": -1}`. Any other null is None in a sample.
         filesystem: The pyarrow file system that holds the files, for storage that needs settings or
             credentials. By default the path or URL chooses one.
 
@@ -130,7 +130,7 @@ def read_csv(
         ArgumentError: An argument has the wrong type or value.
         StorageError: A path does not exist, matches no file or cannot be read.
         SchemaError: A named field does not exist, the files differ in their fields, or a value does
-            not fit its type. On reading, it also means that a value is null.
+            not fit its type.
         DataError: A line is malformed, the format is ambiguous, or the text has another encoding.
             On reading, it also means that a file has changed since this call.
 

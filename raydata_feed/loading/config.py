@@ -54,6 +54,8 @@ class LoaderConfig:
     """It tells whether a position's row agrees with its step, or None if only reading can tell."""
     is_outdated: Callable[[], bool] = lambda: False
     """It tells whether the readers have a stale copy of the feed, and must be started again."""
+    name_row: Callable[[int], str] = "row {}".format
+    """It takes a row's id, and returns the words with which an error points to that row."""
 
 
 def private_config(
@@ -203,6 +205,7 @@ def _config(
         steps,
         prefetches_next_epoch=_prefetches_next_epoch(recipe),
         is_at_step=at_step,
+        name_row=recipe.source.name_row,
     )
 
 

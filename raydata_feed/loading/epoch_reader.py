@@ -35,6 +35,7 @@ class EpochReader:
         self,
         start_host: Callable[[], SchedulerClient],
         share: Share,
+        name_row: Callable[[int], str],
         framework: str = "numpy",
         by_device: bool = False,
         timeout: float | None = None,
@@ -42,6 +43,7 @@ class EpochReader:
     ) -> None:
         self._start_host, self._share, self._framework = start_host, share, framework
         self._by_device, self._timeout, self._collate = by_device, timeout, collate
+        self._name_row = name_row
         self._host: SchedulerClient | None = None
         self._readers: int | None = None
         """This is the size that `resize` has set, which also holds after a restart."""
@@ -203,4 +205,4 @@ class EpochReader:
             self._is_fetching = False
         self.counters.fetched_rows += len(result.ids)
         self.counters.fetched_bytes += ready.nbytes
-        return steps_of(ready, result, self._framework, self._by_device)
+        return steps_of(ready, result, self._framework, self._by_device, self._name_row)

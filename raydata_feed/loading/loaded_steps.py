@@ -1,6 +1,6 @@
 """The slicing of the scheduler's blocks into a consumer's training steps."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import groupby
 from operator import add, attrgetter
@@ -29,7 +29,11 @@ class LoadedStep(NamedTuple):
 
 
 def steps_of(
-    ready: ReadyBlock, result: Block | Collated, framework: str, by_device: bool
+    ready: ReadyBlock,
+    result: Block | Collated,
+    framework: str,
+    by_device: bool,
+    name_row: Callable[[int], str],
 ) -> Iterator[LoadedStep]:
     """Yield the steps of one fetched block.
 
@@ -45,7 +49,8 @@ def steps_of(
         infos = map(batch_slicer(Block({}, result.ids), framework, BatchInfo), slices)
         batches = zip(map(result.value, range(len(slices))), infos, strict=True)
     else:
-        batches = ((batch, batch) for batch in map(batch_slicer(result, framework), slices))
+        slicer = batch_slicer(result, framework, name_row=name_row)
+        batches = ((batch, batch) for batch in map(slicer, slices))
     if not by_device and share.micro_batch_size is None:
         yield from map(partial(tuple.__new__, LoadedStep), map(add, batches, ends))
         return

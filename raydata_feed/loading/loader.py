@@ -63,6 +63,7 @@ class Loader:
         self._epoch_reader = EpochReader(
             config.start,
             share,
+            config.name_row,
             options.framework,
             bool(options.devices),
             options.timeout,

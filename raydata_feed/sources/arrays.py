@@ -24,7 +24,7 @@ class Arrays(Indexed):
     columns: Columns
 
     def __init__(self, table: Any, declared: Declared) -> None:
-        given = as_columns(table, str(self))
+        given = as_columns(table, str(self), declared)
         declared.require_in(given, str(self))
         self.schema = schema_of_columns(given, declared, str(self))
         self.columns = fit_columns(given, self.schema, declared, self.name_row)

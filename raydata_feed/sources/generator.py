@@ -99,7 +99,7 @@ class Generated(Streamed):
                 yield as_sample(item, self._names, maker)
             else:
                 named = item if self._names is None else as_sample(item, self._names, maker)
-                yield detached(as_columns(named, f"a batch from {maker}"))
+                yield detached(as_columns(named, f"a batch from {maker}", self.declared))
 
 
 def _identities(shards: list[Any]) -> object:

@@ -75,7 +75,9 @@ class RecordFile:
                 chunks[number, 4] = len(images_among(records, found.offset, found.size, images))
         return replace(self, chunks=chunks, images=images)
 
-    def read(self, handle: Any, number: int, wanted: Schema) -> tuple[Block, Extent, int]:
+    def read(
+        self, handle: Any, number: int, wanted: Schema, fills: dict[str, Any] | None = None
+    ) -> tuple[Block, Extent, int]:
         """Return a chunk's rows with ids from 0, its true extent, and the size of its records."""
         *where, expected, _ = self.chunks[number].tolist()
         records, extent = read_chunk(self.file, handle, self.dialect, Extent(*where))
@@ -89,7 +91,8 @@ class RecordFile:
             try:
                 for columns in self.layout.parts(records, wanted):
                     ids = np.arange(rows, rows + len(next(iter(columns.values()))))
-                    blocks.append(Block(fit_columns(columns, wanted, Declared(), name_row), ids))
+                    fitted = fit_columns(columns, wanted, Declared(fills=fills or {}), name_row)
+                    blocks.append(Block(fitted, ids))
                     rows += len(ids)
             except UnevenRows as uneven:
                 raise SchemaError(
@@ -118,6 +121,7 @@ class RecordIO(Chunked):
         # Only files without checksums are watched. In any other, a replacement would fail them.
         watch([part.file for part in self._parts if (part.chunks[:, 2] == UNKNOWN).any()])
         self.schema = _common_schema(layouts, columns, foreign.declared)
+        self._fills = foreign.declared.fills
         tables = [part.chunks for part in self._parts]
         table = np.concatenate([np.zeros((0, 6), np.int64), *tables])
         self._first_chunks = offsets_of(list(map(len, tables)))
@@ -134,7 +138,9 @@ class RecordIO(Chunked):
         kinds = [(layout.kind, list(layout.schema)) for layout in layouts.values()]
         fields = [(name, repr(kind)) for name, kind in self.schema.items()]
         images = [(part.images.start, part.images.stop) for part in self._parts if part.images]
-        self._identity = digest, kinds, fields, *images
+        self._identity: tuple[Any, ...] = digest, kinds, fields, *images
+        if self._fills:
+            self._identity += (repr(sorted(self._fills.items())),)
 
     def __str__(self) -> str:
         return f"read_recordio({self._shown})"
@@ -170,7 +176,7 @@ class RecordIO(Chunked):
     def read(self, chunk: int) -> Block:
         part, number = self._locate(chunk)
         with part.file.open() as handle:
-            block = part.read(handle, number, self.schema)[0]
+            block = part.read(handle, number, self.schema, self._fills)[0]
         return Block(block.columns, block.ids + self.chunks.first_ids[chunk])
 
     def read_each(self, chunks: Sequence[int]) -> Iterator[Block]:
@@ -190,13 +196,13 @@ def _record_files(
     """Return the files in order, and each layout by the path of a folder or file that has it."""
     unlisted = [item for item in found if isinstance(item, File)]
     names = foreign.names
-    if 0 < len(unlisted) < len(found) and not names and not foreign.declared:
+    if 0 < len(unlisted) < len(found) and not names and not foreign.declared.types:
         raise DataError(
             f"{unlisted[0].path} is in no {NAME}, but the paths also hold a data set; name the "
             "folders or files to read in a list"
         )
     if orphan := next(filter(None, map(orphan_problem, unlisted)), None):
-        if not names and not foreign.declared:
+        if not names and not foreign.declared.types:
             raise DataError(f"{orphan}; restore it, or pass names= to read what is there")
         warnings.warn(orphan, FeedWarning, stacklevel=4)
     scanned = list(scan(unlisted))

@@ -33,10 +33,10 @@ class Foreign:
     kind: str | None
 
     @classmethod
-    def of(cls, names: Any, schema: Any, records: Any) -> "Foreign":
+    def of(cls, names: Any, schema: Any, records: Any, fill_null: Any = None) -> "Foreign":
         return cls(
             None if names is None else field_names("names", names),
-            Declared.of(schema),
+            Declared.of(schema, fill_null),
             None if records is None else one_of("records", records, (TENSORS, BYTES, IMAGES)),
         )
 

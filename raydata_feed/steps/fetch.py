@@ -4,6 +4,7 @@ import hashlib
 import pickle
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from raydata_feed.columns.arrays import is_pyg
@@ -17,17 +18,26 @@ from raydata_feed.usercode.pickling import dumps_apart
 from raydata_feed.usercode.seeding import states_kept
 
 _SAMPLED_GRAPHS = 32
+_MOST_KEYS = 1024
+"""Dicts with more keys among them have data as their keys, and are passed on as they are."""
 
 
 class Items:
     """A user's data set, pickled in such a way that all readers share one copy of its buffers."""
 
-    def __init__(self, items: Any) -> None:
+    def __init__(self, items: Any, nulls: dict[str, None] | None = None) -> None:
         self.items = items
+        self._nulls = _nulls_for(items) if nulls is None else nulls
 
     def __getitem__(self, row: int) -> Any:
         item = self.items[row]
+        if self._nulls:
+            return self._nulls | item
         return sample_of(item, self._is_of_nodes) if is_pyg(item) else item
+
+    @property
+    def differs_in_keys(self) -> bool:
+        return bool(self._nulls)
 
     def _is_of_nodes(self, name: str) -> bool:
         return name in self._names_of_nodes
@@ -45,8 +55,16 @@ class Items:
     def __reduce__(self) -> tuple[Any, ...]:
         what = f"the {type(self.items).__name__} given to from_items"
         if type(self.items) in (list, tuple):
-            return Items, (stored_list(self.items, f"an item of {what}"),)
+            return Items, (stored_list(self.items, f"an item of {what}"), self._nulls)
         return _load, dumps_apart(self.items, what)
+
+
+def _nulls_for(items: Any) -> dict[str, None]:
+    """Return None for each key, if the items are a list of dicts that differ in their keys."""
+    if type(items) not in (list, tuple) or set(map(type, items)) != {dict}:
+        return {}
+    nulls = dict.fromkeys(chain.from_iterable(items))
+    return nulls if min(map(len, items)) < len(nulls) <= _MOST_KEYS else {}
 
 
 def _load(data: bytes, buffers: list[Any]) -> Items:
@@ -87,5 +105,6 @@ class Fetch(RowStep):
 
     def bind(self, fn: Any) -> RowCall:
         names = self.names
-        items = self.data.items if names and len(names) == 1 else self.data
+        is_plain = names and len(names) == 1 and not self.data.differs_in_keys
+        items = self.data.items if is_plain else self.data
         return lambda sample, row_id, key: as_sample(items[row_id], names, "from_items")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from raydata_feed.columns.advice import declaration
+from raydata_feed.columns.advice import declaration, require_no_nulls
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.buffers import stretches_of
 from raydata_feed.columns.build import build
@@ -115,6 +115,10 @@ class Packing:
 
         `pieces.sequences` are row numbers in `block`.
         """
+        sequences = {n: c for n, c in block.columns.items() if isinstance(type_of(c), Sequence)}
+        require_no_nulls(
+            sequences, lambda row: name_row(int(block.ids[row])), str(self), for_batch=True
+        )
         main: Any = block.columns[self.field]
         is_whole = np.array_equal(pieces.sequences, np.arange(len(block))) and np.array_equal(
             pieces.lengths, np.diff(main.offsets)

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from raydata_feed.columns.advice import require_no_nulls
 from raydata_feed.columns.arrays import as_array
-from raydata_feed.columns.column import Columns, byte_bounds
+from raydata_feed.columns.column import Columns, byte_bounds, take
 from raydata_feed.columns.fit import Sample
+from raydata_feed.columns.nulls import has_nulls
 from raydata_feed.columns.types import Array, Dense, Schema
 from raydata_feed.columns.weights import weights_of
 from raydata_feed.errors import SchemaError
@@ -72,7 +74,11 @@ class Weigher(RowStep):
         if weights is None:
             assert self.field is not None
             require_fields([self.field], columns, "weight=", "the feed")
-            weights = weights_of(columns[self.field], rows)
+            column = columns[self.field]
+            if has_nulls(column):
+                weighed = {self.field: take(column, rows)}
+                require_no_nulls(weighed, name_row, "a batch", for_batch=True)
+            weights = weights_of(column, rows)
         self._check(weights, name_row)
         nbytes = np.full(len(rows), 8)
         for column in columns.values():

@@ -12,6 +12,7 @@ from raydata_feed.columns.column import Column, Columns, Nested, offsets_of
 from raydata_feed.columns.field_type import type_of
 from raydata_feed.columns.fit import as_columns, fit_inferred
 from raydata_feed.columns.mismatch import Mismatch
+from raydata_feed.columns.nulls import first_null
 from raydata_feed.columns.ragged import Ragged, unchecked
 from raydata_feed.columns.types import Array, Dense, FieldType, Schema, Sequence
 from raydata_feed.errors import SchemaError
@@ -80,7 +81,11 @@ def _in_forms(made: Mapping[str, Any], forms: dict[str, Form], ids: Array, spec:
                 f"{spec} returned {rows} rows of {name!r} for {len(ids)}; it must return one for "
                 f"each row, in order, and {_UNPAD}"
             )
-        knowledge |= fit_inferred(given, str(spec), lambda row: f"row {ids[row]} from {spec}")
+        made = fit_inferred(given, str(spec), lambda row: f"row {ids[row]} from {spec}")
+        for field, column in made.items():
+            if (row := first_null(column)) is not None:
+                raise SchemaError(f"output {field!r} of {spec} has a null in row {ids[row]}")
+        knowledge |= made
     schema = {name: _formed(type_of(column), forms.get(name)) for name, column in knowledge.items()}
     return conformed(knowledge, schema, ids, spec, "outputs= asks for")
 

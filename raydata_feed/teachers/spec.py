@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from raydata_feed.columns.advice import require_no_nulls
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.types import Array, FieldType, dense
 from raydata_feed.errors import ArgumentError, ArgumentTypeError
@@ -118,9 +119,10 @@ class Spec:
     def sees(self, block: Block, holder: str) -> Block:
         """Return the block with only the teacher's inputs. `holder` names the block in an error."""
         self.require_inputs(block.columns, holder)
-        return Block(
-            {name: block.columns[name] for name in self.inputs or block.columns}, block.ids
-        )
+        inputs = {name: block.columns[name] for name in self.inputs or block.columns}
+        taker = f"{self}" if self.inputs else f"{self}, whose inputs= is every field by default,"
+        require_no_nulls(inputs, lambda row: f"row {block.ids[row]}", taker)
+        return Block(inputs, block.ids)
 
 
 def _forms(outputs: Any) -> dict[str, Form]:

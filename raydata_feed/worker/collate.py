@@ -77,7 +77,8 @@ class CollateFunction:
         # Each result is copied at once, since the function may fill the same buffer again.
         keep = partial(dumps, what=f"the result of {code}") if travels else detached
         fn = context.function(code, _COLLATE, self.key)
-        slice_batch, label = batch_slicer(block, self.framework), code.label
+        slice_batch = batch_slicer(block, self.framework, name_row=context.source.name_row)
+        label = code.label
 
         def work(seed: Seed) -> list[Any]:
             values = []

@@ -13,20 +13,23 @@ def schema_of_first_samples(
 ) -> Schema:
     """Return the schema. Each part is some samples, and how many rows it took to make them."""
     evidence: dict[str, TypeInferrer] = {}
-    first, count, spent = None, 0, 0
+    keys: dict[str, None] = {}
+    count, spent = 0, 0
     for samples, cost in parts:
         for sample in samples:
-            first = sample if first is None else first
-            for name in first.keys() | declared.fills.keys():
+            keys |= dict.fromkeys(sample)
+            for name in keys.keys() | declared.fills.keys():
                 if name not in declared.types:
                     evidence.setdefault(name, TypeInferrer(declared.fills.get(name))).add(
                         sample.get(name)
                     )
         count, spent = count + len(samples), spent + cost
         enough = count >= PROBE_ROWS and all(field.is_enough for field in evidence.values())
-        if enough or (count and spent >= PROBE_LIMIT):
+        is_all_seen = declared.types.keys() <= keys.keys() | declared.fills.keys()
+        if (enough and is_all_seen) or (count and spent >= PROBE_LIMIT):
             break
-    return schema_of_samples(first, {n: e.type for n, e in evidence.items()}, declared, origin)
+    seen = {name: field.type for name, field in evidence.items()}
+    return schema_of_samples(keys if count else None, seen, declared, origin)
 
 
 def schema_of_first_columns(

@@ -1,20 +1,23 @@
 """The types of the fields that a function passes on unchanged."""
 
 from collections.abc import Hashable, Iterable
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.fit import Sample
+from raydata_feed.columns.nulls import has_nulls
 from raydata_feed.columns.sparse import SparseRow
-from raydata_feed.columns.types import FieldType, Schema, Sequence
+from raydata_feed.columns.types import FieldType, Schema
 
 
 class KeptTypes:
-    """Finds the results that equal a sequence field of the input in every row so far.
+    """Finds the results that equal a field of the input in every row so far.
 
-    Only a sequence needs that. Its first rows may be equally long or empty, and so hide its type.
+    That is needed only where values can hide their type: a sequence's first rows may be equally
+    long or empty, those of a JSON field may all be text, and those of any field may be null.
     """
 
     def __init__(self) -> None:
@@ -22,15 +25,21 @@ class KeptTypes:
 
     def add(self, given: Block, made: Iterable[Sample]) -> None:
         """`made` has a sample for each row of `given`."""
-        kinds = given.schema
-        kinds = {name: kind for name, kind in kinds.items() if isinstance(kind, Sequence)}
+        kinds = {
+            name: kind
+            for name, kind in given.schema.items()
+            if not kind.is_shown_by_values or has_nulls(given.columns[name])
+        }
         if not kinds:
+            self._candidates = {name: set() for sample in made for name in sample}
             return
         inputs = Block({name: given.columns[name] for name in kinds}, given.ids).samples()
         for before, after in zip(inputs, made, strict=True):
             by_value: dict[Hashable, set[FieldType]] = {}
             for name, value in before.items():
-                by_value.setdefault(_key(value), set()).add(kinds[name])
+                # A number or a text may equal a JSON value by chance, unlike a list or a dict.
+                if not isinstance(value, str | int | float):
+                    by_value.setdefault(_key(value), set()).add(kinds[name])
             for name, value in after.items():
                 if self._candidates.get(name, True):
                     equal = by_value.get(_key(value), set())
@@ -46,8 +55,12 @@ class KeptTypes:
 
 def _key(value: Any) -> Hashable:
     """Return something that is equal for equal values of one type."""
-    if isinstance(value, str | bytes):
+    if isinstance(value, str | bytes | None):
         return value
+    if type(value) in (bool, int, float, Decimal):
+        return type(value).__name__, repr(value)
+    if isinstance(value, dict):
+        return "dict", *value, *map(_key, value.values())
     if isinstance(value, list):
         return "list", *map(_key, value)
     if isinstance(value, SparseRow):

@@ -157,7 +157,8 @@ class GroupOperation(StepOperation):
     def groups(self, rows: Rows, context: Context) -> Iterator[tuple[dict[str, Any], Array]]:
         """Yield the function's result for each group, with the ids of the group's rows."""
         block, fn = rows.block, context.function(self.step.code, self.code_index)
-        slice_batch, numbers = batch_slicer(block, "numpy"), context.draw_numbers(rows)
+        slice_batch = batch_slicer(block, "numpy", name_row=context.source.name_row)
+        numbers = context.draw_numbers(rows)
         span_starts = np.flatnonzero(np.diff(rows.places // self.span, prepend=-1)).tolist()
         for span_start, span_stop in pairwise([*span_starts, len(block)]):
             for start in range(span_start, span_stop, self.step.rows):
@@ -180,7 +181,7 @@ class GroupOperation(StepOperation):
                 yield made, ids
 
     def _checked(self, made: Any, rows: int) -> dict[str, Any]:
-        columns = as_columns(made, f"the result of {self}")
+        columns = as_columns(made, f"the result of {self}", self.step.declared)
         if (returned := len(next(iter(columns.values())))) != rows:
             raise SchemaError(
                 f"{self} returned {returned} rows for {rows}; it must keep every row in its order, "

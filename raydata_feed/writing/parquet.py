@@ -14,6 +14,7 @@ from raydata_feed.columns.column import Column, Nested
 from raydata_feed.columns.flat import flatten
 from raydata_feed.columns.segments import with_pack_fields
 from raydata_feed.errors import FeedWarning, PathExistsError, SchemaError
+from raydata_feed.formats.null_levels import as_lists
 from raydata_feed.plan.batches import Batching
 from raydata_feed.recipe.recipe import Recipe
 from raydata_feed.recipe.windows import check_shuffle
@@ -94,7 +95,7 @@ def _storable(name: str, column: Column) -> Any:
     Parquet stores seconds as milliseconds, and some releases of pyarrow let those overflow.
     """
     items: Any
-    for items in flatten(column):
+    for items in flatten(as_lists(column)[0]):
         while isinstance(items, Nested):
             items = items.items
         # NaT passes this test, since it is the one value that `abs` leaves negative.

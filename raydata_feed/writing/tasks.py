@@ -1,11 +1,12 @@
 """The tasks that write a file of a series, and that check one which an earlier run wrote."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.column import offsets_of
+from raydata_feed.columns.nulls import has_nulls
 from raydata_feed.errors import DataError, PathNotFoundError
 from raydata_feed.formats.manifest import Shard
 from raydata_feed.plan.position import Position
@@ -25,6 +26,13 @@ def in_order(stream: Any, blocks: Iterable[Block], compressor: str, worker: Work
     """Write a shard, with the rows in the order given, and return its index."""
     chunks = cut_chunks(blocks, worker.program.recipe.source.name_row, CHUNK_BYTES)
     return [write_chunk(stream, chunk.columns, compressor) for chunk in chunks]
+
+
+def _noting_nulls(blocks: Iterable[Block], nulls: list[bool]) -> Iterator[Block]:
+    """Yield the blocks, and append to `nulls` whether each has any."""
+    for block in blocks:
+        nulls.append(any(map(has_nulls, block.columns.values())))
+        yield block
 
 
 @dataclass(frozen=True)
@@ -53,7 +61,9 @@ class Write(Task):
 
         def fill(stream: Any) -> Receipt:
             blocks = self.gather.pieces(self.at_once, worker, inputs)
-            shard = Shard.of(name, self.fill(stream, blocks, series.compressor, worker))
+            nulls: list[bool] = []
+            chunks = self.fill(stream, _noting_nulls(blocks, nulls), series.compressor, worker)
+            shard = Shard.of(name, chunks, has_nulls=any(nulls))
             receipt = Receipt(shard, self.start, self.end, self.basis)
             # The receipt is written before the file appears, so that every finished file has one.
             series.record(receipt)

@@ -166,7 +166,6 @@ def test_index_makes_foreign_files_a_data_set(run):
         ("convert a.csv out.parquet --compressor none", 2, "do not apply"),
         ("convert a.csv out --encoding rot13", 2, "rot13"),
         ("convert title.csv out", 1, "--skip-rows 1"),
-        ("convert gap.csv out", 2, "--fill-null n=0"),
         ("convert notes.txt out", 2, "pass --from"),
         ("convert bytes.recordio out", 2, "records"),
         ("inspect a.csv --rows -1", 2, "whole number"),

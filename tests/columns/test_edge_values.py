@@ -193,10 +193,10 @@ def test_a_time_that_parquet_cannot_hold_is_refused(tmp_path, unit, count):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_null_time_of_another_writer_is_still_an_error():
+def test_a_null_time_of_another_writer_is_no_nat():
     table = pa.table({"at": pa.array([0, None], pa.date32())})
     with pytest.raises(rf.SchemaError, match="null in row 1"):
-        rf.from_arrays(table)
+        read(rf.from_arrays(table))
     assert read(rf.from_arrays(table, fill_null={"at": np.datetime64("NaT")}))["at"][1] is None
 
 

@@ -171,7 +171,6 @@ def test_a_declaration_gives_the_type_that_no_value_shows():
         (Clip(44100, np.ones(2), ""), r"the rate 44100 in row 1, but its type is clip\(8000\)"),
         (Clip(8000, np.array([np.nan]), ""), "in row 1 has a NaN in its wave"),
         ("hello", "the str value 'hello' in row 1"),
-        (None, "a null in row 1"),
     ],
 )
 def test_a_value_that_does_not_fit_is_an_error_that_names_its_row(value, message):

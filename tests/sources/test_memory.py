@@ -37,7 +37,7 @@ def test_a_sliced_arrow_table_with_nulls():
         "c": [[1], [], [3], [0], [1]],
     }
     with pytest.raises(rf.SchemaError, match="'a' has a null in row 1"):
-        rf.from_arrays(table)
+        read(rf.from_arrays(table))
 
 
 def test_arrays_of_any_layout():
@@ -74,13 +74,12 @@ def test_tuples_need_names_unless_they_have_them():
     assert read(rf.from_items([pair(1, "x")])) == {"a": [1], "b": ["x"]}
 
 
-def test_a_missing_field_is_an_error_or_filled():
+def test_a_missing_field_is_a_null():
     items = [{"a": 1, "b": 2}] * 50 + [{"a": 1}]
-    with pytest.raises(rf.SchemaError, match="'b' is missing from row 50"):
+    with pytest.raises(rf.SchemaError, match="'b' has a null in row 50"):
         read(rf.from_items(items))
     assert read(rf.from_items(items, fill_null={"b": 0}))["b"][-2:] == [2, 0]
-    with pytest.raises(rf.SchemaError, match="'b' is in row 1"):
-        read(rf.from_items(items[::-1]))
+    assert read(rf.from_items(items[::-1], fill_null={"b": 0}))["b"][:2] == [0, 2]
 
 
 @pytest.mark.parametrize(

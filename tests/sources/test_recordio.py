@@ -144,8 +144,8 @@ def test_a_manifest_may_be_laid_out_anew_but_not_changed(shards, tmp_path):
         rf.read_recordio(edited(folder, lambda m: m["fields"][0].update(name="m"), seal=False))
     with pytest.raises(rf.DataError, match=r"'sparse'.*upgrade"):
         rf.read_recordio(edited(folder, lambda m: m["fields"][0].update(type="sparse")))
-    for paths in (edited(folder, lambda m: m.update(version=2, shards=None)), shards[0]):
-        with pytest.raises(rf.DataError, match=r"manifest\.json has format version 2.*upgrade"):
+    for paths in (edited(folder, lambda m: m.update(version=3, shards=None)), shards[0]):
+        with pytest.raises(rf.DataError, match=r"manifest\.json has format version 3.*upgrade"):
             rf.read_recordio(paths)
 
 

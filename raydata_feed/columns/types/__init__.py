@@ -8,13 +8,14 @@ from raydata_feed.columns.field_type import FIELD_TYPES, FieldType, Schema, inne
 from raydata_feed.columns.types.compound_type import CompoundType
 from raydata_feed.columns.types.dense_type import Dense, declared_schema, dense
 from raydata_feed.columns.types.graph_type import GraphType, graph
+from raydata_feed.columns.types.json_type import Json, json
 from raydata_feed.columns.types.sequence_type import Sequence, sequence
 from raydata_feed.columns.types.sparse_type import SparseType, sparse
 from raydata_feed.columns.types.string_types import Binary, Text, binary, text
 
 # A new type is added here. Where two types recognise one value, the earlier one gets it: a sparse
-# row is also a list, so `SparseType` comes before `Sequence`.
-_ALL: list[type[FieldType]] = [Dense, Text, Binary, SparseType, Sequence, GraphType]
+# row is also a list, so `SparseType` comes before `Sequence`. `Json` takes what is left.
+_ALL: list[type[FieldType]] = [Dense, Text, Binary, SparseType, Sequence, GraphType, Json]
 FIELD_TYPES.update({cls.tag: cls for cls in _ALL})
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "Dense",
     "FieldType",
     "GraphType",
+    "Json",
     "Schema",
     "Sequence",
     "SparseType",
@@ -34,6 +36,7 @@ __all__ = [
     "dense",
     "graph",
     "innermost",
+    "json",
     "sequence",
     "sparse",
     "text",

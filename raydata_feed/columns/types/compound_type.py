@@ -20,6 +20,7 @@ from raydata_feed.columns.cast import cast, wrong_type
 from raydata_feed.columns.column import Column, Compound, Nested, cut
 from raydata_feed.columns.field_type import FieldType, Schema, Slicer
 from raydata_feed.columns.mismatch import InvalidValue
+from raydata_feed.columns.nulls import without_nulls
 from raydata_feed.columns.weights import weights_of
 from raydata_feed.errors import SchemaError
 
@@ -100,10 +101,8 @@ class CompoundType(FieldType):
     def from_arrow(self, array: Any, fill: Any, trusted: bool) -> Compound:
         # A user's fill stands for a whole row, and so does not apply inside the parts.
         struct, fill = array.storage, fill if fill is FILL_NAT else None
-        parts = self.parts.items()
-        return Compound(
-            self, {n: from_arrow_as(struct.field(n), kind, fill, trusted) for n, kind in parts}
-        )
+        parts = {n: from_arrow_as(struct.field(n), k, fill, trusted) for n, k in self.parts.items()}
+        return Compound(self, parts).each(without_nulls)
 
 
 def require_counts(part: Nested, counts: Array, found: str, **names: str) -> None:

@@ -15,9 +15,10 @@ from raydata_feed.columns.arrow import field_type, from_arrow, from_fixed_lists
 from raydata_feed.columns.arrow_numbers import dtype_of, numbers_from_arrow, numbers_to_arrow
 from raydata_feed.columns.build import LIST_CLASSES, as_plain, build, filled
 from raydata_feed.columns.cast import cast, cast_numbers, wrong_type
-from raydata_feed.columns.column import Column, Nested
+from raydata_feed.columns.column import Column, Nested, Nullable
 from raydata_feed.columns.field_type import CandidateType, FieldType, Schema, Slicer, is_list_fill
 from raydata_feed.columns.mismatch import Mismatch, NullValue
+from raydata_feed.columns.nulls import without_nulls
 from raydata_feed.errors import ArgumentTypeError, SchemaError
 from raydata_feed.primitives.arguments import whole_number
 
@@ -32,6 +33,7 @@ class Dense(FieldType):
     shape: tuple[int, ...] = ()
 
     tag = "dense"
+    fill_example = "0"
 
     def __repr__(self) -> str:
         return f'rf.dense("{self.dtype}"' + (f", {self.shape})" if self.shape else ")")
@@ -171,6 +173,8 @@ class Dense(FieldType):
         items: Any
         if isinstance(array, pa.FixedSizeListArray):
             items = from_fixed_lists(array, self.element, fill, trusted)
+            if isinstance(items, Nullable):
+                without_nulls(Nested("sequence", np.arange(len(array) + 1) * self.shape[0], items))
         elif isinstance(array.type, pa.FixedShapeTensorType):
             items = from_arrow(array.storage, fill)
         else:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from raydata_feed.columns.arrays import DENSE_KINDS, Array, as_array, is_pyg
-from raydata_feed.columns.build import build_at_once
+from raydata_feed.columns.build import build_part
 from raydata_feed.columns.column import Column, Compound, Nested, offsets_of
 from raydata_feed.columns.field_type import CandidateType, FieldType, Schema, Slicer, type_of
 from raydata_feed.columns.graph import Graph
@@ -140,7 +140,7 @@ class GraphType(CompoundType):
         if not all(isinstance(graph, Graph) for graph in graphs):
             raise Mismatch.of_value(values[0])
         nodes, edges = [graph.num_nodes for graph in graphs], [graph.edges for graph in graphs]
-        parts = {"num_nodes": build_at_once(nodes, _COUNT), "edges": _build_edges(edges)}
+        parts = {"num_nodes": build_part(nodes, _COUNT), "edges": _build_edges(edges)}
         for owner, kinds, features, counts in (
             ("node", self.node_feat, [graph.node_feat for graph in graphs], nodes),
             ("edge", self.edge_feat, [graph.edge_feat for graph in graphs], list(map(len, edges))),
@@ -337,7 +337,7 @@ def _build_sequences(arrays: list[Any], item: Dense) -> Nested:
     arrays = [a if type(a) is np.ndarray else np.asarray(as_array(a)) for a in arrays]
     if not all(array.ndim for array in arrays):
         raise Mismatch(0, "a single value")
-    joined: Any = build_at_once([array for array in arrays if len(array)], Sequence(item))
+    joined: Any = build_part([array for array in arrays if len(array)], Sequence(item))
     return Nested("sequence", offsets_of(list(map(len, arrays))), joined.items)
 
 

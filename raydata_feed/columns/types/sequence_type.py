@@ -11,12 +11,19 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from raydata_feed.columns.arrays import Array
-from raydata_feed.columns.arrow import field_type, from_arrow_as, from_fixed_lists, is_list
+from raydata_feed.columns.arrow import (
+    field_type,
+    from_arrow_as,
+    from_fixed_lists,
+    is_list,
+    is_list_of_objects,
+    to_arrow,
+)
 from raydata_feed.columns.arrow_numbers import offsets_from_arrow
 from raydata_feed.columns.buffers import as_buffer
 from raydata_feed.columns.build import LIST_CLASSES, as_plain, build, build_at_once, filled
 from raydata_feed.columns.cast import cast, wrong_type
-from raydata_feed.columns.column import Column, Nested, offsets_of
+from raydata_feed.columns.column import Column, Nested, Nullable, cut, offsets_of
 from raydata_feed.columns.field_type import (
     CandidateType,
     FieldType,
@@ -26,9 +33,11 @@ from raydata_feed.columns.field_type import (
     type_of,
 )
 from raydata_feed.columns.infer import NoFieldType, infer_value, resolve, unify
-from raydata_feed.columns.mismatch import Mismatch
+from raydata_feed.columns.mismatch import MOST_DEPTH, Mismatch
 from raydata_feed.columns.ragged import unchecked
 from raydata_feed.columns.types.dense_type import Dense, dense, is_untyped_empty
+from raydata_feed.columns.types.json_type import Json
+from raydata_feed.columns.values import values_of
 from raydata_feed.errors import ArgumentTypeError
 
 _ROW_CLASSES = {np.ndarray, *LIST_CLASSES}
@@ -57,6 +66,8 @@ class Sequence(FieldType):
     tag = "sequence"
     fill_example = "[]"
     blank = ()
+    holds_null_items = True
+    is_shown_by_values = False
 
     def __repr__(self) -> str:
         if isinstance(self.item, Dense) and not self.item.shape:
@@ -64,25 +75,27 @@ class Sequence(FieldType):
         return f"rf.sequence({self.item!r})"
 
     @classmethod
-    def infer(cls, value: Any) -> SequenceCandidate | None:
+    def infer(cls, value: Any) -> CandidateType | None:
         if isinstance(value, np.ndarray) and is_untyped_empty(value):
             return SequenceCandidate(None)
         if not isinstance(value, list | tuple | range):
             return None
+        if _starts_too_deep(value):
+            return Json()  # Building the column then names the row and the limit.
         if set(map(type, value)) in ({int}, {float}, {str}):
             value = min(value), max(value)  # A type that holds these two holds all the others.
         item = reduce(unify, map(infer_value, value), None)
         if item is not None and not (kind := item.resolve()).can_be_item:
             raise NoFieldType(f"a list of {kind.tag}s, which no field type holds")
-        return SequenceCandidate(item)
+        return _list_of(item)
 
     @classmethod
-    def unify(cls, one: CandidateType, other: CandidateType) -> SequenceCandidate | None:
+    def unify(cls, one: CandidateType, other: CandidateType) -> CandidateType | None:
         """Arrays of different lengths are sequences too."""
         if isinstance(one, Dense) and isinstance(other, Dense) and one.shape == other.shape:
             return None
         if (first := _as_sequence(one)) and (second := _as_sequence(other)):
-            return SequenceCandidate(unify(first.item, second.item))
+            return _list_of(unify(first.item, second.item))
         return None
 
     def as_candidate(self) -> SequenceCandidate:
@@ -129,14 +142,22 @@ class Sequence(FieldType):
             raise mismatch.within(column.offsets) from None
 
     def fill_value(self, fill: Any) -> Any:
-        return fill if is_list_fill(fill) else None
+        """A value for the items also turns a null row into an empty one."""
+        return fill if is_list_fill(fill) else []
 
     def fill_items(self, value: list[Any] | tuple[Any, ...], fill: Any) -> Any:
         return [filled(item, self.item, fill) for item in value]
 
     def to_values(self, column: Nested) -> list[Any]:
-        items = self.item.to_values(column.items)
-        return [items[start:stop] for start, stop in pairwise(column.offsets.tolist())]
+        items, bounds = values_of(column.items), pairwise(column.offsets.tolist())
+        if not isinstance(column.items, Nullable):
+            return [items[start:stop] for start, stop in bounds]
+        # A row with no null must look the same whichever rows share its column.
+        present, ends = values_of(column.items.present), column.items.offsets[column.offsets]
+        return [
+            present[first:last] if last - first == stop - start else items[start:stop]
+            for (start, stop), (first, last) in zip(bounds, pairwise(ends.tolist()), strict=True)
+        ]
 
     def weights(self, column: Nested, rows: Array) -> Array:
         """A sequence weighs its number of innermost items."""
@@ -147,8 +168,13 @@ class Sequence(FieldType):
         return lengths
 
     def slicer(self, name: str, column: Nested, framework: str) -> Slicer:
+        """The only nulls in the column are innermost items, of a type that `batches_nulls`."""
         levels, items = _levels(column)
-        slice_items = innermost(self).item_slicer(name, items, framework)
+        slice_items: Slicer
+        if isinstance(items, Nullable):
+            slice_items = lambda start, stop: values_of(cut(items, start, stop))  # noqa: E731
+        else:
+            slice_items = innermost(self).item_slicer(name, items, framework)
         wrap: Any = None
         if framework == "torch":
             from torch import from_numpy as wrap
@@ -165,11 +191,13 @@ class Sequence(FieldType):
 
     @classmethod
     def of_arrow(cls, arrow_type: Any) -> "Sequence | None":
-        item = field_type(arrow_type.value_type) if is_list(arrow_type) else None
+        if not is_list(arrow_type) or is_list_of_objects(arrow_type):
+            return None
+        item = field_type(arrow_type.value_type)
         return Sequence(item) if item and item.can_be_item else None
 
     def to_arrow(self, column: Nested, raw: bool) -> Any:
-        items, buffers = self.item.to_arrow(column.items, raw), [None, as_buffer(column.offsets)]
+        items, buffers = to_arrow(column.items, raw=raw), [None, as_buffer(column.offsets)]
         lists = pa.large_list(items.type)
         return pa.Array.from_buffers(lists, len(column), buffers, children=[items])
 
@@ -221,6 +249,19 @@ def sequence(item: FieldType | npt.DTypeLike) -> Sequence:
     return Sequence(kind)
 
 
+def _starts_too_deep(value: Any) -> bool:
+    for _ in range(MOST_DEPTH):
+        value = value[0] if value else None
+        if not isinstance(value, list | tuple):
+            return False
+    return True
+
+
+def _list_of(item: CandidateType | None) -> CandidateType:
+    """Return the type of a list with such items. A list of JSON values is itself one."""
+    return item if isinstance(item, Json) else SequenceCandidate(item)
+
+
 def _as_sequence(kind: CandidateType) -> SequenceCandidate | None:
     if isinstance(kind, Dense) and kind.shape:
         return SequenceCandidate(kind.element)
@@ -230,7 +271,8 @@ def _as_sequence(kind: CandidateType) -> SequenceCandidate | None:
 def _levels(column: Column) -> tuple[list[Array], Column]:
     """Return the offsets of each level of sequences, outermost first, and the innermost items."""
     levels = []
-    while isinstance(column, Nested) and column.kind == "sequence":
+    while isinstance(type_of(column), Sequence):
+        assert isinstance(column, Nested | Nullable)
         levels.append(column.offsets)
-        column = column.items
+        column = column.present if isinstance(column, Nullable) else column.items
     return levels, column

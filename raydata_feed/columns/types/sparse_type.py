@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from raydata_feed.columns.arrays import Array, as_array, is_foreign_sparse
-from raydata_feed.columns.build import build_at_once, foreign_rows
+from raydata_feed.columns.build import build_part, foreign_rows
 from raydata_feed.columns.cast import cast
 from raydata_feed.columns.column import Column, Compound, Nested
 from raydata_feed.columns.field_type import (
@@ -109,8 +109,8 @@ class SparseType(CompoundType):
             raise InvalidValue(0, f"{found}, where {self!r} takes (id, value) pairs") from None
         numbers = [[value for _, value in row] for row in rows]
         parts = {
-            "indices": build_at_once(ids, _IDS),
-            "values": build_at_once(numbers, Sequence(self.value)),
+            "indices": build_part(ids, _IDS),
+            "values": build_part(numbers, Sequence(self.value)),
         }
         return self.cast(Compound(self, parts))
 
@@ -118,7 +118,7 @@ class SparseType(CompoundType):
         if any(isinstance(id, bool | np.bool_) for row in rows if _is_list(row) for id in row[:1]):
             raise InvalidValue(0, "bools, which are no ids; for a mask, pass np.flatnonzero(mask)")
         try:
-            return build_at_once(rows, _IDS)
+            return build_part(rows, _IDS)
         except Mismatch as mismatch:
             if mismatch.found != "shape (2,)":
                 raise

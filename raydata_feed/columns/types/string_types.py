@@ -19,6 +19,7 @@ from raydata_feed.columns.mismatch import Mismatch
 class _Strings(FieldType):
     """What the text and binary types have in common."""
 
+    batches_nulls = True
     tag: ClassVar[Literal["text", "binary"]]
     _classes: ClassVar[tuple[type, ...]]
     """These are the Python classes of the values."""
@@ -108,6 +109,7 @@ class Binary(_Strings):
     """The type of a field whose rows are `bytes`."""
 
     tag = "binary"
+    fill_example = 'b""'
     blank = b""
     _classes = (bytes, bytearray, memoryview)
     _arrow_types = (pa.large_binary(), pa.binary(), pa.binary_view(), pa.binary(1))
