@@ -181,7 +181,6 @@ def test_index_makes_foreign_files_a_data_set(run):
 )
 def test_a_mistake_prints_one_line(line, status, message, run):
     Path("title.csv").write_text("Export\na;b\n1;2\n")
-    Path("gap.csv").write_text("t,n\nx,1\ny,\n")
     Path("notes.txt").write_text("hello")
     Path("a.jpg").touch(), write_tar("kit.tar", [("a.txt", b"")])
     write_fluid(Path("bytes.recordio"), [b"x"])

@@ -189,9 +189,7 @@ def test_a_null_inside_an_array_needs_a_fill_that_the_declared_type_holds():
         lambda feed: feed.pack("ids", 4).batch(1),
         lambda feed: feed.batch(8, weight="ids"),
         lambda feed: feed.map_batches(dict).batch(2),
-        lambda feed: feed.distill(
-            rf.Teacher(lambda: dict, inputs=["ids"], version=1, replicas=0)
-        ).batch(2),
+        lambda feed: feed.distill(rf.Teacher(lambda: dict, inputs=["ids"], version=1)).batch(2),
     ],
     ids=["pack", "weight", "map_batches", "distill"],
 )
