@@ -67,17 +67,18 @@ def _shard_sizes(files: list[File]) -> dict[str, int]:
 
 
 def _first_rows(feed: rf.Feed, count: int) -> list[dict[str, Any]]:
+    """Return the rows as samples show them, since a batch could not hold every null."""
+    shown = feed.take(count).map(lambda sample: {"row": json.dumps(_plain(sample))})
     try:
-        batch = feed.batch(count).batch_at(0) if count else {}
+        return list(map(json.loads, shown.batch(count).batch_at(0)["row"])) if count else []
     except OutOfRangeError:
         return []
-    columns = [c.to_list() if isinstance(c, rf.Ragged | rf.Sparse) else c for c in batch.values()]
-    rows = zip(*columns, strict=True)
-    return [dict(zip(batch, map(_plain, row), strict=True)) for row in rows]
 
 
 def _plain(value: Any) -> Any:
     """Return the value as JSON data. Long values end in "...", and bytes appear as their `repr`."""
+    if value is None:
+        return None
     if isinstance(value, rf.Graph):
         return {
             name: _plain(getattr(value, name))
@@ -113,7 +114,7 @@ def _lines(facts: dict[str, Any], note: str | None) -> list[str]:
     for number, row in enumerate(facts["first_rows"]):
         lines.append(f"row {number}")
         for name, value in row.items():
-            is_binary = facts["schema"][name] == "binary"
+            is_binary = facts["schema"][name] == "binary" and value is not None
             text = value if is_binary else json.dumps(value, ensure_ascii=False)
             lines.append(
                 f"  {name:{width}}  {text[:_SHOWN_WIDTH]}" + "..." * (len(text) > _SHOWN_WIDTH)

@@ -195,3 +195,12 @@ def test_the_installed_command_ends_quietly_in_a_closed_pipe(tmp_path):
     command = f"{shlex.quote(str(program))} inspect a.csv --rows 20000 | head -1"
     result = subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, text=True)
     assert (result.stdout, result.stderr) == ("format  csv\n", "")
+
+
+def test_nulls_are_converted_and_shown_with_no_flag(tmp_path, capsys):
+    (tmp_path / "gaps.csv").write_text("t,n\nx,1\ny,\n")
+    assert main(["convert", str(tmp_path / "gaps.csv"), str(tmp_path / "out")]) == 0
+    capsys.readouterr()
+    assert main(["inspect", "--json", str(tmp_path / "out")]) == 0
+    shown = json.loads(capsys.readouterr().out)["first_rows"]
+    assert shown == [{"t": "x", "n": 1}, {"t": "y", "n": None}]
