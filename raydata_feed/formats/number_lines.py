@@ -1,5 +1,6 @@
 """Parsing a text file of numbers separated by spaces or commas, keeping their line numbers."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,22 +26,19 @@ class NumberLines:
     values: Array
     offsets: Array
     lines: Array
+    is_ended: bool
+    """This says whether the text ends with white space, so that its last number is surely whole."""
 
     @classmethod
-    def parse(cls, text: str, path: str) -> "NumberLines":
-        lines = pa.array(text.replace(",", " ").splitlines(), pa.large_string())
-        lines = pc.utf8_trim_whitespace(lines)
-        filled = np.flatnonzero(np.asarray(pc.binary_length(lines)))
-        words = pc.utf8_split_whitespace(lines.take(filled))
-        offsets = offsets_of(np.asarray(pc.list_value_length(words)))
-        words = words.flatten()
-        try:
-            return cls(path, np.asarray(from_arrow(words.cast(pa.float64()))), offsets, filled + 1)
-        except pa.ArrowInvalid:
-            at = _first_fault(words)
-            line = filled[offsets.searchsorted(at, "right") - 1] + 1
-            shown = repr(words[at].as_py()[:40])
-            raise DataError(f"line {line} of {path} has {shown}, which is not a number") from None
+    def parse(cls, texts: Iterable[str], path: str) -> "NumberLines":
+        """Parse a file that is given in pieces, each of which but the last ends with a line."""
+        parts, first, is_ended = [_parse("", path, 1)[:3]], 1, False
+        for text in filter(None, texts):
+            *part, count = _parse(text, path, first)
+            parts.append(tuple(part))
+            first, is_ended = first + count, text[-1].isspace()
+        values, counts, lines = map(np.concatenate, zip(*parts, strict=True))
+        return cls(path, values, offsets_of(counts), lines, is_ended)
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -79,6 +77,26 @@ class NumberLines:
             cut = "; the file may be cut" * (row == len(self) - 1)
             raise self.fault(row, f"has {counts[row]} number(s), not {width}{cut}")
         return np.arange(len(self.values)).reshape(len(self), width)
+
+
+def _parse(text: str, path: str, first: int) -> tuple[Any, ...]:
+    """Parse the lines that begin with number `first`.
+
+    It returns the numbers; for each line that is not blank, how many it has and its line number;
+    and the count of all lines.
+    """
+    lines = pa.array(text.replace(",", " ").splitlines(), pa.large_string())
+    lines = pc.utf8_trim_whitespace(lines)
+    filled = np.flatnonzero(np.asarray(pc.binary_length(lines)))
+    words = pc.utf8_split_whitespace(lines.take(filled))
+    counts, words = np.asarray(pc.list_value_length(words)), words.flatten()
+    try:
+        return np.asarray(from_arrow(words.cast(pa.float64()))), counts, filled + first, len(lines)
+    except pa.ArrowInvalid:
+        at = _first_fault(words)
+        line = filled[offsets_of(counts).searchsorted(at, "right") - 1] + first
+        shown = repr(words[at].as_py()[:40])
+        raise DataError(f"line {line} of {path} has {shown}, which is not a number") from None
 
 
 def usual(counts: Array) -> int:

@@ -11,15 +11,24 @@ from raydata_feed.errors import DataError
 from raydata_feed.storage.file import File
 
 LARGEST_MEMBER = 2**30
+LONGEST_NAME = 4096
+LARGEST_HEADER = 2**18
+"""This limits the extended headers, which hold long names and attributes."""
 COMPRESSIONS = {".tar.gz": "gzip", ".tgz": "gzip", ".tar.bz2": "bz2", ".tar.zst": "zstd"}
 
 _SPARSE = "a member is sparse; make the archive without --sparse"
 _VOLUME_LABEL = b"V"
+_HEADERS = (b"L", b"K", b"x", b"g", b"X")
+"""These are the types of GNU's long names and links, and of the extended headers of pax."""
 _BUFFER = 4 * 2**20
 
 
 class _Fault(Exception):
     """The archive is damaged. This exception is of no class that `tarfile` catches."""
+
+
+class _PastLimit(Exception):
+    """A name or a header is longer than any real one."""
 
 
 class _StrictInfo(tarfile.TarInfo):
@@ -37,16 +46,23 @@ class _StrictInfo(tarfile.TarInfo):
             elif read or not archive.is_ended:
                 raise _Fault(error if read else "it ends with no end marker") from None
             raise
-        # Archives are padded to whole records, so zeros that end elsewhere were once a member.
-        if archive.is_ended and start % tarfile.RECORDSIZE:
-            raise _Fault("zeros stand where a header should")
-        archive.is_ended = False
-        _check_size(info, archive)  # A pax header may have replaced the size.
+        _check_size(info, archive)  # A pax header may have replaced the size and the name.
+        if len(info.name) > LONGEST_NAME:
+            raise _PastLimit
         return info
 
     def _proc_member(self, archive: Any) -> Any:
         """`tarfile` calls this hook before a long name, or any data, is read."""
+        # Archives are padded to whole records, so zeros that end elsewhere were once a member.
+        if archive.is_ended and self.offset % tarfile.RECORDSIZE:
+            raise _Fault("zeros stand where a header should")
+        archive.is_ended = False
         _check_size(self, archive)
+        if self.type in _HEADERS:
+            # What global headers say is kept for the rest of the archive.
+            kept = sum(len(key) + len(value) for key, value in archive.pax_headers.items())
+            if self.size + kept > LARGEST_HEADER:
+                raise _PastLimit
         if self.type == tarfile.GNUTYPE_SPARSE:
             raise _Fault(_SPARSE)
         return super()._proc_member(archive)  # type: ignore[misc]
@@ -94,6 +110,11 @@ def members(file: File) -> Iterator[tuple[str, bytes]]:
                         "archive with tar --dereference --hard-dereference"
                     )
                 offset = archive.offset
+        except _PastLimit:
+            raise DataError(
+                f"the member at offset {offset} of {file.path} is past a limit: a name may have "
+                f"{LONGEST_NAME:,} characters, and an extended header {LARGEST_HEADER:,} bytes"
+            ) from None
         except (_Fault, tarfile.TarError, ValueError, RecursionError) as error:
             if isinstance(error, DataError):
                 raise

@@ -154,7 +154,7 @@ def read_webdataset(
     The neighbouring members `a.jpg` and `a.cls` are the fields `jpg` and `cls` of one row, whose
     field `__key__` is `a`. A member with no extension is the field `data`. Fields are bytes, except
     for the usual extensions of integers (such as `cls`) and of text (such as `txt` and `json`). The
-    first row is read now and decides the fields. A later fault is raised only on reading.
+    first rows are read now and decide the fields. A later fault is raised only on reading.
 
     Args:
         paths: A file, a folder, a glob, a numbered range such as `a-{000..127}.ext`, a URL such as
@@ -178,8 +178,8 @@ def read_webdataset(
     Raises:
         ArgumentError: An argument has the wrong type or value.
         StorageError: A path does not exist, matches no file or cannot be read.
-        SchemaError: A named field does not exist, the names are ambiguous, a row has other members
-            than the first, or a member does not fit its type.
+        SchemaError: A named field does not exist, the names are ambiguous, a row has a member that
+            the first rows lack, or a member does not fit its type.
         DataError: An archive is cut or damaged, holds a link, or has a row's members apart. On
             reading, it also means that a file has changed since this call.
 
@@ -240,7 +240,7 @@ def read_graphs(
             wrong type or value.
         StorageError: A path does not exist, matches no file or cannot be read.
         SchemaError: The files differ in their features, or do not fit `schema`.
-        DataError: A file is cut or malformed, or has over 2 GiB of text.
+        DataError: A file is cut or malformed, or has over 2 GiB of text, or expands over 500 times.
 
     Example:
         The file has one graph, of two nodes that are each other's only neighbour.

@@ -1,5 +1,6 @@
 """The source of `read_graphs`. Its formats cannot be read in parts, so it holds all in memory."""
 
+import io
 import posixpath
 import re
 from collections.abc import Iterator
@@ -24,6 +25,10 @@ from raydata_feed.storage.file import File
 from raydata_feed.storage.listing import Paths, list_files
 
 LARGEST_TEXT = 2**31
+MOST_GROWTH = 500
+"""Compressed text of more than `_ALWAYS_READ` bytes may be this many times as large as its file."""
+_ALWAYS_READ = 2**25
+_PIECE = 2**20
 _MOST_ONE_HOT_VALUES = 2**30
 _TU_FILE = re.compile(rf"(.*)_({'|'.join(TU_PARTS)})\.txt(\.\w+)?")
 _NOT_GRAPHS = NOT_A_TABLE.also(r"10fold_idx|.*\.(pth?|pkl)")
@@ -80,44 +85,53 @@ def _read_sets(files: list[File], options: GraphOptions) -> Iterator[tuple[str, 
         if (match := matches[file.path]) and (path := match[1]) not in done:
             done.add(path)
             own = {m[2]: f for f in files if (m := matches[f.path]) and m[1] == path}
-            texts = {part: _text(f, options.encoding) for part, f in own.items()}
-            is_ended = _is_ended(texts.get("A", ""))
-            parts = {part: NumberLines.parse(texts.pop(part), own[part].path) for part in own}
+            parts = {part: _numbers(f, options.encoding) for part, f in own.items()}
             graphs = parse_tu(parts, path)
             # Labels or attributes of the edges show how many lines the list of edges must have.
-            if not options.whole and not (graphs.edge_feat and is_ended):
+            if not options.whole and not (graphs.edge_feat and parts["A"].is_ended):
                 _refuse_if_cut(graphs, own["A"].path, is_counted=bool(graphs.edge_feat))
             yield path, graphs
         elif posixpath.dirname(file.path) not in tu_folders:
-            graphs = parse_gin(NumberLines.parse(text := _text(file, options.encoding), file.path))
-            if not options.whole and not _is_ended(text):
+            graphs = parse_gin(text := _numbers(file, options.encoding))
+            if not options.whole and not text.is_ended:
                 _refuse_if_cut(graphs, file.path, is_counted=True)
             yield file.path, graphs
 
 
-def _is_ended(text: str) -> bool:
-    """Tell whether the text ends with white space, so that its last number is surely whole."""
-    return text[-1:].isspace()
-
-
-def _text(file: File, encoding: str) -> str:
-    pieces, size = [], 0
+def _numbers(file: File, encoding: str) -> NumberLines:
+    """Parse the file in pieces, since text takes many times its size while it is parsed."""
+    _require_within_limits(file)
     with file.open() as handle:
         stream = pa.input_stream(handle, compression=compression_of(file))
-        while max(size, file.size) <= LARGEST_TEXT and (piece := stream.read(2**24)):
-            pieces.append(piece)
-            size += len(piece)
-    if max(size, file.size) > LARGEST_TEXT:
+        text = io.TextIOWrapper(stream, encoding)
+        try:
+            return NumberLines.parse(
+                iter(lambda: text.read(_PIECE) + text.readline(), ""), file.path
+            )
+        except UnicodeError as error:
+            raise DataError(
+                f"{file.path} is not text in {encoding} ({error}); pass encoding="
+            ) from None
+
+
+def _require_within_limits(file: File) -> None:
+    """Raise if the file has too much text, without holding any of it."""
+    size, most = file.size, min(max(file.size * MOST_GROWTH, _ALWAYS_READ), LARGEST_TEXT)
+    if (compression := compression_of(file)) and size <= most:
+        with file.open() as handle:
+            stream, size = pa.input_stream(handle, compression=compression), 0
+            while size <= most and (piece := stream.read(_PIECE)):
+                size += len(piece)
+    if size > LARGEST_TEXT:
         raise DataError(
             f"{file.path} has over {LARGEST_TEXT >> 30} GiB of text, the most that read_graphs "
             "holds; split it, or yield its graphs from a generator"
         )
-    try:
-        return b"".join(pieces).decode(encoding)
-    except UnicodeError as error:
+    if size > most:
         raise DataError(
-            f"{file.path} is not text in {encoding} ({error}); pass encoding="
-        ) from None
+            f"{file.path} expands to over {MOST_GROWTH} times its size, which is the limit for "
+            "compressed graphs; if it is sound, decompress it first"
+        )
 
 
 def _shifted(graphs: GraphSet) -> Array:

@@ -1,13 +1,18 @@
 """The source of `read_webdataset`: tar archives whose adjacent files of one name are a sample."""
 
+import json
+from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from raydata_feed.columns.advice import declaration
 from raydata_feed.columns.column import Columns
 from raydata_feed.columns.fit import Declared, Sample, fit_samples, wanted_fields
-from raydata_feed.columns.types import Binary, Dense, FieldType, Schema, Text, dense
+from raydata_feed.columns.mismatch import Mismatch
+from raydata_feed.columns.types import Binary, Dense, FieldType, Json, Schema, Text, dense
+from raydata_feed.columns.types.json_type import parsed
 from raydata_feed.errors import ArgumentTypeError, SchemaError
 from raydata_feed.plan.selection import INDEX_BITS
 from raydata_feed.primitives.arguments import one_of
@@ -68,6 +73,13 @@ class WebDataset(Streamed):
         if usual and key_until is None and not any("." in name for name in spelt_out & {*first}):
             refuse_dotted_names(usual, files[0].path)
         named = [KEY, *(first or declared.types), *declared.fills]
+        # A name that is bare, dotted or another spelling is more likely a stray than a new field.
+        strays = {
+            naming.bare_field,
+            *(n for names in SPELLINGS if {*names} & {*first} for n in names),
+        }
+        later = (name for sample in usual for name in sample.fields)
+        named += [name for name in later if "." not in name and name not in strays]
         self._naming = replace(naming, keeps_bare=not columns or naming.bare_field in named)
         self._head = [sample for sample in head if not self._is_note(sample)]
         self._known = None if columns else set(named)
@@ -110,21 +122,25 @@ class WebDataset(Streamed):
     def _samples(self, shard: int) -> Iterator[Members]:
         file = self.files[shard]
         samples = (sample for sample in self._naming.samples(file) if not self._is_note(sample))
-        # Each sample must have every field, so a scattered one fails that check anyway.
-        if self._known and not self._given.fills:
-            yield from samples
-            return
-        scatter, filled = self._scatter(shard), self.schema.keys() & self._given.fills.keys()
+        scatter, wanted = self._scatter(shard), self.schema.keys() - {KEY}
         for number, sample in enumerate(samples):
-            scatter.add(sample)
-            if not number and not filled <= sample.fields.keys():
-                # No whole sample has shown that the files of a key lie together. The missing one
-                # may come later, so all names are checked before a value is filled in.
-                ahead = self._scatter(shard)
-                for later in self._naming.samples(file):
-                    if not self._is_note(later):
-                        ahead.add(later)
+            is_whole = wanted <= sample.fields.keys()
+            if not (is_whole and self._known):
+                scatter.add(sample)
+            if not number and not is_whole:
+                self._require_together(shard)
             yield sample
+
+    def _require_together(self, shard: int) -> None:
+        """Check all names of a shard whose first sample lacks a file, before that becomes a null.
+
+        The file may come later, or at the end of the archive before.
+        """
+        scatter = self._scatter(shard)
+        before = deque(self._naming.samples(self.files[shard - 1]) if shard else (), 1)
+        for sample in chain(before, self._naming.samples(self.files[shard])):
+            if not self._is_note(sample):
+                scatter.add(sample)
 
     def _scatter(self, shard: int) -> ScatterDetector:
         """Return a check for scattered samples in that shard.
@@ -150,7 +166,7 @@ class WebDataset(Streamed):
         for name, kind in self.schema.items():
             try:
                 values[name] = _value(sample.get(name), kind)
-            except ValueError:
+            except (ValueError, Mismatch):
                 raise SchemaError(
                     f"{where} has {sample[name][:40]!r} in its .{name} file, which is read as "
                     f"{kind!r}; to keep the bytes, pass {declaration(name, Binary())}"
@@ -180,16 +196,11 @@ class WebDataset(Streamed):
                     'field, as in rename={"": "txt"}'
                 )
             raise SchemaError(
-                f"{where} has a .{name} file, which the first sample lacks. {_SCATTERED}; "
-                "else pick fields with columns=, or join extensions with rename="
+                f"{where} has a .{name} file, which the first samples lack. {_SCATTERED}; "
+                f"else make it None in the others with fill_null={{{json.dumps(name)}: None}}, "
+                "pick fields with columns=, or join extensions with rename="
                 + self._about_dots(name)
             )
-        for name in missing:
-            if name not in self._given.fills:
-                raise SchemaError(
-                    f"{where} has no .{name} file. {_SCATTERED}; else give a value with "
-                    "fill_null=, or join extensions with rename=" + self._about_dots(name)
-                )
 
     def _about_dots(self, field: str) -> str:
         is_possible = "." in field and self._naming.key_until is None
@@ -201,9 +212,11 @@ def _usual_type(name: str) -> FieldType:
 
 
 def _value(data: Any, kind: FieldType) -> Any:
-    if not isinstance(data, bytes) or not isinstance(kind, Text | Dense):
+    if not isinstance(data, bytes) or not isinstance(kind, Text | Dense | Json):
         return data
     text = data.decode("utf-8-sig")
     if isinstance(kind, Text):
         return text
+    if isinstance(kind, Json):
+        return parsed(text)
     return float(text) if kind.dtype.kind == "f" else int(text)

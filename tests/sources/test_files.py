@@ -136,9 +136,8 @@ def test_numbered_and_joined_archives(tmp_path):
 
 def test_samples_that_differ_say_what_to_pass(tmp_path):
     path = write_tar(tmp_path / "a.tar", [("a.jpg", b"1"), ("a.cls", b"1"), ("b.png", b"2")])
-    with pytest.raises(rf.SchemaError, match=r"'b' of .*a\.tar has a \.png file.*rename="):
-        read(rf.read_webdataset(path))
-    with pytest.raises(rf.SchemaError, match=r"no \.cls file.*fill_null="):
+    assert read(rf.read_webdataset(path, ["jpg", "png"]))["png"] == [None, b"2"]
+    with pytest.raises(rf.SchemaError, match=r"'cls' has a null in sample 1 .*fill_null="):
         read(rf.read_webdataset(path, rename={"png": "jpg"}))
     feed = rf.read_webdataset(path, ["jpg", "cls"], rename={"png": "jpg"}, fill_null={"cls": -1})
     assert read(feed) == {"jpg": [b"1", b"2"], "cls": [1, -1]}

@@ -3,6 +3,7 @@ import random
 from collections import Counter
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import raydata_feed as rf
@@ -210,3 +211,19 @@ def test_the_public_data_sets_have_their_published_counts(graph_data):
     assert np.sum(from_gin, axis=0).tolist() == [3371, 7442, 125]
     assert np.sum(proteins, axis=0).tolist() == [43471, 162088, 450] and len(proteins) == 1113
     check_promises(rf.read_graphs(graph_data / "tu/MUTAG").shuffle().batch(64), (), rows=188)
+
+
+def test_compressed_text_that_expands_past_the_limit_is_refused(tmp_path):
+    frame = pa.compress(b"0\n" * 2**23, "zstd", asbytes=True)
+    (path := tmp_path / "graphs.txt.zst").write_bytes(frame * 20)
+    with pytest.raises(rf.DataError, match="expands to over 500 times"):
+        rf.read_graphs(path)
+
+
+def test_lines_keep_their_numbers_across_the_pieces_of_a_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("raydata_feed.sources.graphs._PIECE", 5)
+    (path := tmp_path / "graphs.txt").write_bytes(b"1\r\n\r\n2 0\r\n0 1 1\r\n\r\n0 1 0\r\n")
+    assert rf.read_graphs(path).batch(1).batch_at(0)["graph"].edges.tolist() == [[0, 1], [1, 0]]
+    path.write_bytes(path.read_bytes().replace(b"0 1 0", b"0 x 0"))
+    with pytest.raises(rf.DataError, match=r"line 6 of .* has 'x'"):
+        rf.read_graphs(path)
