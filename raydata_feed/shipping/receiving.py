@@ -13,7 +13,7 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any, NoReturn
 
-from raydata_feed.errors import ArgumentError, PicklingError, ReaderError
+from raydata_feed.errors import ArgumentError, DataError, PicklingError, ReaderError, StorageError
 from raydata_feed.shipping.environment import may_be_forwarded
 from raydata_feed.shipping.settings import GlobalName, Settings
 from raydata_feed.shipping.values import ABSENT, Restorer, kind_of
@@ -142,6 +142,8 @@ class Receiver(importlib.abc.MetaPathFinder):
         except Exception as error:
             if global_name not in self.settings.used:
                 return
+            if isinstance(error, DataError | StorageError):  # A memmap's file is not as it was.
+                raise
             raise ReaderError(
                 f"the program's value of {'.'.join(global_name)} cannot be loaded in this process "
                 f"({error!r}); install what it imports on every node"

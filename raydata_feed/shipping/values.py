@@ -27,7 +27,7 @@ import numpy as np
 import xxhash
 
 from raydata_feed.shipping.own_code import functions_in, is_own, is_users, names_in
-from raydata_feed.usercode.pickling import Pickler
+from raydata_feed.usercode.pickling import SharingPickler
 
 _MOST_FOREIGN_BYTES = 32 * 2**20
 """A larger object of an installed class, such as a model, is left to the module's import."""
@@ -291,9 +291,10 @@ class _Sink(io.BytesIO):
         self.hash.update(data)
 
 
-class _ValuePickler(Pickler):
+class _ValuePickler(SharingPickler):
     def __init__(self, sink: _Sink, takes_foreign: bool) -> None:
-        super().__init__(sink, protocol=5, buffer_callback=sink.stays_in_band)
+        # A module's memmap writes to its file, as it would if the actor's own import had made it.
+        super().__init__(sink, protocol=5, buffer_callback=sink.stays_in_band, shares_writes=True)
         self._sink, self._takes_foreign = sink, takes_foreign
 
     def reducer_override(self, obj: Any) -> Any:
@@ -302,7 +303,7 @@ class _ValuePickler(Pickler):
         is_tensor = package == "torch" and isinstance(obj, sys.modules["torch"].Tensor)
         if (
             kind is object  # A sentinel, whose copy would be another.
-            or issubclass(kind, io.IOBase | np.memmap)
+            or issubclass(kind, io.IOBase)
             # Copies of a generator would give each reader the same draws.
             or issubclass(kind, random.Random | np.random.Generator | np.random.RandomState)
             or kind_of(obj) in ("torch.device", "torch._C.Generator")
@@ -314,9 +315,10 @@ class _ValuePickler(Pickler):
             if not self._takes_foreign:
                 raise pickle.PicklingError("it is of an installed class")
             self._sink.most_bytes = min(self._sink.most_bytes, _MOST_FOREIGN_BYTES)
-        if kind is np.ndarray and obj.nbytes > self._sink.most_bytes:
-            raise pickle.PicklingError("it is too large")
         reduced = super().reducer_override(obj)
+        is_copied = issubclass(kind, np.ndarray) and reduced is NotImplemented
+        if is_copied and obj.nbytes > self._sink.most_bytes:
+            raise pickle.PicklingError("it is too large")
         if kind is FunctionType and reduced is not NotImplemented and _is_code(obj):
             cells = [cell.cell_contents for cell in obj.__closure__ or ()]
             module, defaults = obj.__globals__["__name__"], (obj.__defaults__, obj.__kwdefaults__)

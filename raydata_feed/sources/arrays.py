@@ -7,30 +7,51 @@ from typing import Any, Self
 import numpy as np
 
 from raydata_feed.columns.block import Block
-from raydata_feed.columns.column import Columns, Compound, Nested, checksums, cut, is_stretch, take
+from raydata_feed.columns.column import (
+    Column,
+    Columns,
+    Compound,
+    Nested,
+    arrays_in,
+    checksums,
+    cut,
+    is_stretch,
+    take,
+)
 from raydata_feed.columns.fit import Declared, as_columns, fit_columns, schema_of_columns
 from raydata_feed.columns.segments import PACK_FIELDS
 from raydata_feed.columns.types import Array, Schema
+from raydata_feed.sources.mapped_columns import converted_bytes, mapped_columns, take_mapped
+from raydata_feed.sources.outlines import blank_rows, plain_item
 from raydata_feed.sources.protocol import INSPECTED_ROWS, Indexed
 from raydata_feed.sources.value_sample import sampled_indices
+from raydata_feed.usercode.memmaps import is_in_memmap, require_uncut
 
 _SAMPLED_BYTES, _SAMPLED_ROWS = 4 * 2**20, 1024
 
 
 class Arrays(Indexed):
-    """A source whose columns are all in memory."""
+    """A source whose columns are all in memory, or in memmaps."""
 
     schema: Schema
-    columns: Columns
 
     def __init__(self, table: Any, declared: Declared) -> None:
+        self._mapped = mapped_columns(table, declared.types)
+        """These columns are converted to their fields' types only as their rows are taken."""
+        if self._mapped:
+            table = {**table, **{n: np.empty((len(c), 0)) for n, c in self._mapped.items()}}
         given = as_columns(table, str(self), declared)
         declared.require_in(given, str(self))
+        self.num_rows = self.id_range = len(next(iter(given.values())))
+        given |= {name: take_mapped(c, np.arange(1)) for name, c in self._mapped.items()}
         self.schema = schema_of_columns(given, declared, str(self))
-        self.columns = fit_columns(given, self.schema, declared, self.name_row)
-        self.num_rows = self.id_range = len(next(iter(self.columns.values())))
+        fitted = fit_columns(given, self.schema, declared, self.name_row)
+        self._sizes = {name: column.nbytes for name, column in fitted.items()}
+        for name, mapped in self._mapped.items():
+            self._sizes[name] = converted_bytes(mapped, self.schema[name], fitted.pop(name))
+        self._hold(fitted)
         for column in chain(
-            *(c.parts.values() if isinstance(c, Compound) else [c] for c in self.columns.values())
+            *(c.parts.values() if isinstance(c, Compound) else [c] for c in fitted.values())
         ):
             if isinstance(column, Nested) and isinstance(column.items, np.ndarray):
                 # Computed here, the offsets are shared by all readers; otherwise each would compute
@@ -38,18 +59,31 @@ class Arrays(Indexed):
                 _ = column.byte_offsets
         self._identity = self.num_rows, [(n, repr(kind)) for n, kind in self.schema.items()]
 
+    def _hold(self, ready: Columns) -> None:
+        self._ready, self.has_outline = ready, bool(self._mapped)
+        self.columns = None if self._mapped else ready
+        arrays = chain(*map(arrays_in, (ready | self._mapped).values()))
+        self._in_memmaps = [array for array in arrays if is_in_memmap(array)]
+
     def __str__(self) -> str:
         return "from_arrays"
 
     @property
     def nbytes(self) -> int:
-        return sum(column.nbytes for column in self.columns.values())
+        return sum(self._sizes[name] for name in self.schema)
 
     def identity(self) -> object:
         return self._identity
 
     def content(self) -> object:
-        return self._identity, list(map(checksums, self.columns.values()))
+        self._require_uncut()
+        sums: list[object] = list(map(checksums, self._ready.values()))
+        for name, column in self._mapped.items():
+            step = max(self.num_rows * _SAMPLED_BYTES // self._sizes[name], 1)
+            for start in range(0, self.num_rows, step):
+                rows = np.arange(start, min(start + step, self.num_rows))
+                sums.append(checksums(take_mapped(column, rows)))
+        return self._identity, sums
 
     def sampled_content(self) -> object:
         """Return checksums of some rows, or of all if the data is small.
@@ -60,28 +94,56 @@ class Arrays(Indexed):
         if (nbytes := self.nbytes) > _SAMPLED_BYTES:
             most = max(min(most * _SAMPLED_BYTES // nbytes, _SAMPLED_ROWS), 3)
         rows = sampled_indices(self.num_rows, most)
-        return [checksums(take(column, rows)) for column in self.columns.values()]
+        self._require_uncut()
+        return [checksums(self._rows_of(name, rows)) for name in self.schema]
 
     def project(self, names: tuple[str, ...]) -> Self:
         narrow = super().project(names)
-        narrow.columns = {name: self.columns[name] for name in names}
+        narrow._mapped = {name: self._mapped[name] for name in names if name in self._mapped}
+        narrow._hold({name: self._ready[name] for name in names if name in self._ready})
         if self._unprojected is None:
             # Only the inspected rows are kept, since all that is kept travels to the readers.
             pack_fields = narrow._unprojected = copy.copy(self)
-            pack_fields.num_rows = min(self.num_rows, INSPECTED_ROWS)
+            rows = pack_fields.num_rows = min(self.num_rows, INSPECTED_ROWS)
             pack_fields.schema = {
                 name: kind for name, kind in self.schema.items() if name in PACK_FIELDS
             }
-            pack_fields.columns = {
-                n: cut(self.columns[n], 0, pack_fields.num_rows) for n in pack_fields.schema
-            }
+            pack_fields._mapped = {n: c for n, c in self._mapped.items() if n in PACK_FIELDS}
+            pack_fields._hold(
+                {n: cut(column, 0, rows) for n, column in self._ready.items() if n in PACK_FIELDS}
+            )
         return narrow
 
     def take(self, ids: Array) -> Block:
-        if is_stretch(ids):
+        self._require_uncut()
+        if is_stretch(ids) and not self._mapped:
             first, stop = int(ids[0]), int(ids[-1]) + 1
-            return Block({n: cut(column, first, stop) for n, column in self.columns.items()}, ids)
-        return Block({name: take(column, ids) for name, column in self.columns.items()}, ids)
+            return Block({n: cut(column, first, stop) for n, column in self._ready.items()}, ids)
+        return Block({name: self._rows_of(name, ids) for name in self.schema}, ids)
+
+    def outline(self, ids: Array) -> Columns:
+        self._require_uncut()
+        return {name: self._outline_of(name, ids) for name in self.schema}
+
+    def _outline_of(self, name: str, ids: Array) -> Column:
+        kind, column = self.schema[name], self._mapped.get(name, self._ready.get(name))
+        # The weight of a number or of a mask depends on its values.
+        if (item := plain_item(kind)) is not None and item.kind != "b":
+            if isinstance(column, np.ndarray):
+                return blank_rows(kind, np.full(len(ids), column.shape[1]))
+            if isinstance(column, Nested) and isinstance(column.items, np.ndarray):
+                return blank_rows(kind, column.offsets[ids + 1] - column.offsets[ids])
+        return self._rows_of(name, ids)
+
+    def _rows_of(self, name: str, ids: Array) -> Column:
+        if name not in self._mapped:
+            return take(self._ready[name], ids)
+        rows, kind = {name: take_mapped(self._mapped[name], ids)}, {name: self.schema[name]}
+        return fit_columns(rows, kind, Declared(), lambda row: self.name_row(int(ids[row])))[name]
+
+    def _require_uncut(self) -> None:
+        for array in self._in_memmaps:
+            require_uncut(array)
 
 
 class RowNumbers(Indexed):

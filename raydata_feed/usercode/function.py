@@ -10,7 +10,7 @@ from typing import Any
 from raydata_feed.errors import ArgumentTypeError, FeedError, ReaderError
 from raydata_feed.usercode.bound_values import bound_values
 from raydata_feed.usercode.exclusions import Purpose
-from raydata_feed.usercode.pickling import dumps
+from raydata_feed.usercode.pickling import SharingPickler, dumps
 
 
 class UserCode:
@@ -64,7 +64,7 @@ class UserCode:
         return [value for value in values if isinstance(value, int | float | str)]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        data = dumps(self.fn, f"the function of {self}")
+        data = dumps(self.fn, f"the function of {self}", SharingPickler)
         # The label goes along, since a function that is pickled by value loses its file's name.
         return _load, (data, self.role, str(self)), {"label": self.label, "bound": self.bound}
 

@@ -21,6 +21,7 @@ import cloudpickle
 import numpy as np
 
 from raydata_feed.errors import PicklingError, ReaderError
+from raydata_feed.usercode.memmaps import Memmaps
 
 _LARGE_BUFFER = 2**16
 _CODE = (FunctionType, type, ModuleType)
@@ -77,6 +78,19 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
 
+class SharingPickler(Pickler):
+    """A pickler for what a program sends to its actors, which map a memmap's file themselves."""
+
+    def __init__(self, *arguments: Any, shares_writes: bool = False, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._memmaps = Memmaps(shares_writes)
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) in (np.ndarray, np.memmap):
+            return self._memmaps.reduce(obj)
+        return super().reducer_override(obj)
+
+
 def _global_generator(library: str) -> Any:
     return attrgetter(_GLOBAL_GENERATORS[library])(importlib.import_module(library))
 
@@ -96,10 +110,10 @@ def _tensor(array: Any) -> Any:
         return torch.from_numpy(array)
 
 
-def dumps(value: Any, what: str) -> bytes:
+def dumps(value: Any, what: str, pickler: type[Pickler] = Pickler) -> bytes:
     """Pickle `value`, or raise an error that calls it `what`."""
     file = io.BytesIO()
-    _dump(Pickler(file, protocol=5), value, what)
+    _dump(pickler(file, protocol=5), value, what)
     return file.getvalue()
 
 
@@ -113,7 +127,7 @@ def dumps_apart(value: Any, what: str) -> tuple[bytes, list[Any]]:
         buffers.append(np.frombuffer(buffer.raw(), np.uint8))
         return False
 
-    _dump(Pickler(file, protocol=5, buffer_callback=in_band), value, what)
+    _dump(SharingPickler(file, protocol=5, buffer_callback=in_band), value, what)
     return file.getvalue(), buffers
 
 

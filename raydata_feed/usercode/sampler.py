@@ -32,6 +32,7 @@ _BUDGET = 2**15
 _MOST_SHOWN = 256
 """A part with more values is given as a digest, since samples travel with their functions."""
 _DEEPEST, _MOST_NESTED, _MOST_PATHS, _MOST_KEYS, _LARGEST_COPY = 24, 256, 16, 2**21, 2**22
+_LARGE_ARRAY, _STRETCHES = 2**26, 64
 _SCALARS = frozenset({bool, int, float, str, type(None)})
 _PRINTABLE = range, complex, decimal.Decimal, fractions.Fraction, datetime.timedelta, np.dtype
 _WRITTEN = re.compile(r"(.*[_.])?(logs?|out(put)?|save|cache|te?mp)(_.*|dir|file)?", re.IGNORECASE)
@@ -45,6 +46,19 @@ def spread_indices(count: int, most: int) -> NDArray[np.int64]:
     # Multiples of the golden ratio keep in step with no width of a row.
     between = np.arange(max(most - 1, 1)) * 0.6180339887498949 % 1 * count
     return np.unique(np.append(between.astype(np.int64), [count - 1] * (most > 1))).astype(np.int64)
+
+
+def _indices_in(count: int, item_bytes: int, most: int) -> NDArray[np.int64]:
+    """Return the indices of the numbers to take from an array.
+
+    Those of a large one lie in a few stretches. It may be a memmap, of which scattered numbers
+    would load every page from the disk.
+    """
+    if count * item_bytes <= _LARGE_ARRAY or most <= _STRETCHES:
+        return spread_indices(count, most)
+    length = most // _STRETCHES
+    starts = spread_indices(count - length + 1, _STRETCHES)
+    return (starts[:, None] + np.arange(length)).reshape(-1)
 
 
 class Sampler:
@@ -137,7 +151,8 @@ class Sampler:
         if array.dtype.kind not in "biufcmM":
             taken = array.flat[spread_indices(array.size, min(budget, _MOST_NESTED))].tolist()
             return [list(array.shape), self._sequence(taken, budget)]
-        return self._numbers(array.shape, array.flat[spread_indices(array.size, 8 * budget)])
+        indices = _indices_in(array.size, array.itemsize, 8 * budget)
+        return self._numbers(array.shape, array.flat[indices])
 
     def _tensor(self, tensor: Any, budget: int) -> Any:
         is_trained = tensor.requires_grad or is_instance(tensor, "torch.nn.parameter.Parameter")
@@ -145,7 +160,8 @@ class Sampler:
             return None
         if hasattr(tensor, "placements"):  # Reading a sharded tensor would wait for other ranks.
             return list(tensor.shape)
-        shape, indices = tuple(tensor.shape), spread_indices(tensor.numel(), 8 * budget)
+        shape = tuple(tensor.shape)
+        indices = _indices_in(tensor.numel(), tensor.element_size(), 8 * budget)
         taken = tensor.detach()[np.unravel_index(indices, shape) if shape else ()].cpu()
         return self._numbers(
             shape, (taken.double() if taken.is_floating_point() else taken).numpy()
