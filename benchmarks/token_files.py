@@ -4,7 +4,7 @@
 
 The file has uint16 tokens and lies in the page cache. A batch is 32 shuffled windows of 2,048, as
 one int32 tensor. The ways take turns, each in a fresh process, and after a first epoch whole epochs
-are timed for two seconds. LitData takes part if it is installed.
+are timed for two seconds. Ways with worker processes run once. LitData takes part if installed.
 """
 
 import argparse
@@ -110,7 +110,6 @@ class Rows:
 
 HOLDERS = {
     "`from_arrays`": lambda array: rf.from_arrays({"x": array}),
-    "`from_arrays`, each second column": lambda array: rf.from_arrays({"x": array[:, ::2]}),
     "`from_items`, inside a data set": lambda array: rf.from_items(Rows(array)),
 }
 
@@ -156,9 +155,10 @@ def report_speed(folder: Path, rounds: int, megabytes: int) -> None:
     has_litdata = importlib.util.find_spec("litdata") is not None
     write_tokens(folder, megabytes, has_litdata)
     runs = {way: [] for way in WAYS if has_litdata or way != LITDATA}
-    for _ in range(rounds):
+    for turn in range(rounds):
         for way, rates in runs.items():
-            rates.append(in_fresh_process(__file__, "speed", way, folder)["rate"] / 1e6)
+            if not turn or way in (TUNED, LITDATA, OURS):
+                rates.append(in_fresh_process(__file__, "speed", way, folder)["rate"] / 1e6)
     medians = {way: statistics.median(rates) for way, rates in runs.items()}
     best = max(rate for way, rate in medians.items() if way.startswith(TUNED))
     heads = ["Windows of tokens", "M tokens/s", "lowest, highest", "Of the best DataLoader"]
