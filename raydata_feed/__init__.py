@@ -37,6 +37,7 @@ from raydata_feed.inputs.files import read_files, read_graphs, read_recordio, re
 from raydata_feed.inputs.json_files import read_jsonl
 from raydata_feed.inputs.objects import from_arrays, from_generator, from_items
 from raydata_feed.inputs.tables import read_csv, read_parquet
+from raydata_feed.inputs.token_files import read_tokens
 from raydata_feed.loading.loader import Loader
 from raydata_feed.maintenance import Verified, index_recordio, verify_recordio
 from raydata_feed.service import Service, connect
@@ -87,6 +88,7 @@ __all__ = [
     "read_jsonl",
     "read_parquet",
     "read_recordio",
+    "read_tokens",
     "read_webdataset",
     "recordio",
     "sequence",

@@ -16,6 +16,7 @@ import pytest
 
 import raydata_feed as rf
 from tests.promises import epochs, record, write_parquet
+from tests.sources.token_files import write_megatron
 from tests.steps.expanding import expanded
 
 EPOCHS = 2
@@ -55,7 +56,19 @@ def read_recordio(rows, folder):
     return rf.read_recordio(folder)
 
 
+def from_ids(sample):
+    n = int(sample["ids"][0])
+    return {"n": n, "value": n, "ids": sample["ids"].tolist()}
+
+
+def read_tokens(rows, folder):
+    return rf.read_tokens(write_megatron(folder / "a", [[row["ids"]] for row in rows])).map(
+        from_ids
+    )
+
+
 SOURCES = from_arrays, from_items, from_generator, read_parquet, read_jsonl, read_recordio
+SOURCES += (read_tokens,)
 
 
 def added(k, row):

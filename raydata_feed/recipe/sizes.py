@@ -18,7 +18,7 @@ from raydata_feed.recipe.mix import Mixed
 from raydata_feed.recipe.pack import Packed
 from raydata_feed.recipe.recipe import Recipe
 from raydata_feed.sources.arrays import Arrays
-from raydata_feed.sources.protocol import Chunked, Source
+from raydata_feed.sources.protocol import Chunked, Indexed, Source
 from raydata_feed.steps.select import Select
 from raydata_feed.steps.weigher import SIZES, Weigher
 
@@ -55,6 +55,8 @@ def _weighed(recipe: Recipe, weigher: Weigher, names: tuple[str, ...]) -> Recipe
         source = _ChunkSizes(cast(Chunked, source.project(names)), weigher)
     elif source.num_rows is not None and (columns := source.project(names).columns):
         source = Arrays(_sizes(columns, np.arange(source.num_rows), source, weigher), Declared())
+    elif source.has_outline:
+        source = _OutlineSizes(source.project(names), weigher)
     else:
         raise _unknown()
     source.schema = {SIZES: dense("int64", 2)}
@@ -75,6 +77,26 @@ def _sizes(columns: Columns, ids: Array, source: Source, weigher: Weigher) -> Co
         columns, np.arange(len(ids)), lambda row: source.name_row(int(ids[row]))
     )
     return {SIZES: np.ascontiguousarray(sizes.T, np.int64)}
+
+
+class _OutlineSizes(Indexed):
+    """The sizes of the rows of a source that has an outline, found as they are needed."""
+
+    has_outline = True
+
+    def __init__(self, source: Source, weigher: Weigher) -> None:
+        assert source.num_rows is not None
+        self._source, self._weigher = source, weigher
+        self.num_rows = self.id_range = source.num_rows
+
+    def name_row(self, row_id: int) -> str:
+        return self._source.name_row(row_id)
+
+    def outline(self, ids: Array) -> Columns:
+        return _sizes(self._source.outline(ids), ids, self._source, self._weigher)
+
+    def take(self, ids: Array) -> Block:
+        return Block(self.outline(ids), ids)
 
 
 class _ChunkSizes(Chunked):

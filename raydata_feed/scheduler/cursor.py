@@ -143,7 +143,8 @@ class Cursor:
         return self._sizer(self.share, first_rows, _MOST_BLOCK_ROWS * self.share.world_size, room)
 
     def _sizer(self, key: Hashable, first_rows: int, most_rows: int, room: int) -> BlockSizer:
-        block_bytes = max(min(self.queue.readers.block_bytes, room), 1)
+        wanted = max(self.queue.readers.block_bytes, self.recipe.source.least_block_bytes)
+        block_bytes = max(min(wanted, room), 1)
         fresh = BlockSizer(first_rows, most_rows, block_bytes, self.served_ranks)
         return self.state.sizers.setdefault(key, fresh)
 

@@ -48,6 +48,8 @@ class Source:
     """Whether a row can be reached only by reading the rows before it in its shard."""
     repeats_rows: ClassVar[bool] = False
     """Whether an epoch may hold a row twice. Draws are then keyed by places, and not by ids."""
+    least_block_bytes: ClassVar[int] = 0
+    """Blocks may grow this large, for rows so cheap that planning a small block costs more."""
 
     schema: Schema | None = None
     """It is None where only running user code can tell."""
@@ -58,6 +60,8 @@ class Source:
     """It is set if the source is read in chunks that its metadata lists."""
     columns: Columns | None = None
     """It is set if all rows are in memory."""
+    has_outline: bool = False
+    """Whether `outline` tells the sizes of rows that are not in memory, without reading them."""
     row_bytes: Array | None = None
     """It has the size of each row, where the source knows that without reading."""
     files: Sequence[File] = ()
@@ -109,6 +113,10 @@ class Source:
     def held_data(self) -> list[Any]:
         """Return the user's collections that decide its rows, with None for an absent one."""
         return []
+
+    def outline(self, ids: Array) -> Columns:
+        """Return columns with the weights and sizes of these rows, whose values may be blank."""
+        raise NotImplementedError
 
     def name_row(self, row_id: int) -> str:
         """Return the words with which an error points to that row."""

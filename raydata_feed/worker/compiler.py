@@ -98,7 +98,8 @@ def compile_recipe(
     steps = [step for step in recipe.steps if not step.caches]
     loaded = sum(not step.caches for step in recipe.steps[: cached_count(recipe.steps)])
     source, weigher = recipe.source, recipe.weigher
-    in_place = source.columns is not None and all(step.only_selects for step in recipe.steps)
+    in_place = source.columns is not None or source.has_outline
+    in_place = in_place and all(step.only_selects for step in recipe.steps)
     in_place = in_place and weigher is not None and weigher.field is not None
     all_in_phases = all_in_phases or (weigher is not None and not in_place)
     early = [n + 1 for n, step in enumerate(steps) if all_in_phases or _needs_phase(step)]

@@ -225,8 +225,10 @@ def _remote_calls(step: RemoteStep, request_set: RequestSet) -> tuple[RemoteCall
 
 def _weighed_in_place(weigher: Weigher, ids: Array, context: Context) -> Summary:
     source = context.source
-    assert source.columns is not None
-    sizes = weigher.sizes(source.columns, ids, lambda row: source.name_row(int(ids[row])))
+    columns, rows = source.columns, ids
+    if columns is None:
+        columns, rows = source.outline(ids), np.arange(len(ids))
+    sizes = weigher.sizes(columns, rows, lambda row: source.name_row(int(ids[row])))
     return Summary(len(ids), sizes.nbytes, sizes=sizes)
 
 
