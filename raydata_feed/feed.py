@@ -35,6 +35,7 @@ from raydata_feed.scheduler.hosts import InlineHost
 from raydata_feed.service import Service
 from raydata_feed.steps.batch import batch_settings
 from raydata_feed.steps.filter import Filter
+from raydata_feed.steps.flat_map import FlatMap
 from raydata_feed.steps.map import Map
 from raydata_feed.steps.pack import Packing
 from raydata_feed.steps.protocol import GroupStep, Step
@@ -153,6 +154,7 @@ class Feed:
         uniform for `from_arrays`, `from_items` and `read_files`, and for data that fits
         `window_bytes`. Larger data is shuffled one window at a time. A window is a random set of
         chunks of storage, such as Parquet row groups, whose rows are shuffled together in memory.
+        The rows that `flat_map` makes are then mixed again, about 1,000 source rows at a time.
 
         Args:
             seed: The number that, together with the epoch, decides the order.
@@ -205,7 +207,7 @@ class Feed:
         """Return a feed of the first `n` rows in storage order, which are the same in every epoch.
 
         Args:
-            n: The number of rows, counted after any earlier `filter`.
+            n: The number of rows, counted after any earlier `filter` or `flat_map`.
 
         Returns:
             A feed of `n` rows, or of all rows if there are fewer.
@@ -368,6 +370,56 @@ class Feed:
         return self._then(
             Map(code=code, seed=seed, declared=declared, skips_errors=_skips(on_error))
         )
+
+    def flat_map(
+        self,
+        fn: Callable[[dict[str, Any]], Iterable[Any]] | type,
+        *,
+        schema: Mapping[str, FieldType | DTypeLike] | None = None,
+        fill_null: Mapping[str, Any] | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+    ) -> Feed:
+        """Return a feed in which each row is replaced by any number of rows, which `fn` makes.
+
+        The rows that are made from one row are siblings, and have its id. `split` and `subset` keep
+        them together, and `shuffle` parts them, wherever those steps stand. Draws from the global
+        generators are repeatable, as in `map`, and each sibling gets its own in later steps. `fn`
+        may run more than once for a row, so it should have no side effects.
+
+        Args:
+            fn: A function that gets a sample, which is a dict of field name to value, and returns a
+                list of new samples or yields them. A generator is read a few MB at a time, and may
+                reuse its dict and arrays. A class is built once in each reader process, with no
+                arguments, and its instance is called.
+            schema: The types of some or all fields of the result. Each is a dtype or a field type,
+                as in `{"label": "uint8", "ids": rf.sequence("int32")}`. The other types are
+                inferred from the first rows.
+            fill_null: The value that replaces a None or a missing key in the result, for each field
+                that needs one, as in `{"label": -1}`.
+            on_error: With "raise", an exception of `fn` reaches the training loop as it is. With
+                "skip", the row is dropped and counted in `Loader.stats`. What `fn` has yielded for
+                it is dropped too, apart from each full 16 MiB that has been passed on already.
+
+        Returns:
+            The feed of the new rows, which does not know its length.
+
+        Raises:
+            ArgumentError: An argument has the wrong type or value, or the feed already ends in
+                `batch`.
+            SchemaError: On reading, `fn` returns a single dict or None, or gives a sample that is
+                no dict or does not fit the types.
+            DataError: On reading, `on_error="skip"` leaves no row.
+
+        Example:
+            >>> def words(sample):
+            ...     return [{"word": word} for word in sample["text"].split()]
+            >>> feed = rf.from_arrays({"text": ["good film", "", "dull"]}).flat_map(words)
+            >>> batch = feed.batch(8).batch_at(0)
+            >>> batch["word"], batch.row_ids
+            (['good', 'film', 'dull'], array([0, 0, 2]))
+        """
+        code, declared = UserCode(fn, "flat_map"), Declared.of(schema, fill_null)
+        return self._then(FlatMap(code=code, declared=declared, skips_errors=_skips(on_error)))
 
     def filter(self, fn: Callable[[dict[str, Any]], object] | type) -> Feed:
         """Return a feed of the rows for which `fn` is true.

@@ -26,6 +26,7 @@ class KeyPurpose(enum.IntEnum):
     BATCHES = 7
     TURNS = 8
     SAMPLE = 9
+    SIBLINGS = 10
 
 
 def key_of(*parts: int) -> int:

@@ -24,7 +24,7 @@ class Position(NamedTuple):
     emitted: int = 0
     """With buckets, `place` starts a span, and this many of the span's batches were delivered."""
     bookmark: "Bookmark | None" = None
-    """For a pack or a mix, it records the positions of the feeds that are read."""
+    """For a pack, a mix or a `flat_map`, it records the positions of the feeds that are read."""
     sibling: int = 0
     """If a step has made several rows of the one at `place`, those numbered below this are past."""
 
@@ -81,11 +81,11 @@ class ResumePoints(NamedTuple):
 
 
 class PackBookmark(NamedTuple):
-    """Where the feed behind `pack` stood when the span that starts at `place` began."""
+    """Where the feed behind `pack` or `flat_map` stood when the span at `place` began."""
 
     place: int
     source: Position
-    """Its epoch is always that of the packed rows, so it is stored as 0."""
+    """Its epoch is always that of the new rows, so it is stored as 0."""
 
     @property
     def is_migrated(self) -> bool:

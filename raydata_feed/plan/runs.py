@@ -49,7 +49,9 @@ class Run:
     sizes: Ints | None = None
     """Once the rows are weighed, it has shape (2, rows): weights in row 0, and bytes in row 1."""
     siblings: Ints | None = None
-    """After a step that makes several rows of one, it numbers the rows that share a place."""
+    """Right after a step that makes several rows of one, it numbers the rows that share a place."""
+    draw_numbers: Ints | None = None
+    """From such a step on, they key the rows' random draws, since siblings share an id."""
 
     def __len__(self) -> int:
         return len(self.places)
@@ -57,8 +59,11 @@ class Run:
     def __getitem__(self, rows: slice) -> "Run":
         sizes = None if self.sizes is None else self.sizes[:, rows]
         siblings = None if self.siblings is None else self.siblings[rows]
+        numbers = None if self.draw_numbers is None else self.draw_numbers[rows]
         places, index = self.places[rows], self.index[rows]
-        return replace(self, places=places, index=index, sizes=sizes, siblings=siblings)
+        return replace(
+            self, places=places, index=index, sizes=sizes, siblings=siblings, draw_numbers=numbers
+        )
 
     def count_before(self, place: int) -> int:
         """Return how many of its rows have a place before that one."""
@@ -109,11 +114,15 @@ def join_runs(first: Run, second: Run) -> Run:
     is_used[-1] |= not is_used.any()
     blocks = tuple(compress(first.blocks + second.blocks, is_used))
     offsets = np.concatenate([[0], np.cumsum(sizes[is_used])])
-    siblings = None
-    if first.siblings is not None and second.siblings is not None:
-        siblings = np.concatenate([first.siblings, second.siblings])
     index -= sizes[~is_used].sum()
-    return Run(first.window, places, index, blocks, offsets, siblings=siblings)
+    numbers = draw_numbers_of([first, second])
+    return Run(first.window, places, index, blocks, offsets, draw_numbers=numbers)
+
+
+def draw_numbers_of(runs: Sequence[Run]) -> Ints | None:
+    """Return the draw numbers of the runs' rows, if they have any."""
+    numbers = [run.draw_numbers for run in runs if run.draw_numbers is not None]
+    return np.concatenate(numbers) if numbers else None
 
 
 def coalesced(runs: Sequence[Run]) -> list[Run]:

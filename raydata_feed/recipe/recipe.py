@@ -12,6 +12,7 @@ from raydata_feed.plan.batches import Batching
 from raydata_feed.plan.selection import Selection
 from raydata_feed.plan.windows import Shuffle
 from raydata_feed.sources.protocol import Source
+from raydata_feed.steps.chain import cached_count
 from raydata_feed.steps.protocol import Step
 from raydata_feed.steps.weigher import Weigher
 
@@ -87,6 +88,15 @@ class Recipe:
         if self.limits or any(step.changes_row_count for step in self.steps):
             return None
         return self.source.count_rows(self.selection)
+
+    def expansion_ends(self) -> list[int]:
+        """Return the counts of steps after which siblings get places of their own.
+
+        That happens after each step that expands rows, or else after a `cache()` that follows it.
+        """
+        cached = cached_count(self.steps)
+        ends = (number + 1 for number, step in enumerate(self.steps) if step.expands)
+        return sorted({max(end, cached) for end in ends})
 
     def plain_schema(self) -> Schema | None:
         """Return the schema, or None if code must run to tell it."""

@@ -56,7 +56,6 @@ def subset(recipe: Recipe, row_ids: Any) -> Recipe:
 
 def taken(recipe: Recipe, n: int) -> Recipe:
     """Return the recipe of the first `n` rows, which must be the same in every epoch."""
-    _require_one_row_each(recipe, "take")
     if source := recipe.composed:
         raise ArgumentError(
             f"take after {source.method} is not a fixed set of source rows; put take before "
@@ -90,18 +89,11 @@ def cached(recipe: Recipe, freeze_draws: bool) -> Recipe:
             f"cache() after {source.method} would repeat one epoch's rows for ever; put cache() "
             "before it"
         )
-    _require_one_row_each(recipe, "cache()")
     uncached = recipe.steps[cached_count(recipe.steps) :]
     random = next((step for step in reversed(uncached) if step.seed is not None), None)
     if random and not freeze_draws:
         raise ArgumentError(Cache.refusal(random))
     return replace(recipe, steps=(*recipe.steps, Cache(freeze_draws=freeze_draws)))
-
-
-def _require_one_row_each(recipe: Recipe, method: str) -> None:
-    """Raise after a step that makes several rows of one, since these methods go by row ids."""
-    if step := next((step for step in recipe.steps if step.expands), None):
-        raise ArgumentError(f"{method} counts the source's rows, so put it before {step}")
 
 
 def split(recipe: Recipe, fractions: Any, seed: int) -> list[Recipe]:

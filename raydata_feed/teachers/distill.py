@@ -23,6 +23,7 @@ from raydata_feed.teachers.packing_signs import Verdict, checked_packed
 from raydata_feed.teachers.spec import Spec
 from raydata_feed.teachers.teacher import Teacher
 from raydata_feed.worker.context import Context, RemoteProbe
+from raydata_feed.worker.placed_rows import Rows
 from raydata_feed.worker.remote_step import PendingResponse, RemoteStep, Request, RequestSet
 
 if TYPE_CHECKING:
@@ -150,8 +151,9 @@ class Distill(RemoteStep):
             _require_new(names, fields or {}, spec)
 
     def prepare_requests(
-        self, block: Block, spans: Array, key: int, known: object, context: Context
+        self, given: Rows, spans: Array, key: int, known: object, context: Context
     ) -> RequestSet:
+        block, numbers = given.block, given.draw_numbers
         requests, notes, probes = {}, [], cast(list[_TeacherProbe] | None, known)
         for number, teacher in enumerate(self.teachers):
             spec, own = teacher.spec, probes[number] if probes else None
@@ -162,9 +164,9 @@ class Distill(RemoteStep):
                 layout, verdict = layout_of(block, spec, "the feed", context.recipe, self.packed)
             if layout:
                 segments = Segments(block, layout, spec)
-                rows, own_spans = segments.rows(), spans[segments.owners]
+                rows, owners = segments.rows(), segments.owners
             else:
-                rows, own_spans = spec.sees(block, "the feed"), spans
+                rows, owners = spec.sees(block, "the feed"), np.arange(len(block))
             cached, keys, asked = None, None, np.arange(len(rows))
             schema, sources = own.schema if own else None, np.empty_like(asked)
             missing = copies = asked
@@ -178,9 +180,12 @@ class Distill(RemoteStep):
                 _, firsts, copies = np.unique(keys[missing].view("V16")[:, 0], True, True)
                 asked = missing[firsts]
             if len(asked):
-                order, calls = self._calls(rows, asked, own_spans, spec, context)
+                order, calls = self._calls(rows, asked, spans[owners], spec, context)
                 arrays = layout.arrays if layout else None
-                requests[teacher.key] = Request(rows.take(asked[order]), calls, key, schema, arrays)
+                own_numbers = None if numbers is None else numbers[owners[asked[order]]]
+                requests[teacher.key] = Request(
+                    rows.take(asked[order]), calls, key, schema, arrays, draw_numbers=own_numbers
+                )
                 sources[missing] = len(rows) - len(missing) + np.argsort(order)[copies]
                 keys = None if keys is None else keys[asked[order]]
             notes.append(

@@ -89,7 +89,7 @@ class ModelRunner:
         slicer = batch_slicer(request.rows, spec.framework)
         for start, stop in pairwise(request.calls.tolist()):
             ids = request.rows.ids[start:stop]
-            made = self._call(request, slicer(BatchSlice.alone(start, stop)), ids)
+            made = self._call(request, slicer(BatchSlice.alone(start, stop)), ids, start)
             blocks.append(knowledge_of(made, ids, spec, schema))
             if request.schema is None:
                 refuse_padding(blocks[-1], request.rows.cut(start, stop), spec)
@@ -98,11 +98,17 @@ class ModelRunner:
             after_call()
         return join(blocks)
 
-    def _call(self, request: Request, batch: Any, ids: Array) -> Any:
-        """Score the batch. The call is repeated if another thread may have disturbed its draws."""
+    def _call(self, request: Request, batch: Any, ids: Array, start: int | None = None) -> Any:
+        """Score the batch, which begins at that row of the request if `start` is given.
+
+        The call is repeated if another thread may have disturbed its draws.
+        """
         if request.is_from_slots:
             batch.is_from_slots = True
-        key = key_of(request.key, *ids[:1])
+        numbers = request.draw_numbers
+        key = key_of(
+            request.key, *(ids if numbers is None or start is None else numbers[start:])[:1]
+        )
         if not (detector := DrawDetector(self._seed, 0)).is_needed:
             return self._seeded_call(key, batch, ids, self._seed)
         spare = copy.deepcopy(batch)  # The model may write into its input.

@@ -1,21 +1,24 @@
 """The compiler, which turns a recipe into a program by deciding which steps run in which task."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise, takewhile
 from typing import Literal, cast
 
-from raydata_feed.errors import ArgumentError
 from raydata_feed.recipe.recipe import Recipe
 from raydata_feed.recipe.windows import needs_spilling
 from raydata_feed.steps.chain import cached_count, forbidden_draws, with_code_indices
 from raydata_feed.steps.protocol import GroupStep, RowStep, Step
 from raydata_feed.steps.weigher import Weigher
 from raydata_feed.worker.context import Context, DrawRules, ProbeResult, WorkerCache
+from raydata_feed.worker.cutoff import Cutoff
+from raydata_feed.worker.expansion import ExpandOperation
 from raydata_feed.worker.operations import GroupOperation, Operation, RowOperation, SelectOperation
 from raydata_feed.worker.remote_step import RemoteOperation, RemoteStep
 
 _LONGEST_SPAN = 4096
+DRAW_NUMBERS = "\0draw numbers"
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,18 @@ class Phase:
     """If it is set, it weighs the rows that come out."""
     weighs_in_place: bool = False
     """Whether the phase only weighs rows where they lie in the source's arrays, with no block."""
+    stores_draw_numbers: bool = False
+    """Whether its blocks have the column `DRAW_NUMBERS`, which tells spilled siblings apart."""
+
+    @property
+    def expands(self) -> bool:
+        return any(isinstance(each, ExpandOperation) for each in self.operations)
+
+    def around_expansion(self) -> tuple[Sequence[Operation], ExpandOperation, Sequence[Operation]]:
+        """Return its expansion, between the selects before it and the cutoff after it."""
+        operations = self.operations
+        at = next(n for n, each in enumerate(operations) if isinstance(each, ExpandOperation))
+        return operations[:at], cast(ExpandOperation, operations[at]), operations[at + 1 :]
 
     @property
     def remote(self) -> RemoteOperation | None:
@@ -57,20 +72,30 @@ class Program:
     """These are the programs of a composed source's parts."""
     reports_row_bytes: bool = False
     """Whether phases report the size of each row."""
+    is_expanded: bool = False
+    """Whether its rows are those of its one part, which has the same recipe and runs the steps up
+    to one of `Recipe.expansion_ends`."""
 
     def context(self, cache: WorkerCache, probe: ProbeResult, epoch: int) -> Context:
         return Context(self.recipe, self.draws, cache, probe, epoch)
 
     @property
     def operations(self) -> tuple[Operation, ...]:
+        """All operations of its recipe, including those of the part behind an expansion."""
+        earlier = self.parts[0].operations if self.is_expanded else self.load
         in_phases = (operation for phase in self.phases for operation in phase.operations)
-        return *self.load, *in_phases, *self.assemble
+        return *earlier, *in_phases, *self.assemble
+
+    @property
+    def first(self) -> "Program":
+        """The program that reads the recipe's source."""
+        return self.parts[0].first if self.is_expanded else self
 
     @property
     def remote_steps(self) -> list[RemoteStep]:
         """Its remote steps, and then those of its parts."""
         own = [each.step for each in self.operations if isinstance(each, RemoteOperation)]
-        return own + [step for part in self.parts for step in part.remote_steps]
+        return own + [step for part in self.first.parts for step in part.remote_steps]
 
     @property
     def needs_probe(self) -> bool:
@@ -96,25 +121,62 @@ def compile_recipe(
         salt: For a part of a composed source, the numbers that keep its draws apart from others'.
     """
     steps = [step for step in recipe.steps if not step.caches]
-    loaded = sum(not step.caches for step in recipe.steps[: cached_count(recipe.steps)])
     source, weigher = recipe.source, recipe.weigher
     in_place = source.columns is not None and all(step.only_selects for step in recipe.steps)
     in_place = in_place and weigher is not None and weigher.field is not None
     all_in_phases = all_in_phases or (weigher is not None and not in_place)
-    early = [n + 1 for n, step in enumerate(steps) if all_in_phases or _needs_phase(step)]
-    phased = max([loaded, *early])
     are_samples = _where_samples(recipe, steps, ends_as_samples)
-    load_span, span = _span(steps[:loaded]), _span(steps[loaded:])
+    loaded = _without_caches(recipe, cached_count(recipe.steps))
+    ends = [_without_caches(recipe, end) for end in recipe.expansion_ends()]
+    cutoffs = {
+        _without_caches(recipe, limit.steps) - 1: limit.steps
+        for limit in recipe.limits
+        if any(step.expands for step in recipe.steps[: limit.steps])
+    }
 
     def operations(numbers: range, span: int) -> tuple[Operation, ...]:
-        return _operations(steps, numbers, are_samples, span)
+        return _operations(steps, numbers, are_samples, span, cutoffs)
 
-    remote = [n for n in range(loaded, phased) if steps[n].mode == "remote"]
-    bounds = pairwise(sorted({loaded, *remote, phased}))
-    phases = [Phase(operations(range(*phase), span)) for phase in bounds]
-    if weigher or (all_in_phases and recipe.parts):
-        last = (phases or [Phase(())])[-1]
-        phases[-1:] = [replace(last, weigher=weigher, weighs_in_place=in_place)]
+    def with_steps(program: Program, start: int, stop: int, is_last: bool) -> Program:
+        span, numbers = _span(steps[start:stop]), range(start, stop)
+        phased = max([start, *(n + 1 for n in numbers if _needs_phase(steps[n]))])
+        phased = stop if all_in_phases else phased
+        bounds = sorted({start, *(n for n in numbers if steps[n].mode == "remote"), phased})
+        phases = [own for p in pairwise(bounds) for own in _phases(operations(range(*p), span))]
+        if is_last and (weigher or (all_in_phases and program.parts)):
+            last = (phases or [Phase(())])[-1]
+            phases[-1:] = [replace(last, weigher=weigher, weighs_in_place=in_place)]
+        assemble = operations(range(phased, stop), span)
+        return replace(program, phases=tuple(phases), assemble=assemble, span=span)
+
+    parts, draws = _parts_and_draws(recipe, steps, salt)
+    load_span, is_cached = _span(steps[:loaded]), len(steps) < len(recipe.steps)
+    load = operations(range(loaded), load_span)
+    program = Program(recipe, are_samples[0], is_cached, load, (), (), 1, load_span, draws, parts)
+    for start, stop in pairwise([loaded, *ends]):
+        part = with_steps(program, start, stop, is_last=False)
+        program = Program(recipe, False, False, (), (), (), 1, 1, draws, (part,), is_expanded=True)
+    return with_steps(program, max([loaded, *ends]), len(steps), is_last=True)
+
+
+def _without_caches(recipe: Recipe, count: int) -> int:
+    """Return how many of the recipe's first `count` steps are no `cache()`."""
+    return sum(not step.caches for step in recipe.steps[:count])
+
+
+def _phases(operations: tuple[Operation, ...]) -> list[Phase]:
+    """Return one phase, or two if work precedes an expansion, whose task may stop at any row."""
+    whole = Phase(operations)
+    before = whole.around_expansion()[0] if whole.expands else ()
+    if all(isinstance(operation, SelectOperation) for operation in before):
+        return [whole]
+    return [Phase(tuple(before)), Phase(operations[len(before) :])]
+
+
+def _parts_and_draws(
+    recipe: Recipe, steps: list[Step], salt: tuple[int, ...]
+) -> tuple[tuple[Program, ...], DrawRules]:
+    source = recipe.source
     parts, seed = [], recipe.shuffle.seed if recipe.shuffle else 0
     seeded = (index for index, step in with_code_indices(steps) if step.seed is not None)
     cacheable = min(seeded, default=len(steps))
@@ -127,18 +189,7 @@ def compile_recipe(
         ]
         seed, salt, cacheable = parts[0].draws.seed, (*salt, -1 - composed.depth), 0
     forbidden = forbidden_draws(source if source.code else None, recipe.steps)
-    return Program(
-        recipe=recipe,
-        source_yields_samples=are_samples[0],
-        cached=len(steps) < len(recipe.steps),
-        load=operations(range(loaded), load_span),
-        phases=tuple(phases),
-        assemble=operations(range(phased, len(steps)), span),
-        span=span,
-        load_span=load_span,
-        draws=DrawRules(seed, salt, forbidden, cacheable),
-        parts=tuple(parts),
-    )
+    return tuple(parts), DrawRules(seed, salt, forbidden, cacheable)
 
 
 def compile_for_writing(recipe: Recipe) -> tuple[Program, int | None]:
@@ -150,24 +201,28 @@ def compile_for_writing(recipe: Recipe) -> tuple[Program, int | None]:
     if is_plain and all(step.only_selects for step in recipe.steps):
         recipe = replace(recipe, steps=())  # The source reads only the selected fields already.
     program = replace(compile_recipe(recipe, all_in_phases=True), reports_row_bytes=True)
-    if not needs_spilling(recipe):
+    # Only reading can tell whether the rows of an expansion fit one window.
+    if not (
+        needs_spilling(recipe) or (program.is_expanded and recipe.shuffle and recipe.shuffle.full)
+    ):
         return program, None
-    if expanding := next((step for step in recipe.steps if step.expands), None):
-        raise ArgumentError(
-            f"shuffle(full=True) moves rows by their ids, which the rows of {expanding} share; "
-            "write the rows first, and shuffle those"
-        )
     # Steps that see one row at a time give the same in any order. They run first, since what a
     # generator yields to them need not fit a schema, and so could not be stored.
     phases = program.phases
     early: tuple[Phase, ...] = ()
     if phases:
         operations = phases[0].operations
-        by_row = tuple(takewhile(lambda each: each.steps[0].mode == "row", operations))
-        early = (Phase(by_row),) if by_row else ()
+        by_row = tuple(takewhile(lambda each: all(s.mode == "row" for s in each.steps), operations))
+        if by_row or program.is_expanded:
+            early = (Phase(by_row, stores_draw_numbers=program.is_expanded),)
         rest = operations[len(by_row) :]
         phases = (*early, *([Phase(rest)] if rest else []), *phases[1:])
-    return replace(program, recipe=replace(recipe, shuffle=None), phases=phases), len(early)
+    return _unshuffled(replace(program, phases=phases)), len(early)
+
+
+def _unshuffled(program: Program) -> Program:
+    parts = tuple(map(_unshuffled, program.parts)) if program.is_expanded else program.parts
+    return replace(program, recipe=replace(program.recipe, shuffle=None), parts=parts)
 
 
 def _needs_phase(step: Step) -> bool:
@@ -195,8 +250,9 @@ def _where_samples(recipe: Recipe, steps: list[Step], ends_as_samples: bool) -> 
 
 
 def _operations(
-    steps: list[Step], numbers: range, are_samples: list[bool], span: int
+    steps: list[Step], numbers: range, are_samples: list[bool], span: int, cutoffs: dict[int, int]
 ) -> tuple[Operation, ...]:
+    """`cutoffs` has `Cutoff.after` for the number of each step that a cutoff follows."""
     operations: list[Operation] = []
     fused: list[tuple[int, RowStep]] = []
     indexed = with_code_indices(steps)
@@ -213,10 +269,13 @@ def _operations(
             if not are_samples[number + 1]:
                 is_new = are_samples[number] or step.rewrites
                 output: Literal["columns", "samples", "input"] = "columns" if is_new else "input"
-            elif number == numbers[-1] or step.expands:
+            elif number == numbers[-1] or step.expands or number in cutoffs:
                 output = "samples"
             else:
                 continue
-            operations.append(RowOperation(tuple(fused), output, number))
+            kind = ExpandOperation if step.expands else RowOperation
+            operations.append(kind(tuple(fused), output, number))
             fused = []
+        if number in cutoffs:
+            operations.append(Cutoff(cutoffs[number], number))
     return tuple(operations)

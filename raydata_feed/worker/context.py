@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from raydata_feed.columns.types import Array, Schema
 from raydata_feed.errors import ArgumentError
-from raydata_feed.plan.keys import KeyPurpose, key_of, keys_of
+from raydata_feed.plan.keys import KeyPurpose, key_of
 from raydata_feed.plan.selection import NO_STOP
 from raydata_feed.primitives.timing import count, meter
 from raydata_feed.recipe.recipe import Recipe
@@ -42,6 +42,16 @@ class RemoteProbe:
     """The step gets this back with each block, and nothing else reads it."""
 
 
+@dataclass(frozen=True, eq=False)
+class LastTaken:
+    """What a `take` keeps of the rows that were made from its last source row."""
+
+    after: int
+    """The `take` counts the rows that have passed this many steps."""
+    row_id: int
+    draw_numbers: Array
+
+
 @dataclass
 class ProbeResult:
     """What the probe found. Every task carries it, so that all readers agree."""
@@ -49,7 +59,14 @@ class ProbeResult:
     schemas: dict[int, Schema] = field(default_factory=dict)
     """The schema after each operation that makes columns, by its `schema_key`."""
     stop: int = NO_STOP
-    """The row id at which the feed's `take` ends."""
+    """The row id at which the feed's `take` ends.
+
+    In a program that `is_expanded` only saved state uses it, and its higher bits lead to
+    `last_taken`.
+    """
+    last_taken: LastTaken | None = None
+    row_bytes: int = 0
+    """About the size of the largest row that it met before or after any step."""
     remote: dict[int, RemoteProbe] = field(default_factory=dict)
     """The result for each remote operation, by its `schema_key`."""
     parts: tuple["ProbeResult", ...] = ()
@@ -133,8 +150,9 @@ class Context:
 
     def draw_numbers(self, rows: Rows) -> Array:
         """Return the number that keys each row's draws, which no other row of the epoch has."""
-        numbers = rows.places if self.source.repeats_rows else rows.block.ids
-        return numbers if rows.siblings is None else keys_of(keys_of(0, numbers), rows.siblings)
+        if rows.draw_numbers is not None:
+            return rows.draw_numbers
+        return rows.places if self.source.repeats_rows else rows.block.ids
 
     def seeder(self, site: Any, eager: bool) -> Seeder:
         """Return this worker's seeder of the global generators for that site of user code."""

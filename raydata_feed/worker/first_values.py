@@ -8,10 +8,29 @@ from raydata_feed.columns.infer import PROBE_LIMIT, PROBE_ROWS, TypeInferrer
 from raydata_feed.columns.types import Schema
 
 
+class _Evidence(TypeInferrer):
+    """An inferrer that looks at `rows` values at least."""
+
+    def __init__(self, fill: Any, rows: int) -> None:
+        super().__init__(fill)
+        self._rows = rows
+
+    @property
+    def is_enough(self) -> bool:
+        return self._seen >= self._rows and super().is_enough
+
+
 def schema_of_first_samples(
-    parts: Iterable[tuple[list[Sample], int]], declared: Declared, origin: str
+    parts: Iterable[tuple[list[Sample], int]],
+    declared: Declared,
+    origin: str,
+    rows: int = PROBE_ROWS,
 ) -> Schema:
-    """Return the schema. Each part is some samples, and how many rows it took to make them."""
+    """Return the schema, for which it keeps no sample.
+
+    Each part is some samples, and how many rows it took to make them. A part that took none goes on
+    in the next, so the search does not end there.
+    """
     evidence: dict[str, TypeInferrer] = {}
     keys: dict[str, None] = {}
     count, spent = 0, 0
@@ -20,10 +39,12 @@ def schema_of_first_samples(
             keys |= dict.fromkeys(sample)
             for name in keys.keys() | declared.fills.keys():
                 if name not in declared.types:
-                    evidence.setdefault(name, TypeInferrer(declared.fills.get(name))).add(
-                        sample.get(name)
-                    )
+                    if name not in evidence:
+                        evidence[name] = _Evidence(declared.fills.get(name), rows)
+                    evidence[name].add(sample.get(name))
         count, spent = count + len(samples), spent + cost
+        if not cost:
+            continue
         enough = count >= PROBE_ROWS and all(field.is_enough for field in evidence.values())
         is_all_seen = declared.types.keys() <= keys.keys() | declared.fills.keys()
         if (enough and is_all_seen) or (count and spent >= PROBE_LIMIT):
@@ -33,7 +54,7 @@ def schema_of_first_samples(
 
 
 def schema_of_first_columns(
-    batches: Iterable[dict[str, Any]], declared: Declared, origin: str
+    batches: Iterable[dict[str, Any]], declared: Declared, origin: str, rows: int = PROBE_ROWS
 ) -> Schema:
     """Return the schema. Arrays have a type, but lists may need several batches to show one."""
     columns: dict[str, Any] = {}
@@ -44,7 +65,7 @@ def schema_of_first_columns(
             columns = batch
             lists = [name for name, values in batch.items() if isinstance(values, list)]
             evidence = {
-                n: TypeInferrer(declared.fills.get(n)) for n in lists if n not in declared.types
+                n: _Evidence(declared.fills.get(n), rows) for n in lists if n not in declared.types
             }
         for name, field in evidence.items():
             for value in batch[name] if isinstance(batch.get(name), list) else ():

@@ -10,7 +10,7 @@ import numpy as np
 from raydata_feed.columns.block import Block, by_part, gather, join
 from raydata_feed.columns.column import offsets_of
 from raydata_feed.columns.types import Array
-from raydata_feed.plan.runs import Run, coalesced
+from raydata_feed.plan.runs import Run, coalesced, draw_numbers_of
 from raydata_feed.sources.protocol import Indexed
 from raydata_feed.worker.context import ProbeResult
 from raydata_feed.worker.operations import apply_all
@@ -48,8 +48,8 @@ class Gather:
     def placed(self, block: Block, indices: Array) -> Rows:
         """Return the block that `take` gave for these indices, with the places of its rows."""
         places = np.concatenate([run.places_of(np.arange(len(run))) for run in self.runs])
-        siblings = [run.siblings for run in self.runs if run.siblings is not None]
-        return Rows(block, places[indices], np.concatenate(siblings)[indices] if siblings else None)
+        numbers = draw_numbers_of(self.runs)
+        return Rows(block, places[indices], None if numbers is None else numbers[indices])
 
     def take(self, indices: Array, worker: Worker, inputs: Sequence[Block]) -> Block:
         """Return those rows, in that order."""

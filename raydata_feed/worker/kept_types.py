@@ -1,7 +1,8 @@
 """The types of the fields that a function passes on unchanged."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Sequence
 from decimal import Decimal
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -23,27 +24,28 @@ class KeptTypes:
     def __init__(self) -> None:
         self._candidates: dict[str, set[FieldType]] = {}
 
-    def add(self, given: Block, made: Iterable[Sample]) -> None:
-        """`made` has a sample for each row of `given`."""
+    def add(self, given: Block, families: Sequence[Sequence[Sample]]) -> None:
+        """`families` has the samples that were made from each row of `given`."""
         kinds = {
             name: kind
             for name, kind in given.schema.items()
             if not kind.is_shown_by_values or has_nulls(given.columns[name])
         }
         if not kinds:
-            self._candidates = {name: set() for sample in made for name in sample}
+            self._candidates = {name: set() for made in families for each in made for name in each}
             return
         inputs = Block({name: given.columns[name] for name in kinds}, given.ids).samples()
-        for before, after in zip(inputs, made, strict=True):
+        for before, made in zip(inputs, families, strict=True):
+            keys = {name: _key(value) for name, value in before.items()}
             by_value: dict[Hashable, set[FieldType]] = {}
             for name, value in before.items():
                 # A number or a text may equal a JSON value by chance, unlike a list or a dict.
                 if not isinstance(value, str | int | float):
-                    by_value.setdefault(_key(value), set()).add(kinds[name])
-            for name, value in after.items():
+                    by_value.setdefault(keys[name], set()).add(kinds[name])
+            for name, value in chain.from_iterable(after.items() for after in made):
                 if self._candidates.get(name, True):
-                    equal = by_value.get(_key(value), set())
-                    if name in before and _key(before[name]) == _key(value):
+                    equal = by_value.get(key := _key(value), set())
+                    if name in keys and keys[name] == key:
                         equal = {kinds[name]}
                     self._candidates[name] = self._candidates.get(name, equal) & equal
 

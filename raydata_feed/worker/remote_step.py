@@ -38,12 +38,15 @@ class Request:
     """If the rows are segments of packed rows, this names the sequences that were arrays there."""
     is_from_slots: bool = False
     """Whether the rows came from a client, which may have padded them with zeros."""
+    draw_numbers: Array | None = None
+    """If siblings share ids, these take the ids' part in seeding."""
 
     def part(self, first: int, stop: int) -> "Request":
         """Return the request of calls `first` to `stop`."""
         calls = self.calls[first : stop + 1]
         rows = self.rows.cut(int(calls[0]), int(calls[-1]))
-        return replace(self, rows=rows, calls=calls - calls[0])
+        numbers = None if self.draw_numbers is None else self.draw_numbers[calls[0] : calls[-1]]
+        return replace(self, rows=rows, calls=calls - calls[0], draw_numbers=numbers)
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +94,7 @@ class RemoteStep(Step):
         raise NotImplementedError
 
     def prepare_requests(
-        self, block: Block, spans: Array, key: int, known: object, context: Context
+        self, given: Rows, spans: Array, key: int, known: object, context: Context
     ) -> RequestSet:
         """Return the requests for a block, in which rows with equal `spans` may share a call.
 
@@ -136,7 +139,7 @@ class RemoteOperation(StepOperation):
         spans = rows.places // context.span if context.span else np.zeros_like(rows.places)
         key, known = context.key(self.code_index), probed.known if probed else None
         with meter().timed(self.step.label):
-            return self.step.prepare_requests(rows.block, spans, key, known, context)
+            return self.step.prepare_requests(rows, spans, key, known, context)
 
     def merge_responses(
         self,

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from raydata_feed.columns.block import Block, join
+from raydata_feed.columns.block import Block
 from raydata_feed.columns.padding import padding_in
 from raydata_feed.columns.types import Array
 from raydata_feed.plan.batches import Layout, Share
@@ -16,7 +16,7 @@ from raydata_feed.primitives.timing import count, meter
 from raydata_feed.sources.protocol import Chunked, Indexed, Source
 from raydata_feed.steps.weigher import Weigher
 from raydata_feed.worker.collate import BlockBatches, CollateFunction
-from raydata_feed.worker.compiler import Program
+from raydata_feed.worker.compiler import DRAW_NUMBERS, Program
 from raydata_feed.worker.context import Context, ProbeResult
 from raydata_feed.worker.gather import Gather
 from raydata_feed.worker.operations import Operation, RowOperation, apply_all, steps_in
@@ -30,7 +30,8 @@ _WEIGHER = -3
 """This is the code index of a `weight=` function."""
 
 
-def _summary(block: Block, context: Context, **more: Any) -> Summary:
+def summary_of(block: Block, context: Context, **more: Any) -> Summary:
+    """Return the summary of a task that has made this block."""
     skipped = context.skipped
     first = skipped[0] if skipped else ""
     more |= {"skipped": len(skipped), "first_skip": first, "warning": context.warning}
@@ -86,8 +87,12 @@ class LoadRows(Task):
         program, context = worker.program, worker.context(self.probe, epoch=0)
         rows = np.arange(self.rows.start, self.rows.stop)
         ids = program.recipe.selection.at(rows if self.order is None else self.order[rows])
-        block = _loaded(cast(Indexed, context.source).take(ids), program, context)
-        return block, _summary(block, context)
+        made = _loaded(cast(Indexed, context.source).take(ids), program, context)
+        summary = summary_of(made.block, context, draw_numbers=made.draw_numbers)
+        if made.draw_numbers is not None:
+            summary.places = made.places
+            summary.siblings = np.arange(len(made)) - made.places.searchsorted(made.places)
+        return made.block, summary
 
 
 @dataclass(frozen=True)
@@ -109,12 +114,12 @@ class LoadChunks(Task):
         program, context = worker.program, worker.context(self.probe, epoch=0)
         source, selection = cast(Chunked, context.source), program.recipe.selection
         with meter().timed(source.label):
-            blocks, bounds = [], source.chunks
+            parts, bounds = [], source.chunks
             for chunk, read in zip(self.chunks, source.read_each(self.chunks), strict=True):
                 selection.require_among(read.ids, bounds.first_ids[chunk], bounds.stop_ids[chunk])
-                blocks.append(_loaded(read, program, context))
-            block = join(blocks)
-        return block, _summary(block, context)
+                parts.append(_loaded(read, program, context))
+            made = Rows.joined(parts)
+        return made.block, summary_of(made.block, context, draw_numbers=made.draw_numbers)
 
 
 @dataclass(frozen=True)
@@ -142,16 +147,16 @@ class LoadShard(Task):
         if chunk.ended:
             end = min((self.shard + 1) << INDEX_BITS, stop)
             program.recipe.selection.require_none_between(chunk.first_id + len(block), end)
-        block = _loaded(block, program, context)
-        summary = _summary(block, context, stream_bytes=chunk.nbytes, ended=chunk.ended)
-        summary.is_past_end = chunk.is_past_end
-        return block, summary
+        made = _loaded(block, program, context)
+        summary = summary_of(made.block, context, stream_bytes=chunk.nbytes, ended=chunk.ended)
+        summary.is_past_end, summary.draw_numbers = chunk.is_past_end, made.draw_numbers
+        return made.block, summary
 
 
-def _loaded(block: Block, program: Program, context: Context) -> Block:
+def _loaded(block: Block, program: Program, context: Context) -> Rows:
     """Return the block's selected rows after the steps that come before `cache()`."""
     block = block.where(program.recipe.selection.before(context.probe.stop).mask(block.ids))
-    return apply_all(program.load, Rows(block, np.arange(len(block))), context).block
+    return apply_all(program.load, Rows(block, np.arange(len(block))), context)
 
 
 @dataclass(frozen=True, eq=False)
@@ -203,9 +208,11 @@ class Transform(Task):
             operations = operations[1:]
         rows = apply_all(operations, rows, context)
         block = rows.block
-        summary = _summary(block, context, input_bytes=given.block.nbytes)
-        if len(rows) != len(given) or any(step.expands for step in steps_in(operations)):
-            summary.places, summary.siblings = rows.places, rows.siblings
+        if phase.stores_draw_numbers:
+            block = Block({**block.columns, DRAW_NUMBERS: context.draw_numbers(rows)}, block.ids)
+        summary = summary_of(block, context, input_bytes=given.block.nbytes)
+        if len(rows) != len(given):
+            summary.places, summary.draw_numbers = rows.places, rows.draw_numbers
         are_dense = all(isinstance(column, np.ndarray) for column in block.columns.values())
         if program.reports_row_bytes and not are_dense:
             nbytes = np.diff(block.byte_bounds())
@@ -294,7 +301,7 @@ class Assemble(Task):
         row_ids = block.ids.copy()
         row_ids[layout.offsets[:-1][layout.valid_rows == 0]] = -1
         marked = Block(block.columns, row_ids)
-        summary = _summary(block, context, input_bytes=given.nbytes)
+        summary = summary_of(block, context, input_bytes=given.nbytes)
         if not self.collates:
             return marked, summary
         collated = inputs[-1].apply(marked, block.ids, self.batches.slices(), context)

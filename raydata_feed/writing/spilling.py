@@ -1,9 +1,10 @@
 """A uniform shuffle of more rows than memory holds, by way of files.
 
 First the rows go to spill files. Each has a chunk for each of 256 partitions, and a hash of a row's
-id chooses its partition. Then adjacent partitions, read from all spill files, make a window, which
-is shuffled as any other. A partition too large for that is split again, by the next byte of the
-hash. Random partitions and a uniform order within each give a uniform order of the whole.
+id chooses its partition; siblings share an id, so they go by their draw numbers. Then adjacent
+partitions, read from all spill files, make a window, which is shuffled as any other. A partition
+too large for that is split again, by the next byte of the hash. Random partitions and a uniform
+order within each give a uniform order of the whole.
 """
 
 from collections.abc import Iterable, Iterator
@@ -20,12 +21,16 @@ from raydata_feed.columns.types import Array, Schema, dense
 from raydata_feed.formats.columns import decode_columns
 from raydata_feed.formats.manifest import Shard
 from raydata_feed.plan.keys import KeyPurpose, key_of, keys_of
+from raydata_feed.plan.permutation import Permutation
+from raydata_feed.plan.runs import Run
 from raydata_feed.plan.windows import Shuffle
 from raydata_feed.scheduler.cursor import Cursor
 from raydata_feed.scheduler.jobs import Job
+from raydata_feed.scheduler.planners.expanded import with_draw_numbers
 from raydata_feed.scheduler.planners.loaded_window import whole_window
 from raydata_feed.scheduler.prefetch import EpochEnd, PendingResult, Planner, wait_for
 from raydata_feed.storage.file import each_of
+from raydata_feed.worker.compiler import DRAW_NUMBERS
 from raydata_feed.worker.worker import Summary, Task, Worker
 from raydata_feed.writing.chunks import read_back, write_chunk
 from raydata_feed.writing.receipts import FileSeries
@@ -43,7 +48,8 @@ def into_partitions(
 ) -> list[Any]:
     """Write a spill file, partitioned by byte `level` of the rows' hashes, and return its index."""
     block = join(list(blocks))
-    keys = keys_of(key_of(KeyPurpose.BUCKETS, worker.program.draws.seed), block.ids)
+    numbers: Any = block.columns.get(DRAW_NUMBERS, block.ids)
+    keys = keys_of(key_of(KeyPurpose.BUCKETS, worker.program.draws.seed), numbers)
     partitions = (keys >> np.uint64(56 - 8 * level)).astype(np.uint8)
     order = np.argsort(partitions, kind="stable")
     index = []
@@ -85,18 +91,21 @@ class _ReadPartitions(Task):
 
     def run(self, worker: Worker, inputs: list[Block]) -> tuple[Any, Summary]:
         folder = self.series.folder
-        block = join([b for bs in each_of(self._read, self.ranges, folder.is_remote) for b in bs])
+        extra = {DRAW_NUMBERS: dense("int64")} if worker.program.is_expanded else {}
+        read = partial(self._read, {_IDS: dense("int64"), **self.schema, **extra})
+        block = join([b for bs in each_of(read, self.ranges, folder.is_remote) for b in bs])
         if self.into is None:
-            return block, Summary(len(block), block.nbytes)
+            numbers: Any = block.columns.pop(DRAW_NUMBERS, None)
+            return block, Summary(len(block), block.nbytes, draw_numbers=numbers)
         name, level = self.into
         fill = partial(
             into_partitions, level, blocks=[block], compressor=self.series.compressor, worker=worker
         )
         return None, Summary(file=Shard.of(name, folder.write(name, fill)))
 
-    def _read(self, partitions: _PartitionRange) -> list[Block]:
+    def _read(self, schema: Schema, partitions: _PartitionRange) -> list[Block]:
         file = self.series.folder.file(partitions.name, partitions.file_size)
-        schema, blocks = {_IDS: dense("int64"), **self.schema}, []
+        blocks = []
         for record in read_back(file, partitions.chunks, partitions.offset):
             columns: Any = decode_columns(record, schema, schema)
             ids = columns.pop(_IDS)
@@ -141,7 +150,7 @@ class SpillWindows:
             else:
                 jobs = self._post(cursor, number, ranges, _LOAD_BYTES, None)
                 order = self.shuffle.row_order(0, number, rows)
-                window = partial(whole_window, cursor, 0, number, following, jobs, order)
+                window = partial(_window, cursor, number, following, jobs, order)
                 yield PendingResult(jobs, window, is_window=True)
 
     def _post(
@@ -160,6 +169,12 @@ class SpillWindows:
             )
             jobs.append(cursor.post(Job(task, 0, (window, -1))))
         return tuple(jobs)
+
+
+def _window(
+    cursor: Cursor, number: int, following: int, jobs: tuple[Job, ...], order: Permutation
+) -> Run:
+    return with_draw_numbers(whole_window(cursor, 0, number, following, jobs, order))
 
 
 def _partition_range(spill_file: Shard, first: int, stop: int) -> _PartitionRange:

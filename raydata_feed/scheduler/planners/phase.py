@@ -1,8 +1,10 @@
 """The planner of a phase, which cuts runs into the tasks that run the phase's steps."""
 
-from collections.abc import Generator
+from collections import deque
+from collections.abc import Generator, Hashable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,52 +25,55 @@ from raydata_feed.scheduler.program_state import PhaseBlock
 from raydata_feed.scheduler.row_buffer import RowBuffer
 from raydata_feed.steps.protocol import Step
 from raydata_feed.worker.compiler import Program
+from raydata_feed.worker.expand_task import Expand
+from raydata_feed.worker.expansion import PIECE_BYTES
+from raydata_feed.worker.first_rows import FEW_BYTES, largest_row_bytes
 from raydata_feed.worker.gather import Gather
 from raydata_feed.worker.operations import steps_in
 from raydata_feed.worker.tasks import Transform
 from raydata_feed.worker.worker import Summary
 
 _FIRST_ROWS, _FIRST_ROWS_IN_PLACE = 16, 2**14
+_MOST_KEPT_BYTES = 4 * FEW_BYTES
 _MOST_REMOTE_ROWS = 8192
 """Blocks grow while responses come from a cache, and the first that misses it is then slow."""
 
 
 def plan_phase(cursor: Cursor, number: int, upstream: PrefetchQueue) -> Planner:
     yield from cursor.wait_for_probe()
-    yield from _PhasePlanner(cursor, number, upstream).plan()
+    kind = _ExpansionPlanner if cursor.program.phases[number].expands else _PhasePlanner
+    yield from kind(cursor, number, upstream).plan()
 
 
 class _PhasePlanner:
     def __init__(self, cursor: Cursor, number: int, upstream: PrefetchQueue) -> None:
         program, phase, widest = cursor.program, cursor.program.phases[number], widest_span(cursor)
         self._cursor, self._number, self._phase = cursor, number, phase
-        self._span = widest if phase.remote else program.span
+        self._span = widest if phase.remote else 1 if phase.expands else program.span
         self._share = cursor.share if _skips_other_ranks(cursor, number) else None
         self._is_grouped = any(step.group_rows for step in _steps_from(program, number))
         self._sizer = cursor.phase_sizer(
             (number, self._share),
-            _FIRST_ROWS_IN_PLACE if phase.weighs_in_place else _FIRST_ROWS,
+            _FIRST_ROWS_IN_PLACE if phase.weighs_in_place else _first_rows(cursor),
             _MOST_REMOTE_ROWS if phase.remote else None,
         )
-        self._buffer = RowBuffer(cursor, upstream, widest)
+        self._buffer = RowBuffer(cursor, upstream, 1 if phase.expands else widest)
         self._row = 0
         """This is the number in its epoch of the next row, if no later step changes the count."""
         self._skips = _SkipCount()
+        self._drops_rows = any(step.changes_row_count for step in steps_in(phase.operations))
+        self._made_bytes = cursor.probe.row_bytes
+        """This is the mean size of the rows that its latest block with any rows had."""
 
     def plan(self) -> Planner:
-        cursor, buffer, remote = self._cursor, self._buffer, self._phase.remote
-        start, uncached = cursor.start, list[Job]()
-        # A pass over a small feed of a mix may lose all its rows now and then.
-        is_checked = cursor.first_pass is None and any(s.skips_errors for s in cursor.recipe.steps)
+        buffer, remote = self._buffer, self._phase.remote
+        uncached = list[Job]()
         yield from self._find_first_row()
         while True:
             # Other phases get whole spans from the planner before them.
             run = yield from buffer.whole_spans(self._span if remote else 1)
             if run is None:
-                end, self._row = buffer.next_epoch(), 0
-                is_whole = end.epoch > start.epoch or not (start.window or start.place)
-                check = partial(self._skips.checked, end, is_whole)
-                yield PendingResult((), check) if is_checked else end
+                yield self._epoch_end()
                 # Otherwise the next epoch would request again what this one is still requesting.
                 yield from wait_for(uncached)
                 continue
@@ -78,6 +83,15 @@ class _PhasePlanner:
                 uncached = [*(earlier for earlier in uncached if not earlier.done), job]
             in_place = run if self._phase.weighs_in_place else None
             yield PendingResult((job,), partial(self._result, job, in_place))
+
+    def _epoch_end(self) -> PendingResult | EpochEnd:
+        cursor, start = self._cursor, self._cursor.start
+        end, self._row = self._buffer.next_epoch(), 0
+        # A pass over a small feed of a mix may lose all its rows now and then.
+        if cursor.first_pass is not None or not any(s.skips_errors for s in cursor.recipe.steps):
+            return end
+        is_whole = end.epoch > start.epoch or not (start.window or start.place)
+        return PendingResult((), partial(self._skips.checked, end, is_whole))
 
     def _find_first_row(self) -> Generator[None, None, None]:
         """Count back from the cursor's start to the start of the span that holds it."""
@@ -96,7 +110,10 @@ class _PhasePlanner:
         key = PhaseBlock(
             self._number, self._share, self._span, is_migrated, window.epoch, window.number, place
         )
-        count = run.whole_spans(self._sizer.rows, self._span)
+        rows = self._sizer.rows
+        if self._drops_rows:  # After a block that lost its rows, the next may keep them all.
+            rows = min(rows, max(_MOST_KEPT_BYTES // max(self._made_bytes, 1), 1))
+        count = run.whole_spans(rows, self._span)
         # Another consumer may have cut here already. Its block serves if it ends within reach.
         if (known := cursor.find(key)) and isinstance(known.task, Transform):
             theirs = len(known.task.gather.runs[0])
@@ -146,16 +163,88 @@ class _PhasePlanner:
         """Return the rows that a finished job has made, or has weighed where they lie."""
         task, summary = job.task, job.summary
         self._skips.add(summary)
+        self._made_bytes = summary.nbytes // summary.rows if summary.rows else self._made_bytes
         if in_place is not None:
             return replace(in_place, sizes=summary.sizes)
         assert isinstance(task, Transform)
         run = task.gather.runs[0]
-        places, siblings = run.places, run.siblings
+        places, numbers = run.places, run.draw_numbers
         if summary.places is not None:
-            places, siblings = summary.places, summary.siblings
+            places, numbers = summary.places, summary.draw_numbers
         index = range(len(places)) if task.wanted is None else np.cumsum(task.wanted) - 1
         offsets, sizes = np.array([0, summary.rows]), summary.sizes
-        return Run(run.window, places, index, (job,), offsets, sizes=sizes, siblings=siblings)
+        made = Run(run.window, places, index, (job,), offsets, sizes=sizes, draw_numbers=numbers)
+        return replace(made, siblings=summary.siblings)
+
+
+class _Posted(NamedTuple):
+    job: Job
+    run: Run
+    first_place: int
+    """The tasks that go on with this task's last row share this number, and so its worker."""
+
+
+class _ExpansionPlanner(_PhasePlanner):
+    """A task may leave some of its work, so results are passed on only when they are there."""
+
+    def plan(self) -> Planner:
+        buffer, ahead = self._buffer, deque[_Posted]()
+        while True:
+            while self._has_room(ahead) and (buffer.runs or (not buffer.end and buffer.poll())):
+                if buffer.runs:
+                    run, key = self._next_block(buffer.runs[0])
+                    ahead.append(self._post_piece(buffer.take(len(run))[0], key))
+                    del run  # A suspended generator's variables would keep their blocks alive.
+            if ahead and ahead[0].job.done:
+                yield from wait_for([ahead[0].job])
+                yield self._finished(ahead)
+            elif not ahead and buffer.end:
+                yield self._epoch_end()
+            else:
+                yield None
+
+    def _has_room(self, ahead: deque[_Posted]) -> bool:
+        nbytes = sum(posted.job.nbytes for posted in ahead)
+        is_full = len(ahead) >= self._cursor.queue.readers.depth or nbytes >= self._cursor.budget
+        return not is_full
+
+    def _finished(self, ahead: deque[_Posted]) -> PendingResult:
+        """Return the first job's result, and put the jobs for what it has left in its place."""
+        job, run, first_place = ahead.popleft()
+        summary, key = job.summary, (self._number, self._cursor.is_migrated, run.window)
+        if rest := run[summary.used :]:
+            ahead.appendleft(self._post_piece(rest, (*key, int(rest.places[0]), len(rest), 0)))
+        if not summary.ended:
+            assert summary.siblings is not None
+            row, given = run[summary.used - 1 : summary.used], int(summary.siblings[-1]) + 1
+            own_key = *key, int(row.places[0]), 1, given
+            ahead.appendleft(self._post_piece(row, own_key, given, first_place))
+        return PendingResult((job,), partial(self._result, job, None))
+
+    def _post_piece(
+        self, run: Run, key: Hashable, given: int = 0, first_place: int | None = None
+    ) -> _Posted:
+        cursor, sizer = self._cursor, self._sizer
+        first_place = int(run.places[0]) if first_place is None else first_place
+        job = Job(
+            Expand(self._number, Gather.of(cursor.probe, [run]), None, self._span, given=given),
+            run.window.epoch,
+            priority_of(run, self._number),
+            inputs_of([run]),
+            estimate=min(sizer.estimate(len(run)), 2 * PIECE_BYTES),
+            affinity=("expand", run.window, first_place),
+            on_done=None if given else lambda summary: sizer.record(summary.used, summary),
+        )
+        job = cursor.post(job, key)
+        if cursor.served_ranks > 1 and isinstance(key, PhaseBlock):
+            cursor.state.phase_blocks[key] = job
+        return _Posted(job, run, first_place)
+
+
+def _first_rows(cursor: Cursor) -> int:
+    """Return how many rows a block has until one has been measured."""
+    row_bytes = max(cursor.probe.row_bytes, largest_row_bytes(cursor.recipe.source), 1)
+    return min(max(FEW_BYTES // row_bytes, 1), _FIRST_ROWS)
 
 
 @dataclass
