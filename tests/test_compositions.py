@@ -17,7 +17,6 @@ import pytest
 import raydata_feed as rf
 from tests.promises import epochs, record, write_parquet
 from tests.sources.token_files import write_megatron
-from tests.steps.expanding import expanded
 
 EPOCHS = 2
 pytestmark = pytest.mark.filterwarnings("ignore::raydata_feed.FeedWarning")  # Windows are tiny.
@@ -100,7 +99,7 @@ STEPS = {
     ),
     "select": (lambda f, k: f.select(["n", "value", "ids"]), lambda row, k: [row]),
     "cache": (lambda f, k: f.cache(), lambda row, k: [row]),
-    "expand": (lambda f, k: expanded(f, partial(repeated, k)), lambda row, k: repeated(k, row)),
+    "expand": (lambda f, k: f.flat_map(partial(repeated, k)), lambda row, k: repeated(k, row)),
 }
 
 
@@ -149,15 +148,15 @@ def random_source(rng, folder, first):
 
 def with_random_steps(case, rng, names):
     names = rng.sample(names, rng.randint(0, 4))
-    if "cache" in names and "expand" in names[: names.index("cache")]:
-        names.remove("cache")
     for name in names:
         (step, oracle), k = STEPS[name], rng.randint(3, 6)
         made = [[new for row in rows for new in oracle(row, k)] for rows in case.epochs]
         case = replace(case, feed=step(case.feed, k), epochs=made)
     # A cache shuffles the rows that it holds, and not those that were dropped before it.
     before = names[: names.index("cache")] if "cache" in names else []
-    return replace(case, is_ordered=case.is_ordered and not {"filter", "skip"} & set(before))
+    is_parted = "expand" in names and any(each.shuffle for each in case.feed._recipe.family())
+    is_ordered = case.is_ordered and not {"filter", "skip"} & set(before) and not is_parted
+    return replace(case, is_ordered=is_ordered)
 
 
 def random_feed(rng, folder, first=0):

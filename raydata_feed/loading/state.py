@@ -53,7 +53,7 @@ def load_state(
     if not _fits(position.bookmark, fingerprint.nesting, position):
         raise StateError("the state's bookmark does not fit its place, or the feeds that need one")
     stop = state.get("take")
-    if stop is not None and not (isinstance(stop, str) and stop.isdecimal() and int(stop) < 2**63):
+    if stop is not None and not (isinstance(stop, str) and stop.isdecimal() and int(stop) < 2**160):
         raise StateError(f"the state's take must be a row id, not {stop!r}")
     stop = None if stop is None else int(stop)
     if state.get("check") != _check_of(position, stop):

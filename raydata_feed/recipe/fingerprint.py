@@ -108,6 +108,13 @@ def bound_values_of(recipe: Recipe) -> Iterator[Any]:
 
 
 def _nesting(recipe: Recipe) -> Nesting:
+    nesting = _source_nesting(recipe)
+    for _ in recipe.expansion_ends():
+        nesting = [nesting]
+    return nesting
+
+
+def _source_nesting(recipe: Recipe) -> Nesting:
     if isinstance(mix := recipe.source, Mixed):
         feeds = zip(mix.names, mix.parts, mix.shares, strict=True)
         return {name: _nesting(part) for name, part, share in feeds if share and not can_seek(part)}

@@ -1,6 +1,6 @@
 """The interface of a step. Other packages use its attributes, and never test a step's class."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypeVar
 
@@ -10,10 +10,10 @@ from raydata_feed.usercode.function import UserCode
 
 T = TypeVar("T")
 
-RowCall = Callable[[Sample, int, int], Sample | list[Sample] | None]
+RowCall = Callable[[Sample, int, int], Sample | Iterable[Sample] | None]
 """It takes a sample, its row id and its random key, and returns the next sample.
 
-It returns None to drop the row. The call of a step that `expands` returns a list of samples.
+It returns None to drop the row. The call of a step that `expands` returns an iterable of samples.
 """
 
 Mode = Literal["row", "group", "remote", "marker"]

@@ -72,7 +72,7 @@ class SelectOperation(StepOperation):
 
 @dataclass(frozen=True)
 class RowOperation(Operation):
-    """Per-row steps that are fused into one loop. Only the last of them may expand rows."""
+    """Per-row steps that are fused into one loop."""
 
     chain: tuple[tuple[int, RowStep], ...]
     """It has each step with its code index."""
@@ -113,10 +113,7 @@ class RowOperation(Operation):
         kept = np.concatenate([kept for _, kept in made])
         if self.output == "input":
             return rows.replaced(block.take(kept) if len(kept) < len(block) else block, kept)
-        joined = join([part for part, _ in made])
-        return (
-            rows.expanded(joined, kept) if self.steps[-1].expands else rows.replaced(joined, kept)
-        )
+        return rows.replaced(join([part for part, _ in made]), kept)
 
     def samples(self, rows: Rows, context: Context) -> tuple[list[Sample], Array]:
         """Return the samples that come out, and the input row from which each was made."""

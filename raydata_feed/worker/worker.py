@@ -44,6 +44,10 @@ class Summary:
     """A `Transform` gives the places of its rows here, unless they are those of its input."""
     siblings: Array | None = None
     """With `places`, it gives these numbers if several rows may share a place."""
+    draw_numbers: Array | None = None
+    """A task gives these for rows that have them, unless they are those of its input."""
+    used: int = 0
+    """An `Expand` tells here how many rows it has begun, and in `ended` whether it finished all."""
     row_bytes: Array | None = None
     """It gives the size of each row here, if the program asks for that and the sizes may differ."""
     sizes: Array | None = None
@@ -100,4 +104,5 @@ class Worker:
 
     def part(self, number: int) -> "Worker":
         """Return the worker for that part of a composed source."""
-        return Worker(self.program.parts[number], self.is_remote, self.cache.part(number))
+        cache = self.cache if self.program.is_expanded else self.cache.part(number)
+        return Worker(self.program.parts[number], self.is_remote, cache)

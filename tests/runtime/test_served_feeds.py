@@ -49,6 +49,14 @@ def test_budgets_packing_mixing_and_generators_give_what_private_loaders_give(se
     assert in_step(loaders, 2) == alone(feed, 3, 2)
 
 
+def test_ranks_share_the_pieces_of_a_flat_map(served, monkeypatch):
+    monkeypatch.setattr("raydata_feed.worker.expansion.PIECE_BYTES", 700)
+    feed = numbers(30).flat_map(lambda row: [{**row, "m": m} for m in range(row["n"] % 8)])
+    feed = feed.shuffle().filter(lambda row: row["m"] != 2).batch(9)
+    _, loaders = served(feed, 3)
+    assert in_step(loaders, 2) == alone(feed, 3, 2)
+
+
 def test_state_moves_between_served_and_private_loaders_of_any_world_size(served):
     feed = numbers(500).shuffle().random_map(lambda row, rng: {"n": rng.integers(99)}).batch(20)
     whole = epochs(feed)

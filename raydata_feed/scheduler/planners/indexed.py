@@ -1,6 +1,7 @@
 """The planner of a source with random access, whose epoch is one window."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -56,8 +57,11 @@ def _plan_cached(cursor: Cursor, start: Position) -> Planner:
         return cursor.post(job, key=("cache", rows.start), keep=True)
 
     def loaded(rows: range, job: Job) -> Run:
-        count = job.summary.rows
-        return Run(whole.window, rows[:count], range(count), (job,), np.array([0, count]))
+        count, own = job.summary.rows, job.summary.places
+        run = Run(whole.window, rows[:count], range(count), (job,), np.array([0, count]))
+        if own is None:
+            return run
+        return replace(run, places=rows.start + own, siblings=job.summary.siblings)
 
     least = _LEAST_REMOTE_ROWS if has_remote else _LEAST_CACHED_ROWS
     ranges = _growing_ranges(len(whole), least, math.lcm(program.span, program.load_span))

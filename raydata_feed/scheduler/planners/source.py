@@ -2,13 +2,15 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 from raydata_feed.plan.position import Position
-from raydata_feed.plan.runs import Run, split_runs
+from raydata_feed.plan.runs import Run, draw_numbers_of, split_runs
 from raydata_feed.scheduler.cursor import Cursor
 from raydata_feed.scheduler.jobs import inputs_of
 from raydata_feed.scheduler.planners.chunked import plan_chunked
+from raydata_feed.scheduler.planners.expanded import ExpandedPlanner
 from raydata_feed.scheduler.planners.indexed import plan_indexed
 from raydata_feed.scheduler.planners.mix import MixPlanner
 from raydata_feed.scheduler.planners.pack import PackPlanner
@@ -32,12 +34,18 @@ _PLANNERS: dict[Access, Callable[[Cursor], EpochPlanner]] = {
 
 def plan_source(cursor: Cursor) -> Planner:
     yield from cursor.wait_for_probe()
-    plan_epoch, start = _PLANNERS[cursor.recipe.source.access](cursor), cursor.start
+    plan_epoch, start = _planner_of(cursor), cursor.start
     for epoch in itertools.count(start.epoch):
         while epoch > cursor.last_epoch:
             yield None
         yield from plan_epoch(start if epoch == start.epoch else Position(epoch))
         yield EpochEnd(epoch)
+
+
+def _planner_of(cursor: Cursor) -> EpochPlanner:
+    if cursor.program.is_expanded:
+        return partial(_plan_composed, cursor, ExpandedPlanner(cursor).runs)
+    return _PLANNERS[cursor.recipe.source.access](cursor)
 
 
 def _plan_composed(
@@ -65,4 +73,5 @@ def _joined(cursor: Cursor, runs: list[Run]) -> Run:
         return runs[0]
     places = range(runs[0].places[0], runs[-1].places[-1] + 1)
     builder = Gather.of(cursor.probe, runs)
-    return Run(runs[0].window, places, range(len(places)), inputs_of(runs), builder=builder)
+    run = Run(runs[0].window, places, range(len(places)), inputs_of(runs), builder=builder)
+    return replace(run, draw_numbers=draw_numbers_of(runs))
