@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from numpy.typing import DTypeLike
 
@@ -16,10 +16,8 @@ from raydata_feed.primitives.interfaces import SupportsArrowStream, SupportsLenA
 from raydata_feed.recipe.recipe import Recipe
 from raydata_feed.sources.arrays import Arrays, RowNumbers
 from raydata_feed.sources.generator import Generated
+from raydata_feed.sources.hf_table import require_one_split
 from raydata_feed.steps.fetch import Fetch, Items
-
-if TYPE_CHECKING:
-    pass
 
 
 def from_arrays(
@@ -65,7 +63,9 @@ def from_items(
 ) -> Feed:
     """Return a feed with a row for each item of a list, or of a data set such as PyTorch's.
 
-    `items[i]` runs in the reader processes, and may run more than once for a row.
+    `items[i]` runs in the reader processes, and may run more than once for a row. A data set's
+    `__getitems__` is used in its place where that gives the same rows. A Hugging Face `Dataset`
+    with no transform and nothing to decode is read straight from its Arrow data.
 
     Args:
         items: Anything with `len(items)` and `items[i]`. An item is a dict of field name to value,
@@ -91,6 +91,7 @@ def from_items(
         >>> feed.batch(2).batch_at(0)["text"]
         ['good', 'bad']
     """
+    require_one_split(items, "from_items")
     is_table = isinstance(items, Mapping) or hasattr(items, "__arrow_c_stream__")
     if (
         is_table

@@ -8,11 +8,15 @@ from itertools import chain
 from typing import Any
 
 from raydata_feed.columns.arrays import is_pyg
-from raydata_feed.columns.column import Columns
+from raydata_feed.columns.column import Columns, take
+from raydata_feed.columns.field_type import type_of
 from raydata_feed.columns.pyg import names_of_nodes, sample_of
 from raydata_feed.columns.samples import as_sample
+from raydata_feed.columns.types import Array, Schema
 from raydata_feed.sources.value_sample import sample_of_data_set
+from raydata_feed.steps.bulk import Bulk, has_bulk_method, tried_bulk
 from raydata_feed.steps.lists import PlainList, stored_list
+from raydata_feed.steps.plain_dataset import PlainDataset, PlainDatasetCache
 from raydata_feed.steps.protocol import RowCall, RowStep
 from raydata_feed.usercode.pickling import dumps_apart
 from raydata_feed.usercode.seeding import states_kept
@@ -28,12 +32,29 @@ class Items:
     def __init__(self, items: Any, nulls: dict[str, None] | None = None) -> None:
         self.items = items
         self._nulls = _nulls_for(items) if nulls is None else nulls
+        self._plain = PlainDatasetCache()
 
     def __getitem__(self, row: int) -> Any:
-        item = self.items[row]
+        return self.as_row(self.items[row])
+
+    def as_row(self, item: Any) -> Any:
         if self._nulls:
             return self._nulls | item
         return sample_of(item, self._is_of_nodes) if is_pyg(item) else item
+
+    def plain_dataset(self) -> PlainDataset | None:
+        """Return the Arrow data of a Hugging Face `Dataset` whose rows are just what it stores."""
+        return self.items if isinstance(self.items, PlainDataset) else self._plain.of(self.items)
+
+    def bulk(self) -> Bulk | None:
+        """Return the way to look many items up at once, if there is one."""
+        if (plain := self.plain_dataset()) and plain.gives_python:
+            return plain.bulk
+        return self._own_bulk if has_bulk_method(self.items) else None
+
+    @cached_property
+    def _own_bulk(self) -> Bulk | None:
+        return tried_bulk(self.items)
 
     @property
     def differs_in_keys(self) -> bool:
@@ -56,6 +77,8 @@ class Items:
         what = f"the {type(self.items).__name__} given to from_items"
         if type(self.items) in (list, tuple):
             return Items, (stored_list(self.items, f"an item of {what}"), self._nulls)
+        if (plain := self.plain_dataset()) and plain.gives_python:
+            return Items, (plain,)
         return _load, dumps_apart(self.items, what)
 
 
@@ -99,12 +122,30 @@ class Fetch(RowStep):
     def held_data(self) -> list[Any]:
         return [self.data.items]
 
-    def stored_columns(self) -> Columns:
+    def looked_up(self, ids: Array, schema: Schema) -> Columns | None:
+        if not schema.keys() <= set(self.names or schema):
+            return None
+        if plain := self.data.plain_dataset():
+            return plain.columns(ids, schema, self.declared)
         items = self.data.items
-        return items.fields(self.names) if isinstance(items, PlainList) else {}
+        columns = items.fields(self.names) if isinstance(items, PlainList) else {}
+        if any(name not in columns or type_of(columns[name]) != schema[name] for name in schema):
+            return None
+        return {name: take(columns[name], ids) for name in schema}
 
     def bind(self, fn: Any) -> RowCall:
         names = self.names
         is_plain = names and len(names) == 1 and not self.data.differs_in_keys
         items = self.data.items if is_plain else self.data
         return lambda sample, row_id, key: as_sample(items[row_id], names, "from_items")
+
+    def bind_for(self, fn: Any, ids: list[int]) -> RowCall:
+        data, names = self.data, self.names
+        if (bulk := data.bulk()) is None:
+            return self.bind(fn)
+        item_at = bulk.looking_ahead(ids)
+        if names and len(names) == 1:
+            return lambda sample, row_id, key: as_sample(item_at(row_id), names, "from_items")
+        return lambda sample, row_id, key: as_sample(
+            data.as_row(item_at(row_id)), names, "from_items"
+        )

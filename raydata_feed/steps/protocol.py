@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 from raydata_feed.columns.column import Columns
 from raydata_feed.columns.fit import Declared, Sample
+from raydata_feed.columns.types import Array, Schema
 from raydata_feed.usercode.function import UserCode
 
 T = TypeVar("T")
@@ -95,9 +96,9 @@ class Step:
         """Return the user's collections from which it takes rows."""
         return []
 
-    def stored_columns(self) -> Columns:
-        """Return its results for all row ids, if it holds them as columns and need not run."""
-        return {}
+    def looked_up(self, ids: Array, schema: Schema) -> Columns | None:
+        """Return these fields of its results, if it can tell them exactly without running."""
+        return None
 
     def model_labels(self) -> list[str]:
         """Return a label for each model that it uses, which tells two of one version apart."""
@@ -116,6 +117,10 @@ class RowStep(Step):
     def bind(self, fn: Any) -> RowCall:
         """Return the call for one row. `fn` is the user's function, or an instance of its class."""
         raise NotImplementedError
+
+    def bind_for(self, fn: Any, ids: list[int]) -> RowCall:
+        """Do the work of `bind` for a loop that will meet the rows with these ids, in order."""
+        return self.bind(fn)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -8,8 +8,6 @@ from typing import Any, Literal
 import numpy as np
 
 from raydata_feed.columns.block import Block, join
-from raydata_feed.columns.column import take
-from raydata_feed.columns.field_type import type_of
 from raydata_feed.columns.fit import Declared, NameRow, Sample, as_columns, fit_columns, fit_samples
 from raydata_feed.columns.output import BatchSlice, batch_slicer
 from raydata_feed.columns.types import Array, Schema
@@ -127,13 +125,13 @@ class RowOperation(Operation):
         return list(chain.from_iterable(samples)), np.concatenate(kept)
 
     def _looked_up(self, ids: Array, context: Context) -> Block | None:
-        """Return the rows with no loop, if the last step holds columns of the right types."""
-        if not (self.output == "columns" and (columns := self.steps[-1].stored_columns())):
+        """Return the rows with no loop, if the first step holds them and the others only select."""
+        first, *others = self.steps
+        if self.output != "columns" or not all(step.only_selects for step in others):
             return None
-        schema = probed_schema(self.schema_key, str(self), context)
-        if [(name, type_of(column)) for name, column in columns.items()] != list(schema.items()):
-            return None
-        return Block({name: take(column, ids) for name, column in columns.items()}, ids)
+        schema = context.probe.schemas.get(self.schema_key)
+        columns = first.looked_up(ids, schema) if schema else None
+        return None if columns is None else Block(columns, ids)
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class RowLoop:
         self._calls: list[_Call] = [
             (
                 step,
-                step.bind(context.function(step.code, index)),
+                step.bind_for(context.function(step.code, index), self._ids),
                 keys_of(context.key(index, step.seed), numbers).tolist(),
             )
             for index, step in steps
