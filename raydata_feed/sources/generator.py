@@ -60,7 +60,7 @@ class Generated(Streamed):
         return {**vars(self), "_opened": None}
 
     def identity(self) -> object:
-        shards = self.shards and _identities(self.shards)
+        shards = self.shards and identities_of(self.shards)
         return str(self), shards, self._names, self.batched, repr(self.declared)
 
     def sampled_content(self) -> object:
@@ -102,7 +102,7 @@ class Generated(Streamed):
                 yield detached(as_columns(named, f"a batch from {maker}", self.declared))
 
 
-def _identities(shards: list[Any]) -> object:
+def identities_of(shards: list[Any]) -> object:
     """Return what identifies the shards in a fingerprint.
 
     Shards are often paths, whose common folder may change, or objects with no useful `repr`.
@@ -112,5 +112,5 @@ def _identities(shards: list[Any]) -> object:
     is_records = all(isinstance(shard, tuple | list | Mapping) for shard in shards)
     if is_records and len(set(map(len, shards))) == 1 and len(shards[0]) < 10:
         rows = (shard.values() if isinstance(shard, Mapping) else shard for shard in shards)
-        return [_identities(list(column)) for column in zip(*rows, strict=True)]
+        return [identities_of(list(column)) for column in zip(*rows, strict=True)]
     return [str(s) if isinstance(s, Number | range) else type(s).__name__ for s in shards]
