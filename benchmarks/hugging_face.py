@@ -5,6 +5,9 @@
 Each way yields padded tensors of `input_ids` and `attention_mask`, and the labels, for 64 rows at a
 time. It runs in a fresh process with 0 and with 2 workers. One epoch is checked, and then batches
 are timed for two seconds, across the ends of epochs.
+
+The target is set against a DataLoader that collates rows. The last peer makes no row at all: its
+sampler yields whole batches, and its collate function pads Arrow arrays.
 """
 
 import argparse
@@ -140,12 +143,14 @@ def main() -> None:
             for way, results in runs.items():
                 results.append(in_fresh_process(__file__, way, folder)["rates"])
     rates = {way: list(map(statistics.median, zip(*own, strict=True))) for way, own in runs.items()}
-    best = max(max(rates[way]) for way in PEERS)
-    print("| Way | Rows/s, no worker | Rows/s, 2 workers | Times the best DataLoader |")
-    print("|---|--:|--:|--:|")
+    *by_rows, by_arrow = (max(rates[way]) for way in PEERS)
+    print("| Way | Rows/s, no worker | 2 workers | Of the best by rows | Of Arrow batches |")
+    print("|---|--:|--:|--:|--:|")
     for way, own in rates.items():
-        ratio = judged(f"{max(own) / best:.2f}", way in PEERS or max(own) >= LEAST_RATIO * best)
-        print("|", " | ".join([way, *(f"{rate:,.0f}" for rate in own), ratio]), "|")
+        ratio = max(own) / max(by_rows)
+        cells = [way, *(f"{rate:,.0f}" for rate in own)]
+        cells += [judged(f"{ratio:.2f}", way in PEERS or ratio >= LEAST_RATIO)]
+        print("|", " | ".join([*cells, f"{max(own) / by_arrow:.2f}"]), "|")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-import pandas as pd
+import numpy as np
 import pyarrow as pa
 import pytest
 
@@ -72,7 +72,7 @@ def test_a_chunk_may_be_any_table_and_lack_a_column():
     store = Store(
         pa.table({"n": [0], "text": [None]}),
         pa.table({}),
-        pd.DataFrame({"n": [1]}),
+        {"n": np.array([1])},
         pa.record_batch({"n": [2]}),
         {"text": ["c"], "n": [3]},
     )
