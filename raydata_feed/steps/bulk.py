@@ -65,11 +65,13 @@ class Bulk:
 def has_bulk_method(items: Any) -> bool:
     """Tell whether the data set has a `__getitems__` that stands for its `__getitem__`."""
     for cls in type(items).__mro__:
-        if callable(vars(cls).get("__getitems__")):
+        if "__getitems__" in vars(cls):
             break
         if "__getitem__" in vars(cls):  # The inherited method would pass this one by.
             return False
     else:
+        return False
+    if items.__getitems__ is None:
         return False
     if is_dataset(items):
         # A transform would see the whole group, and other formats choose one dtype for it.

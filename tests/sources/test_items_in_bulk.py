@@ -160,7 +160,11 @@ class Padding(Bulky):
         return [{"n": max(rows)} for _ in rows]
 
 
-@pytest.mark.parametrize("items", [Doubled(Bulky()), Collating(), Padding()], ids=type)
+class Declining(Bulky):
+    __getitems__ = None
+
+
+@pytest.mark.parametrize("items", [Doubled(Bulky()), Collating(), Padding(), Declining()], ids=type)
 def test_a_getitems_that_gives_other_rows_is_not_used(items):
     assert rows(rf.from_items(items)) == [items[row] for row in range(30)]
 
