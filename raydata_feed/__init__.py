@@ -33,7 +33,10 @@ from raydata_feed.errors import (
     TeacherError,
 )
 from raydata_feed.feed import Feed, mix
+from raydata_feed.inputs.arrow_files import read_arrow
+from raydata_feed.inputs.chunked_source import ChunkedSource
 from raydata_feed.inputs.files import read_files, read_graphs, read_recordio, read_webdataset
+from raydata_feed.inputs.hugging_face import from_huggingface
 from raydata_feed.inputs.json_files import read_jsonl
 from raydata_feed.inputs.objects import from_arrays, from_generator, from_items
 from raydata_feed.inputs.tables import read_csv, read_parquet
@@ -49,6 +52,7 @@ from raydata_feed.writing.written import Written
 __all__ = [
     "ArgumentError",
     "Batch",
+    "ChunkedSource",
     "DataError",
     "Feed",
     "FeedError",
@@ -75,6 +79,7 @@ __all__ = [
     "dense",
     "from_arrays",
     "from_generator",
+    "from_huggingface",
     "from_items",
     "graph",
     "huggingface",
@@ -82,6 +87,7 @@ __all__ = [
     "json",
     "losses",
     "mix",
+    "read_arrow",
     "read_csv",
     "read_files",
     "read_graphs",

@@ -66,8 +66,39 @@ def read_tokens(rows, folder):
     )
 
 
+def read_arrow(rows, folder):
+    folder.mkdir()
+    for number, some in enumerate(map(pa.Table.from_pylist, (rows[:7], rows[7:13], rows[13:]))):
+        with pa.ipc.new_stream(folder / f"{number}.arrow", some.schema) as writer:
+            writer.write_table(some, 4)
+    return rf.read_arrow(folder)
+
+
+def from_huggingface(rows, folder):
+    import datasets
+
+    return rf.from_huggingface(datasets.Dataset.from_list(rows))
+
+
+def from_huggingface_stream(rows, folder):
+    import datasets
+
+    return rf.from_huggingface(datasets.Dataset.from_list(rows).to_iterable_dataset(3))
+
+
+def own_store(rows, folder):
+    class Store(rf.ChunkedSource):
+        def chunks(self):
+            return range(0, len(rows), 5)
+
+        def read(self, chunk):
+            return pa.Table.from_pylist(rows[chunk : chunk + 5])
+
+    return Store().feed()
+
+
 SOURCES = from_arrays, from_items, from_generator, read_parquet, read_jsonl, read_recordio
-SOURCES += (read_tokens,)
+SOURCES += read_tokens, read_arrow, from_huggingface, from_huggingface_stream, own_store
 
 
 def added(k, row):
