@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from raydata_feed.columns.batch import BatchInfo
+from raydata_feed.columns.batch import Batch, BatchInfo
 from raydata_feed.columns.graph_batch import GraphBatch, map_graphs
 from raydata_feed.columns.ragged import Ragged, map_arrays
 from raydata_feed.columns.sparse import Sparse, map_sparse
@@ -17,6 +17,7 @@ from raydata_feed.loading.loaded_steps import LoadedStep
 from raydata_feed.loading.stats.counters import DEVICE, LoaderStats
 
 _STEPS_AHEAD = 1
+_ATOMS = {str, bytes, int, float, bool, type(None)}
 Move = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -48,8 +49,10 @@ class _Copy:
     def __init__(self, device: torch.device, stream: Any, value: Any, info: Any) -> None:
         self._device, self._stream = device, stream
         self._tensors: list[torch.Tensor] = []
-        self._value = map_tensors(value, self._move)
-        self._info = self._value if info is value else map_tensors(info, self._move)
+        if info is value:
+            self._value = self._info = _map_batch(value, self._move)
+        else:
+            self._value, self._info = map_tensors(value, self._move), map_tensors(info, self._move)
         self._arrived: Any = None if stream is None else stream.record_event()
 
     def _move(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -121,8 +124,22 @@ class DeviceCopier:
         return step if self._by_micro_batch else step[0]
 
 
+def _map_batch(batch: Batch, move: Move) -> Batch:
+    """Move a batch as the loader made it. Its lists hold text or JSON, and are not looked into."""
+    moved = batch.copy()
+    for name, column in batch.items():
+        if not isinstance(column, list):
+            moved[name] = map_tensors(column, move)
+    moved.row_ids = move(batch.row_ids)
+    return moved
+
+
 def map_tensors(value: Any, move: Move) -> Any:
     """Return a copy of `value` with `move` applied to each tensor in it, however it is nested."""
+    if type(value) is dict:
+        return {k: v if type(v) in _ATOMS else map_tensors(v, move) for k, v in value.items()}
+    if type(value) is list:
+        return [item if type(item) in _ATOMS else map_tensors(item, move) for item in value]
     if isinstance(value, torch.Tensor):
         return move(value)
     if isinstance(value, Ragged):
@@ -132,9 +149,7 @@ def map_tensors(value: Any, move: Move) -> Any:
     if isinstance(value, GraphBatch):
         return map_graphs(value, move)
     if isinstance(value, list | tuple):
-        items = [
-            item if isinstance(item, str | bytes) else map_tensors(item, move) for item in value
-        ]
+        items = map_tensors(list(value), move)
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, Mapping | BatchInfo):
         moved: Any = (

@@ -135,3 +135,28 @@ def test_a_slow_kernel_sees_its_own_batch_while_later_ones_are_copied(own_stream
             extremes.append(torch.stack(batch["x"].aminmax()))
     torch.cuda.synchronize()
     assert torch.stack(extremes).tolist() == [[n, n] for n in range(rows)]
+
+
+CHATS = {
+    "chat": [[{"role": "user", "content": None, "calls": [{"n": 1.5}]}], None, {"a": [True]}],
+    "text": ["a", None, ""],
+    "data": [None, b"b", b""],
+}
+
+
+@pytest.mark.parametrize("collate", [None, dict])
+def test_json_values_and_nulls_reach_the_loop_unchanged(collate):
+    feed = rf.from_arrays({**CHATS, "x": [1, 2, 3]}).batch(3)
+    loader = feed.loader(0, framework="torch", device="meta", collate=collate)
+    (batch,) = loader
+    assert batch.pop("x").is_meta and loader.last.row_ids.is_meta
+    assert repr(dict(batch)) == repr(CHATS)
+    assert loader.stats(show=False)["rows"] == 3
+
+
+def test_the_lists_of_a_batch_are_not_looked_into(monkeypatch):
+    seen = []
+    monkeypatch.setattr("raydata_feed.loading.device.map_tensors", lambda v, move: seen.append(v))
+    feed = rf.from_arrays({**CHATS, "x": [1, 2, 3]}).batch(3)
+    next(iter(feed.loader(0, framework="torch", device="cpu")))
+    assert [column.tolist() for column in seen] == [[1, 2, 3]]
