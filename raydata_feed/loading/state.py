@@ -22,11 +22,12 @@ def save_state(position: Position, fingerprint: Fingerprint, stop: int | None) -
 
     `stop` is where the feed's `take` ends, which spares a resumed run the search for it.
     """
-    state = {"version": PLAN_VERSION, **position.to_json(), "feed": dict(fingerprint)}
+    plain = position.to_json()
+    state = {"version": PLAN_VERSION, **plain, "feed": dict(fingerprint)}
     if stop is not None:
         # It is stored as text, since some JSON parsers keep numbers as doubles.
         state["take"] = str(stop)
-    return {**state, "check": _check_of(position, stop)}
+    return {**state, "check": _check_of(plain, stop)}
 
 
 def load_state(
@@ -56,7 +57,7 @@ def load_state(
     if stop is not None and not (isinstance(stop, str) and stop.isdecimal() and int(stop) < 2**63):
         raise StateError(f"the state's take must be a row id, not {stop!r}")
     stop = None if stop is None else int(stop)
-    if state.get("check") != _check_of(position, stop):
+    if state.get("check") != _check_of(position.to_json(), stop):
         is_right = is_at_step(position)
         if is_right is False or (version != 1 and (not is_right or position.bookmark)):
             raise StateError(
@@ -67,8 +68,8 @@ def load_state(
     return position, stop
 
 
-def _check_of(position: Position, stop: int | None) -> str:
-    return digest(json.dumps([position.to_json(), stop], sort_keys=True))[:8]
+def _check_of(position: dict[str, Any], stop: int | None) -> str:
+    return digest(json.dumps([position, stop], sort_keys=True))[:8]
 
 
 def _require_same_feed(ours: Mapping[str, str], theirs: Mapping[str, Any], same_feed: bool) -> None:

@@ -41,6 +41,14 @@ def turns_between(
     return before, turns[skipped : skipped + stop - start]
 
 
+def by_feed(turns: Ints) -> tuple[Ints, dict[int, slice]]:
+    """Return the indices of these turns sorted by feed, and where each feed that has any is."""
+    counts = np.bincount(turns)
+    feeds, stops = np.flatnonzero(counts), counts.cumsum()
+    slices = map(slice, (stops - counts)[feeds].tolist(), stops[feeds].tolist())
+    return turns.argsort(kind="stable"), dict(zip(feeds.tolist(), slices, strict=True))
+
+
 def start_in_version_1(share: int, rows: int | None, epoch: int) -> tuple[int, int]:
     """Return the pass over a feed, and the row of it, with which state version 1 began an epoch.
 

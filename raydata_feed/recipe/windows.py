@@ -22,6 +22,7 @@ _LOAD_BYTES, _LEAST_LOAD_BYTES = 32 * 2**20, 2**20
 _SHARING_A_WINDOW = 16
 """Up to this many readers each decode a part of one shuffled window."""
 _MEMOIZED = 4
+_MOST_WARNED = 3
 
 
 class ChunkPlan:
@@ -137,7 +138,10 @@ def check_shuffle(recipe: Recipe) -> str | None:
                 f"{source.method} cannot follow shuffle(full=True) of {spilling.source}, which may "
                 f"not fit one window; write the shuffled rows first, and {source.method} those"
             )
-        return "; ".join(filter(None, map(check_shuffle, source.parts))) or None
+        texts = list(filter(None, map(check_shuffle, source.parts)))
+        if len(texts) > _MOST_WARNED:
+            texts[_MOST_WARNED:] = [f"and likewise for {len(texts) - _MOST_WARNED:,} more feed(s)"]
+        return "; ".join(texts) or None
     if shuffle is None or source.is_one_window:
         return None
     if needs_spilling(recipe):

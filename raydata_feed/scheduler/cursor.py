@@ -10,9 +10,10 @@ from raydata_feed.plan.position import Bookmark, Position, ResumePoints
 from raydata_feed.plan.runs import Run, places_after
 from raydata_feed.plan.windows import Shuffle
 from raydata_feed.recipe.recipe import Recipe
-from raydata_feed.scheduler.block_sizer import BlockSizer
+from raydata_feed.scheduler.block_sizer import FEED_BYTES, FEED_ROWS, BlockSizer
 from raydata_feed.scheduler.job_queue import JobQueue
 from raydata_feed.scheduler.jobs import BEFORE_ALL_EPOCHS, Job
+from raydata_feed.scheduler.mix_memory import MixMemory
 from raydata_feed.scheduler.prefetch import PrefetchQueue, wait_for
 from raydata_feed.scheduler.program_state import ProgramState
 from raydata_feed.scheduler.stats import SchedulerStats
@@ -22,6 +23,8 @@ from raydata_feed.worker.context import ProbeResult, RemoteProbe
 from raydata_feed.worker.tasks import Probe
 
 _MOST_BLOCK_ROWS = 2**18
+_PART_BLOCK_BYTES = 2**18
+"""A feed of a mix has blocks of this size before it has several under way."""
 _LEAST_DEPTH = 3
 _AFTER_ALL_WINDOWS = 2**63
 
@@ -36,8 +39,7 @@ class Cursor:
     state: ProgramState
     queue: JobQueue
     stats: SchedulerStats
-    budget: int
-    """Each of its prefetch queues may have this many bytes under way."""
+    memory: MixMemory
     start_child: Callable[["Cursor"], None]
     """It gives a child the chain of planners that ends with the last phase of its program."""
     number: int
@@ -57,7 +59,8 @@ class Cursor:
     closed: bool = False
     """Any thread may set it, and the scheduler then closes the cursor."""
     chain: list[PrefetchQueue] = field(default_factory=list)
-    children: list["Cursor"] = field(default_factory=list)
+    children: dict[int, "Cursor"] = field(default_factory=dict)
+    """They are keyed by their numbers."""
     _consumer_epoch: int | None = None
     """In a child, this is the epoch of the consumer for which it works."""
     _children_epoch: int | None = None
@@ -85,6 +88,11 @@ class Cursor:
     def served_ranks(self) -> int:
         """How many ranks share this scheduler, and so its readers and its budget."""
         return self.queue.ranks
+
+    @property
+    def budget(self) -> int:
+        """Each of its prefetch queues may have this many bytes under way."""
+        return self.state.budget.each
 
     @property
     def rank_budget(self) -> int:
@@ -132,19 +140,28 @@ class Cursor:
 
     def phase_sizer(self, key: Hashable, first_rows: int, most_rows: int | None) -> BlockSizer:
         """Return the sizer that all cursors use for the blocks of a phase."""
-        most_rows = most_rows or _MOST_BLOCK_ROWS
+        most_rows = most_rows or self._most_block_rows
         if self.served_ranks == 1:  # Only the rank's part of those rows is made.
             most_rows *= self.share.world_size
-        return self._sizer(key, first_rows, most_rows, self.budget // self.queue.readers.depth)
+        room = self.budget // self.queue.readers.depth
+        if self.state.path:
+            room = max(room, min(self.budget, _PART_BLOCK_BYTES))
+        return self._sizer(key, first_rows, most_rows, room)
 
     def batch_sizer(self, first_rows: int) -> BlockSizer:
         """Return the sizer of this rank's own blocks. It counts the rows of global batches."""
         room = self.rank_budget // self._rank_depth(self.served_ranks)
-        return self._sizer(self.share, first_rows, _MOST_BLOCK_ROWS * self.share.world_size, room)
+        most_rows = self._most_block_rows * self.share.world_size
+        return self._sizer(self.share, first_rows, most_rows, room)
+
+    @property
+    def _most_block_rows(self) -> int:
+        return max(_MOST_BLOCK_ROWS, FEED_ROWS * self.state.feeds)
 
     def _sizer(self, key: Hashable, first_rows: int, most_rows: int, room: int) -> BlockSizer:
-        block_bytes = max(min(self.queue.readers.block_bytes, room), 1)
-        fresh = BlockSizer(first_rows, most_rows, block_bytes, self.served_ranks)
+        feeds = self.state.feeds
+        block_bytes = max(min(max(self.queue.readers.block_bytes, FEED_BYTES * feeds), room), 1)
+        fresh = BlockSizer(first_rows, most_rows, block_bytes, self.served_ranks, feeds)
         return self.state.sizers.setdefault(key, fresh)
 
     def wait_for_probe(self) -> Generator[None, None, None]:
@@ -170,7 +187,7 @@ class Cursor:
     def begin_epoch(self, epoch: int) -> None:
         """Count its children's further jobs for the consumer's epoch, which may be this one."""
         self._children_epoch = epoch if self._consumer_epoch is None else self._consumer_epoch
-        for child in self.children:
+        for child in self.children.values():
             child._consumer_epoch = self._children_epoch
             child.begin_epoch(epoch)
 
@@ -182,7 +199,7 @@ class Cursor:
             self.state.part(part),
             self.queue,
             self.stats,
-            self.budget,
+            self.memory,
             self.start_child,
             self.queue.new_consumer(self.number),
             start,
@@ -193,22 +210,43 @@ class Cursor:
             _consumer_epoch=self._children_epoch,
         )
         self.start_child(child)
-        self.children.append(child)
+        self.children[child.number] = child
+        child.wake()
         return child
 
     def close_children(self) -> None:
-        while self.children:
-            self.children.pop().close()
+        self.queue.withdraw(*(n for child in self.children.values() for n in child._dismantle()))
+        self.children.clear()
 
     def close(self) -> None:
-        self.close_children()
+        self.queue.withdraw(*self._dismantle())
+
+    def _dismantle(self) -> list[int]:
+        """Drop its planners and its children. Return their numbers, and its own."""
+        numbers = [number for child in self.children.values() for number in child._dismantle()]
+        self.children.clear()
         self.chain.clear()
-        self.queue.withdraw(self.number)
+        return [*numbers, self.number]
+
+    def wake(self) -> None:
+        """Tell a child that it may be able to plan further ahead. A finished job does so too."""
+        self.queue.wake_child(self.number)
+
+    def plan_ahead(self) -> None:
+        """Fill its queues, and those of the children that were woken.
+
+        Later queues come first, since what they take makes room in the rest.
+        """
+        for queue in reversed(self.chain):
+            if not queue.on_demand:
+                queue.fill()
+        for number in self.queue.woken_children(self.number):
+            if child := self.children.get(number):
+                child.plan_ahead()
 
     def prefetch_queues(self) -> Iterator[PrefetchQueue]:
-        """Yield its queues, with later ones first, since what they take makes room in the rest."""
-        yield from reversed(self.chain)
-        for child in self.children:
+        yield from self.chain
+        for child in self.children.values():
             yield from child.prefetch_queues()
 
     def add_bookmark(self, epoch: int, bookmark: Bookmark | None) -> None:

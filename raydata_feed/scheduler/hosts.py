@@ -106,9 +106,14 @@ class InlineHost(Host):
     is_inline = True
 
     def __init__(
-        self, program: Program, budget: int = DEFAULT_BUDGET, probe: ProbeResult | None = None
+        self,
+        program: Program,
+        budget: int = DEFAULT_BUDGET,
+        probe: ProbeResult | None = None,
+        holds_rows: bool = True,
     ) -> None:
-        super().__init__(Scheduler(program, (InlinePool(program), {}), budget, probe=probe))
+        pool = InlinePool(program, holds_rows)
+        super().__init__(Scheduler(program, (pool, {}), budget, probe=probe))
         self._was_interrupted = False
 
     def _wait(self, cursor: Cursor, timeout: float | None) -> ReadyBlock | EpochEnd:

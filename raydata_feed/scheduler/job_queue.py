@@ -42,8 +42,10 @@ class JobQueue:
         self.shared_results = SharedResultCache(budget)
         self._stats, self._clock = stats, clock
         self._numbers = itertools.count()
-        self._roots: dict[int, int] = {}
+        self._parents: dict[int, int | None] = {}
+        self._woken: dict[int, set[int]] = {}
         self._waiting: list[Job] = []
+        self._awaiting_calls: list[Job] = []
         self._running: set[Job] = set()
         self._by_key: weakref.WeakValueDictionary[Hashable, Job] = weakref.WeakValueDictionary()
         self._kept: dict[Hashable, Job] = {}
@@ -52,8 +54,19 @@ class JobQueue:
     def new_consumer(self, parent: int | None = None) -> int:
         """Return a number for a new cursor. A child's finished jobs make its root runnable."""
         number = next(self._numbers)
-        self._roots[number] = number if parent is None else self._roots[parent]
+        self._parents[number] = parent
         return number
+
+    def wake_child(self, consumer: int) -> int:
+        """Note that a child and its ancestors may be able to go on, and return its root."""
+        while (parent := self._parents.get(consumer)) is not None:
+            self._woken.setdefault(parent, set()).add(consumer)
+            consumer = parent
+        return consumer
+
+    def woken_children(self, consumer: int) -> list[int]:
+        """Return the cursor's children that were woken since the last call."""
+        return sorted(self._woken.pop(consumer, ()))
 
     def find(self, key: Hashable) -> Job | None:
         """Return the job that was posted under `key`, if anyone still holds it."""
@@ -80,17 +93,20 @@ class JobQueue:
             self._stats.count("cached_blocks" if found else "uncached_blocks")
         return job
 
-    def withdraw(self, consumer: int) -> None:
-        """Drop the waiting jobs that only this consumer wanted."""
-        self._roots.pop(consumer, None)
+    def withdraw(self, *consumers: int) -> None:
+        """Drop the waiting jobs that only these consumers wanted."""
+        for consumer in (gone := set(consumers)):
+            self._parents.pop(consumer, None)
+            self._woken.pop(consumer, None)
         for job in (*self._waiting, *self._running):
-            job.consumers.discard(consumer)
+            job.consumers -= job.consumers & gone
         self._drop_unwanted()
 
     def _drop_unwanted(self) -> None:
         dropped = {job for job in self._waiting if not job.consumers}
         if dropped:
             self._waiting = [job for job in self._waiting if job.consumers]
+            self._awaiting_calls = [job for job in self._awaiting_calls if job.consumers]
             self.forget(dropped.__contains__)
 
     def forget(self, is_gone: Callable[[Job], bool]) -> None:
@@ -120,6 +136,8 @@ class JobQueue:
                 number += 1
                 continue
             del self._waiting[number]
+            if job in self._awaiting_calls:
+                self._awaiting_calls.remove(job)
             free.remove(worker)
             if job.affinity is not None:
                 self._workers_by_affinity[job.affinity] = worker
@@ -138,9 +156,10 @@ class JobQueue:
                 self._running.discard(job)
                 self._settle(job, outcome)
         self._stats.warn(self.readers.warning)
-        for job in [job for job in self._waiting if job.remote_calls]:
+        for job in list(self._awaiting_calls):
             if error := next((call.error for call in job.remote_calls if call.error), None):
                 self._waiting.remove(job)
+                self._awaiting_calls.remove(job)
                 self._settle(job, error)
 
     def _settle(self, job: Job, outcome: Outcome) -> None:
@@ -165,7 +184,7 @@ class JobQueue:
             job.error = outcome
         # This comes last, or Ctrl-C could leave a job that is done and seems to have no rows.
         job.done, job.inputs, job.remote_calls = True, (), ()
-        self.runnable.update(self._roots[n] for n in job.consumers if n in self._roots)
+        self.runnable.update(self.wake_child(n) for n in job.consumers if n in self._parents)
         if not isinstance(outcome, Summary):
             return
         self.shared_results.update_size(job)
@@ -186,4 +205,5 @@ class JobQueue:
         job.inputs += (requests, *job.remote_calls)
         for waiting in (*job.remote_calls, job):
             bisect.insort(self._waiting, waiting, key=_priority)
+        self._awaiting_calls.append(job)
         self._drop_unwanted()

@@ -28,7 +28,7 @@ class StepCounter:
             self._sizes = self._sizes or sizes_only(
                 recipe, recipe.weigher if recipe.batching.budget else None
             )
-            host = InlineHost(compile_recipe(self._sizes))
+            host = InlineHost(compile_recipe(self._sizes), holds_rows=False)
             try:
                 end = host.next(host.open(Position(epoch), Share(), NO_STOP, None), epoch, None)
             finally:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from raydata_feed.errors import ArgumentError
+from raydata_feed.primitives.memory import Memory, process_memory
 from raydata_feed.scheduler.jobs import Job, Outcome
 from raydata_feed.worker.collate import CollateFunction
 from raydata_feed.worker.compiler import Program
@@ -48,6 +49,12 @@ class ReaderPool(Pool, Protocol):
 
     def dead_nodes(self) -> set[str]: ...
 
+    def memory(self, loaders: int) -> Memory | None:
+        """Return the most memory that a worker's blocks can have, or None if that is not known.
+
+        `loaders` is how many ranks each have such a pool, and hold the same blocks.
+        """
+
     def fetch(self, handle: Any, timeout: float | None) -> Any:
         """Return the result of a finished job, or raise `BlockLostError`."""
 
@@ -64,8 +71,9 @@ class InlinePool:
     block_bytes = 4 * 2**20
     warning = ""
 
-    def __init__(self, program: Program) -> None:
-        self._worker = Worker(program)
+    def __init__(self, program: Program, holds_rows: bool = True) -> None:
+        """Without `holds_rows` the program is a stand-in, far smaller than its metadata says."""
+        self._worker, self._holds_rows = Worker(program), holds_rows
         self._finished: list[tuple[Job, Outcome]] = []
 
     def idle(self) -> list[int]:
@@ -82,6 +90,9 @@ class InlinePool:
 
     def dead_nodes(self) -> set[str]:
         return set()
+
+    def memory(self, loaders: int) -> Memory | None:
+        return process_memory(loaders) if self._holds_rows else None
 
     def submit(self, worker: int, job: Job) -> None:
         outcome: Outcome
@@ -103,5 +114,5 @@ class InlinePool:
 
     def close(self) -> None:
         cache = self._worker.cache
-        for held in (cache.open_shards, cache.instances, cache.parts):
+        for held in (cache.open_shards, cache.instances, cache.parts, self._worker.parts):
             held.clear()

@@ -1,12 +1,12 @@
 """`RowBuffer`, which holds the rows that a planner has received and has not yet given to a task."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from itertools import repeat
 
 import numpy as np
 
 from raydata_feed.plan.permutation import Ints
-from raydata_feed.plan.position import Position
+from raydata_feed.plan.position import Position, ResumePoints
 from raydata_feed.plan.runs import Run, join_runs, passed, split_runs
 from raydata_feed.plan.windows import DEFAULT_WINDOW_BYTES
 from raydata_feed.scheduler.cursor import Cursor
@@ -42,6 +42,7 @@ class RowBuffer:
         """Receive the next rows or the epoch's end, and tell whether either was there."""
         if (item := self._upstream.poll()) is None:
             return False
+        self._cursor.wake()
         if isinstance(item, EpochEnd):
             self.end = item
         elif len(run := item[passed(item, self._cursor.start, self._span) :]):
@@ -82,14 +83,18 @@ class RowBuffer:
     def positions(self, counts: Ints) -> list[Position]:
         """Return the position after each of these rising counts of rows, with a step of 0."""
         positions = [self.position] * int(counts.searchsorted(1))
+        for epoch, points in self.resume_points(counts):
+            positions += points.positions(epoch, repeat(0))
+        return positions
+
+    def resume_points(self, counts: Ints) -> Iterator[tuple[int, ResumePoints]]:
+        """Yield the positions after those of these rising counts that are not 0, by epoch."""
         start = 0
         for run in self.runs:
             here = counts[slice(*counts.searchsorted([start, start + len(run)], "right"))] - start
             if len(here):
-                points = self._cursor.resume_points([run], here)
-                positions += points.positions(run.window.epoch, repeat(0))
+                yield run.window.epoch, self._cursor.resume_points([run], here)
             start += len(run)
-        return positions
 
     def take(self, rows: int) -> list[Run]:
         """Remove the first `rows` rows, and return them."""

@@ -7,9 +7,11 @@ from functools import partial, reduce
 
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
+from raydata_feed.scheduler.budgets import Budget
 from raydata_feed.scheduler.cursor import Cursor
 from raydata_feed.scheduler.job_queue import JobQueue
 from raydata_feed.scheduler.jobs import Job
+from raydata_feed.scheduler.mix_memory import MixMemory
 from raydata_feed.scheduler.planners.batch import ReadyBlock, plan_batches
 from raydata_feed.scheduler.planners.phase import plan_phase
 from raydata_feed.scheduler.planners.source import plan_source
@@ -60,9 +62,9 @@ class Scheduler:
         self.readers = pools[0]
         self._stats = SchedulerStats(self.readers.is_remote)
         self._queue = JobQueue(pools, self._stats, ranks, budget, clock)
-        self._state = ProgramState(program, probe=probe)
-        self._budget = budget // _count_queues(program)
+        self._state = ProgramState(program, Budget.of(program, budget), probe=probe)
         self._cursors: dict[int, Cursor] = {}
+        self._memories: dict[int, MixMemory] = {}
 
     @property
     def runnable(self) -> set[int]:
@@ -81,11 +83,12 @@ class Scheduler:
         """Return a new consumer's cursor. `stop` is the end of `take`, if saved state has it."""
         if self._state.stop is None:
             self._state.stop = stop
+        loaders = share.world_size if self._queue.ranks == 1 else 1
         cursor = Cursor(
             self._state,
             self._queue,
             self._stats,
-            self._budget,
+            self._memory_of(loaders),
             partial(_start, chain=PlannerChain(last=None)),
             self._queue.new_consumer(),
             start,
@@ -100,6 +103,13 @@ class Scheduler:
         self._queue.open_cursors = len(self._cursors)
         self.runnable.add(cursor.number)
         return cursor
+
+    def _memory_of(self, loaders: int) -> MixMemory:
+        """Return the count of its windows, where that many ranks each hold a copy of them."""
+        if loaders not in self._memories:
+            pool = self.readers
+            self._memories[loaders] = MixMemory(self._state.program, lambda: pool.memory(loaders))
+        return self._memories[loaders]
 
     def poll(self, cursor: Cursor) -> ReadyBlock | EpochEnd | None:
         """Return the cursor's next block or epoch end if it is there, or raise a task's error."""
@@ -121,9 +131,7 @@ class Scheduler:
         """Plan as far ahead as the budget allows, and give work to the free workers."""
         runnable, self._queue.runnable = self.runnable, set()
         for number in sorted(runnable & self._cursors.keys()):
-            for queue in self._cursors[number].prefetch_queues():
-                if not queue.on_demand:
-                    queue.fill()
+            self._cursors[number].plan_ahead()
         self._queue.dispatch()
 
     def forget(self, is_gone: Callable[[Job], bool]) -> None:
@@ -164,14 +172,6 @@ class Scheduler:
             pool.close()
 
 
-def _count_queues(program: Program) -> int:
-    """Return how many queues share the budget. A stream also holds chunks in its open shards."""
-    source = program.recipe.source
-    reads_ahead = not (program.recipe.shuffle or source.is_one_window)
-    own = 1 + len(program.phases) + reads_ahead * (1 + source.is_sequential)
-    return own + sum(_count_queues(part) - 1 for part in program.parts)
-
-
 def _start(cursor: Cursor, chain: PlannerChain) -> None:
     queues, budget = cursor.chain, cursor.budget
     is_composed = chain.first is plan_source and bool(cursor.program.parts)
@@ -180,11 +180,18 @@ def _start(cursor: Cursor, chain: PlannerChain) -> None:
     queues.append(PrefetchQueue(chain.first(cursor), of_readers, budget, on_demand=is_composed))
     phases = list(enumerate(cursor.program.phases))
     for number, phase in phases[chain.first_phase : chain.stop_phase]:
-        depth = of_all if phase.remote else of_readers
+        depth = of_all if phase.remote else partial(_phase_depth, cursor)
         queues.append(PrefetchQueue(plan_phase(cursor, number, queues[-1]), depth, budget))
     if chain.last:
         planner = chain.last(cursor, queues[-1])
         queues.append(PrefetchQueue(planner, lambda: cursor.depth, cursor.rank_budget))
+
+
+def _phase_depth(cursor: Cursor) -> int:
+    """One of many feeds has one block under way while they grow, since each costs a task."""
+    state = cursor.state
+    is_growing = state.is_one_of_many and any(sizer.is_growing for sizer in state.sizers.values())
+    return 1 if is_growing else cursor.queue.readers.depth
 
 
 def _depth(pools: Iterable[Pool]) -> int:

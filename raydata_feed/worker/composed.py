@@ -5,20 +5,26 @@ them from the parts' blocks, and runs the parts' remaining steps on just the row
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 import numpy as np
 
-from raydata_feed.columns.block import Block, gather
-from raydata_feed.columns.column import offsets_of
+from raydata_feed.columns.block import Block, gather, join
+from raydata_feed.columns.column import is_stretch, offsets_of
 from raydata_feed.columns.segments import with_pack_fields
 from raydata_feed.columns.types import Array
+from raydata_feed.plan.mixing import by_feed
 from raydata_feed.plan.packing import Pieces
+from raydata_feed.plan.permutation import Permutation
 from raydata_feed.recipe.mix import Mixed
 from raydata_feed.steps.pack import Packing
 from raydata_feed.worker.gather import Gather
 from raydata_feed.worker.worker import Worker
+
+_FEW_FEEDS, _KEPT_PLACES = 4, 4096
+_SMALL_BYTES = 2**16
+"""Blocks of up to this mean size are copied twice, which costs less than a gather from each."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,20 +36,77 @@ class MixBuilder:
     feeds: dict[int, Gather]
 
     def take(self, indices: Array, worker: Worker, inputs: Sequence[Block]) -> Block:
-        mix, turns = cast(Mixed, worker.program.recipe.source), self.turns[indices]
-        blocks, targets, first = [], [], 0
-        for number, feed in self.feeds.items():
-            own_inputs, first = inputs[first : first + feed.num_inputs], first + feed.num_inputs
-            if (own := np.flatnonzero(turns == number)).size:
-                in_feed = np.flatnonzero(self.turns == number).searchsorted(indices[own])
-                block = feed.finish(in_feed, worker.part(number), own_inputs)
-                blocks.append(Block(block.columns, mix.ids_of(number, block.ids)))
-                targets.append(own)
-        if not blocks:
+        if not len(indices):
             return Block({}, indices)
-        order = np.concatenate(targets).argsort()
-        mixed = gather(blocks, offsets_of(list(map(len, blocks))), order)
+        mix = cast(Mixed, worker.program.recipe.source)
+        targets, slices = by_feed(self.turns[indices])
+        in_feed, blocks, first = self._in_feed(indices, targets), [], 0
+        for number, feed in self.feeds.items():
+            stop = first + feed.num_inputs
+            if own := slices.get(number):
+                part = worker.part(number)
+                if len(self.feeds) > _FEW_FEEDS:
+                    feed = _with_kept_orders(feed, part)
+                block = feed.finish(in_feed[own], part, inputs[first:stop])
+                blocks.append(Block(block.columns, mix.ids_of(number, block.ids)))
+            first = stop
+        order = np.empty_like(targets)
+        order[targets] = np.arange(len(targets))
+        if len(blocks) > _FEW_FEEDS and sum(b.nbytes for b in blocks) < _SMALL_BYTES * len(blocks):
+            mixed = join(blocks).take(order)
+        else:
+            mixed = gather(blocks, offsets_of(list(map(len, blocks))), order)
         return Block({name: mixed.columns[name] for name in self.names}, mixed.ids)
+
+    def _in_feed(self, indices: Array, targets: Array) -> Array:
+        """Return how many rows its feed has given in this run before each of `indices[targets]`.
+
+        `targets` sorts the indices by feed.
+        """
+        start, stop = int(indices.min()), int(indices.max()) + 1
+        turns = self.turns[start:stop]
+        counts = np.bincount(turns)
+        before = np.bincount(self.turns[:start], minlength=len(counts))[: len(counts)]
+        numbers: Array = (before + counts - counts.cumsum()).repeat(counts)
+        numbers += np.arange(len(turns))
+        if is_stretch(indices):
+            return numbers
+        by_turn = np.empty_like(numbers)
+        by_turn[turns.argsort(kind="stable")] = numbers
+        return by_turn.take(indices[targets] - start)
+
+
+@dataclass(frozen=True)
+class _KeptOrder(Permutation):
+    """An order that computes some thousand places at once, and keeps them for the next block.
+
+    A few places cost nearly as much as that many, and each feed of a mix gives a block only a few.
+    """
+
+    kept: dict[int, Array] = field(default_factory=dict, compare=False)
+    """Its one entry has a place, and the rows from there on."""
+
+    def __getitem__(self, places: Array) -> Array:
+        start, stop = int(places.min()), int(places.max()) + 1
+        for first, rows in self.kept.items():
+            if first <= start and stop <= first + len(rows):
+                return rows.take(places - first)
+        if stop - start > _KEPT_PLACES // 2:
+            return super().__getitem__(places)
+        rows = super().__getitem__(np.arange(start, min(start + _KEPT_PLACES, self.size)))
+        self.kept.clear()
+        self.kept[start] = rows
+        return rows.take(places - start)
+
+
+def _with_kept_orders(feed: Gather, part: Worker) -> Gather:
+    """Return the gather with the order that the feed's worker keeps, if its rows have only one."""
+    if len(feed.runs) > 1 or not isinstance(order := feed.runs[0].order, Permutation):
+        return feed
+    kept = part.cache.instances.get(_KeptOrder)
+    if kept is None or (kept.size, kept.key) != (order.size, order.key):
+        kept = part.cache.instances[_KeptOrder] = _KeptOrder(order.size, order.key)
+    return Gather(feed.probe, (replace(feed.runs[0], order=kept),))
 
 
 @dataclass(frozen=True, eq=False)

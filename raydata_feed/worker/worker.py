@@ -87,6 +87,7 @@ class Worker:
     program: Program
     is_remote: bool = False
     cache: WorkerCache = field(default_factory=WorkerCache)
+    parts: dict[int, "Worker"] = field(default_factory=dict)
 
     def run(self, task: Task, inputs: list[Any], path: tuple[int, ...] = ()) -> tuple[Any, Summary]:
         """Run and time a task of the part of the program to which `path` leads."""
@@ -100,4 +101,7 @@ class Worker:
 
     def part(self, number: int) -> "Worker":
         """Return the worker for that part of a composed source."""
-        return Worker(self.program.parts[number], self.is_remote, self.cache.part(number))
+        if number not in self.parts:
+            program, cache = self.program.parts[number], self.cache.part(number)
+            self.parts[number] = Worker(program, self.is_remote, cache)
+        return self.parts[number]

@@ -94,3 +94,22 @@ def test_a_rank_learns_that_the_service_has_frozen_and_resumes_on_a_new_one(serv
     _, (resumed,) = served(feed, 1)
     resumed.load_state_dict(loader.state_dict())
     assert seen + list(map(record, resumed)) == epochs(feed)
+
+
+@pytest.mark.parametrize("collate", [None, dict])
+def test_json_values_and_null_text_are_served_unchanged(collate, served):
+    columns = {"chat": [[{"role": "user", "content": None}], None], "text": [None, "a"]}
+    _, ranks = served(rf.from_arrays(columns).batch(2), 2)
+    for rank, loader in enumerate(ranks):
+        loader.close()
+        with rf.connect("feed", rank, collate=collate) as again:
+            assert list(again) == [{name: [values[rank]] for name, values in columns.items()}]
+
+
+def test_a_served_mix_that_cannot_fit_is_refused_on_every_rank(served, tmp_path, monkeypatch):
+    monkeypatch.setattr("raydata_feed.primitives.memory._cgroup_limits", lambda: [20_000])
+    feed = rf.read_parquet(write_parquet(tmp_path / "a.parquet", {"n": np.arange(4000)}, 100))
+    _, ranks = served(rf.mix([feed, feed], [1, 1]).shuffle().batch(2), 2)
+    for loader in ranks:
+        with pytest.raises(rf.ResourceError, match="window_bytes="):
+            next(iter(loader))

@@ -42,6 +42,9 @@ class FakePool:
     def has(self, worker):
         return worker in self._workers
 
+    def memory(self, loaders):
+        return None
+
     def submit(self, worker, job):
         assert worker in self.idle()
         assert all(given.done for given in job.inputs), "a worker would have to wait for another"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raydata_feed.errors import ResourceError
+from raydata_feed.primitives.memory import Memory
 from raydata_feed.primitives.waiting import Stopwatch
 from raydata_feed.runtime.cluster.calls import Node
 from raydata_feed.runtime.cluster.protocol import Session
@@ -52,6 +53,19 @@ def matching_nodes(session: Session, resources: Resources) -> list[Node]:
 
 def dead_nodes(session: Session) -> set[str]:
     return {node.id for node in session.ask("nodes") if not node.is_alive}
+
+
+def node_memory(session: Session, resources: Resources) -> Memory | None:
+    """Return the memory of the largest node that can run such an actor, or None if none can yet.
+
+    Ray spills what its object store cannot hold to files, and the rest of the memory caches those.
+    """
+    sizes = [
+        node.total.get("memory", 0) + node.total.get("object_store_memory", 0)
+        for node in matching_nodes(session, resources)
+        if room(resources, node.total)
+    ]
+    return Memory(int(max(sizes)), "the largest node for the readers") if any(sizes) else None
 
 
 def room(resources: Resources, free: dict[str, float]) -> int:

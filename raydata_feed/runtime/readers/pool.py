@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raydata_feed.errors import PathNotFoundError, ReaderError, ResourceError
+from raydata_feed.primitives.memory import Memory, machine_memory
 from raydata_feed.primitives.waiting import Promise
 from raydata_feed.runtime.actor import Actor
 from raydata_feed.runtime.cluster import placement
@@ -132,6 +133,11 @@ class ActorPool:
 
     def dead_nodes(self) -> set[str]:
         return placement.dead_nodes(self._session)
+
+    def memory(self, loaders: int) -> Memory | None:
+        if self._session.cluster.is_embedded:
+            return machine_memory(loaders)
+        return placement.node_memory(self._session, self._resources)
 
     def submit(self, worker: int, job: Job) -> None:
         reader = self._readers[worker]

@@ -3,6 +3,7 @@
 from functools import partial
 
 from raydata_feed.plan.position import Position
+from raydata_feed.plan.runs import Run
 from raydata_feed.recipe.windows import ChunkPlan, mixing_warning
 from raydata_feed.scheduler.cursor import Cursor
 from raydata_feed.scheduler.jobs import Job
@@ -22,8 +23,14 @@ def plan_chunked(cursor: Cursor, start: Position) -> Planner:
             job = Job(LoadChunks(cursor.probe, chunks), start.epoch, (number, -1), estimate=nbytes)
             posted.append(cursor.post(job, ("chunks", chunks), keep))
         jobs = tuple(posted)
-        window = partial(whole_window, cursor, start.epoch, number, number + 1, jobs)
+        window = partial(_loaded, cursor, start.epoch, number, jobs)
         yield PendingResult(jobs, window, is_window=is_shuffled)
+
+
+def _loaded(cursor: Cursor, epoch: int, number: int, jobs: tuple[Job, ...]) -> Run:
+    estimate, nbytes = sum(job.estimate for job in jobs), sum(job.nbytes for job in jobs)
+    cursor.memory.count_window(cursor.state.path, _chunk_plan(cursor), estimate, nbytes)
+    return whole_window(cursor, epoch, number, number + 1, jobs)
 
 
 def _chunk_plan(cursor: Cursor) -> ChunkPlan:

@@ -9,20 +9,24 @@ import numpy as np
 
 from raydata_feed.columns.types import Array
 from raydata_feed.plan.keys import KeyPurpose, key_of, keys_of
-from raydata_feed.plan.mixing import start_in_version_1, turns_between
-from raydata_feed.plan.position import MixBookmark, Position
+from raydata_feed.plan.mixing import by_feed, start_in_version_1, turns_between
+from raydata_feed.plan.position import MixBookmark, Position, ResumePoints
 from raydata_feed.plan.runs import Run, Window
 from raydata_feed.recipe.mix import Mixed
 from raydata_feed.recipe.windows import can_seek, position_of
+from raydata_feed.scheduler.block_sizer import MANY_FEEDS
 from raydata_feed.scheduler.cursor import Cursor
 from raydata_feed.scheduler.jobs import inputs_of
+from raydata_feed.scheduler.planners.mix_bookmarks import PositionTable
 from raydata_feed.scheduler.planners.phase import widest_span
 from raydata_feed.scheduler.row_buffer import RowBuffer
 from raydata_feed.steps.chain import SOURCE
 from raydata_feed.worker.composed import MixBuilder
 from raydata_feed.worker.gather import Gather
 
-_PLANNED_AT_ONCE = 2**16
+_PLANNED_AT_ONCE, _FEEDS_AT_ONCE = 2**16, 64
+"""So many places are planned together for each so many feeds."""
+_NO_TURNS = np.zeros(0, np.int64)
 _BOOKMARK_PLACES = 1024
 _MOST_HELD_RUNS, _MOST_HELD_BYTES = 64, 4 * 2**20
 _MOST_EMPTY_PASSES = 32
@@ -44,6 +48,8 @@ class MixPlanner:
         self._used = [number for number, share in enumerate(mix.shares) if share]
         marked = [number for number in self._used if not can_seek(mix.parts[number])]
         self._bookmarked = sorted(marked, key=mix.names.__getitem__)
+        self._bookmarked_names = [mix.names[number] for number in self._bookmarked]
+        self._has_begun = False
         self._streams: dict[int, _Stream] = {}
         saved = cursor.start.bookmark
         self._latest = saved if isinstance(saved, MixBookmark) else None
@@ -124,44 +130,67 @@ class MixPlanner:
         for number, stream in streams.items():
             stream.allow(mix.shares[number] - given[number])
         if self._bookmarked or self._is_migrated:
-            self._add_bookmark(
-                epoch, place, [streams[n].positions(np.zeros(1, int))[0] for n in self._bookmarked]
-            )
+            self._add_bookmarks(epoch, np.array([place]), {})
+        at_once = _PLANNED_AT_ONCE * -(-len(streams) // _FEEDS_AT_ONCE)
         while place < mix.num_rows:
-            first, stop = place, min(place + _PLANNED_AT_ONCE, mix.num_rows)
+            first = place
+            stop = min(place + (at_once if self._has_begun else _PLANNED_AT_ONCE), mix.num_rows)
             turns = self._turns(epoch, first, stop, self._is_migrated)[1]
             turns = turns.astype(np.min_scalar_type(len(mix.shares)))
-            due = {number: first + np.flatnonzero(turns == number) for number in streams}
+            places, slices = by_feed(turns)
+            places += first
+            due = {number: places[own] for number, own in slices.items()}
             while place < stop:
-                end = stop
-                for number, stream in streams.items():
-                    yield from stream.fill(len(due[number]))
-                    end = min([end, *due[number][stream.buffer.rows :][:1].tolist()])
-                if self._bookmarked:
-                    self._add_bookmarks(epoch, place, end, due)
-                counts = {number: int(due[number].searchsorted(end)) for number in streams}
-                runs = {n: streams[n].buffer.advance(count) for n, count in counts.items() if count}
+                end = yield from self._wait_for_rows(due, stop)
+                if self._bookmarked and len(marks := self._bookmark_places(place, end)):
+                    self._add_bookmarks(epoch, marks, due)
+                runs = self._take(due, end)
                 gathers = {n: Gather.of(streams[n].child.probe, own) for n, own in runs.items()}
                 builder = MixBuilder(names, turns[place - first : end - first], gathers)
-                blocks = inputs_of(list(chain(*runs.values())))
+                blocks = inputs_of(chain(*runs.values()))
                 yield Run(window, range(place, end), range(end - place), blocks, builder=builder)
-                due, place = {number: due[number][counts[number] :] for number in streams}, end
+                place = end
                 del runs, blocks  # A suspended generator's variables would keep blocks alive.
 
-    def _add_bookmarks(self, epoch: int, start: int, end: int, due: dict[int, Array]) -> None:
-        """Leave a bookmark at regular places and at the end. `due` has each feed's turns."""
+    def _wait_for_rows(self, due: dict[int, Array], stop: int) -> Generator[None, None, int]:
+        """Return the place up to which all feeds have their rows. `due` has each feed's turns.
+
+        A run ends where any feed's rows do, and costs some work for each feed. So each of many
+        feeds waits for a second run, or there would be as many short runs as they have blocks.
+        """
+        least_runs = 2 if self._has_begun and len(self._used) > MANY_FEEDS else 1
+        for number, places in due.items():
+            stream = self._streams[number]
+            yield from stream.fill(len(places), least_runs)
+            if stream.buffer.rows < len(places):
+                stop = min(stop, int(places[stream.buffer.rows]))
+        self._has_begun = True
+        return stop
+
+    def _take(self, due: dict[int, Array], end: int) -> dict[int, list[Run]]:
+        """Remove the turns before `end` from `due`, and return each feed's rows for them."""
+        runs = {}
+        for number, places in list(due.items()):
+            if count := int(places.searchsorted(end)):
+                runs[number], due[number] = self._streams[number].take(count), places[count:]
+                if count == len(places):
+                    del due[number]
+        return runs
+
+    def _bookmark_places(self, start: int, end: int) -> Array:
+        """Return the regular places of bookmarks after `start`, and the epoch's end."""
         every = _BOOKMARK_PLACES
         places = np.arange(start // every + 1, end // every + 1) * every
-        if end == self._mix.num_rows and end % every:
-            places = np.append(places, end)
-        each = [self._streams[n].positions(due[n].searchsorted(places)) for n in self._bookmarked]
-        for place, *positions in zip(places.tolist(), *each, strict=True):
-            self._add_bookmark(epoch, place, positions)
+        return np.append(places, end) if end == self._mix.num_rows and end % every else places
 
-    def _add_bookmark(self, epoch: int, place: int, positions: list[Position]) -> None:
-        feeds = tuple(zip((self._mix.names[n] for n in self._bookmarked), positions, strict=True))
-        self._latest = MixBookmark(place, feeds, 0, self._is_migrated)
-        self._cursor.add_bookmark(epoch, self._latest)
+    def _add_bookmarks(self, epoch: int, places: Array, due: dict[int, Array]) -> None:
+        table = PositionTable(self._bookmarked_names, len(places))
+        for feed, number in enumerate(self._bookmarked):
+            counts = due.get(number, _NO_TURNS).searchsorted(places)
+            self._streams[number].note_positions(counts, table, feed)
+        for place, feeds in zip(places.tolist(), table, strict=True):
+            self._latest = MixBookmark(place, feeds, 0, self._is_migrated)
+            self._cursor.add_bookmark(epoch, self._latest)
 
 
 class _Stream:
@@ -179,14 +208,15 @@ class _Stream:
             self._end += count
             passes = max(self._end - 1, 0) // (self._mix.parts[self._number].num_rows or 1)
             self.child.last_epoch = self.child.start.epoch + passes
+            self.child.wake()
 
-    def fill(self, rows: int) -> Generator[None, None, None]:
-        """Wait for one of that many rows, and take more of them while that costs little."""
+    def fill(self, rows: int, least_runs: int = 1) -> Generator[None, None, None]:
+        """Wait for the first runs of that many rows, and take more while that costs little."""
         buffer = self.buffer
         while buffer.rows < rows and (not buffer.rows or self._has_room()):
             before = buffer.rows
             if not buffer.poll():
-                if buffer.rows:
+                if len(buffer.runs) >= least_runs:
                     return
                 yield None
             elif buffer.end:
@@ -197,10 +227,21 @@ class _Stream:
     def skip(self, rows: int) -> Generator[None, None, None]:
         while rows:
             yield from self.fill(rows)
-            rows -= sum(map(len, self.buffer.advance(min(rows, self.buffer.rows))))
+            rows -= sum(map(len, self.take(min(rows, self.buffer.rows))))
 
-    def positions(self, counts: Array) -> list[Position]:
-        return [at._replace(epoch=at.epoch - self._base) for at in self.buffer.positions(counts)]
+    def take(self, rows: int) -> list[Run]:
+        """Remove its next rows. Only a feed that has a bookmark keeps track of its position."""
+        is_plain = self._end is not None and not self.child.children
+        return self.buffer.take(rows) if is_plain else self.buffer.advance(rows)
+
+    def note_positions(self, counts: Array, table: PositionTable, feed: int) -> None:
+        """Put into the table where it will stand after each of these rising counts of rows."""
+        if done := int(counts.searchsorted(1)):
+            at = self.buffer.position
+            table.put(feed, 0, at.epoch - self._base, ResumePoints.of([at] * done))
+        for epoch, points in self.buffer.resume_points(counts):
+            table.put(feed, done, epoch - self._base, points)
+            done += len(points.places)
 
     def _has_room(self) -> bool:
         runs = self.buffer.runs
@@ -215,3 +256,4 @@ class _Stream:
         if self._end is None:
             ahead = min(number - self.child.start.epoch, _PASSES_AHEAD)
             self.child.last_epoch = number + 1 + ahead
+            self.child.wake()

@@ -31,6 +31,7 @@ _PLANNERS: dict[Access, Callable[[Cursor], EpochPlanner]] = {
 
 
 def plan_source(cursor: Cursor) -> Planner:
+    cursor.memory.check()
     yield from cursor.wait_for_probe()
     plan_epoch, start = _PLANNERS[cursor.recipe.source.access](cursor), cursor.start
     for epoch in itertools.count(start.epoch):

@@ -60,6 +60,8 @@ def _in_turns(cursor: Cursor, start: Position, shards: list[int], shuffle: Shuff
             yield from wait_for(turn)
             jobs += turn
             nbytes += sum(job.summary.stream_bytes for job in turn)
+            if (start.epoch, number) == (cursor.start.epoch, start.window):
+                cursor.memory.count_stream(cursor.state.path, sum(job.nbytes for job in jobs))
             live = [shard for shard, job in zip(live, turn, strict=True) if not job.summary.ended]
             chunk = chunk + 1 if live else 0
             following = (group if live else group + 1) * _GROUP + chunk
