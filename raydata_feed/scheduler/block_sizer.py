@@ -7,8 +7,9 @@ _REMOTE_SECONDS = 1.0
 """A block with remote calls may take longer, since it holds no reader meanwhile."""
 _GROWTH = 8
 MANY_FEEDS = 8
-FEED_ROWS, FEED_BYTES, _FEED_SECONDS = 1024, 2**16, 0.004
+FEED_ROWS, FEED_BYTES, _FEED_SECONDS = 1024, 2**16, 0.01
 """A block of a mix costs some work for each feed, so it may grow by this much for each."""
+_MOST_MIX_SECONDS = 5.0
 
 
 class BlockSizer:
@@ -21,7 +22,8 @@ class BlockSizer:
         self, rows: int, most_rows: int, block_bytes: int, ranks: int = 1, feeds: int = 1
     ) -> None:
         """With more `ranks` to serve blocks may take longer, or the tasks would multiply."""
-        self._seconds = max(min(_BLOCK_SECONDS * ranks, _REMOTE_SECONDS), _FEED_SECONDS * feeds)
+        for_feeds = min(_FEED_SECONDS * feeds, _MOST_MIX_SECONDS)
+        self._seconds = max(min(_BLOCK_SECONDS * ranks, _REMOTE_SECONDS), for_feeds)
         self.rows, self._most_rows, self._block_bytes = rows, most_rows, block_bytes
         self._row_bytes: float | None = None
         self.is_growing = True
