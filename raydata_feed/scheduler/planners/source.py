@@ -33,6 +33,7 @@ _PLANNERS: dict[Access, Callable[[Cursor], EpochPlanner]] = {
 
 
 def plan_source(cursor: Cursor) -> Planner:
+    cursor.memory.check()
     yield from cursor.wait_for_probe()
     plan_epoch, start = _planner_of(cursor), cursor.start
     for epoch in itertools.count(start.epoch):
