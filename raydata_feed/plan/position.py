@@ -1,8 +1,8 @@
 """Where a consumer stands in a feed, which is what saved state records."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 PLAN_VERSION = 2
 """It changes whenever the same feed would be cut or ordered otherwise. Saved state records it."""
@@ -100,6 +100,14 @@ class PackBookmark(NamedTuple):
         return [self.place, _part_to_json(self.source)]
 
 
+class NamedPositions(Protocol):
+    """The position of each feed of a mix with its name, such as a tuple of those pairs."""
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[tuple[str, Position]]: ...
+
+
 class MixBookmark(NamedTuple):
     """Where the feeds of a mix stood at `place`, in this epoch or an earlier one.
 
@@ -107,7 +115,7 @@ class MixBookmark(NamedTuple):
     """
 
     place: int
-    feeds: tuple[tuple[str, Position], ...]
+    feeds: "NamedPositions"
     """They are keyed by name. A feed whose position can be computed has no entry."""
     epochs_ago: int = 0
     is_migrated: bool = False
