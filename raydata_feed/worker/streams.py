@@ -3,6 +3,7 @@
 A task names a shard and a chunk. A worker keeps the shard's iterator open, but only as a cache.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
@@ -15,6 +16,7 @@ from raydata_feed.errors import DataError, FeedError
 from raydata_feed.plan.selection import INDEX_BITS
 from raydata_feed.plan.windows import UNSHUFFLED_WINDOW_BYTES, Shuffle
 from raydata_feed.sources.protocol import Streamed
+from raydata_feed.sources.skips import skipped_in
 from raydata_feed.sources.value_sample import sample_of_value
 from raydata_feed.steps.chain import SOURCE
 from raydata_feed.usercode.function import blame
@@ -51,6 +53,8 @@ class Chunk(NamedTuple):
     ended: bool
     is_past_end: bool = False
     """Whether the shard had ended with an earlier chunk."""
+    skipped: Sequence[str] = ()
+    """It has a line for each record that the source left out for an error."""
 
 
 class ShardReader:
@@ -89,24 +93,27 @@ class ShardReader:
         items, first_id, nbytes, batched = [], self._next_id, 0, self._source.batched
         rule, least = self._rule, 0 if batched else _LEAST_SAMPLE_BYTES
         full_id = first_id + (rule.rows << min(self._chunk, 20))
+        skipped: list[str] = []
         try:
             for item in self._items if self._next_id < self._stop else ():
                 if rows := len(next(iter(item.values()), ())) if batched else 1:
                     items.append(item)
+                if batched:
+                    skipped += skipped_in(item)
                 nbytes += size if (size := size_of(item)) > least else least
                 self._next_id += rows
                 if self._next_id >= self._stop:
                     break
                 if nbytes >= rule.nbytes or len(items) >= rule.items or self._next_id >= full_id:
                     self._chunk += 1
-                    return Chunk(items, first_id, nbytes, False)
+                    return Chunk(items, first_id, nbytes, False, skipped=skipped)
         except Exception as error:
             if self._source.schema is None or not isinstance(error, FeedError):
                 blame(error, self._source, self._source.name_row(self._next_id))
             self._restart()
             raise
         self._chunk += 1
-        return Chunk(items, first_id, nbytes, True)
+        return Chunk(items, first_id, nbytes, True, skipped=skipped)
 
 
 def _require_fresh_start(first_chunk: Chunk, context: Context) -> None:
@@ -131,6 +138,7 @@ def read_chunk(shard: int, number: int, rule: ChunkRule, stop: int, context: Con
     source, readers = cast(Streamed, context.source), context.cache.open_shards
     reader = readers.pop((shard, context.epoch), None) or ShardReader(source, shard, rule, stop)
     chunk = reader.read(number, context)
+    context.skipped += chunk.skipped
     if not chunk.ended:
         readers[shard, context.epoch] = reader
         if len(readers) > _MOST_OPEN:
