@@ -33,10 +33,10 @@ class Divider:
         self._columns = None if columns is None else set(columns)
         self._undivided = fields.undivided
         self._has_other_keys = fields.has_other_keys
-        self._known = {*fields.types, *chain.from_iterable(map(parents_of, fields.types))}
+        self._known = {*fields.types, *fields.objects}
         self._below: dict[str, list[str]] = defaultdict(list)
         for name in schema:
-            for parent in parents_of(name):
+            for parent in fields.objects.intersection(parents_of(name)):
                 self._below[parent].append(name)
 
     def columns(self, numbered: Numbered, exactly: Callable[[], Numbered]) -> dict[str, Any]:

@@ -1,13 +1,13 @@
 """The fields that JSON records of some shape are divided into, and the types of those."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
 
 from raydata_feed.columns.advice import declaration
 from raydata_feed.columns.arrow import to_arrow
-from raydata_feed.columns.fit import Declared
+from raydata_feed.columns.fit import Declared, wanted_fields
 from raydata_feed.columns.infer import infer
 from raydata_feed.columns.types import (
     Binary,
@@ -25,6 +25,14 @@ from raydata_feed.sources.json_shapes import Shape
 
 OTHER_KEYS = "other_keys"
 """This JSON field takes the top-level keys that are no fields, where those are data."""
+_JSON: FieldType = Json()
+_ATOMS: dict[frozenset[type], FieldType] = {
+    frozenset({str}): Text(),
+    frozenset({bool}): dense("bool"),
+    frozenset({int}): dense("int64"),
+    frozenset({float}): dense("float64"),
+    frozenset({int, float}): dense("float64"),
+}
 
 
 def parents_of(name: str) -> Iterator[str]:
@@ -42,39 +50,38 @@ def in_lists(kind: FieldType, levels: int) -> FieldType:
 def type_of_shape(shape: Shape) -> FieldType:
     """Return the type of a field that holds such values undivided."""
     inner, levels = shape.innermost()
-    kind: FieldType = Json()
-    if inner.classes == {str}:
-        kind = Text()
-    elif inner.classes == {bool}:
-        kind = dense("bool")
-    elif inner.classes in ({float}, {int, float}):
-        kind = dense("float64")
-    elif inner.classes == {int} and -(2**63) <= inner.least <= inner.most < 2**63:
-        kind = dense("int64")
-    elif inner.classes == {int} and 0 <= inner.least <= inner.most < 2**64:
-        kind = dense("uint64")
+    kind = _ATOMS.get(frozenset(inner.classes), _JSON)
+    if inner.classes == {int} and not -(2**63) <= inner.least <= inner.most < 2**63:
+        kind = dense("uint64") if 0 <= inner.least <= inner.most < 2**64 else _JSON
     return in_lists(kind, levels)
 
 
 class Fields:
-    """All fields of the records, before `columns=` picks among them.
+    """All fields of the records, among which `columns=` picks.
 
     With `as_version_1`, they are those that saved state of version 1 means: each list of objects is
     divided, and values that tell no type are whole numbers.
     """
 
     def __init__(
-        self, records: Shape, columns: Iterable[str], declared: Declared, as_version_1: bool = False
+        self,
+        records: Shape,
+        columns: tuple[str, ...] | None,
+        declared: Declared,
+        as_version_1: bool = False,
     ) -> None:
         self._declared, self._as_version_1 = declared, as_version_1
         self._parents = {
             parent
-            for name in (*declared.types, *declared.fills, *columns)
+            for name in (*declared.types, *declared.fills, *(columns or ()))
             for parent in parents_of(name)
         }
+        self._columns, self._doubled = columns, set[str]()
         self.types: Schema = {}
         self.undivided: set[str] = set()
         """These hold whole values that may have any members, of which some may be fields too."""
+        self.objects: set[str] = set()
+        """These are the names whose members are fields. A key may have a dot too."""
         self.inferred: Schema = {}
         """It has the type that each field would have if it were not declared."""
         self.arrow: dict[str, Any] = {
@@ -85,13 +92,24 @@ class Fields:
         self.has_other_keys = records.has_data_keys or is_asked
         if self.has_other_keys:
             self.types[OTHER_KEYS] = Json()
-        objects = {parent for name in self.types for parent in parents_of(name)}
-        members = (name for name in columns if self.undivided.intersection(parents_of(name)))
+        divided = {*self.objects}
+        members = (n for n in columns or () if self.undivided.intersection(parents_of(n)))
         for name in (*declared.types, *declared.fills, *members):
-            if name not in self.types and name not in self.arrow and name not in objects:
+            if name not in self.types and name not in divided:
+                self.objects.update(parents_of(name))
                 kind = self._add_field(Shape(name, ()), 0)
                 if "." not in name:  # Otherwise it is not known whether it is a key or a member.
                     self.arrow[name] = kind
+
+    def picked(self, holder: str = "") -> Schema:
+        """Return the fields that `columns=` asks for. `holder` names the files in errors."""
+        names = wanted_fields(self._columns, self.types, holder)
+        for name in self._doubled.intersection(names):
+            raise SchemaError(
+                f"{holder} has both a key and a nested key {name!r}; to keep them apart, pass "
+                + declaration(next(parents_of(name)), _JSON)
+            )
+        return {name: self.types[name] for name in names}
 
     def _add(self, shape: Shape, lists: int) -> Any:
         """Add the fields of values inside that many lists, and return their type for pyarrow."""
@@ -105,6 +123,7 @@ class Fields:
             is_divided = is_named or not levels or bool(lists) or inner.has_only_numbers
         if not is_divided:
             return self._add_field(shape, lists)
+        self.objects.add(name)
         if inner.has_data_keys:
             self._add_field(shape, lists)
         members = {key: self._add(m, lists + levels) for key, m in inner.members.items()}
@@ -115,11 +134,7 @@ class Fields:
     def _add_field(self, shape: Shape, lists: int) -> Any:
         name, (inner, levels) = str(shape.name), shape.innermost()
         if name in self.types:
-            parent = next(parents_of(name), name)
-            raise SchemaError(
-                f"the records have both a key and a nested key {name!r}; to keep them apart, "
-                f"pass {declaration(parent, Json())}"
-            )
+            self._doubled.add(name)
         kind, fill = type_of_shape(shape), self._declared.fills.get(name)
         if not inner.classes and (fill is not None or self._as_version_1):
             if not isinstance(fill, list | None):
@@ -150,7 +165,7 @@ def _parsed_as(kind: FieldType, seen: Shape) -> Any:
     if isinstance(kind, Sequence):
         return _in_arrow_lists(_parsed_as(kind.item, seen), 1)
     if not isinstance(kind, Dense):
-        return {Binary(): pa.binary(), Text(): pa.string()}.get(kind)
+        return {Binary: pa.binary(), Text: pa.string()}.get(type(kind))
     if kind.dtype.kind in "fc" or float in seen.classes:
         item = pa.float64()
     elif kind.dtype == "uint64":

@@ -11,7 +11,8 @@ from raydata_feed.columns.types import Dense, Json, Schema, innermost
 from raydata_feed.errors import SchemaError
 from raydata_feed.sources import json_documents as documents
 from raydata_feed.sources.json_fields import Fields
-from raydata_feed.sources.jsonl import Learner, Parser, line_of
+from raydata_feed.sources.json_shapes import Shape
+from raydata_feed.sources.jsonl import Learner, Parser, in_groups, line_of
 from raydata_feed.sources.text import BadLine, TextFormat
 from raydata_feed.storage.file import File
 
@@ -86,24 +87,28 @@ class JsonFormat:
             learner.add(lines, skipped if self.skips else None)
         with suppress(SchemaError):
             self._note_first_fields(learner)
-        for each in more:
-            with suppress(BadLine):
-                learner.add(self.as_lines(*each), [])
+        for group in in_groups(self._sound_lines(more), len, learner.shape.width):
+            learner.add(b"\n".join(group), [])
         if not learner.shape.classes:
             if skipped:
                 problem = f"{skipped[0].problem}, and no line that was sampled is an object"
                 raise BadLine(documents.line_in(header, piece, skipped[0].line), problem)
             return dict(self._declared.types)
         fields = learner.fields()
-        schema = learner.picked(fields, file.path)
+        schema = fields.picked(file.path)
         self._parser = Parser(fields, schema, self._columns, self._declared)
         self._names, self._keys = list(schema), set(learner.shape.members)
         self._file_order = [name for name in fields.types if name in schema]
         return schema
 
+    def _sound_lines(self, pieces: Iterable[tuple[bytes, bytes]]) -> Iterator[bytes]:
+        for header, piece in pieces:
+            with suppress(BadLine):
+                yield self.as_lines(header, piece)
+
     def _note_first_fields(self, learner: Learner) -> None:
         fields = learner.fields(as_version_1=True)
-        self.first_schema = learner.picked(fields, "")
+        self.first_schema = fields.picked()
         self.undeclared = {name: fields.inferred.get(name, Json()) for name in self.first_schema}
         self.inferred_numbers = {
             name
@@ -131,7 +136,7 @@ class JsonFormat:
         """With `skipped`, broken records are added to that and not raised."""
         lines = self.as_lines(header, piece)
         if self._parser is None:  # The sample had no record, so only declared fields are known.
-            fields = Fields(Learner(None, self._declared).shape, (), self._declared)
+            fields = Fields(Shape(None, ()), None, self._declared)
             self._parser = Parser(fields, dict(self._declared.types), None, self._declared)
         with _in_lines_of(header, piece):
             columns = self._parser.parse(lines, skipped)

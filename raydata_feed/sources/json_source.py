@@ -3,23 +3,25 @@
 The sample follows from the sizes of the files alone, so the fields are the same in every run.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 
-from raydata_feed.columns.column import Columns
+from raydata_feed.columns.block import Block
+from raydata_feed.columns.column import Columns, offsets_of
 from raydata_feed.columns.fit import Declared, fit_columns
-from raydata_feed.errors import DataError
+from raydata_feed.errors import DataError, SchemaError
 from raydata_feed.sources import json_documents as documents
 from raydata_feed.sources import text
 from raydata_feed.sources.former import Earlier
 from raydata_feed.sources.json_format import JsonFormat
+from raydata_feed.sources.jsonl import in_groups
 from raydata_feed.sources.protocol import Source
-from raydata_feed.sources.skips import ColumnsWithSkips
-from raydata_feed.sources.text import BadLine, Ranges, Streams, TextSource, naming_lines
+from raydata_feed.sources.skips import ColumnsWithSkips, skipped_in
+from raydata_feed.sources.text import BadLine, Piece, Ranges, Streams, TextSource, naming_lines
 from raydata_feed.storage.file import File, each_of
 from raydata_feed.storage.sampling import spread
 
@@ -122,12 +124,34 @@ class _JsonRanges(_Json, Ranges):
             return offset
         return super()._record_start(handle, number, offset, most)
 
-    def _piece(self, chunk: int) -> tuple[File, bytes, bytes, int]:
+    def _piece(self, chunk: int) -> Piece:
         file, header, piece, start = super()._piece(chunk)
         if header and start + len(piece) == file.size:
             with naming_lines(file, lambda: text.lines_up_to(file, start)):
                 documents.require_end(header, piece)
         return file, header, piece, start
+
+    def read_each(self, chunks: Sequence[int]) -> Iterator[Block]:
+        """Small files and chunks of many fields are parsed together, which is far quicker."""
+        pieces = zip(chunks, each_of(self._piece, chunks, self.files[0].is_remote), strict=True)
+        for group in in_groups(pieces, lambda each: len(each[1][2]), len(self.schema)):
+            blocks = self._parsed_together(group) if len(group) > 1 else None
+            yield from blocks or (self._block(chunk, piece) for chunk, piece in group)
+
+    def _parsed_together(self, group: list[tuple[int, Piece]]) -> list[Block] | None:
+        """Return each chunk's block, or None unless each line that is not blank is one row."""
+        try:
+            texts = [self._form.as_lines(header, piece) for _, (_, header, piece, _) in group]
+            columns = self._columns(b"", b"\n".join(texts), group[0][1][0], int)
+        except (BadLine, DataError, SchemaError):  # Parsed alone, the chunk will name its line.
+            return None
+        counts = [len(list(filter(bytes.strip, lines.splitlines()))) for lines in texts]
+        if skipped_in(columns) or len(next(iter(columns.values()), ())) != sum(counts):
+            return None
+        bounds = offsets_of(counts)
+        first_ids = self.chunks.first_ids[[chunk for chunk, _ in group]]
+        whole = Block(columns, np.repeat(first_ids - bounds[:-1], counts) + np.arange(bounds[-1]))
+        return [whole.cut(start, stop) for start, stop in pairwise(bounds.tolist())]
 
     def _sampled_pieces(self) -> Iterator[tuple[bytes, bytes]]:
         def piece_of(chunk: int) -> tuple[bytes, bytes]:

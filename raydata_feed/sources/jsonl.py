@@ -1,16 +1,16 @@
 """The parser of JSON Lines. pyarrow parses the pieces that it can, and Python's `json` the rest."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 import xxhash
 
 from raydata_feed.columns.arrow import leaves
-from raydata_feed.columns.fit import Declared, wanted_fields
+from raydata_feed.columns.fit import Declared
 from raydata_feed.columns.types import Json, Schema
 from raydata_feed.errors import SchemaError
 from raydata_feed.sources.json_columns import Divider, json_column
@@ -19,6 +19,8 @@ from raydata_feed.sources.json_shapes import Shape
 from raydata_feed.sources.json_syntax import records
 from raydata_feed.sources.json_values import exact_fraction, may_be_changed
 from raydata_feed.sources.text import BadLine
+
+T = TypeVar("T")
 
 _FIRST_BYTES = 2**14
 """Python's parser reads this much of the first piece, so that pyarrow has types to try."""
@@ -63,6 +65,18 @@ def line_of(piece: bytes, row: int) -> int:
     return next(islice(records(piece, []), row, None), (0,))[0]
 
 
+def in_groups(items: Iterable[T], size_of: Callable[[T], int], fields: int) -> Iterator[list[T]]:
+    """Yield the pieces in groups that are worth parsing, which costs time for each field."""
+    group, size = [], 0
+    for item in items:
+        group.append(item)
+        if (size := size + size_of(item)) >= min(2**16 + 2**12 * fields, 2**23):
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
 class _ArrowParser:
     """pyarrow's parser, which is always given the types.
 
@@ -92,11 +106,12 @@ class _ArrowParser:
 
     def fields(self, table: Any) -> dict[str, Any]:
         arrays: dict[str, Any] = {}
-        for key, array in zip(table.column_names, table.columns, strict=True):
-            is_field = key in self._names
-            arrays.update(
-                [(key, array)] if is_field else leaves(key, array, self._names, self._whole)
-            )
+        for key, column in zip(table.column_names, table.columns, strict=True):
+            array = column.chunk(0) if column.num_chunks == 1 else column
+            if key in self._names:
+                arrays[key] = array
+            else:
+                arrays.update(leaves(key, array, self._names, self._whole))
         return arrays
 
     def table(self, piece: bytes) -> Any:
@@ -116,14 +131,15 @@ class _ArrowParser:
             unexpected_field_behavior="error" if self._is_strict else "ignore",
         )
         try:
-            piece.decode()
+            if not piece.isascii():
+                piece.decode()
             table = arrow_json.read_json(pa.BufferReader(piece), read, options)
             if self._whole:  # Some releases make lists of nulls with too few items.
                 table.validate()
         except (pa.ArrowException, UnicodeError):
             return None
         # Those releases turn a later `null` into a row of nulls.
-        is_doubtful = all(column.null_count for column in table.columns)
+        is_doubtful = all(column.null_count for column in table.itercolumns())
         return None if is_doubtful and _NULL_LINE.search(piece) else table
 
     def keep(self, piece: bytes, table: Any) -> None:
@@ -153,13 +169,13 @@ class Learner:
         # Types cost time for each field, and a table has a value for each field in each line.
         width = self.shape.width
         is_dense = width < 16 or width * (piece.count(b"\n") + 16) < 4 * len(piece)
-        if self.shape.classes and is_dense and (arrow := self._arrow_parser()):
-            if (table := arrow.table(piece)) is not None:
-                self._room -= table.get_total_buffer_size() + 1024 * table.num_columns
-                if self._room > 0:
-                    arrow.keep(piece, table)
-                return
-        self._add_records(piece, skipped)
+        arrow = self._arrow_parser() if self.shape.classes and is_dense else None
+        if arrow is None or (table := arrow.table(piece)) is None:
+            self._add_records(piece, skipped)
+            return
+        self._room -= table.get_total_buffer_size() + 1024 * table.num_columns
+        if self._room > 0:
+            arrow.keep(piece, table)
 
     def _add_records(self, piece: bytes, skipped: list[BadLine] | None) -> None:
         self.shape.add([record for _, record in records(piece, skipped)])
@@ -170,13 +186,8 @@ class Learner:
             self._arrow.append(None)
             with suppress(SchemaError):  # A later piece may have a field that `columns=` names.
                 fields = self.fields()
-                self._arrow[0] = _ArrowParser.of(fields, self.picked(fields, ""), self._columns)
+                self._arrow[0] = _ArrowParser.of(fields, fields.picked(), self._columns)
         return self._arrow[0]
 
     def fields(self, as_version_1: bool = False) -> Fields:
-        return Fields(self.shape, self._columns or (), self._declared, as_version_1)
-
-    def picked(self, fields: Fields, holder: str) -> Schema:
-        """Return the fields that `columns=` asks for. `holder` names the files in errors."""
-        names: Iterable[str] = wanted_fields(self._columns, fields.types, holder)
-        return {name: fields.types[name] for name in names}
+        return Fields(self.shape, self._columns, self._declared, as_version_1)

@@ -32,6 +32,9 @@ LONGEST_RECORD = 2**26
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 NOT_UTF8 = 'is not UTF-8; pass the encoding of the file, such as encoding="cp1252"'
 
+Piece = tuple[File, bytes, bytes, int]
+"""It has a chunk's file, that file's header, the chunk's records and their offset."""
+
 
 class BadLine(Exception):
     """A fault in a piece, at a `line` that counts from 0. The source adds the piece's offset."""
@@ -252,13 +255,16 @@ class Ranges(TextSource, Chunked):
         return f"row {row_id} (line {line} of {file.path})"
 
     def read(self, chunk: int) -> Block:
-        file, header, piece, start = self._piece(chunk)
+        return self._block(chunk, self._piece(chunk))
+
+    def _block(self, chunk: int, fetched: Piece) -> Block:
+        file, header, piece, start = fetched
         columns = self._columns(header, piece, file, lambda: lines_up_to(file, start))
         rows = len(next(iter(columns.values()), ()))
         ids = self.chunks.first_ids[chunk] + np.arange(rows)
         return BlockWithSkips(columns, ids, skipped_in(columns))
 
-    def _piece(self, chunk: int) -> tuple[File, bytes, bytes, int]:
+    def _piece(self, chunk: int) -> Piece:
         number, start, stop = self._ranges[chunk].tolist()
         file = self.files[number]
         with file.open() as handle:

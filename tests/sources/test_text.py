@@ -249,12 +249,8 @@ def test_jsonl_values(save):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ('{"n": 1.5}', r'line 51 .*1\.5.*rf.dense\("float64"\)'),
-        ('{"n": "1"}', "line 51 .*'n'"),
-        ('{"n": 1, "new": 2}', "line 51 .*'new'"),
         ("{}", "'n' has a null in .*line 51"),
         ('{"n": 1', "line 51 .*not JSON"),
-        ('{"n": NaN}', "line 51 .*NaN.*fill_null="),
         ('[{"n": 1},', "line 51 .*JSON array"),
         ("[1]", "line 51 .*list"),
         ('{"n": "\\ud83d"}', "line 51 .*surrogate"),
