@@ -48,7 +48,7 @@ class _Json(TextSource):
         return json_source([*self.files], form, Declared(), self._encoding) if form else self
 
     def upgrade_step(self) -> str | None:
-        step = self._form.upgrade_step((self._unprojected or self).schema or {}, self.is_sequential)
+        step = self._form.upgrade_step(self.schema, self.is_sequential)
         return step and f"{self} had other fields then; to resume, pass {step}"
 
     def _earlier_types(self) -> Earlier:

@@ -30,9 +30,10 @@ FEEDS = {
     "chat": (chat, "", {}),
     "chat, compressed": (chat, ".gz", {}),
     "chat, picked": (chat, "", {"columns": ["n", "messages"]}),
-    "blank": (blank, "", {}),
+    "blank, selected": (blank, "", {}),
+    "blank, compressed and selected": (blank, ".gz", {}),
     "blank, compressed": (blank, ".gz", {"fill_null": {"none": 0}}),
-    "late": (late, "", {"columns": ["n", "m"]}),
+    "late, selected": (late, "", {"columns": ["n", "m"]}),
 }
 
 
@@ -44,8 +45,8 @@ def feed_of(name, folder, **more):
         # A stored block has the same size with every release of zlib.
         data = gzip.compress(data, 0, mtime=0) if ending else data
         (folder / f"{part:02}.jsonl{ending}").write_bytes(data)
-    feed = rf.read_jsonl(folder, **options | more)
-    return feed.shuffle(3, window_bytes=20_000).select("n").batch(8)
+    feed = rf.read_jsonl(folder, **options | more).shuffle(3, window_bytes=10_000)
+    return (feed.select("n") if "selected" in name else feed).batch(8)
 
 
 def sampled(loader):

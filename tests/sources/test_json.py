@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import raydata_feed as rf
+from raydata_feed.recipe.windows import ChunkPlan
 from raydata_feed.sources import json_source, text
 from tests.promises import check_promises, epochs, read
 from tests.sources.json_feeds import STATES, feed_of, sampled
@@ -186,6 +187,12 @@ def test_files_that_are_parsed_together_keep_their_ids(save):
         save('{"n":4}{"n":5}', "4.jsonl")
 
 
+def test_many_tiny_files_are_shared_among_tasks(save):
+    for n in range(600):
+        folder = save('{"n": 1}', f"{n}.jsonl").parent
+    assert len(ChunkPlan(rf.read_jsonl(folder)._recipe).loads(0, 0, False)) == 2
+
+
 def random_value(rng, depth=0):
     kind = rng.randrange(8 if depth < 3 else 6)
     if kind == 6:
@@ -334,7 +341,7 @@ def assert_resumes(name, folder, **options):
 
 @pytest.mark.filterwarnings("ignore:.*too few to mix")
 @pytest.mark.parametrize(
-    "name", ["chat", "chat, compressed", "chat, picked", "blank, compressed", "late"]
+    "name", ["chat", "chat, compressed", "chat, picked", "blank, compressed", "late, selected"]
 )
 def test_old_state_resumes_with_the_step_that_its_error_gives(name, tmp_path):
     with pytest.raises(rf.StateError, match="to resume, pass") as caught:
@@ -346,7 +353,8 @@ def test_old_state_resumes_with_the_step_that_its_error_gives(name, tmp_path):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("blank", {}),
+        ("blank, selected", {}),
+        ("blank, compressed and selected", {}),
         ("chat", {"columns": ["n", "messages.content", "messages.role"]}),
         ("chat, picked", {"schema": {"messages.role": rf.sequence(rf.text())}}),
         ("chat, compressed", {"schema": {"messages.content": rf.sequence(rf.text())}}),
