@@ -165,7 +165,7 @@ def _parsed_as(kind: FieldType, seen: Shape) -> Any:
     if isinstance(kind, Sequence):
         return _in_arrow_lists(_parsed_as(kind.item, seen), 1)
     if not isinstance(kind, Dense):
-        return {Binary: pa.binary(), Text: pa.string()}.get(type(kind))
+        return pa.binary() if isinstance(kind, Binary) else pa.string() if kind == Text() else None
     if kind.dtype.kind in "fc" or float in seen.classes:
         item = pa.float64()
     elif kind.dtype == "uint64":

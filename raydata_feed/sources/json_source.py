@@ -5,7 +5,7 @@ The sample follows from the sizes of the files alone, so the fields are the same
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.column import Columns, offsets_of
 from raydata_feed.columns.fit import Declared, fit_columns
+from raydata_feed.columns.types import Array
 from raydata_feed.errors import DataError, SchemaError
 from raydata_feed.sources import json_documents as documents
 from raydata_feed.sources import text
@@ -29,6 +30,8 @@ SAMPLED_CHUNKS = 20
 """Types come from this many chunks' bytes: half from the start, and half spread over the rest."""
 _FILES_A_CHUNK = 50
 """This many files count as a whole chunk, however small they are."""
+_COMPRESSION = 4
+"""The sample takes a compressed file to hold this many times its size."""
 _LINES_COUNTED_TO = 2**24
 """A skipped line's number is looked up only this far into a file, since that reads up to it."""
 
@@ -159,12 +162,7 @@ class _JsonRanges(_Json, Ranges):
                 return self._piece(chunk)[1:3]
             return b"", b""
 
-        costs = np.maximum(np.diff(self._ranges)[:, 1] / text.CHUNK_BYTES, 1 / _FILES_A_CHUNK)
-        half = SAMPLED_CHUNKS / 2
-        head = min(int(np.cumsum(costs).searchsorted(half)) + 1, len(costs))
-        left, rest = 2 * half - costs[:head].sum(), costs[head:]
-        count = max(int(left / rest.mean() + 1e-6), 2) if len(rest) else 0
-        chunks = [*range(head), *(head + chunk for chunk in spread(len(rest), count))]
+        chunks = _chosen(np.diff(self._ranges)[:, 1] / text.CHUNK_BYTES)
         return each_of(piece_of, chunks, self.files[0].is_remote)
 
 
@@ -180,27 +178,31 @@ class _JsonStreams(_Json, Streams):
             documents.require_end(header, piece)
 
     def _sampled_pieces(self) -> Iterator[tuple[bytes, bytes]]:
-        left = float(SAMPLED_CHUNKS)
-
-        def pieces_of(file: File, stop: float) -> Iterator[tuple[bytes, bytes]]:
-            """Yield a file's pieces until no more than `stop` is left, but at least one."""
-            nonlocal left
-            left -= 1 / _FILES_A_CHUNK
+        def start_of(number: int) -> list[tuple[bytes, bytes]]:
+            pieces, left = [], shares[number]
             with suppress(DataError):
-                for header, piece in self._pieces(file):
-                    yield header, piece
-                    if (left := left - len(piece) / text.CHUNK_BYTES) <= stop:
+                for header, piece in self._pieces(self.files[number]):
+                    pieces.append((header, piece))
+                    if (left := left - len(piece) / text.CHUNK_BYTES) <= 0:
                         break
+            return pieces
 
-        head = 0
-        while head < len(self.files) and left > SAMPLED_CHUNKS / 2:
-            head += 1
-            yield from pieces_of(
-                self.files[head - 1], SAMPLED_CHUNKS / 2 * (head < len(self.files))
-            )
-        rest, each = self.files[head:], min((SAMPLED_CHUNKS - left) / head, 1)
-        chosen = spread(len(rest), max(int(left / each), 2))
-        yield from chain.from_iterable(
-            pieces_of(rest[number], left - left / (len(chosen) - done))
-            for done, number in enumerate(chosen)
-        )
+        sizes = np.array([file.size for file in self.files]) * _COMPRESSION / text.CHUNK_BYTES
+        shares = np.full(len(sizes), float(SAMPLED_CHUNKS))
+        if sizes.sum() > SAMPLED_CHUNKS:
+            sizes = np.append(min(sizes[0], SAMPLED_CHUNKS / 2), np.minimum(sizes[1:], 1))
+            shares = sizes * max(SAMPLED_CHUNKS / sizes.sum(), 1)
+        room = 2 * SAMPLED_CHUNKS * text.CHUNK_BYTES  # Files may be compressed far better.
+        for pieces in each_of(start_of, _chosen(sizes), self.files[0].is_remote):
+            yield from pieces
+            if (room := room - sum(len(piece) for _, piece in pieces)) < 0:
+                return
+
+
+def _chosen(sizes: Array) -> list[int]:
+    """Return which parts of the data to sample, given their sizes in chunks."""
+    costs = np.maximum(sizes, 1 / _FILES_A_CHUNK)
+    head = min(int(np.cumsum(costs).searchsorted(SAMPLED_CHUNKS / 2)) + 1, len(costs))
+    left, rest = SAMPLED_CHUNKS - costs[:head].sum(), costs[head:]
+    count = max(int(left / rest.mean() + 1e-6), 2) if len(rest) else 0
+    return [*range(head), *(head + number for number in spread(len(rest), count))]
