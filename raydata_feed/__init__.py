@@ -37,7 +37,7 @@ from raydata_feed.inputs.arrow_files import read_arrow
 from raydata_feed.inputs.chunked_source import ChunkedSource
 from raydata_feed.inputs.files import read_files, read_graphs, read_recordio, read_webdataset
 from raydata_feed.inputs.hugging_face import from_huggingface
-from raydata_feed.inputs.json_files import read_jsonl
+from raydata_feed.inputs.json_files import read_json, read_jsonl
 from raydata_feed.inputs.objects import from_arrays, from_generator, from_items
 from raydata_feed.inputs.tables import read_csv, read_parquet
 from raydata_feed.inputs.token_files import read_tokens
@@ -91,6 +91,7 @@ __all__ = [
     "read_csv",
     "read_files",
     "read_graphs",
+    "read_json",
     "read_jsonl",
     "read_parquet",
     "read_recordio",

@@ -50,6 +50,13 @@ def read_jsonl(rows, folder):
     return rf.read_jsonl(folder)
 
 
+def read_json(rows, folder):
+    folder.mkdir()
+    for number, some in enumerate((rows[:11], rows[11:])):
+        (folder / f"{number}.json").write_text(json.dumps(some, indent=1))
+    return rf.read_json(folder)
+
+
 def read_recordio(rows, folder):
     from_arrays(rows, None).write_recordio(folder, rows_per_shard=7, num_workers=0)
     return rf.read_recordio(folder)
@@ -98,7 +105,7 @@ def own_store(rows, folder):
 
 
 SOURCES = from_arrays, from_items, from_generator, read_parquet, read_jsonl, read_recordio
-SOURCES += read_tokens, read_arrow, from_huggingface, from_huggingface_stream, own_store
+SOURCES += read_json, read_tokens, read_arrow, from_huggingface, from_huggingface_stream, own_store
 
 
 def added(k, row):

@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 CACHE_BLOCKS = 64
 _LOAD_BYTES, _LEAST_LOAD_BYTES = 32 * 2**20, 2**20
+_MOST_CHUNKS_A_LOAD = 512
+"""A chunk costs time however small it is, so many tiny files must be shared among the readers."""
 _SHARING_A_WINDOW = 16
 """Up to this many readers each decode a part of one shuffled window."""
 _MEMOIZED = 4
@@ -68,6 +70,7 @@ class ChunkPlan:
         if cached:
             load_bytes = 0 if shuffled and len(windows) > 1 else total // CACHE_BLOCKS
         loads = (np.cumsum(nbytes) - nbytes) // load_bytes if load_bytes else chunks
+        loads = loads + np.arange(len(chunks)) // _MOST_CHUNKS_A_LOAD
         return [
             (tuple(self.numbers[part].tolist()), int(self.nbytes[part].sum()))
             for part in np.split(chunks, np.flatnonzero(np.diff(loads)) + 1)

@@ -14,6 +14,7 @@ from raydata_feed.plan.permutation import Permutation
 from raydata_feed.plan.selection import INDEX_BITS
 from raydata_feed.primitives.timing import count, meter
 from raydata_feed.sources.protocol import Chunked, Indexed, Source
+from raydata_feed.sources.skips import skipped_in
 from raydata_feed.steps.weigher import Weigher
 from raydata_feed.worker.collate import BlockBatches, CollateFunction
 from raydata_feed.worker.compiler import DRAW_NUMBERS, Program
@@ -117,6 +118,7 @@ class LoadChunks(Task):
             parts, bounds = [], source.chunks
             for chunk, read in zip(self.chunks, source.read_each(self.chunks), strict=True):
                 selection.require_among(read.ids, bounds.first_ids[chunk], bounds.stop_ids[chunk])
+                context.skipped += skipped_in(read)
                 parts.append(_loaded(read, program, context))
             made = Rows.joined(parts)
         return made.block, summary_of(made.block, context, draw_numbers=made.draw_numbers)
