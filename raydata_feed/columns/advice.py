@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from raydata_feed.columns.column import Column, Columns, Nullable
-from raydata_feed.columns.field_type import FieldType, innermost, type_of
+from raydata_feed.columns.field_type import FieldType, Schema, innermost, type_of
 from raydata_feed.columns.infer import NoFieldType, infer_value, widen
 from raydata_feed.columns.mismatch import InvalidValue, Mismatch, NullValue
 from raydata_feed.columns.nulls import first_null
@@ -76,7 +76,13 @@ def schema_error(
 
 def declaration(name: str, kind: FieldType) -> str:
     """Return the `schema=` argument that declares the field, as source text for an error."""
-    return f"schema={{{_quoted(name)}: {kind!r}}}"
+    return declarations({name: kind})
+
+
+def declarations(schema: Schema) -> str:
+    """Return the `schema=` argument that declares all these fields."""
+    entries = ", ".join(f"{_quoted(name)}: {kind!r}" for name, kind in schema.items())
+    return f"schema={{{entries}}}"
 
 
 def late_field_error(name: str, value: Any, row: str, known: list[str]) -> SchemaError:

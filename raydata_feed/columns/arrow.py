@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raydata_feed.columns.arrow_layouts import is_compound, items_of, plain, with_items
 from raydata_feed.columns.arrow_numbers import dtype_of, numbers_from_arrow, numbers_to_arrow
 from raydata_feed.columns.build import build
 from raydata_feed.columns.column import (
     Column,
     Nullable,
-    arrays_in,
     concat,
-    offsets_of,
     take,
     with_nulls,
 )
@@ -25,12 +24,10 @@ from raydata_feed.columns.field_type import FIELD_TYPES, FieldType, type_of
 from raydata_feed.columns.mismatch import InvalidValue, Mismatch
 from raydata_feed.errors import SchemaError
 
-VENDOR = "raydata_feed"
-"""This is the vendor name of the opaque Arrow types that hold compound columns."""
 FILL_NAT = object()
 """As a `fill`, this replaces null times with NaT, and no other nulls."""
-_NULL_MEANS = b"raydata_feed.null"
 _LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+_LARGE_TYPES = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
 _is = pa.types
 
 
@@ -58,27 +55,6 @@ def exported(name: str, column: Column) -> Any:
         ) from None
 
 
-def exported_field(name: str, kind: FieldType) -> Any:
-    """Return the Arrow field. If it holds times, its metadata says that its nulls are NaT."""
-    column = kind.empty()
-    has_times = any(array.dtype.kind in "mM" for array in arrays_in(column))
-    metadata = {_NULL_MEANS: b"NaT"} if has_times else None
-    return pa.field(name, to_arrow(column).type, metadata=metadata)
-
-
-def is_marked(field: Any) -> bool:
-    """Return whether the metadata of an Arrow field says that its nulls are NaT."""
-    return _NULL_MEANS in (field.metadata or ())
-
-
-def with_nat(array: Any) -> Any:
-    """Return a column with NaT for each null time, or the array as it is if it makes no column."""
-    try:
-        return from_arrow(array, FILL_NAT) if field_type(array.type) else array
-    except Mismatch:
-        return array
-
-
 def field_type(arrow_type: Any) -> FieldType | None:
     """Return the field type that holds an Arrow type without loss, if there is one."""
     for cls in FIELD_TYPES.values():
@@ -89,11 +65,6 @@ def field_type(arrow_type: Any) -> FieldType | None:
     if isinstance(arrow_type, pa.BaseExtensionType):
         return field_type(arrow_type.storage_type)
     return field_type(arrow_type.value_type) if _is.is_dictionary(arrow_type) else None
-
-
-def is_compound(arrow_type: Any) -> bool:
-    """Return whether it is one of the opaque types that hold compound columns."""
-    return isinstance(arrow_type, pa.OpaqueType) and arrow_type.vendor_name == VENDOR
 
 
 def is_list(arrow_type: Any) -> bool:
@@ -114,9 +85,23 @@ def is_list_of_objects(arrow_type: Any) -> bool:
     return None not in kinds and kinds - {"null"} != {"number"}
 
 
+def is_irregular(arrow_type: Any) -> bool:
+    """Return whether only a JSON field holds it: a union of JSON's types, or an empty struct."""
+    if _is.is_union(arrow_type):
+        return None not in set(_json_kinds(arrow_type))
+    return bool(_is.is_struct(arrow_type) and not arrow_type.num_fields)
+
+
+def is_untyped(arrow_type: Any) -> bool:
+    """Return whether it is the type that Arrow gives to only nulls, or to only empty lists."""
+    if is_list(arrow_type) or _is.is_dictionary(arrow_type):
+        return is_untyped(arrow_type.value_type)
+    return bool(_is.is_null(arrow_type))
+
+
 def _json_kinds(kind: Any) -> Iterator[str | None]:
     """Yield what JSON calls each innermost type, or None for one that it lacks."""
-    if _is.is_struct(kind):
+    if _is.is_struct(kind) or _is.is_union(kind):
         for member in kind:
             yield from _json_kinds(member.type)
     elif is_list(kind) or _is.is_dictionary(kind):
@@ -146,8 +131,12 @@ def from_arrow_as(array: Any, kind: FieldType, fill: Any, trusted: bool) -> Colu
         return kind.empty()
     if isinstance(array, pa.ChunkedArray):
         return _from_chunks(array, kind, fill)
+    if array.type.id in _LARGE_TYPES:
+        array = array.cast(_LARGE_TYPES[array.type.id])
     if isinstance(array, pa.DictionaryArray):
         return from_arrow_as(array.dictionary_decode(), kind, fill, False)
+    if _is.is_union(array.type):  # Its nulls are those of its members.
+        return build(array.to_pylist(), kind, None if fill is FILL_NAT else fill)
     if array.null_count:
         return _from_nullable(array, kind, fill, trusted)
     is_foreign = isinstance(array, pa.ExtensionArray) and not is_compound(array.type)
@@ -179,7 +168,7 @@ def _from_chunks(array: Any, kind: FieldType, fill: Any) -> Column:
 def _from_nullable(array: Any, kind: FieldType, fill: Any, trusted: bool) -> Column:
     valid = numbers_from_arrow(array.is_valid(), np.dtype(bool))
     try:
-        present = from_arrow_as(array.drop_null(), kind, fill, trusted)
+        present = from_arrow_as(_present(array), kind, fill, trusted)
     except Mismatch as mismatch:
         raise mismatch.among(valid) from None
     if fill is FILL_NAT:
@@ -196,6 +185,15 @@ def _from_nullable(array: Any, kind: FieldType, fill: Any, trusted: bool) -> Col
     return take(concat([replacement, present]), np.cumsum(valid) * valid)
 
 
+def _present(array: Any) -> Any:
+    try:
+        return array.drop_null()
+    except pa.ArrowNotImplementedError:  # Arrow cannot filter views of strings, at any depth.
+        valid = numbers_from_arrow(array.is_valid(), np.dtype(bool))
+        runs = np.flatnonzero(np.diff(valid, prepend=False, append=False)).reshape(-1, 2)
+        return pa.concat_arrays([array[:0], *(array[start:stop] for start, stop in runs.tolist())])
+
+
 def leaves(
     name: str, array: Any, named: Collection[str] = (), whole: Collection[str] = ()
 ) -> Iterator[tuple[str, Any]]:
@@ -204,6 +202,7 @@ def leaves(
     An array that holds no struct is yielded as it is. So is one whose name is in `whole`, and a
     list of objects, unless one of its members is among the fields that the user has `named`.
     """
+    array = plain(array)
     is_json = is_list_of_objects(array.type) and not any(n.startswith(f"{name}.") for n in named)
     if is_json or name in whole or not _holds_struct(array.type):
         yield name, array
@@ -211,31 +210,27 @@ def leaves(
         for member, values in zip(array.type, array.flatten(), strict=True):
             yield from leaves(f"{name}.{member.name}", values, named, whole)
     else:
-        yield from _all_leaves(name, array)
+        yield from all_leaves(name, array)
 
 
-def _all_leaves(name: str, array: Any) -> Iterator[tuple[str, Any]]:
+def all_leaves(name: str, array: Any) -> Iterator[tuple[str, Any]]:
+    """Do the work of `leaves`, but take lists of objects apart too."""
     if not _holds_struct(array.type):
         yield name, array
         return
     if isinstance(array, pa.ChunkedArray):
         array = array.combine_chunks()
-    kind = array.type
-    if _is.is_struct(kind):
-        for member, values in zip(kind, array.flatten(), strict=True):
-            yield from _all_leaves(f"{name}.{member.name}", values)
+    if _is.is_struct(array.type):
+        for member, values in zip(array.type, array.flatten(), strict=True):
+            yield from all_leaves(f"{name}.{member.name}", values)
         return
-    if _is.is_map(kind):
-        array = array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field])))
-    import pyarrow.compute as pc
-
-    lengths = from_arrow(pc.list_value_length(array), 0)
-    offsets = to_arrow(offsets_of(lengths))
-    for leaf, values in _all_leaves(name, array.flatten()):
-        yield leaf, pa.LargeListArray.from_arrays(offsets, values, mask=array.is_null())
+    if _is.is_fixed_size_list(array.type):
+        array = array.cast(pa.large_list(array.type.value_field))
+    for leaf, values in all_leaves(name, items_of(array)):
+        yield leaf, with_items(array, values)
 
 
 def _holds_struct(kind: Any) -> bool:
     if _is.is_struct(kind) or _is.is_map(kind):
-        return True
+        return bool(kind.num_fields)
     return is_list(kind) and _holds_struct(kind.value_type)

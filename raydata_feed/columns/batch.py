@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from raydata_feed.columns.arrow import exported, exported_field, with_nat
+from raydata_feed.columns.arrow import exported
+from raydata_feed.columns.null_times import exported_field, with_nat
 from raydata_feed.columns.field_type import type_of
 from raydata_feed.columns.fit import (
     as_columns,

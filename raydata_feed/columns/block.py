@@ -29,6 +29,7 @@ from raydata_feed.usercode.pickling import dumps_each
 
 _SAMPLES = "\0samples"
 _TABLE_BITS = 12
+_COLUMNS_PER_CHUNK, _WIDEST_FACTOR = 200, 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +93,14 @@ def _from_record_batch(batch: Any) -> Block:
     ids: Any
     ids, *columns = (from_arrow(array, trusted=True) for array in batch.columns)
     return Block(dict(zip(batch.schema.names[1:], columns, strict=True)), ids)
+
+
+def width_factor(columns: int) -> int:
+    """Return how many times larger than usual a chunk with that many columns should be.
+
+    Each column of each chunk has a fixed cost. Saved state depends on the result.
+    """
+    return min(max(columns // _COLUMNS_PER_CHUNK, 1), _WIDEST_FACTOR)
 
 
 def pickled(values: Iterable[Any], what: str) -> Nested:

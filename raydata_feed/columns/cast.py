@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from raydata_feed.columns.arrays import DENSE_KINDS, Array
 from raydata_feed.columns.buffers import as_buffer
-from raydata_feed.columns.column import Column, Nested, Nullable, with_nulls
+from raydata_feed.columns.column import Column, Compound, Nested, Nullable, with_nulls
 from raydata_feed.columns.field_type import FieldType, type_of
 from raydata_feed.columns.mismatch import Mismatch
 from raydata_feed.columns.nulls import without_nulls
@@ -25,6 +25,8 @@ def cast(column: Column, target: FieldType) -> Column:
             raise mismatch.among(column.valid) from None
     if not len(column):
         return target.empty()
+    if isinstance(column, Compound):
+        column = column.kind.as_plain(column, target)
     return target.cast(column if target.holds_null_items else without_nulls(column))
 
 

@@ -3,20 +3,22 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from raydata_feed.columns.advice import declaration, late_field_error, schema_error
+from raydata_feed.columns.advice import late_field_error, schema_error
 from raydata_feed.columns.arrays import as_array, is_foreign_sparse, is_pandas_with_nulls
-from raydata_feed.columns.arrow import field_type, from_arrow, is_marked, leaves, to_arrow, with_nat
+from raydata_feed.columns.arrow import field_type, from_arrow, from_arrow_as, is_untyped, leaves, to_arrow
+from raydata_feed.columns.arrow_layouts import tensors_as_lists
 from raydata_feed.columns.build import build
 from raydata_feed.columns.cast import cast
 from raydata_feed.columns.column import Column, Columns, Compound, Nested, Nullable, cut
-from raydata_feed.columns.decimals import from_decimals
-from raydata_feed.columns.field_type import FIELD_TYPES, type_of
+from raydata_feed.columns.field_type import FIELD_TYPES, innermost, type_of
+from raydata_feed.columns.frames import PANDAS_INDEX, columns_of_frame, library_of, of_series
 from raydata_feed.columns.infer import infer
 from raydata_feed.columns.mismatch import Mismatch, NullValue
 from raydata_feed.columns.nulls import has_nulls
@@ -24,10 +26,12 @@ from raydata_feed.columns.ragged import Ragged
 from raydata_feed.columns.sparse import from_foreign
 from raydata_feed.columns.types import (
     DENSE_KINDS,
+    Binary,
     Dense,
     FieldType,
     Json,
     Schema,
+    Sequence,
     Text,
     declared_schema,
 )
@@ -65,11 +69,21 @@ class Declared:
         self, name: str, array: Any, columns: Iterable[str] | None = None
     ) -> Iterator[tuple[str, Any]]:
         """Yield the fields of an Arrow column, as these declarations and `columns=` divide it."""
-        whole = [field for field, kind in self.types.items() if isinstance(kind, Json)]
-        return leaves(name, array, [*self.types, *self.fills, *(columns or ())], whole)
+        # Only a list can be divided by a name, and a wide table has many names.
+        is_flat = pa.types.is_primitive(array.type) or array.type == pa.string()
+        named = () if is_flat else [*self._members, *(columns or ())]
+        return leaves(name, array, named, self._whole)
+
+    @cached_property
+    def _members(self) -> list[str]:
+        return [name for name in (*self.types, *self.fills) if "." in name]
+
+    @cached_property
+    def _whole(self) -> set[str]:
+        return {name for name, kind in self.types.items() if isinstance(kind, Json)}
 
     def require_in(self, fields: Iterable[str], holder: str) -> None:
-        fields = list(fields)
+        fields = dict.fromkeys(fields)
         require_fields(self.types, fields, "schema=", holder)
         require_fields(self.fills, fields, "fill_null=", holder)
 
@@ -108,27 +122,15 @@ def as_columns(table: Any, holder: str, declared: Declared | None = None) -> dic
 
     Each is a list, a `Column` or an Arrow array. `holder` names the table in errors.
     """
-    if not isinstance(table, Mapping | pa.Table | pa.RecordBatch):
-        if not hasattr(table, "__arrow_c_stream__"):
-            raise ArgumentTypeError(
-                f"{holder} must be a dict of columns or an Arrow table, not {type(table).__name__}"
-            )
-        try:
-            table = pa.table(table)
-        except pa.ArrowException as error:
-            raise SchemaError(f"{holder} has a column with no one type: {error}") from None
+    declared = declared or Declared()
     if not isinstance(table, Mapping):
-        if len(set(table.schema.names)) < table.num_columns:
-            raise SchemaError(f"{holder} has two columns of one name: {table.schema.names}")
-        table = {
-            name: with_nat(table[name]) if is_marked(table.schema.field(name)) else table[name]
-            for name in wanted_fields(None, table.schema.names, holder)
-        }
+        table = columns_of_frame(table, holder, {n.partition(".")[0] for n in declared._members})
     _require_names(table, holder)
     columns: dict[str, Any] = {}
-    split = declared.leaves if declared else leaves
+    split = declared.leaves
     for name, values in table.items():
-        values = pa.array(values) if is_pandas_with_nulls(values) else values
+        if is_pandas_with_nulls(values) or _is_polars_with_types(values):
+            values = of_series(values)
         is_arrow = isinstance(values, pa.Array | pa.ChunkedArray)
         parts = split(name, values) if is_arrow else [(name, _as_column(name, values, holder))]
         for leaf, column in parts:
@@ -139,6 +141,14 @@ def as_columns(table: Any, holder: str, declared: Declared | None = None) -> dic
         lengths = ", ".join(f"{name!r} has {len(values)}" for name, values in columns.items())
         raise SchemaError(f"the columns of {holder} differ in their number of rows: {lengths}")
     return columns
+
+
+def _is_polars_with_types(values: Any) -> bool:
+    """Return whether it is a Polars series whose nulls or types NumPy would change."""
+    if not hasattr(values, "null_count") or library_of(values) != "polars":
+        return False
+    is_series = hasattr(values, "dtype")
+    return is_series and bool(values.null_count() or not values.dtype.is_numeric() or values.dtype.is_decimal())
 
 
 def _as_column(name: str, values: Any, holder: str) -> Any:
@@ -182,16 +192,35 @@ def schema_of_columns(columns: Mapping[str, Any], declared: Declared, holder: st
         elif kind is None and isinstance(values, _COLUMN):
             kind = type_of(values)
         elif kind is None:
-            is_null = pa.types.is_null(values.type)
-            kind = infer([], declared.fills.get(name)) if is_null else field_type(values.type)
+            kind = _type_of_array(values, declared.fills.get(name))
         if kind is None:
             raise SchemaError(
                 f"field {name!r} of {holder} has the Arrow type {values.type}, which no field type "
-                f"holds exactly; leave it out with columns=, or declare what to read it as with "
-                + declaration(name, Dense(np.dtype(np.float64)))
+                "holds; leave it out, or cast it to another Arrow type first"
             )
         schema[name] = kind
     return schema
+
+
+def _type_of_array(array: Any, fill: Any) -> FieldType | None:
+    if fill is not None and is_untyped(array.type):
+        filler = infer([], fill)
+        is_item = not pa.types.is_null(array.type) and not isinstance(filler, Sequence | Json)
+        return Sequence(filler) if is_item and filler.can_be_item else filler
+    kind = field_type(array.type)
+    if kind and fill is None and getattr(innermost(kind), "shape", ()):
+        try:
+            from_arrow(array)
+        except NullValue:
+            return with_null_items(kind)
+    return kind
+
+
+def with_null_items(kind: FieldType) -> FieldType:
+    """Return the type with sequences in place of arrays of a fixed size, which hold no null."""
+    if isinstance(kind, Dense) and kind.shape:
+        return Sequence(with_null_items(kind.element))
+    return Sequence(with_null_items(kind.item)) if isinstance(kind, Sequence) else kind
 
 
 def fit_columns(
@@ -234,18 +263,30 @@ def _fit(name: str, values: Any, kind: FieldType, declared: Declared, row: NameR
 
 
 def _from_file(array: Any, kind: FieldType, fill: Any) -> Any:
-    if pa.types.is_decimal(array.type) and isinstance(kind, Dense | Text):
-        if isinstance(array, pa.ChunkedArray):
-            array = array.combine_chunks()
-        array = (
-            array.cast(pa.string()) if isinstance(kind, Text) else from_decimals(array, kind.dtype)
-        )
-    if field_type(array.type) is None:
+    if (stored := field_type(array.type)) is None:
         return array.to_pylist(maps_as_pydicts="lossy" if isinstance(kind, Json) else None)
+    if isinstance(innermost(kind), Text | Binary):
+        stored = _with_json_as_text(stored, array.type)
     try:
-        return from_arrow(array)
-    except NullValue:  # An array of a fixed size holds no null, so only the fill can save it.
-        return from_arrow(array, fill)
+        return from_arrow_as(array, stored, None, False)
+    except NullValue:  # An array of a fixed size holds no null, so it needs a fill or a sequence.
+        if fill is not None or getattr(innermost(kind), "shape", ()):
+            return from_arrow(array, fill)
+        return from_arrow_as(_untensored(array), with_null_items(stored), None, False)
+
+
+def _untensored(array: Any) -> Any:
+    """Return tensors as nested lists of a fixed size, and any other array as it is."""
+    if not isinstance(array.type, pa.FixedShapeTensorType):
+        return array
+    return tensors_as_lists(array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array)
+
+
+def _with_json_as_text(kind: FieldType, arrow_type: Any) -> FieldType:
+    """Return the type that reads JSON text as it is stored, without parsing it."""
+    if isinstance(kind, Sequence) and hasattr(arrow_type, "value_type"):
+        return Sequence(_with_json_as_text(kind.item, arrow_type.value_type))
+    return Text() if isinstance(arrow_type, pa.JsonType) else kind
 
 
 def _value_at(values: Any, row: int) -> Any:
@@ -262,10 +303,10 @@ def _require_names(names: Iterable[Any], holder: str) -> None:
 
 def wanted_fields(columns: Iterable[str] | None, fields: Iterable[str], holder: str) -> list[str]:
     """Return the fields that `columns=` asks for, in its order. A struct means its members."""
-    fields = list(fields)
+    fields = dict.fromkeys(fields)
     wanted = []
-    if columns is None:  # pandas saves the index of a filtered frame under this name.
-        return [name for name in fields if not name.startswith("__index_level_")]
+    if columns is None:
+        return [name for name in fields if not name.startswith(PANDAS_INDEX)]
     for name in columns:
         members = [name] if name in fields else [f for f in fields if f.startswith(f"{name}.")]
         require_fields(members or [name], fields, "columns=", holder)

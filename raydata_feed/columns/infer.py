@@ -1,5 +1,7 @@
 """Inference of a field's type from its first values."""
 
+from contextlib import suppress
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -91,6 +93,9 @@ def infer(values: list[Any], fill: Any = None) -> FieldType:
         if inferrer.is_enough:
             break
         inferrer.add(value)
+    if innermost(inferrer.type).tag == "decimal":  # Any later value may have more digits.
+        with suppress(NoFieldType):
+            return resolve(reduce(unify, map(infer_value, values), None))
     return inferrer.type
 
 

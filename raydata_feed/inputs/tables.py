@@ -15,8 +15,11 @@ from raydata_feed.inputs.common import optional_names, watched_feed
 from raydata_feed.primitives.arguments import whole_number
 from raydata_feed.sources.csv import Csv
 from raydata_feed.sources.csv_dialect import AUTO, Dialect
+from raydata_feed.sources.csv_dates import date_formats
+from raydata_feed.sources.csv_files import CsvFiles
 from raydata_feed.sources.parquet import Parquet
-from raydata_feed.sources.text import text_source
+from raydata_feed.sources.csv_wide import csv_source
+from raydata_feed.sources.text import codec_name
 from raydata_feed.storage.listing import PathLike, list_files
 
 if TYPE_CHECKING:
@@ -34,12 +37,15 @@ def read_parquet(
     | None = None,
     schema: Mapping[str, FieldType | DTypeLike] | None = None,
     fill_null: Mapping[str, Any] | None = None,
+    split_row_groups: bool = True,
     filesystem: FileSystem | None = None,
 ) -> Feed:
     """Return a feed of the rows of Parquet files.
 
     The files' footers are read now, and their row groups when the feed is read. A folder named
     `key=value` adds the field `key`, and the members of a struct are the fields `struct.member`.
+    A list of objects is one JSON field, unless one of its members is named. A field that a file
+    lacks is null in its rows.
 
     Args:
         paths: A file, a folder, a glob, a numbered range such as `a-{000..127}.ext`, a URL such as
@@ -52,6 +58,8 @@ def read_parquet(
             a field type, as in `{"label": "uint8", "ids": rf.sequence("int32")}`.
         fill_null: The value that replaces a null, for each field that needs one, as in
             `{"label": -1}`. Any other null is None in a sample.
+        split_row_groups: Whether a row group of over 128 MiB is read in pieces. False makes one
+            reader decode it whole, which takes about four times its size in memory.
         filesystem: The pyarrow file system that holds the files, for storage that needs settings or
             credentials. By default the path or URL chooses one.
 
@@ -61,7 +69,7 @@ def read_parquet(
     Raises:
         ArgumentError: An argument has the wrong type or value.
         StorageError: A path does not exist, matches no file or cannot be read.
-        SchemaError: A named field does not exist, or the files differ in their fields or types. On
+        SchemaError: A named field does not exist, or the files differ in a field's type. On
             reading, it means that a value does not fit its type.
         DataError: A file is cut or is not Parquet. On reading, it means that a row group is
             damaged, or that a file has changed since this call.
@@ -74,7 +82,8 @@ def read_parquet(
         array([ 1, -1])
     """
     files, declared = list_files(paths, filesystem), Declared.of(schema, fill_null)
-    return watched_feed(Parquet(files, optional_names("columns", columns), filters, declared))
+    names = optional_names("columns", columns)
+    return watched_feed(Parquet(files, names, filters, declared, bool(split_row_groups)))
 
 
 def read_csv(
@@ -88,6 +97,7 @@ def read_csv(
     skip_rows: int = 0,
     multiline: bool | None = None,
     decimal: str | None = None,
+    date_format: str | Iterable[str] | None = None,
     encoding: str = "utf-8",
     schema: Mapping[str, FieldType | DTypeLike] | None = None,
     fill_null: Mapping[str, Any] | None = None,
@@ -96,7 +106,8 @@ def read_csv(
     r"""Return a feed of the rows of CSV or TSV files, which may be compressed.
 
     The first MiB is read now, to infer the format and the types. A fault further on is raised only
-    on reading. In a column of numbers, an empty value or one such as `NA` is a null.
+    on reading. In a column of numbers, an empty value or one such as `NA` is a null. So is every
+    value of a column that its file lacks.
 
     Args:
         paths: A file, a folder, a glob, a numbered range such as `a-{000..127}.ext`, a URL such as
@@ -115,6 +126,8 @@ def read_csv(
             MiB do. Such files are scanned now, to find where their records start.
         decimal: The decimal mark. By default it is a point, and a file that leaves a doubt is an
             error.
+        date_format: The `strptime` format of times, such as "%d/%m/%Y", or a list of formats to try
+            in turn. Times in ISO form are read too.
         encoding: The name of the text encoding.
         schema: The types of some or all fields, to which their values are cast. Each is a dtype or
             a field type, as in `{"label": "uint8", "ids": rf.sequence("int32")}`.
@@ -129,8 +142,7 @@ def read_csv(
     Raises:
         ArgumentError: An argument has the wrong type or value.
         StorageError: A path does not exist, matches no file or cannot be read.
-        SchemaError: A named field does not exist, the files differ in their fields, or a value does
-            not fit its type.
+        SchemaError: A named field does not exist, or a value does not fit its type.
         DataError: A line is malformed, the format is ambiguous, or the text has another encoding.
             On reading, it also means that a file has changed since this call.
 
@@ -156,13 +168,15 @@ def read_csv(
             "replace one pass names= and skip_rows=1"
         )
     dialect = Dialect(delimiter, quote, whole_number("skip_rows", skip_rows), multiline)
-    declared = Declared.of(schema, fill_null)
+    declared, files = Declared.of(schema, fill_null), list_files(paths, filesystem)
     form = Csv(
         dialect,
         optional_names("names", names),
         optional_names("columns", columns),
         bool(header),
         decimal,
+        date_formats(date_format),
         declared,
+        CsvFiles(files, codec_name(encoding)),
     )
-    return watched_feed(text_source(list_files(paths, filesystem), form, declared, encoding))
+    return watched_feed(csv_source(files, form, declared, encoding))

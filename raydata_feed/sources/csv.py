@@ -17,7 +17,9 @@ from raydata_feed.columns.fit import Declared, schema_of_columns, wanted_fields
 from raydata_feed.columns.mismatch import Mismatch
 from raydata_feed.columns.types import Dense, FieldType, Schema, Text
 from raydata_feed.errors import SchemaError
+from raydata_feed.sources.csv_dates import first_false_date, fit_a_format
 from raydata_feed.sources.csv_dialect import Dialect
+from raydata_feed.sources.csv_files import CsvFiles
 from raydata_feed.sources.csv_numbers import (
     GROUPED,
     numbers_of,
@@ -38,7 +40,7 @@ from raydata_feed.sources.csv_types import (
     refuse_total,
 )
 from raydata_feed.sources.far_dates import is_far_date, is_nanos, may_hold_far_date
-from raydata_feed.sources.text import BadLine, TextFormat
+from raydata_feed.sources.text import CHUNK_BYTES, BadLine, TextFormat, count_lines
 from raydata_feed.storage.file import File
 
 _UNNAMED = "unnamed column "
@@ -60,8 +62,11 @@ class Csv:
         columns: tuple[str, ...] | None,
         header: bool,
         decimal: str | None,
+        dates: tuple[str, ...],
         declared: Declared,
+        files: CsvFiles,
     ) -> None:
+        self._dates, self._files = dates, files
         self._dialect, self._names, self._columns = dialect, names, columns
         self._is_sure, self._decimal, self._declared = header, decimal or ".", declared
         self._knows_decimal = decimal is not None
@@ -69,6 +74,7 @@ class Csv:
         self.inferred_numbers: set[str] = set()
         self._types: dict[str, Any] = {}
         self._first = ""
+        self._first_names: list[str] = []
 
     @property
     def multiline(self) -> bool:
@@ -76,6 +82,7 @@ class Csv:
 
     def identity(self) -> object:
         parts = self._dialect.identity(), self._names, list(self._types), self._decimal
+        parts += self._dates
         # State that was saved by a release which skipped rows of nulls counts other rows, so this
         # makes it be refused.
         return (*parts, "rows of nulls") if self._has_null_rows else parts
@@ -106,47 +113,113 @@ class Csv:
         return self._dialect.line_of(piece, row)
 
     def learn(self, header: bytes, piece: bytes, file: File) -> Schema:
-        self._first = file.path
+        self._first, self._types = file.path, {}
         names = self._header_names(header)
         if not names:
             return dict(self._declared.types)
-        wanted = wanted_fields(self._columns, _named(names), file.path)
-        self._declared.require_in(_named(names), file.path)
-        texts = self._read(names, piece, dict.fromkeys(wanted, pa.string()))
-        inferred = self._read(names, piece, dict.fromkeys(wanted))
-        line_of = partial(self.line_of, piece)
-        self._types = {
-            n: column_type(n, self._kind(inferred[n], texts[n]), texts[n], self._declared, line_of)
-            for n in wanted
-        }
-        self.inferred_numbers = {
-            name
-            for name in self._declared.types.keys() & self._numbers()
-            if is_inferred_as_numbers(self._kind(inferred[name], texts[name]), texts[name])
-        }
+        self._first_names = _named(names)
+        later = self._later_types(header, file)
+        fields = [*self._first_names, *later]
+        wanted = wanted_fields(self._columns, fields, file.path)
+        self._declared.require_in(fields, file.path)
+        own = set(names)
+        texts = self._learn_types(names, piece, [name for name in wanted if name in own])
         self._shows_point = self._decimal == "," and any(map(shows_decimal_point, texts.values()))
         self._refuse_numbers_as_names(names)
         self._knows_decimal |= self._dialect.delimiter == "," or any(
             shows_decimal_point(texts[name]) for name in self._numbers()
         )
         self._refuse_unclear_points(names, piece)
+        types = later | self._types
+        self._types = {name: types[name] for name in wanted}
         self._keep_null_rows(names, piece)
         arrays = {name: pa.nulls(0, kind) for name, kind in self._types.items()}
         return schema_of_columns(arrays, self._declared, file.path)
 
+    def _learn_types(self, names: list[str], piece: bytes, wanted: list[str]) -> dict[str, Any]:
+        """Settle the types of the wanted columns from a piece, and return their texts."""
+        texts = self._read(names, piece, dict.fromkeys(wanted, pa.string())) if wanted else {}
+        inferred = self._read(names, piece, dict.fromkeys(wanted)) if wanted else {}
+        kinds = {name: self._kind(inferred[name], texts[name]) for name in wanted}
+        line_of = partial(self.line_of, piece)
+        for name, kind in kinds.items():
+            kind = column_type(name, kind, texts[name], self._declared, line_of)
+            if self._dates and kind == pa.date32() and name in self._declared.types:
+                kind = pa.timestamp("s")  # pyarrow applies formats to timestamps alone.
+            self._types[name] = kind
+        self.inferred_numbers = {
+            name
+            for name in self._declared.types.keys() & self._numbers()
+            if is_inferred_as_numbers(kinds[name], texts[name])
+        }
+        return texts
+
+    def _later_types(self, header: bytes, first: File) -> dict[str, Any]:
+        """Return the type of each column that only other files have, or None if it is unwanted."""
+        types: dict[str, Any] = {}
+        known, named = set(self._first_names), {*self._declared.types, *self._declared.fills}
+        if self._names or (self._columns and known >= {*self._columns, *named}):
+            return types
+        for start, file in self._files.starts_unlike(header, first):
+            start = start.removeprefix(codecs.BOM_UTF8)
+            size = self.header_size(start, file)
+            try:
+                names = self._header_names(start[:size])
+                self._require_related(names, file)
+            except (BadLine, SchemaError, UnicodeError):  # Reading the file's rows reports this.
+                continue
+            new = [name for name in _named(names) if name not in known and name not in types]
+            types |= dict.fromkeys(new)
+            piece, other = start[size:], self._with_types({})
+            if len(start) >= CHUNK_BYTES - len(codecs.BOM_UTF8):
+                piece = piece[: self.whole_records(piece)]
+            try:
+                piece = piece.decode(errors="replace").encode()
+                other._learn_types(names, piece, [n for n in new if n in (self._columns or new)])
+            except BadLine as bad:
+                line = count_lines(start[:size]) + bad.line + 1
+                raise bad.kind(f"line {line} of {file.path} {bad.problem}") from None
+            types |= other._types
+        return types
+
+    def _with_types(self, types: dict[str, Any]) -> "Csv":
+        other = copy.copy(self)
+        other._types = types
+        return other
+
+    def _require_related(self, names: list[str], file: File) -> None:
+        """Raise if a header differs from the first in a way that is more likely a fault."""
+        own, first = set(_named(names)), set(self._first_names)
+        if own.isdisjoint(first):
+            raise SchemaError(
+                f"field {self._first_names[0]!r} is in {self._first} but not in {file.path}, whose "
+                f"header has no column of that file: {names[:8]}; read files of other forms apart"
+            )
+        lacked = {name.lower(): name for name in first - own if name in (self._columns or first)}
+        for name in sorted(own - first):
+            if name.lower() in lacked:
+                raise SchemaError(
+                    f"field {lacked[name.lower()]!r} is in {self._first}, but {file.path} has "
+                    f"{name!r}; spell them alike, or leave them out with columns="
+                )
+
     def parse(self, header: bytes, piece: bytes, file: File) -> dict[str, Any]:
         names = self._header_names(header)
-        for name in [*self._types, *(_named(names) if self._columns is None else [])]:
-            if (name in names) != (name in self._types):
-                has, lacks = (file.path, self._first) if name in names else (self._first, file.path)
-                raise SchemaError(
-                    f"field {name!r} is in {has} but not in {lacks}; read the fields that all "
-                    "files have with columns="
-                )
+        if (own := set(names)).issuperset(self._types):
+            return self._parse(names, piece)
+        self._require_related(names, file)
+        # Some column must be read, to count the rows.
+        types = {n: kind for n, kind in self._types.items() if n in own} or {names[0]: pa.string()}
+        columns = self._with_types(types)._parse(names, piece)
+        rows = len(columns[next(iter(types))])
+        return {n: columns[n] if n in own else pa.nulls(rows, k) for n, k in self._types.items()}
+
+    def _parse(self, names: list[str], piece: bytes) -> dict[str, Any]:
         self._refuse_unclear_points(names, piece)
         columns = self._typed(names, piece)
         refuse_total(columns, self._declared, partial(self.line_of, piece))
         self._refuse_far_dates(names, piece)
+        self._refuse_false_dates(names, piece, columns)
         numbers = self._guessed_numbers()
         if numbers and may_hold_code(
             piece, f"{self._dialect.delimiter}{self._dialect.quote or ''}"
@@ -164,6 +237,8 @@ class Csv:
 
     def _kind(self, inferred: Any, texts: Any) -> Any:
         """Return a column's type. With decimal commas, pyarrow takes `1.234,5` for text."""
+        if inferred.type == pa.date32() and fit_a_format(texts, self._dates):
+            return pa.timestamp("s")  # pyarrow would take year, day and month for ISO's order.
         if self._decimal == "," and inferred.type == pa.string() and matches(texts, GROUPED).any():
             for kind in (pa.int64(), pa.float64()):
                 with suppress(Mismatch):
@@ -189,6 +264,13 @@ class Csv:
         if times and may_hold_far_date(piece):
             for name, texts in self._read(names, piece, times).items():
                 if (row := first_far_date(texts)) is not None:
+                    raise self._misfit(self.line_of(piece, row), name, texts[row].as_py())
+
+    def _refuse_false_dates(self, names: list[str], piece: bytes, columns: dict[str, Any]) -> None:
+        times = [name for name, kind in self._types.items() if pa.types.is_timestamp(kind)]
+        if self._dates and times:
+            for name, texts in self._read(names, piece, dict.fromkeys(times, pa.string())).items():
+                if (row := first_false_date(columns[name], texts, self._dates)) is not None:
                     raise self._misfit(self.line_of(piece, row), name, texts[row].as_py())
 
     def _typed(self, names: list[str], piece: bytes) -> dict[str, Any]:
@@ -243,7 +325,8 @@ class Csv:
         names = self._dialect.names(header.removeprefix(codecs.BOM_UTF8))
         if names and not names[0] and all(names[1:]):
             names[0] = "index"  # pandas and R write the index column with no name.
-        shown = [name for name in names if name and name in (self._columns or names)]
+        wanted = set(self._columns or names)
+        shown = [name for name in names if name and name in wanted]
         if len(set(shown)) < len(shown):
             advice = f"{_NO_HEADER}; {self._dialect.title_advice}; {_OTHER_HEADER}"
             raise BadLine(-1, f"has a repeated column name: {names}; {advice}", SchemaError)
@@ -267,6 +350,7 @@ class Csv:
             true_values=_TRUE + ["1"] * has_flags,
             false_values=_FALSE + ["0"] * has_flags,
             decimal_point=self._decimal,
+            timestamp_parsers=[*self._dates, csv.ISO8601] if self._dates else None,
             check_utf8=False,
         )
         read = csv.ReadOptions(column_names=names, use_threads=False, block_size=len(piece) + 1)

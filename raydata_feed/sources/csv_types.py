@@ -14,7 +14,7 @@ from raydata_feed.columns.arrow import field_type, from_arrow, to_arrow
 from raydata_feed.columns.decimals import EXACT_FLOATS, widest_integer
 from raydata_feed.columns.fit import Declared
 from raydata_feed.columns.infer import infer
-from raydata_feed.columns.types import Array, Dense, FieldType, Text
+from raydata_feed.columns.types import Array, DecimalType, Dense, FieldType, Text
 from raydata_feed.errors import SchemaError
 from raydata_feed.sources.far_dates import FAR_DATE, is_far_date, is_nanos
 from raydata_feed.sources.text import BadLine
@@ -178,6 +178,8 @@ def matches(texts: Any, pattern: str) -> Array:
 
 def _parsed_as(declared: FieldType, inferred: Any) -> Any:
     """Return the widest type of the declared kind, so that a later cast can name a bad row."""
+    if isinstance(declared, DecimalType):
+        return declared.arrow_type
     if not isinstance(declared, Dense):
         return pa.string()
     if declared.dtype.kind in "fc":

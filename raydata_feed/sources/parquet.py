@@ -1,26 +1,29 @@
-"""The source of `read_parquet`, which has a chunk for each row group."""
+"""The source of `read_parquet`. A chunk is a row group, or a piece of a large one."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from raydata_feed.columns.advice import declaration
-from raydata_feed.columns.arrow import field_type, from_arrow, leaves, to_arrow
+from raydata_feed.columns.advice import declarations
+from raydata_feed.columns.arrow import field_type, from_arrow, to_arrow
 from raydata_feed.columns.block import Block
-from raydata_feed.columns.column import offsets_of
-from raydata_feed.columns.fit import Declared, fit_columns, schema_of_columns, wanted_fields
-from raydata_feed.columns.infer import infer
-from raydata_feed.columns.types import Dense, FieldType, Schema, Text, dense
-from raydata_feed.errors import SchemaError
+from raydata_feed.columns.column import offsets_of, take
+from raydata_feed.columns.fit import Declared, fit_columns
+from raydata_feed.columns.types import Array, Dense, FieldType, Schema, Text, dense
+from raydata_feed.errors import ArgumentError, SchemaError
 from raydata_feed.sources.former import earlier_numbers, former_declarations
 from raydata_feed.sources.hive import keys_of_digits, partition_columns
-from raydata_feed.sources.parquet_decoding import Decoder, RowGroup, columns_beside
+from raydata_feed.sources.parquet_decoding import Decoder, Piece, columns_beside
+from raydata_feed.sources.parquet_fields import StoredFields
 from raydata_feed.sources.parquet_filter import RowFilter
 from raydata_feed.sources.parquet_footer import Footer, decoding
+from raydata_feed.sources.parquet_pieces import piece_rows
 from raydata_feed.sources.parquet_pruning import Pruning
 from raydata_feed.sources.protocol import Chunked, Chunks, Source, first_of
 from raydata_feed.storage.file import File, each_of
@@ -37,11 +40,18 @@ class _Group(NamedTuple):
     rows: int
     number_bytes: int
     string_bytes: int
+    leaves: int
+    page_rows: int
     is_kept: bool
 
-    @property
-    def stored(self) -> RowGroup:
-        return RowGroup(self.file, self.number, self.rows)
+    def pieces(self) -> list[Piece]:
+        """Return pieces in which to read it before the sizes of its strings are known."""
+        nbytes = self.number_bytes + self.string_bytes
+        each = piece_rows(self.rows, nbytes, self.leaves, self.page_rows)
+        return [
+            Piece(self.file, self.number, self.rows, start, min(start + each, self.rows))
+            for start in range(0, self.rows, each)
+        ]
 
 
 class Parquet(Chunked):
@@ -50,38 +60,47 @@ class Parquet(Chunked):
     schema: Schema
 
     def __init__(
-        self, files: list[File], columns: tuple[str, ...] | None, filters: Any, declared: Declared
+        self,
+        files: list[File],
+        columns: tuple[str, ...] | None,
+        filters: Any,
+        declared: Declared,
+        splits_groups: bool = True,
     ) -> None:
         self.files, self._declared = files, declared
-        self._filter: RowFilter | None = None
         self._decoder = Decoder(files, declared.types)
-        first = Footer(files[0])
-        partitions = partition_columns(files, declared.types)
-        self._partitions = {key: v for key, v in partitions.items() if key not in first.fields}
-        fields = {**first.fields, **self._partitions}
-        names = wanted_fields(columns, fields, files[0].path)
-        self._first_holders: dict[str, int] = {}
-        """For each stored field, this is the number of the first file that has it."""
-        declared.require_in(fields, files[0].path)
-        self._stored_as = {name: first.stored_as[name] for name in names if name in first.fields}
-        if filters is not None and not (isinstance(filters, list | tuple) and not filters):
-            types = {column.name: column.type for column in first.schema}
-            self._filter = RowFilter(
-                filters, types | {k: v.type for k, v in self._partitions.items()}
-            )
-        self._identity: tuple[object, ...] = (
-            [(file.name, file.size) for file in files],
-            names,
-            self._filter and self._filter.identity,
-            repr(declared),
-        )
-        self._plan(first, names, every_field=columns is None)
+        self._fields = StoredFields(columns, declared)
+        first = self._footer(0)
+        self._folders = partition_columns(files, declared.types)
+        self._partitions = {k: v for k, v in self._folders.items() if k not in first.fields}
+        self._filter = self._row_filter(filters, first)
+        filter_identity = self._filter and self._filter.identity
+        matching = self._matching_files()
+        groups, doubtful = self._read_footers(matching)
+        if agreeing := self._fields.agreeing():
+            self._fields = agreeing
+            groups, doubtful = self._read_footers(matching)
+        self.schema = self._fields.schema(self._partitions, files[0].path)
+        sizes = [(file.name, file.size) for file in files]
+        self._identity: tuple[object, ...] = sizes, [*self.schema], filter_identity, repr(declared)
+        self._keep_matching(groups, doubtful)
+        for name in self._far_fields(groups):
+            self.schema[name] = field_type(self._int96[name]) or self.schema[name]
+        self._measure(groups)
+        self._cut_chunks(splits_groups)
 
     def __str__(self) -> str:
         return f"read_parquet({first_of(self.files)})"
 
     def identity(self) -> object:
-        return self._identity
+        return (*self._identity, "in pieces") if self._has_pieces else self._identity
+
+    def with_former_chunks(self) -> Source:
+        if not self._has_pieces:
+            return self
+        whole = copy.copy(self)
+        whole._cut_chunks(splits_groups=False)
+        return whole
 
     def former_sources(self) -> Iterator[Source]:
         types, digits = self._declared.types, keys_of_digits(self.files)
@@ -93,6 +112,8 @@ class Parquet(Chunked):
                 earlier[name] = [None]
             else:
                 earlier[name] = earlier_numbers(kind, is_inferred_alike=False)
+                if self._fields.may_be_upgrade(name):
+                    earlier[name].insert(0, None)
         for declared in former_declarations(self._declared, earlier):
             former = copy.copy(self)
             former._identity = (*self._identity[:3], repr(declared), *self._identity[4:])
@@ -101,16 +122,29 @@ class Parquet(Chunked):
     def upgrade_step(self) -> str | None:
         guessed = [key for key in self._partitions if key not in self._declared.types]
         texts = {key for key in guessed if self.schema.get(key) == Text()}
-        if not (codes := sorted(texts and texts & keys_of_digits(self.files))):
+        changes, types = [], []
+        if codes := sorted(texts and texts & keys_of_digits(self.files)):
+            changes.append(
+                f"it read the partition {' and '.join(map(repr, codes))} of {self} as numbers, but "
+                "a leading zero now makes text"
+            )
+            types.append(f"schema={dict.fromkeys(codes, 'int64')}")
+        if flat := self._fields.new_json_fields():
+            changes.append(
+                f"it read {' and '.join(map(repr, flat))} of {self} as flat fields or text, but "
+                "lists of objects and JSON columns are now JSON fields"
+            )
+            types = [declarations(dict.fromkeys(codes, _INT64) | flat)]
+        if self._has_pieces:
+            changes.append(f"it read the large row groups of {self} whole, and not in pieces")
+            types.append("split_row_groups=False")
+        if not changes:
             return None
-        schema = dict.fromkeys(codes, "int64")
-        return (
-            f"it read the partition {' and '.join(map(repr, codes))} of {self} as numbers, but "
-            f"a leading zero now makes text; to resume, add schema={schema} to that call"
-        )
+        return f"{', and '.join(changes)}; to resume, add {', '.join(types)} to that call"
 
     def widened(self, names: tuple[str, ...]) -> "Parquet":
-        holders = {name: self._first_holders[name] for name in names if name in self._first_holders}
+        firsts = self._fields.first_holders
+        holders = {name: firsts[name] for name in names if name in firsts}
         if holders.keys() <= self.schema.keys():
             return self
         first = min(holders.values())
@@ -123,77 +157,134 @@ class Parquet(Chunked):
         return f"{name} (row id {row_id})" if number else name
 
     def read(self, chunk: int) -> Block:
-        number, group = self._groups[chunk].tolist()
-        ids: Any = np.arange(self.chunks.first_ids[chunk], self.chunks.stop_ids[chunk])
-        stored = [self._stored_as.get(name, name) for name in self.schema]
-        arrays = self._arrays(RowGroup(number, group, len(ids)), [*stored, *self._tested])
+        piece, first_id = Piece(*self._pieces[chunk].tolist()), self.chunks.first_ids[chunk]
+        ids: Any = np.arange(first_id, self.chunks.stop_ids[chunk])
+        stored_as = self._fields.stored_as[piece.file]
+        columns = [stored_as[name] for name in self.schema if name in stored_as]
+        arrays = self._arrays(piece, columns, self.schema)
+        # A filter must see a stored NaT as the null that other tools see.
+        restored = self._decoder.restored(piece, arrays)
         if self._filter:
-            table = self._filter.rows({**arrays, _IDS: to_arrow(ids)}, self.files[number].path)
+            table = self._filter.rows({**arrays, _IDS: to_arrow(ids)}, self.files[piece.file].path)
             arrays = dict(zip(table.schema.names, table.columns, strict=True))
             ids = from_arrow(arrays.pop(_IDS))
-        fields = dict(leaf for name, array in arrays.items() for leaf in leaves(name, array))
-        fields = {name: self._decoder.restored(number, name, fields[name]) for name in self.schema}
-        columns = fit_columns(fields, self.schema, self._declared, lambda i: self.name_row(ids[i]))
-        return Block(columns, ids)
+            restored = {name: take(column, ids - first_id) for name, column in restored.items()}
+        found = dict(leaf for n, array in arrays.items() for leaf in self._fields.leaves(n, array))
+        found |= restored
+        fields = {name: found[name] if name in found else pa.nulls(len(ids)) for name in self.schema}
+        fitted = fit_columns(fields, self.schema, self._declared, lambda i: self.name_row(ids[i]))
+        return Block(fitted, ids)
 
     @property
     def _tested(self) -> list[str]:
         return self._filter.columns if self._filter else []
 
-    def _arrays(self, group: RowGroup, stored: list[str]) -> dict[str, Any]:
-        """Return these columns of a row group, including those that are its file's partitions."""
-        wanted = [name for name in dict.fromkeys(stored) if name not in self._partitions]
-        arrays = self._decoder.arrays(group, wanted)
-        for key in self._partitions.keys() & stored:
-            arrays[key] = pa.repeat(self._partitions[key][group.file], group.rows)
+    def _arrays(self, piece: Piece, columns: list[str], keys: Collection[str]) -> dict[str, Any]:
+        """Return these stored columns, the filter's columns, and those of `keys` that are folders."""
+        unstored = self._unstored.get(piece.file, {})
+        tested = [name for name in self._tested if name not in self._partitions]
+        wanted = dict.fromkeys([*columns, *(name for name in tested if name not in unstored)])
+        arrays, rows = self._decoder.arrays(piece, list(wanted)), piece.stop - piece.start
+        for name, kind in unstored.items():
+            arrays[name] = pa.nulls(rows, kind)
+        for key, values in self._folders.items():
+            is_stored = key in wanted or not (key in keys or key in self._tested)
+            if not is_stored:
+                arrays[key] = pa.repeat(values[piece.file], rows)
         return arrays
 
-    def _plan(self, first: Footer, names: list[str], every_field: bool) -> None:
-        """Read the footers, to settle the schema and the row groups that the filter keeps."""
-        partitions = {name: self._partitions[name] for name in names if name in self._partitions}
-        types = schema_of_columns(partitions, self._declared, "the partitions")
-        origins: dict[str, str] = {}
+    def _footer(self, number: int) -> Footer:
+        return Footer(self.files[number], self._fields.leaves)
+
+    def _footers(self) -> Iterator[Footer]:
+        return each_of(self._footer, range(len(self.files)), self.files[0].is_remote)
+
+    def _row_filter(self, filters: Any, first: Footer) -> RowFilter | None:
+        if filters is None or (isinstance(filters, list | tuple) and not filters):
+            return None
+        keys = {key: values.type for key, values in self._partitions.items()}
+        types = {column.name: column.type for column in first.schema}
+        with suppress(ArgumentError, SchemaError):
+            found = RowFilter(filters, types | keys)
+            if pa.null() not in found.types.values():
+                return found
+        for footer in self._footers():  # Only a later file may have the column, or its type.
+            types |= {c.name: c.type for c in footer.schema if types.get(c.name, pa.null()) == pa.null()}
+        return RowFilter(filters, types | keys)
+
+    def _read_footers(self, matching: set[int]) -> tuple[list[_Group], list[int]]:
+        """Collect the fields. Return the row groups, and where those are that statistics leave open."""
         groups: list[_Group] = []
-        micros: dict[str, Any] = {}
+        self._int96: dict[str, Any] = {}
+        self._unstored: dict[int, dict[str, Any]] = {}
+        """By file, this has the types of the filter's columns that the file lacks."""
         file_rows, doubtful = [], []
-        matching, columns = self._matching_files(), set(self._stored_as.values())
-        for number, footer in enumerate(each_of(Footer, self.files, self.files[0].is_remote)):
+        for number, footer in enumerate(self._footers()):
+            stored_as = self._without_partitions(number, footer)
+            columns = set(stored_as.values())
             with decoding(footer.file):
-                self._check_fields(footer, first, every_field)
-                self._check_types(footer, types, origins)
-                self._decoder.note(number, footer)
                 footer.require_readable(sorted({*columns, *self._tested}))
-                sizes = footer.row_groups(columns)
-            micros |= footer.int96
-            self._first_holders = dict.fromkeys(footer.fields, number) | self._first_holders
+                self._fields.add(footer, stored_as)
+                self._decoder.note(number, footer)
+                sizes, paging = footer.row_groups(columns), footer.paging(columns)
+            self._int96 |= {name: array.type for name, array in footer.int96.items()}
             filled = {n for n, size in enumerate(sizes) if size[0] and number in matching}
             kept, unsure = self._pruned(number, footer, filled)
             doubtful += [len(groups) + n for n in sorted(unsure)]
-            groups += [_Group(number, n, *size, n in kept) for n, size in enumerate(sizes)]
+            groups += [_Group(number, n, *size, *paging, n in kept) for n, size in enumerate(sizes)]
             file_rows.append(sum(size[0] for size in sizes))
-        self._int96 = set(micros)
-        self._keep_matching(groups, doubtful)
-        for name in self._far_fields(groups):
-            types[name] = field_type(micros[name].type) or types[name]
-        fills = self._declared.fills
-        self.schema = {name: types.get(name) or infer([], fills.get(name)) for name in names}
+        self._file_offsets = offsets_of(file_rows)
+        return groups, doubtful
+
+    def _without_partitions(self, number: int, footer: Footer) -> dict[str, str]:
+        """Return the file's wanted fields, except those for which its folders give the values."""
+        stored_as = self._fields.wanted_in(footer)
+        for key in self._partitions.keys() & stored_as.keys():
+            if not self._partitions[key][number].is_valid:
+                raise SchemaError(
+                    f"field {key!r} is a column of {footer.file.path}, but a folder's name for "
+                    f"{self.files[0].path}; read the two kinds of files apart, or leave it out "
+                    "with columns="
+                )
+            del stored_as[key]
+        return stored_as
+
+    def _measure(self, groups: list[_Group]) -> None:
+        """Note the rows and the decoded size of each row group that is kept."""
         all_groups = np.array(groups, np.int64).reshape(-1, len(_Group._fields))
-        files, numbers, rows, number_bytes, string_bytes, is_kept = all_groups.T
-        offsets, chunks = offsets_of(rows), np.flatnonzero(is_kept)
-        per_row = self._string_bytes_per_row([groups[chunk] for chunk in chunks])
-        nbytes = (
-            number_bytes + np.maximum(string_bytes, rows * per_row) + rows * 8 * len(partitions)
-        )
-        self._groups = np.stack([files, numbers], axis=1)[chunks]
-        self._file_offsets, self.id_range = offsets_of(file_rows), int(offsets[-1])
-        self.chunks = Chunks(offsets[chunks], offsets[chunks + 1], nbytes[chunks])
-        self.num_rows = None if self._filter else int(rows[chunks].sum())
+        _, _, rows, number_bytes, string_bytes, _, _, is_kept = all_groups.T
+        offsets, kept = offsets_of(rows), np.flatnonzero(is_kept)
+        per_row = self._string_bytes_per_row([groups[number] for number in kept])
+        key_bytes = rows * 8 * len(self._partitions.keys() & self.schema.keys())
+        nbytes = number_bytes + np.maximum(string_bytes, rows * per_row) + key_bytes
+        self._kept: tuple[Array, ...] = all_groups[kept], offsets[kept], nbytes[kept]
+        self.id_range = int(offsets[-1])
+        self.num_rows = None if self._filter else int(rows[kept].sum())
+
+    def _cut_chunks(self, splits_groups: bool) -> None:
+        groups, first_ids, nbytes = self._kept
+        files, numbers, rows, _, _, leaves, page_rows, _ = groups.T
+        each = rows
+        if splits_groups:
+            sizes = (column.tolist() for column in (rows, nbytes, leaves, page_rows))
+            each = np.array(list(map(piece_rows, *sizes)), np.int64)
+        counts = -(-rows // each)
+        of = np.repeat(np.arange(len(rows)), counts)
+        starts = (np.arange(len(of)) - offsets_of(counts)[of]) * each[of]
+        stops = np.minimum(starts + each[of], rows[of])
+        self._pieces = np.stack([files[of], numbers[of], rows[of], starts, stops], axis=1)
+        self._has_pieces = len(of) > len(rows)
+        shares = np.where(counts[of] > 1, nbytes[of] // rows[of] * (stops - starts), nbytes[of])
+        self.chunks = Chunks(first_ids[of] + starts, first_ids[of] + stops, shares)
 
     def _far_fields(self, groups: list[_Group]) -> set[str]:
         """Return the undeclared INT96 fields whose dates lie outside the range of nanoseconds."""
-        undeclared = {n: c for n, c in self._stored_as.items() if n not in self._declared.types}
+        if not self._int96:
+            return set()
+        stored = {n: c for stored_as in self._fields.stored_as for n, c in stored_as.items()}
+        undeclared = {n: c for n, c in stored.items() if n not in self._declared.types}
         columns = list(dict.fromkeys([*undeclared.values(), *self._tested]))
-        far = self._decoder.find_far_fields([g.stored for g in groups if g.is_kept], columns)
+        far = self._decoder.find_far_fields([g.pieces() for g in groups if g.is_kept], columns)
         if columns_beside(far, self._tested):
             # A release that let these dates overflow kept other rows, so this makes its state be
             # refused.
@@ -205,8 +296,8 @@ class Parquet(Chunked):
 
         def has_match(at: int) -> bool:
             assert self._filter is not None
-            arrays = self._arrays(groups[at].stored, self._tested)
-            return bool(self._filter.rows(arrays, self.files[groups[at].file].path).num_rows)
+            matches = partial(self._filter.rows, path=self.files[groups[at].file].path)
+            return any(len(matches(self._arrays(piece, [], ()))) for piece in groups[at].pieces())
 
         has_matches = each_of(has_match, doubtful, self.files[0].is_remote)
         if found := list(compress(doubtful, has_matches)):
@@ -219,9 +310,9 @@ class Parquet(Chunked):
         """Estimate the bytes of strings in a row, from a few row groups that are cheap to open."""
         small = [group for group in groups if 0 < group.string_bytes < _LARGEST_SAMPLED]
         sampled = small[:: len(small) // _SAMPLED_GROUPS + 1]
-        footers = {n: Footer(self.files[n]) for n in {group.file for group in sampled}}
-        columns = set(self._stored_as.values())
-        sizes = [footers[g.file].string_bytes_per_row(g.number, columns) for g in sampled]
+        footers = {n: self._footer(n) for n in {group.file for group in sampled}}
+        columns = {n: set(self._fields.stored_as[n].values()) for n in footers}
+        sizes = [footers[g.file].string_bytes_per_row(g.number, columns[g.file]) for g in sampled]
         return sum(sizes) // max(len(sizes), 1)
 
     def _matching_files(self) -> set[int]:
@@ -241,9 +332,14 @@ class Parquet(Chunked):
         """Return the row groups of a file that its statistics keep, and those left in doubt."""
         if self._filter is None or not groups:
             return groups, set()
-        pruning = Pruning(
-            footer, {key: values[number] for key, values in self._partitions.items()}, groups
-        )
+        known = {key: values[number] for key, values in self._partitions.items()}
+        typed = {column.name for column in footer.schema if column.type != pa.null()}
+        for name, kind in self._filter.types.items():
+            if name not in typed and name not in known:
+                self._unstored.setdefault(number, {})[name] = kind
+        if number in self._unstored:  # pyarrow's pruning needs each column, with its type.
+            return groups, set()
+        pruning = Pruning(footer, known, groups)
         with decoding(footer.file):
             footer.require_statistics(self._tested)
             try:
@@ -251,34 +347,3 @@ class Parquet(Chunked):
                 return kept, pruning.doubtful(self._filter.expression, self._tested, groups - kept)
             except pa.ArrowException as error:
                 raise SchemaError(f"filters= does not fit {footer.file.path}: {error}") from error
-
-    def _check_fields(self, footer: Footer, first: Footer, every_field: bool) -> None:
-        others = wanted_fields(None, footer.fields, footer.file.path) if every_field else []
-        for name in [*self._stored_as, *others]:
-            if (name in footer.fields) != (name in first.fields):
-                has, lacks = (footer, first) if name in footer.fields else (first, footer)
-                raise SchemaError(
-                    f"field {name!r} is in {has.file.path} but not in {lacks.file.path}; read the "
-                    "fields that all files have with columns="
-                )
-
-    def _check_types(self, footer: Footer, types: Schema, origins: dict[str, str]) -> None:
-        """Add the file's types to those seen so far. A column with only nulls has no type."""
-        arrays = {
-            name: footer.fields[name]
-            for name in self._stored_as
-            if name in self._declared.types or not _is_untyped(footer.fields[name].type)
-        }
-        path = footer.file.path
-        for name, kind in schema_of_columns(arrays, self._declared, path).items():
-            origins.setdefault(name, path)
-            if types.setdefault(name, kind) != kind:
-                raise SchemaError(
-                    f"field {name!r} is {types[name]!r} in {origins[name]} but {kind!r} in {path}; "
-                    f"declare a type that holds both, as in {declaration(name, kind)}, or leave it "
-                    "out with columns="
-                )
-
-
-def _is_untyped(kind: Any) -> bool:
-    return _is_untyped(kind.value_type) if hasattr(kind, "value_type") else kind == pa.null()

@@ -3,21 +3,31 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from raydata_feed.columns.arrow import with_nat
+import pyarrow as pa
+
+from raydata_feed.columns.arrow import from_arrow
+from raydata_feed.columns.column import Columns
+from raydata_feed.columns.null_times import BOTH, NAT, with_nat, with_nat_at
 from raydata_feed.columns.types import Schema
 from raydata_feed.errors import DataError
+from raydata_feed.formats.parquet_times import stored_nat_bits
 from raydata_feed.sources.parquet_footer import Footer, RecentFooters, decoding
 from raydata_feed.sources.parquet_int96 import Int96Column
+from raydata_feed.sources.parquet_pieces import PieceReaders
 from raydata_feed.storage.file import File, each_of
 
 _INT96_GROUPS, _INT96_ROWS = 256, 2**23
 """At most about this much of the data decides the unit of an INT96 column."""
 
 
-class RowGroup(NamedTuple):
+class Piece(NamedTuple):
+    """Rows `start` to `stop` of a row group that has `rows` rows. Most often that is all."""
+
     file: int
-    number: int
+    group: int
     rows: int
+    start: int
+    stop: int
 
 
 class Decoder:
@@ -25,9 +35,10 @@ class Decoder:
 
     def __init__(self, files: list[File], declared: Schema) -> None:
         self._files, self._declared, self._footers = files, declared, RecentFooters(files)
+        self._piece_readers = PieceReaders()
         self._int96: dict[int, frozenset[str]] = {}
         self._int96_writers: dict[int, str] = {}
-        self._marked: dict[int, dict[str, Any]] = {}
+        self._marked: dict[int, dict[str, tuple[Any, bytes]]] = {}
         self._far: set[str] = set()
 
     def note(self, number: int, footer: Footer) -> None:
@@ -38,60 +49,70 @@ class Decoder:
         if footer.marked:
             self._marked[number] = footer.marked
 
-    def find_far_fields(self, groups: list[RowGroup], columns: list[str]) -> set[str]:
+    def find_far_fields(self, groups: list[list[Piece]], columns: list[str]) -> set[str]:
         """Return the INT96 fields with dates that nanoseconds cannot hold, judged by a sample."""
 
-        def far_in(group: RowGroup) -> list[str]:
-            timed = columns_beside(self._int96[group.file], columns)
-            read = self._int96_columns(group, timed, self._stored(group, timed, "ns"))
+        def far_in(piece: Piece) -> list[str]:
+            timed = columns_beside(self._int96[piece.file], columns)
+            read = self._int96_columns(piece, timed, self._stored(piece, timed, "ns"))
             return [field for column in read.values() for field in column.far]
 
         files = {n for n, int96 in self._int96.items() if columns_beside(int96, columns)}
-        groups = [group for group in groups if group.file in files]
-        stride = max(len(groups) // _INT96_GROUPS, sum(g.rows for g in groups) // _INT96_ROWS) + 1
-        self._far.update(*each_of(far_in, groups[::stride], self._files[0].is_remote))
+        groups = [pieces for pieces in groups if pieces[0].file in files]
+        rows = sum(pieces[0].rows for pieces in groups)
+        stride = max(len(groups) // _INT96_GROUPS, rows // _INT96_ROWS) + 1
+        sampled = [piece for pieces in groups[::stride] for piece in pieces]
+        self._far.update(*each_of(far_in, sampled, self._files[0].is_remote))
         return self._far
 
-    def arrays(self, group: RowGroup, columns: list[str]) -> dict[str, Any]:
-        arrays, file = self._stored(group, columns, "ns"), self._files[group.file]
-        if timed := columns_beside(self._int96.get(group.file, ()), columns):
-            for name, column in self._int96_columns(group, timed, arrays).items():
+    def arrays(self, piece: Piece, columns: list[str]) -> dict[str, Any]:
+        arrays, file = self._stored(piece, columns, "ns"), self._files[piece.file]
+        if timed := columns_beside(self._int96.get(piece.file, ()), columns):
+            for name, column in self._int96_columns(piece, timed, arrays).items():
                 arrays[name] = column.exact(self._declared, self._far)
-        for name, kind in self._marked.get(group.file, {}).items():
+        for name, (kind, _) in self._marked.get(piece.file, {}).items():
             if name in arrays and arrays[name].type != kind:
                 with decoding(file):
                     arrays[name] = arrays[name].cast(kind)
         return arrays
 
-    def restored(self, file: int, name: str, array: Any) -> Any:
-        """Return a field's array, with NaT restored where `write_parquet` stored it as a null."""
-        return with_nat(array) if name in self._marked.get(file, ()) else array
+    def restored(self, piece: Piece, arrays: dict[str, Any]) -> Columns:
+        """Return the columns in which `write_parquet` has stored NaT as a null, with NaT again."""
+        columns: Columns = {}
+        for name, (_, meaning) in self._marked.get(piece.file, {}).items():
+            if name in arrays and meaning == NAT:
+                column = with_nat(arrays[name])
+                if not isinstance(column, pa.Array | pa.ChunkedArray):
+                    columns[name] = column
+            elif name in arrays and meaning == BOTH:
+                bits = stored_nat_bits(self._footers.metadata(piece.file), name, piece.group)
+                columns[name] = with_nat_at(from_arrow(arrays[name]), bits)
+        return columns
 
     def _int96_columns(
-        self, group: RowGroup, columns: list[str], nanos: dict[str, Any]
+        self, piece: Piece, columns: list[str], nanos: dict[str, Any]
     ) -> dict[str, Int96Column]:
-        path, writer = self._files[group.file].path, self._int96_writers[group.file]
+        path, writer = self._files[piece.file].path, self._int96_writers[piece.file]
         return {
             name: Int96Column(name, nanos[name], micros, path, writer)
-            for name, micros in self._stored(group, columns, "us").items()
+            for name, micros in self._stored(piece, columns, "us").items()
         }
 
-    def _stored(self, group: RowGroup, columns: list[str], int96_unit: str) -> dict[str, Any]:
+    def _stored(self, piece: Piece, columns: list[str], int96_unit: str) -> dict[str, Any]:
         import pyarrow.parquet as pq
 
-        file = self._files[group.file]
+        file, rows = self._files[piece.file], range(piece.start, piece.stop)
+        options = {"page_checksum_verification": True, "coerce_int96_timestamp_unit": int96_unit}
         with decoding(file), file.open() as handle:
-            reader = pq.ParquetFile(
-                handle,
-                metadata=self._footers.metadata(group.file),
-                pre_buffer=file.is_remote,
-                page_checksum_verification=True,
-                coerce_int96_timestamp_unit=int96_unit,
-            )
-            table = reader.read_row_group(group.number, columns, use_threads=False)
-        if columns and table.num_rows != group.rows:
+            metadata = self._footers.metadata(piece.file)
+            if len(rows) < piece.rows:
+                pieces = self._piece_readers.of(piece.file, handle.read_at, file.size)
+                return pieces.read(handle, metadata, piece.group, columns, rows, options)
+            reader = pq.ParquetFile(handle, metadata=metadata, pre_buffer=file.is_remote, **options)
+            table = reader.read_row_group(piece.group, columns, use_threads=False)
+        if columns and table.num_rows != piece.rows:
             raise DataError(
-                f"row group {group.number} of {file.path} has other rows than its footer says"
+                f"row group {piece.group} of {file.path} has other rows than its footer says"
             )
         return dict(zip(table.schema.names, table.columns, strict=True))
 

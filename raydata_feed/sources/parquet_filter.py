@@ -33,11 +33,21 @@ class RowFilter:
                 f"filters= does not fit the files' columns: {problem}; compare each column with "
                 "values of its type, which for a partition can be declared with schema="
             )
-        # An expression does not list its columns, but it fails to bind without one of them.
-        self.columns = [
-            name for name in types if self._problem({n: t for n, t in types.items() if n != name})
-        ]
+        self.columns = self._needed(list(types), types)
+        self.types = {name: types[name] for name in self.columns}
         self.identity = _identity(filters)
+
+    def _needed(self, names: list[str], types: Mapping[str, Any]) -> list[str]:
+        """Return those of the columns that it tests, by halving.
+
+        An expression does not list its columns, but it fails to bind without one of them.
+        """
+        left_out = set(names)
+        if not self._problem({name: kind for name, kind in types.items() if name not in left_out}):
+            return []
+        if (half := len(names) // 2) == 0:
+            return names
+        return self._needed(names[:half], types) + self._needed(names[half:], types)
 
     def _problem(self, types: Mapping[str, Any]) -> str | None:
         try:

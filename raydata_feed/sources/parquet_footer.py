@@ -6,19 +6,28 @@ import functools
 import io
 import math
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from itertools import accumulate
 from typing import Any
 
 import pyarrow as pa
 
-from raydata_feed.columns.arrow import field_type, is_compound, is_marked, leaves
-from raydata_feed.columns.types import Binary, CompoundType, Text, innermost
+from raydata_feed.columns.arrow import all_leaves, field_type, leaves
+from raydata_feed.columns.arrow_layouts import is_compound
+from raydata_feed.columns.null_times import null_meaning
+from raydata_feed.columns.types import Binary, CompoundType, Json, Text, innermost
 from raydata_feed.errors import DataError, FeedError, SchemaError
+from raydata_feed.formats.parquet_times import ARROW_SCHEMA
 from raydata_feed.storage.file import File
 
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
 _SAMPLED_ROWS = 256
 _FOOTERS_KEPT = 8
+_ARROW_PAGE_ROWS = 1024
+"""Arrow's writer ends a page only after so many values, however large they are."""
+
+Divide = Callable[[str, Any], Iterator[tuple[str, Any]]]
+"""It takes a column's name and array, and yields the name and array of each of its fields."""
 
 
 @contextlib.contextmanager
@@ -64,16 +73,21 @@ class RecentFooters:
 class Footer:
     """The parsed footer of one Parquet file."""
 
-    def __init__(self, file: File) -> None:
-        self.file, self.metadata = file, _read_metadata(file)
+    def __init__(self, file: File, divide: Divide = leaves) -> None:
+        self.file, self.metadata, self._divide = file, _read_metadata(file), divide
         with decoding(file):
             self.schema = self.metadata.schema.to_arrow_schema()
             stored = self.metadata.schema
             columns = list(map(stored.column, range(len(stored))))
             self._paths = [column.path for column in columns]
+            self._leaves_by_name: dict[str, list[int]] = {}
+            for number, path in enumerate(self._paths):
+                for name in accumulate(path.split("."), "{}.{}".format):
+                    self._leaves_by_name.setdefault(name, []).append(number)
+            self._are_strings = [column.physical_type == "BYTE_ARRAY" for column in columns]
             has_int96 = any(column.physical_type == "INT96" for column in columns)
             self.marked = {} if has_int96 else self._marked_types()
-            """It has the original type of each time field that `write_parquet` has stored."""
+            """For each time field of `write_parquet`, it has the type and what a null means."""
             self.stored_as: dict[str, str] = {}
             """It has, for each field, the column to ask pyarrow for."""
             self.fields = self._fields_of(self.schema)
@@ -85,21 +99,21 @@ class Footer:
                 coarse = self._fields_of(self.schema)
                 self.int96 = {n: a for n, a in coarse.items() if a.type != self.fields[n].type}
 
-    def _marked_types(self) -> dict[str, Any]:
-        if not any(map(is_marked, self.schema)):
+    def _marked_types(self) -> dict[str, tuple[Any, bytes]]:
+        if not any(map(null_meaning, self.schema)):
             return {}
-        written = pa.py_buffer(base64.b64decode(self.metadata.metadata[b"ARROW:schema"]))
-        return {f.name: f.type for f in pa.ipc.read_schema(written) if is_marked(f)}
+        written = pa.py_buffer(base64.b64decode(self.metadata.metadata[ARROW_SCHEMA]))
+        return {f.name: (f.type, m) for f in pa.ipc.read_schema(written) if (m := null_meaning(f))}
 
     def _fields_of(self, schema: Any) -> dict[str, Any]:
-        fields = {}
+        fields, paths = {}, set(self._paths)
         for column in schema:
-            empty = pa.nulls(0, self.marked.get(column.name, column.type))
-            for name, array in leaves(column.name, empty):
+            empty = pa.nulls(0, self.marked.get(column.name, [column.type])[0])
+            for name, array in self._divide(column.name, empty):
                 if name in fields:
                     raise SchemaError(f"{self.file.path} has two columns named {name!r}")
                 fields[name] = array
-                self.stored_as[name] = name if name in self._paths else column.name
+                self.stored_as[name] = name if name in paths else column.name
         return fields
 
     def require_readable(self, columns: Collection[str]) -> None:
@@ -164,6 +178,28 @@ class Footer:
             for group in map(self.metadata.row_group, range(self.metadata.num_row_groups))
         ]
 
+    def paging(self, columns: Collection[str]) -> tuple[int, int]:
+        """Return how many leaves the columns have, and the fewest rows that a large page holds."""
+        strings, stored = self._leaves(columns, True), self.metadata.schema
+        is_arrows = (self.metadata.created_by or "").startswith("parquet-cpp")
+        is_coarse = is_arrows and any(not stored.column(n).max_repetition_level for n in strings)
+        return len(strings + self._leaves(columns, False)), _ARROW_PAGE_ROWS if is_coarse else 1
+
+    def has_null_items(self, name: str) -> bool:
+        """Tell whether the statistics of a field of fixed shape count more nulls than null rows."""
+        if name in self.marked or len(numbers := self._leaves([name], False)) != 1:
+            return False
+        self.require_statistics([name])
+        size = math.prod(getattr(field_type(self.fields[name].type), "shape", ()))
+        for group in map(self.metadata.row_group, range(self.metadata.num_row_groups)):
+            chunk = group.column(numbers[0]) if group.num_rows else None
+            if chunk and chunk.is_stats_set and chunk.statistics.has_null_count:
+                # A null row is stored as one value, in place of `size`.
+                null_rows = (size * group.num_rows - chunk.num_values) / max(size - 1, 1)
+                if chunk.statistics.null_count > null_rows:
+                    return True
+        return False
+
     def require_statistics(self, columns: Collection[str]) -> None:
         """Raise if a column chunk claims another type, at whose statistics pyarrow would crash."""
         stored = self.metadata.schema
@@ -206,17 +242,12 @@ class Footer:
             batches = reader.iter_batches(_SAMPLED_ROWS, [group], paths, use_threads=False)
             if not (rows := next(batches, None)):
                 raise DataError(f"row group {group} of {self.file.path} lacks its rows")
-            arrays = [leaf for array in rows.columns for _, leaf in leaves("", array)]
+            arrays = [leaf for array in rows.columns for _, leaf in all_leaves("", array)]
             return sum(map(_string_bytes, arrays)) // int(rows.num_rows)
 
     def _leaves(self, columns: Collection[str], strings: bool) -> list[int]:
-        prefixes, stored = tuple(f"{column}." for column in columns), self.metadata.schema
-        return [
-            number
-            for number, path in enumerate(self._paths)
-            if f"{path}.".startswith(prefixes)
-            and (stored.column(number).physical_type == "BYTE_ARRAY") == strings
-        ]
+        numbers = {n for column in columns for n in self._leaves_by_name.get(column, ())}
+        return sorted(number for number in numbers if self._are_strings[number] == strings)
 
 
 class _Sized(io.RawIOBase):
@@ -241,7 +272,7 @@ def _string_bytes(array: Any) -> int:
         return sum(map(_string_bytes, array.storage.flatten()))
     if hasattr(array, "flatten"):
         return _string_bytes(array.flatten())
-    if not isinstance(field_type(array.type), Text | Binary):
+    if not isinstance(field_type(array.type), Text | Binary | Json) or array.type == pa.null():
         return 0
     stored = getattr(array, "storage", array).cast(pa.large_binary())
     return int(8 * len(array) + (pc.sum(pc.binary_length(stored)).as_py() or 0))

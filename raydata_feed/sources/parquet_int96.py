@@ -18,6 +18,9 @@ from raydata_feed.errors import DataError, SchemaError
 _NEAR_MICROS = (2**63 - 1) // 1000
 _SANE_MICROS = 100_000 * 365 * 86_400 * 10**6
 _WRAP_MICROS, _WRAP_NANOS = divmod(2**64, 1000)
+_DAY_MICROS = 86_400 * 10**6
+_SPARKS_END = 2**63 - 2_440_588 * _DAY_MICROS
+"""From this time on, the microseconds since Julian day 0 overflow in Spark's writer."""
 
 
 class Int96Column:
@@ -31,9 +34,10 @@ class Int96Column:
         for field, fine, coarse, valid in _in_both_units(name, nanos, micros):
             rests = (fine - coarse * 1000) * valid
             is_far = _are_beyond(coarse, _NEAR_MICROS) & valid
-            if is_far.any() and writer.startswith("parquet-cpp"):
-                _mend_negative_times(coarse, rests, is_far)
-                rests = (fine - coarse * 1000) * valid
+            if is_far.any():
+                mend = _mend_negative_times if writer.startswith("parquet-cpp") else _mend_sparks_end
+                mend(coarse, rests, is_far)
+                rests = (fine - coarse * 1000) * valid * (coarse < _SPARKS_END)
                 is_far = _are_beyond(coarse, _NEAR_MICROS) & valid
             if is_far.any():
                 self.far.append(field)
@@ -72,6 +76,16 @@ def _mend_negative_times(micros: Array, rests: Array, is_far: Array) -> None:
     has_nanos = ((rests != 0) & (rests != _WRAP_NANOS)).any()
     is_late = is_far & ((rests != 0) | has_nanos)
     micros[is_late] -= _WRAP_MICROS + (rests[is_late] < _WRAP_NANOS)
+
+
+def _mend_sparks_end(micros: Array, rests: Array, is_far: Array) -> None:
+    """Correct, in place, the times after the year 287,000, for which Spark writes a negative day.
+
+    Spark reads them back rightly, but pyarrow takes the day and its nanoseconds as unsigned.
+    """
+    signed = micros - (2**32 * _DAY_MICROS) % 2**64 - _WRAP_MICROS * (rests == _WRAP_NANOS)
+    is_wrapped = is_far & (signed >= _SPARKS_END) & ((rests == 0) | (rests == _WRAP_NANOS))
+    micros[is_wrapped] = signed[is_wrapped]
 
 
 def _are_beyond(values: Array, limit: int) -> Array:

@@ -9,12 +9,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raydata_feed.columns.arrow import exported, exported_field
+from raydata_feed.columns.arrow import exported
 from raydata_feed.columns.column import Column, Nested
 from raydata_feed.columns.flat import flatten
+from raydata_feed.columns.null_times import exported_field
 from raydata_feed.columns.segments import with_pack_fields
 from raydata_feed.errors import FeedWarning, PathExistsError, SchemaError
 from raydata_feed.formats.null_levels import as_lists
+from raydata_feed.formats.parquet_times import NullTimes
 from raydata_feed.plan.batches import Batching
 from raydata_feed.recipe.recipe import Recipe
 from raydata_feed.recipe.windows import check_shuffle
@@ -60,6 +62,7 @@ def write_parquet(
         file_writer = FileWriter(host, program)
         fields = final_schema(program, file_writer.probe())
         schema = pa.schema(map(exported_field, fields, fields.values()))
+        null_times = NullTimes(fields)
         blocks = map(with_pack_fields, file_writer.blocks())
         with (
             folder.create(name) as stream,
@@ -71,7 +74,8 @@ def write_parquet(
                     list(map(_storable, group.columns, group.columns.values())), schema=schema
                 )
                 with naming_failures(folder / name, "written"):
-                    writer.write_table(table)
+                    writer.write_table(table, row_group_size=len(group))
+                null_times.add(group.columns)
                 rows += len(group)
                 bar.update(len(group))
             if exists and not rows:
@@ -80,6 +84,7 @@ def write_parquet(
                     "is meant, delete that one first"
                 )
             with naming_failures(folder / name, "written"):
+                writer.add_key_value_metadata(null_times.metadata())
                 writer.close()
         skipped = sum(host.report().skipped.values())
     finally:

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import raydata_feed as rf
-from raydata_feed.columns.arrow import with_nat
+from raydata_feed.columns.null_times import with_nat
 from raydata_feed.columns.build import build
 from raydata_feed.columns.column import Compound, Nested, take
 from raydata_feed.columns.field_type import type_of

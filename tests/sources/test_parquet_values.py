@@ -94,7 +94,7 @@ def test_floats_still_prune_without_a_read(tmp_path, monkeypatch, filters):
     path = write_parquet(tmp_path / "a", {"n": n, "x": n * 1.0, "y": n.astype("f4")}, 4)
     groups, arrays = set(), parquet.Decoder.arrays
     monkeypatch.setattr(
-        parquet.Decoder, "arrays", lambda *given: groups.add(given[1].number) or arrays(*given)
+        parquet.Decoder, "arrays", lambda *given: groups.add(given[1].group) or arrays(*given)
     )
     assert read(rf.read_parquet(path, filters=filters))["n"] == [0] * 4 + [1] * 4
     assert groups == {0, 1}

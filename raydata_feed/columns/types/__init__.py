@@ -6,6 +6,7 @@
 from raydata_feed.columns.arrays import DENSE_KINDS, Array
 from raydata_feed.columns.field_type import FIELD_TYPES, FieldType, Schema, innermost
 from raydata_feed.columns.types.compound_type import CompoundType
+from raydata_feed.columns.types.decimal_type import DecimalType, decimal
 from raydata_feed.columns.types.dense_type import Dense, declared_schema, dense
 from raydata_feed.columns.types.graph_type import GraphType, graph
 from raydata_feed.columns.types.json_type import Json, json
@@ -15,7 +16,7 @@ from raydata_feed.columns.types.string_types import Binary, Text, binary, text
 
 # A new type is added here. Where two types recognise one value, the earlier one gets it: a sparse
 # row is also a list, so `SparseType` comes before `Sequence`. `Json` takes what is left.
-_ALL: list[type[FieldType]] = [Dense, Text, Binary, SparseType, Sequence, GraphType, Json]
+_ALL: list[type[FieldType]] = [Dense, Text, Binary, SparseType, Sequence, GraphType, DecimalType, Json]
 FIELD_TYPES.update({cls.tag: cls for cls in _ALL})
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "Array",
     "Binary",
     "CompoundType",
+    "DecimalType",
     "Dense",
     "FieldType",
     "GraphType",
@@ -32,6 +34,7 @@ __all__ = [
     "SparseType",
     "Text",
     "binary",
+    "decimal",
     "declared_schema",
     "dense",
     "graph",

@@ -8,14 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed.columns.arrays import DENSE_KINDS, Array, as_array
-from raydata_feed.columns.arrow import (
-    FILL_NAT,
-    VENDOR,
-    field_type,
-    from_arrow_as,
-    is_compound,
-    to_arrow,
-)
+from raydata_feed.columns.arrow import FILL_NAT, field_type, from_arrow_as, to_arrow
+from raydata_feed.columns.arrow_layouts import VENDOR, is_compound
 from raydata_feed.columns.cast import cast, wrong_type
 from raydata_feed.columns.column import Column, Compound, Nested, cut
 from raydata_feed.columns.field_type import FieldType, Schema, Slicer
@@ -73,6 +67,10 @@ class CompoundType(FieldType):
             raise wrong_type(column)
         self.check(column.parts)
         return Compound(self, {n: cast(column.parts[n], kind) for n, kind in kinds.items()})
+
+    def as_plain(self, column: Compound, target: FieldType) -> Column:
+        """Return the column in a form that another type, `target`, can cast, if there is one."""
+        return column
 
     def weights(self, column: Compound, rows: Array) -> Array:
         """By default a row weighs as much as its first part."""

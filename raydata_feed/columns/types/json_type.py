@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed.columns.arrays import Array, as_array
-from raydata_feed.columns.arrow import is_list_of_objects
+from raydata_feed.columns.arrow import is_irregular, is_list_of_objects
 from raydata_feed.columns.build import build
 from raydata_feed.columns.column import Column, Nested, cut, offsets_of
 from raydata_feed.columns.field_type import CandidateType, FieldType, Slicer, innermost
@@ -98,9 +98,9 @@ class Json(FieldType):
 
     @classmethod
     def of_arrow(cls, arrow_type: Any) -> "Json | None":
-        """It takes JSON text, lists of objects, and the type of a column that has only nulls."""
+        """It takes JSON text, lists of objects, unions, and the type of a column of only nulls."""
         is_json = isinstance(arrow_type, pa.JsonType) or pa.types.is_null(arrow_type)
-        return cls() if is_json or is_list_of_objects(arrow_type) else None
+        return cls() if is_json or is_list_of_objects(arrow_type) or is_irregular(arrow_type) else None
 
     def to_arrow(self, column: Nested, raw: bool) -> Any:
         return pa.ExtensionArray.from_storage(_ARROW_TYPE, Text().to_arrow(column, raw))
