@@ -10,7 +10,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydata_feed.columns.arrow_layouts import is_compound, items_of, plain, with_items
+from raydata_feed.columns.arrow_layouts import (
+    is_compound,
+    items_of,
+    plain,
+    union_as_struct,
+    with_items,
+)
 from raydata_feed.columns.arrow_numbers import dtype_of, numbers_from_arrow, numbers_to_arrow
 from raydata_feed.columns.build import build
 from raydata_feed.columns.column import (
@@ -136,7 +142,8 @@ def from_arrow_as(array: Any, kind: FieldType, fill: Any, trusted: bool) -> Colu
     if isinstance(array, pa.DictionaryArray):
         return from_arrow_as(array.dictionary_decode(), kind, fill, False)
     if _is.is_union(array.type):  # Its nulls are those of its members.
-        return build(array.to_pylist(), kind, None if fill is FILL_NAT else fill)
+        values = array.take(np.arange(len(array))).to_pylist()  # Some releases misread a slice.
+        return build(values, kind, None if fill is FILL_NAT else fill)
     if array.null_count:
         return _from_nullable(array, kind, fill, trusted)
     is_foreign = isinstance(array, pa.ExtensionArray) and not is_compound(array.type)
@@ -203,6 +210,8 @@ def leaves(
     list of objects, unless one of its members is among the fields that the user has `named`.
     """
     array = plain(array)
+    if _is.is_union(array.type) and not is_irregular(array.type):
+        array = plain(union_as_struct(array))
     is_json = is_list_of_objects(array.type) and not any(n.startswith(f"{name}.") for n in named)
     if is_json or name in whole or not _holds_struct(array.type):
         yield name, array

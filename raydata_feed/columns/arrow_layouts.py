@@ -1,4 +1,4 @@
-"""Rewriting Arrow's rarer layouts as the plain lists, structs and values that fields are made of."""
+"""Rewriting Arrow's rarer layouts as the plain lists, structs and values that make up fields."""
 
 from typing import Any
 
@@ -87,6 +87,19 @@ def tensors_as_lists(tensors: Any) -> Any:
     return pa.FixedSizeListArray.from_arrays(values, index.shape[1], mask=storage.is_null())
 
 
+def union_as_struct(union: Any) -> Any:
+    """Return a struct with a member for each of the union's types, of which a row has one."""
+    # A take gives arrays that start at their first row, which `type_codes` assumes.
+    union = union.combine_chunks() if isinstance(union, pa.ChunkedArray) else union
+    rows, members = np.arange(len(union)), []
+    union = union.take(rows)
+    codes = union.type_codes.to_numpy() if len(union) else rows
+    index = union.offsets.to_numpy() if len(union) and union.type.mode == "dense" else rows
+    for number, code in enumerate(union.type.type_codes):
+        members.append(_taken(union.field(number), pa.array(index, mask=codes != code)))
+    return pa.StructArray.from_arrays(members, [member.name for member in union.type])
+
+
 def with_members(array: Any, members: list[Any], names: list[str]) -> Any:
     """Return a struct array of these members, with the null rows of `array`."""
     return pa.StructArray.from_arrays(members, names, mask=array.is_null())
@@ -101,7 +114,7 @@ def items_of(lists: Any) -> Any:
 
 
 def with_items(lists: Any, items: Any) -> Any:
-    """Return lists with the lengths and null rows of `lists`, and these items in place of its own."""
+    """Return lists with the lengths and null rows of `lists`, but with these items."""
     if _is.is_fixed_size_list(lists.type):
         valid = lists.is_valid().buffers()[1]
         kind = pa.list_(items.type, lists.type.list_size)

@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed.columns.arrow import exported
-from raydata_feed.columns.null_times import exported_field, with_nat
 from raydata_feed.columns.field_type import type_of
 from raydata_feed.columns.fit import (
     as_columns,
     fit_inferred,
 )
+from raydata_feed.columns.null_times import exported_field, with_nat
 
 
 class BatchInfo:

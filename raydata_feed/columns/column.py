@@ -84,7 +84,8 @@ class Nullable:
 
     @property
     def nbytes(self) -> int:
-        return self.offsets.nbytes + self.present.nbytes
+        """Only the nulls' offsets count, so that a sum does not depend on where blocks end."""
+        return self.offsets.itemsize * (len(self) - len(self.present)) + self.present.nbytes
 
     @property
     def valid(self) -> Array:

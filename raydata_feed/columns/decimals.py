@@ -1,5 +1,6 @@
 """Converting decimal numbers, as text or in Arrow's decimal types, without needless rounding."""
 
+import math
 import re
 from decimal import Decimal
 from typing import Any
@@ -22,6 +23,14 @@ def whole_number(text: str, dtype: np.dtype[Any]) -> int | None:
     number, limits = Decimal(text), np.iinfo(dtype)
     is_whole = limits.min <= number <= limits.max and number == number.to_integral_value()
     return int(number) if is_whole else None
+
+
+def as_number(value: Decimal, dtype: np.dtype[Any]) -> Any:
+    """Return the nearest float or the equal integer, as `dtype` asks, or else the decimal."""
+    if dtype.kind in "fc" and not value.is_snan():
+        return value if value.is_finite() and math.isinf(value) else float(value)
+    number = whole_number(str(value), dtype) if dtype.kind in "iu" else None
+    return value if number is None else number
 
 
 def widest_integer(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -12,14 +12,26 @@ import pyarrow as pa
 
 from raydata_feed.columns.advice import late_field_error, schema_error
 from raydata_feed.columns.arrays import as_array, is_foreign_sparse, is_pandas_with_nulls
-from raydata_feed.columns.arrow import field_type, from_arrow, from_arrow_as, is_untyped, leaves, to_arrow
+from raydata_feed.columns.arrow import (
+    field_type,
+    from_arrow,
+    from_arrow_as,
+    is_untyped,
+    leaves,
+    to_arrow,
+)
 from raydata_feed.columns.arrow_layouts import tensors_as_lists
 from raydata_feed.columns.build import build
 from raydata_feed.columns.cast import cast
 from raydata_feed.columns.column import Column, Columns, Compound, Nested, Nullable, cut
 from raydata_feed.columns.field_type import FIELD_TYPES, innermost, type_of
-from raydata_feed.columns.frames import PANDAS_INDEX, columns_of_frame, library_of, of_series
-from raydata_feed.columns.infer import infer
+from raydata_feed.columns.frames import (
+    PANDAS_INDEX,
+    columns_of_frame,
+    is_polars_beyond_numpy,
+    of_series,
+)
+from raydata_feed.columns.infer import MixedValues, infer
 from raydata_feed.columns.mismatch import Mismatch, NullValue
 from raydata_feed.columns.nulls import has_nulls
 from raydata_feed.columns.ragged import Ragged
@@ -129,7 +141,7 @@ def as_columns(table: Any, holder: str, declared: Declared | None = None) -> dic
     columns: dict[str, Any] = {}
     split = declared.leaves
     for name, values in table.items():
-        if is_pandas_with_nulls(values) or _is_polars_with_types(values):
+        if is_pandas_with_nulls(values) or is_polars_beyond_numpy(values):
             values = of_series(values)
         is_arrow = isinstance(values, pa.Array | pa.ChunkedArray)
         parts = split(name, values) if is_arrow else [(name, _as_column(name, values, holder))]
@@ -143,16 +155,8 @@ def as_columns(table: Any, holder: str, declared: Declared | None = None) -> dic
     return columns
 
 
-def _is_polars_with_types(values: Any) -> bool:
-    """Return whether it is a Polars series whose nulls or types NumPy would change."""
-    if not hasattr(values, "null_count") or library_of(values) != "polars":
-        return False
-    is_series = hasattr(values, "dtype")
-    return is_series and bool(values.null_count() or not values.dtype.is_numeric() or values.dtype.is_decimal())
-
-
 def _as_column(name: str, values: Any, holder: str) -> Any:
-    if isinstance(values, Nested | Compound | Nullable):
+    if isinstance(values, Nested | Compound | Nullable | MixedValues):
         return values
     if isinstance(values, Ragged):
         column = _as_column(name, values.values, holder)
@@ -208,7 +212,7 @@ def _type_of_array(array: Any, fill: Any) -> FieldType | None:
         is_item = not pa.types.is_null(array.type) and not isinstance(filler, Sequence | Json)
         return Sequence(filler) if is_item and filler.can_be_item else filler
     kind = field_type(array.type)
-    if kind and fill is None and getattr(innermost(kind), "shape", ()):
+    if kind and fill is None and getattr(innermost(kind), "shape", None):
         try:
             from_arrow(array)
         except NullValue:
@@ -270,7 +274,7 @@ def _from_file(array: Any, kind: FieldType, fill: Any) -> Any:
     try:
         return from_arrow_as(array, stored, None, False)
     except NullValue:  # An array of a fixed size holds no null, so it needs a fill or a sequence.
-        if fill is not None or getattr(innermost(kind), "shape", ()):
+        if fill is not None or getattr(innermost(kind), "shape", None):
             return from_arrow(array, fill)
         return from_arrow_as(_untensored(array), with_null_items(stored), None, False)
 

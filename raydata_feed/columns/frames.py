@@ -6,6 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from raydata_feed.columns.arrow import is_list_of_objects
+from raydata_feed.columns.infer import MixedValues
 from raydata_feed.columns.null_times import NAT, null_meaning, with_nat
 from raydata_feed.errors import ArgumentTypeError, SchemaError
 
@@ -25,9 +26,9 @@ def columns_of_frame(frame: Any, holder: str, divided: Collection[str]) -> dict[
                 f"{holder} must be a dict of columns or an Arrow table, not {type(frame).__name__}"
             )
         try:
-            if library_of(frame) == "pandas" and frame.ndim == 2:
+            if _library_of(frame) == "pandas" and frame.ndim == 2:
                 return _distinct(list(_of_pandas(frame, divided)), holder)
-            if library_of(frame) == "polars" and hasattr(frame, "get_columns"):
+            if _library_of(frame) == "polars" and hasattr(frame, "get_columns"):
                 return {column.name: of_series(column) for column in frame.get_columns()}
             frame = pa.table(frame)
         except pa.ArrowException as error:
@@ -40,10 +41,24 @@ def columns_of_frame(frame: Any, holder: str, divided: Collection[str]) -> dict[
     return _distinct(columns, holder)
 
 
-def library_of(value: Any) -> str:
+def _library_of(value: Any) -> str:
     """Return "pandas" or "polars" for one of their objects, without importing either."""
     packages = {cls.__module__.partition(".")[0] for cls in type(value).__mro__}
     return next((name for name in ("pandas", "polars") if name in packages), "")
+
+
+def is_polars_beyond_numpy(value: Any) -> bool:
+    """Return whether it is a Polars series whose nulls or type NumPy would change."""
+    if not (hasattr(value, "null_count") and hasattr(value, "dtype")):
+        return False
+    if _library_of(value) != "polars":
+        return False
+    if not value.null_count() and type(value.dtype).__name__ == "List":
+        value = value.explode()
+    is_number = value.dtype.is_float() or (
+        value.dtype.is_integer() and "128" not in str(value.dtype)
+    )
+    return bool(value.null_count() or not is_number)
 
 
 def of_series(series: Any, is_divided: bool = False) -> Any:
@@ -51,11 +66,11 @@ def of_series(series: Any, is_divided: bool = False) -> Any:
 
     `is_divided` says that the user has named a member of it, which only an Arrow array has.
     """
-    if library_of(series) == "polars":
+    if _library_of(series) == "polars":
         try:
-            return series.to_list() if series.dtype.is_object() else series.to_arrow()
+            return MixedValues(series.to_list()) if series.dtype.is_object() else series.to_arrow()
         except pa.ArrowException:  # Arrow has no integers of 128 bits.
-            return series.to_list()
+            return MixedValues(series.to_list())
     try:
         array = pa.array(series, from_pandas=True)
         if series.dtype != object or is_divided or not _changes_objects(array, series):
@@ -65,7 +80,7 @@ def of_series(series: Any, is_divided: bool = False) -> Any:
     if series.dtype.kind in "biufc" and not series.isna().any():
         return series.to_numpy()
     pairs = zip(series.tolist(), series.isna().tolist(), strict=True)
-    return [None if is_null else value for value, is_null in pairs]
+    return MixedValues(None if is_null else value for value, is_null in pairs)
 
 
 def _changes_objects(array: Any, series: Any) -> bool:

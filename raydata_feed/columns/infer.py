@@ -15,6 +15,10 @@ PROBE_LIMIT = 4096
 """While the rows leave the type open, as empty lists and nulls do, up to this many are read."""
 
 
+class MixedValues(list[Any]):
+    """Values that are known to differ in their types, so that the first ones are no guide."""
+
+
 class NoFieldType(Exception):
     """No field type holds the values."""
 
@@ -93,9 +97,11 @@ def infer(values: list[Any], fill: Any = None) -> FieldType:
         if inferrer.is_enough:
             break
         inferrer.add(value)
-    if innermost(inferrer.type).tag == "decimal":  # Any later value may have more digits.
-        with suppress(NoFieldType):
-            return resolve(reduce(unify, map(infer_value, values), None))
+    # Any later decimal may have more digits.
+    if isinstance(values, MixedValues) or innermost(inferrer.type).tag == "decimal":
+        with suppress(NoFieldType, RecursionError):
+            candidate = reduce(unify, map(infer_value, values), None)
+            return inferrer.type if candidate is None else candidate.resolve()
     return inferrer.type
 
 

@@ -222,7 +222,9 @@ class Ragged:
                 return padded  # type: ignore[no-any-return]
         values, wrap = self._values, self._wrap
         if isinstance(values, list):
-            raise ArgumentTypeError("sequences of strings cannot be padded; use to_list()")
+            raise ArgumentTypeError(
+                "sequences of strings cannot be padded, nor those of decimals or JSON; use to_list()"
+            )
         if isinstance(values, Sparse):
             raise ArgumentTypeError(
                 "sequences of sparse rows cannot be padded as they are; use "

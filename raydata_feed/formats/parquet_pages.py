@@ -50,7 +50,7 @@ class _Header(NamedTuple):
     def data(self) -> Struct:
         """The part that only data pages have. It is empty for others."""
         number = {_DATA_PAGE: 5, _DATA_PAGE_V2: 8}.get(self.kind)
-        return self.fields[number][1] if number else {}  # type: ignore[no-any-return]
+        return self.fields[number][1] if number else {}
 
     @property
     def needs_dictionary(self) -> bool:
@@ -108,6 +108,8 @@ class Pages:
             pages.insert(0, read_at(self._offsets[0] - self._start, self._start))
         values = sum(header.data[1][1] for header in headers)
         first_row = self._first_rows[first] - is_within_row
+        if not self._width and values != self._first_rows[end] - first_row:
+            raise ValueError("the pages of a column have other rows than its index says")
         chunk = _chunk(self._meta, values, sum(map(len, pages)))
         return Excerpt(pages, chunk, first_row, self._first_rows[end] - first_row)
 

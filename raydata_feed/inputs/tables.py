@@ -14,11 +14,11 @@ from raydata_feed.feed import Feed
 from raydata_feed.inputs.common import optional_names, watched_feed
 from raydata_feed.primitives.arguments import whole_number
 from raydata_feed.sources.csv import Csv
-from raydata_feed.sources.csv_dialect import AUTO, Dialect
 from raydata_feed.sources.csv_dates import date_formats
+from raydata_feed.sources.csv_dialect import AUTO, Dialect
 from raydata_feed.sources.csv_files import CsvFiles
-from raydata_feed.sources.parquet import Parquet
 from raydata_feed.sources.csv_wide import csv_source
+from raydata_feed.sources.parquet import Parquet
 from raydata_feed.sources.text import codec_name
 from raydata_feed.storage.listing import PathLike, list_files
 

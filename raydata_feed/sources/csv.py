@@ -17,9 +17,9 @@ from raydata_feed.columns.fit import Declared, schema_of_columns, wanted_fields
 from raydata_feed.columns.mismatch import Mismatch
 from raydata_feed.columns.types import Dense, FieldType, Schema, Text
 from raydata_feed.errors import SchemaError
-from raydata_feed.sources.csv_dates import first_false_date, fit_a_format
+from raydata_feed.sources.csv_dates import first_false_date, first_stray, fit_a_format
 from raydata_feed.sources.csv_dialect import Dialect
-from raydata_feed.sources.csv_files import CsvFiles
+from raydata_feed.sources.csv_files import CsvFiles, FirstHeader
 from raydata_feed.sources.csv_numbers import (
     GROUPED,
     numbers_of,
@@ -74,15 +74,15 @@ class Csv:
         self.inferred_numbers: set[str] = set()
         self._types: dict[str, Any] = {}
         self._first = ""
-        self._first_names: list[str] = []
+        self._first_header = FirstHeader([], "", columns)
 
     @property
     def multiline(self) -> bool:
         return bool(self._dialect.multiline)
 
     def identity(self) -> object:
-        parts = self._dialect.identity(), self._names, list(self._types), self._decimal
-        parts += self._dates
+        settings = self._dialect.identity(), self._names, list(self._types), self._decimal
+        parts = *settings, *self._dates
         # State that was saved by a release which skipped rows of nulls counts other rows, so this
         # makes it be refused.
         return (*parts, "rows of nulls") if self._has_null_rows else parts
@@ -117,9 +117,9 @@ class Csv:
         names = self._header_names(header)
         if not names:
             return dict(self._declared.types)
-        self._first_names = _named(names)
+        self._first_header = FirstHeader(_named(names), file.path, self._columns)
         later = self._later_types(header, file)
-        fields = [*self._first_names, *later]
+        fields = [*self._first_header.names, *later]
         wanted = wanted_fields(self._columns, fields, file.path)
         self._declared.require_in(fields, file.path)
         own = set(names)
@@ -143,6 +143,18 @@ class Csv:
         kinds = {name: self._kind(inferred[name], texts[name]) for name in wanted}
         line_of = partial(self.line_of, piece)
         for name, kind in kinds.items():
+            is_text = kind == pa.string() and name not in self._declared.types
+            if (
+                self._dates
+                and is_text
+                and (row := first_stray(texts[name], self._dates)) is not None
+            ):
+                raise BadLine(
+                    line_of(row),
+                    f"has {texts[name][row].as_py()[:60]!r} in field {name!r}, which is no time of "
+                    f"date_format=; mend it, or read the column with {declaration(name, Text())}",
+                    SchemaError,
+                )
             kind = column_type(name, kind, texts[name], self._declared, line_of)
             if self._dates and kind == pa.date32() and name in self._declared.types:
                 kind = pa.timestamp("s")  # pyarrow applies formats to timestamps alone.
@@ -157,7 +169,7 @@ class Csv:
     def _later_types(self, header: bytes, first: File) -> dict[str, Any]:
         """Return the type of each column that only other files have, or None if it is unwanted."""
         types: dict[str, Any] = {}
-        known, named = set(self._first_names), {*self._declared.types, *self._declared.fills}
+        known, named = set(self._first_header.names), {*self._declared.types, *self._declared.fills}
         if self._names or (self._columns and known >= {*self._columns, *named}):
             return types
         for start, file in self._files.starts_unlike(header, first):
@@ -165,7 +177,7 @@ class Csv:
             size = self.header_size(start, file)
             try:
                 names = self._header_names(start[:size])
-                self._require_related(names, file)
+                self._first_header.require_related(_named(names), file)
             except (BadLine, SchemaError, UnicodeError):  # Reading the file's rows reports this.
                 continue
             new = [name for name in _named(names) if name not in known and name not in types]
@@ -187,27 +199,11 @@ class Csv:
         other._types = types
         return other
 
-    def _require_related(self, names: list[str], file: File) -> None:
-        """Raise if a header differs from the first in a way that is more likely a fault."""
-        own, first = set(_named(names)), set(self._first_names)
-        if own.isdisjoint(first):
-            raise SchemaError(
-                f"field {self._first_names[0]!r} is in {self._first} but not in {file.path}, whose "
-                f"header has no column of that file: {names[:8]}; read files of other forms apart"
-            )
-        lacked = {name.lower(): name for name in first - own if name in (self._columns or first)}
-        for name in sorted(own - first):
-            if name.lower() in lacked:
-                raise SchemaError(
-                    f"field {lacked[name.lower()]!r} is in {self._first}, but {file.path} has "
-                    f"{name!r}; spell them alike, or leave them out with columns="
-                )
-
     def parse(self, header: bytes, piece: bytes, file: File) -> dict[str, Any]:
         names = self._header_names(header)
         if (own := set(names)).issuperset(self._types):
             return self._parse(names, piece)
-        self._require_related(names, file)
+        self._first_header.require_related(_named(names), file)
         # Some column must be read, to count the rows.
         types = {n: kind for n, kind in self._types.items() if n in own} or {names[0]: pa.string()}
         columns = self._with_types(types)._parse(names, piece)

@@ -4,20 +4,23 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from raydata_feed.errors import ArgumentError, ArgumentTypeError
 from raydata_feed.sources.csv_types import IS_NULL, matches
 
 _LAST_SPILLED_DAY = 3
-"""pyarrow lets a day that its month lacks spill into the next, so 31 February is up to this day."""
+"""Some releases of pyarrow read 31 February as a day of March, which is at most this one."""
 
 
 def date_formats(given: Any) -> tuple[str, ...]:
     """Return a user's `date_format=` as a tuple."""
     if given is None:
         return ()
-    formats = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    formats = (
+        tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    )
     if not formats or not all(isinstance(each, str) and "%" in each for each in formats):
         raise ArgumentTypeError(
             f'date_format must be a format such as "%d/%m/%Y", or a list of them, not {given!r}'
@@ -38,6 +41,17 @@ def fit_a_format(texts: Any, formats: tuple[str, ...]) -> bool:
 
     texts = texts.filter(pa.array(~matches(texts, IS_NULL)))
     return any(not pc.strptime(texts, each, "s", error_is_null=True).null_count for each in formats)
+
+
+def first_stray(texts: Any, formats: tuple[str, ...]) -> int | None:
+    """Return the first row that fits none of the formats, if most of the values fit one."""
+    import pyarrow.compute as pc
+
+    fits = np.zeros(len(texts), bool)
+    for each in formats:
+        fits |= pc.strptime(texts, each, "s", error_is_null=True).is_valid().to_numpy()
+    strays = ~fits & ~matches(texts, IS_NULL)
+    return int(strays.argmax()) if 0 < strays.sum() <= fits.sum() else None
 
 
 def first_false_date(times: Any, texts: Any, formats: tuple[str, ...]) -> int | None:

@@ -5,9 +5,34 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from raydata_feed.errors import DataError
+from raydata_feed.errors import DataError, SchemaError
 from raydata_feed.sources.text import CHUNK_BYTES, compression_of
 from raydata_feed.storage.file import File, each_of
+
+
+@dataclass(frozen=True)
+class FirstHeader:
+    """The column names of the first file, and those that `columns=` asks for."""
+
+    names: list[str]
+    path: str
+    columns: tuple[str, ...] | None
+
+    def require_related(self, names: list[str], file: File) -> None:
+        """Raise if another file's header differs in a way that is most likely a fault."""
+        own, first = set(names), set(self.names)
+        if own.isdisjoint(first):
+            raise SchemaError(
+                f"field {self.names[0]!r} is in {self.path} but not in {file.path}, whose header "
+                f"has no column of that file: {names[:8]}; read files of other forms apart"
+            )
+        lacked = {name.lower(): name for name in first - own if name in (self.columns or first)}
+        for name in sorted(own - first):
+            if name.lower() in lacked:
+                raise SchemaError(
+                    f"field {lacked[name.lower()]!r} is in {self.path}, but {file.path} has "
+                    f"{name!r}; spell them alike, or leave them out with columns="
+                )
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ from raydata_feed.storage.file import File, each_of
 _IDS = "\0ids"
 _INT64 = dense("int64")
 _SAMPLED_GROUPS = 8
-_LARGEST_SAMPLED = 32 * 2**20
+_LARGEST_SAMPLED, _MANY_ROWS = 32 * 2**20, 2**16
 
 
 class _Group(NamedTuple):
@@ -170,8 +170,11 @@ class Parquet(Chunked):
             ids = from_arrow(arrays.pop(_IDS))
             restored = {name: take(column, ids - first_id) for name, column in restored.items()}
         found = dict(leaf for n, array in arrays.items() for leaf in self._fields.leaves(n, array))
-        found |= restored
-        fields = {name: found[name] if name in found else pa.nulls(len(ids)) for name in self.schema}
+        blanks = self._fields.blank_parents.items()
+        found = {name: found[blank] for name, blank in blanks if blank in found} | found | restored
+        fields = {
+            name: found[name] if name in found else pa.nulls(len(ids)) for name in self.schema
+        }
         fitted = fit_columns(fields, self.schema, self._declared, lambda i: self.name_row(ids[i]))
         return Block(fitted, ids)
 
@@ -180,7 +183,7 @@ class Parquet(Chunked):
         return self._filter.columns if self._filter else []
 
     def _arrays(self, piece: Piece, columns: list[str], keys: Collection[str]) -> dict[str, Any]:
-        """Return these stored columns, the filter's columns, and those of `keys` that are folders."""
+        """Return these stored columns, those of the filter, and the `keys` that folders give."""
         unstored = self._unstored.get(piece.file, {})
         tested = [name for name in self._tested if name not in self._partitions]
         wanted = dict.fromkeys([*columns, *(name for name in tested if name not in unstored)])
@@ -209,11 +212,13 @@ class Parquet(Chunked):
             if pa.null() not in found.types.values():
                 return found
         for footer in self._footers():  # Only a later file may have the column, or its type.
-            types |= {c.name: c.type for c in footer.schema if types.get(c.name, pa.null()) == pa.null()}
+            types |= {
+                c.name: c.type for c in footer.schema if types.get(c.name, pa.null()) == pa.null()
+            }
         return RowFilter(filters, types | keys)
 
     def _read_footers(self, matching: set[int]) -> tuple[list[_Group], list[int]]:
-        """Collect the fields. Return the row groups, and where those are that statistics leave open."""
+        """Collect the fields. Return the row groups, and the indices of the doubtful ones."""
         groups: list[_Group] = []
         self._int96: dict[str, Any] = {}
         self._unstored: dict[int, dict[str, Any]] = {}
@@ -254,19 +259,25 @@ class Parquet(Chunked):
         all_groups = np.array(groups, np.int64).reshape(-1, len(_Group._fields))
         _, _, rows, number_bytes, string_bytes, _, _, is_kept = all_groups.T
         offsets, kept = offsets_of(rows), np.flatnonzero(is_kept)
-        per_row = self._string_bytes_per_row([groups[number] for number in kept])
-        key_bytes = rows * 8 * len(self._partitions.keys() & self.schema.keys())
-        nbytes = number_bytes + np.maximum(string_bytes, rows * per_row) + key_bytes
-        self._kept: tuple[Array, ...] = all_groups[kept], offsets[kept], nbytes[kept]
+        sized = [groups[number] for number in kept if groups[number].string_bytes]
+        small = [group for group in sized if group.string_bytes < _LARGEST_SAMPLED]
+        per_row = self._string_bytes_per_row(small[:: len(small) // _SAMPLED_GROUPS + 1])
+        fixed = number_bytes + rows * 8 * len(self._partitions.keys() & self.schema.keys())
+        nbytes = fixed + np.maximum(string_bytes, rows * per_row)
+        # Repeated strings may make a group of many rows far larger than its footer shows.
+        long = [g for g in sized if g.string_bytes >= _LARGEST_SAMPLED and g.rows >= _MANY_ROWS]
+        per_row = self._string_bytes_per_row(long[:1])
+        most = np.maximum(nbytes, fixed + rows * per_row * (rows >= _MANY_ROWS))
+        self._kept: tuple[Array, ...] = all_groups[kept], offsets[kept], nbytes[kept], most[kept]
         self.id_range = int(offsets[-1])
         self.num_rows = None if self._filter else int(rows[kept].sum())
 
     def _cut_chunks(self, splits_groups: bool) -> None:
-        groups, first_ids, nbytes = self._kept
+        groups, first_ids, nbytes, most = self._kept
         files, numbers, rows, _, _, leaves, page_rows, _ = groups.T
         each = rows
         if splits_groups:
-            sizes = (column.tolist() for column in (rows, nbytes, leaves, page_rows))
+            sizes = (column.tolist() for column in (rows, most, leaves, page_rows))
             each = np.array(list(map(piece_rows, *sizes)), np.int64)
         counts = -(-rows // each)
         of = np.repeat(np.arange(len(rows)), counts)
@@ -274,7 +285,7 @@ class Parquet(Chunked):
         stops = np.minimum(starts + each[of], rows[of])
         self._pieces = np.stack([files[of], numbers[of], rows[of], starts, stops], axis=1)
         self._has_pieces = len(of) > len(rows)
-        shares = np.where(counts[of] > 1, nbytes[of] // rows[of] * (stops - starts), nbytes[of])
+        shares = np.where(counts[of] > 1, most[of] // rows[of] * (stops - starts), nbytes[of])
         self.chunks = Chunks(first_ids[of] + starts, first_ids[of] + stops, shares)
 
     def _far_fields(self, groups: list[_Group]) -> set[str]:
@@ -306,10 +317,8 @@ class Parquet(Chunked):
         for at in found:
             groups[at] = groups[at]._replace(is_kept=True)
 
-    def _string_bytes_per_row(self, groups: list[_Group]) -> int:
-        """Estimate the bytes of strings in a row, from a few row groups that are cheap to open."""
-        small = [group for group in groups if 0 < group.string_bytes < _LARGEST_SAMPLED]
-        sampled = small[:: len(small) // _SAMPLED_GROUPS + 1]
+    def _string_bytes_per_row(self, sampled: list[_Group]) -> int:
+        """Estimate the bytes of strings in a row, from the first rows of these row groups."""
         footers = {n: self._footer(n) for n in {group.file for group in sampled}}
         columns = {n: set(self._fields.stored_as[n].values()) for n in footers}
         sizes = [footers[g.file].string_bytes_per_row(g.number, columns[g.file]) for g in sampled]

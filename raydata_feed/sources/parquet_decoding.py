@@ -106,8 +106,13 @@ class Decoder:
         with decoding(file), file.open() as handle:
             metadata = self._footers.metadata(piece.file)
             if len(rows) < piece.rows:
-                pieces = self._piece_readers.of(piece.file, handle.read_at, file.size)
-                return pieces.read(handle, metadata, piece.group, columns, rows, options)
+                try:
+                    pieces = self._piece_readers.of(piece.file, handle.read_at, file.size)
+                    return pieces.read(handle, metadata, piece.group, columns, rows, options)
+                except (TypeError, AttributeError) as error:
+                    raise ValueError(
+                        f"its metadata has a value of another type: {error}"
+                    ) from error
             reader = pq.ParquetFile(handle, metadata=metadata, pre_buffer=file.is_remote, **options)
             table = reader.read_row_group(piece.group, columns, use_threads=False)
         if columns and table.num_rows != piece.rows:

@@ -1,6 +1,6 @@
 """The fields of several Parquet files, which need not all have each field or know its type."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -22,10 +22,13 @@ class StoredFields:
     def __init__(self, columns: tuple[str, ...] | None, declared: Declared) -> None:
         self._columns, self._declared = columns, declared
         self._asked = None if columns is None else set(columns)
+        self._asked_parents = {parent for name in columns or () for parent in _parents_of(name)}
         self.first_holders: dict[str, int] = {}
         """For each field, wanted or not, this is the number of the first file that has it."""
         self.stored_as: list[dict[str, str]] = []
         """For each file, this has the column to ask pyarrow for, by wanted field."""
+        self.blank_parents: dict[str, str] = {}
+        """For a member, this has the column that stands in where all its structs are missing."""
         self._types: Schema = {}
         self._origins: dict[str, str] = {}
         self._arrow_types: dict[str, Any] = {}
@@ -56,7 +59,7 @@ class StoredFields:
             elif self._types[name] != kind:
                 raise self._conflict(name, kind, path)
             is_open = name not in self._declared.types and name not in self._declared.fills
-            if is_open and getattr(kind, "shape", ()) and footer.has_null_items(name):
+            if is_open and getattr(kind, "shape", None) and footer.has_null_items(name):
                 self._with_null_items.add(name)
 
     def agreeing(self) -> "StoredFields | None":
@@ -71,11 +74,14 @@ class StoredFields:
 
     def schema(self, partitions: Mapping[str, Any], holder: str) -> Schema:
         """Return the wanted fields, once all files have been added."""
-        # In a file where a struct is null in all rows, its members may have no columns.
+        # Where a file has only nulls or empty lists, the members of a struct may have no columns.
         blanks = (self._parents() & self._arrow_types.keys()) - self._types.keys()
         fields = [name for name in {**self.first_holders, **partitions} if name not in blanks]
         names = wanted_fields(self._columns, fields, holder)
         self._declared.require_in(fields, holder)
+        self.blank_parents = {n: p for n in names for p in _parents_of(n) if p in blanks}
+        for stored_as in {id(each): each for each in self.stored_as}.values():
+            stored_as |= {n: stored_as[p] for n, p in self.blank_parents.items() if p in stored_as}
         others = {
             name: partitions[name] if name in partitions else pa.nulls(0, self._arrow_types[name])
             for name in names
@@ -107,9 +113,11 @@ class StoredFields:
                 declarations[name] = kind
         return declarations
 
-    def _is_wanted(self, name: str, fields: Collection[str]) -> bool:
+    def _is_wanted(self, name: str, fields: Mapping[str, Any]) -> bool:
         if self._asked is None:
             return not name.startswith(PANDAS_INDEX)
+        if name in self._asked_parents and is_untyped(fields[name].type):
+            return True
         return name in self._asked or any(
             parent in self._asked and parent not in fields for parent in _parents_of(name)
         )
@@ -123,7 +131,11 @@ class StoredFields:
             both = unify(known.as_candidate(), kind.as_candidate())
         except NoFieldType:
             both = None
-        fix = f"declare a type that holds both, as in {declaration(name, both.resolve())}, or " if both else ""
+        fix = (
+            f"declare a type that holds both, as in {declaration(name, both.resolve())}, or "
+            if both
+            else ""
+        )
         return SchemaError(
             f"field {name!r} is {known!r} in {self._origins[name]} but {kind!r} in {path}; "
             f"{fix}leave it out with columns="

@@ -21,7 +21,7 @@ from raydata_feed.formats.parquet_times import ARROW_SCHEMA
 from raydata_feed.storage.file import File
 
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
-_SAMPLED_ROWS = 256
+_SAMPLED_ROWS, _BUFFER_BYTES = 256, 2**20
 _FOOTERS_KEPT = 8
 _ARROW_PAGE_ROWS = 1024
 """Arrow's writer ends a page only after so many values, however large they are."""
@@ -238,7 +238,8 @@ class Footer:
                 # pyarrow cannot read only some of the parts of an extension type.
                 paths += [self._paths[number] for number in self._leaves([column], False)]
         with decoding(self.file), self.file.open() as handle:
-            reader = pq.ParquetFile(handle, metadata=self.metadata, pre_buffer=False)
+            options = {"pre_buffer": False, "buffer_size": _BUFFER_BYTES}
+            reader = pq.ParquetFile(handle, metadata=self.metadata, **options)
             batches = reader.iter_batches(_SAMPLED_ROWS, [group], paths, use_threads=False)
             if not (rows := next(batches, None)):
                 raise DataError(f"row group {group} of {self.file.path} lacks its rows")

@@ -35,7 +35,9 @@ class Int96Column:
             rests = (fine - coarse * 1000) * valid
             is_far = _are_beyond(coarse, _NEAR_MICROS) & valid
             if is_far.any():
-                mend = _mend_negative_times if writer.startswith("parquet-cpp") else _mend_sparks_end
+                mend = (
+                    _mend_negative_times if writer.startswith("parquet-cpp") else _mend_sparks_end
+                )
                 mend(coarse, rests, is_far)
                 rests = (fine - coarse * 1000) * valid * (coarse < _SPARKS_END)
                 is_far = _are_beyond(coarse, _NEAR_MICROS) & valid

@@ -40,9 +40,9 @@ class _Leaf(NamedTuple):
     """This is the number of the file's column that it belongs to."""
     schema: list[Struct]
     """This is as much of that column's schema as gives the leaf its meaning."""
-    index: int
-    """This is its number among the leaves of `schema`, of which there are `count`."""
-    count: int
+    number: int
+    """This is its number among the leaves of `schema`, of which there are `leaves`."""
+    leaves: int
     repetition: int
 
 
@@ -107,9 +107,9 @@ class PieceReader:
         leaf = self._leaves[number]
         excerpt = self._pages[group][number].excerpt(read_at, rows.start, rows.stop)
         schema, skipped = [root_of(1), *leaf.schema], rows.start - excerpt.first_row
-        file = file_of(schema, [excerpt.chunk] * leaf.count, excerpt, self._writer)
+        file = file_of(schema, [excerpt.chunk] * leaf.leaves, excerpt, self._writer)
         del excerpt
-        return _rows_of(pq.ParquetFile(file, **options), 0, [leaf.index], skipped, len(rows))
+        return _rows_of(pq.ParquetFile(file, **options), 0, [leaf.number], skipped, len(rows))
 
 
 class PieceReaders:

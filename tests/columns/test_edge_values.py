@@ -8,11 +8,11 @@ import pyarrow.parquet as pq
 import pytest
 
 import raydata_feed as rf
-from raydata_feed.columns.null_times import with_nat
 from raydata_feed.columns.build import build
 from raydata_feed.columns.column import Compound, Nested, take
 from raydata_feed.columns.field_type import type_of
 from raydata_feed.columns.fit import as_columns, fit_inferred
+from raydata_feed.columns.null_times import with_nat
 from raydata_feed.columns.values import values_of
 from tests.promises import read
 

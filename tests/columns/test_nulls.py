@@ -302,6 +302,33 @@ def test_moving_and_storing_rows_keeps_their_nulls(seed):
     assert as_python(values_of(join(blocks).cut(2, 5).columns["x"])) == values[2:5]
 
 
+def test_the_sizes_of_blocks_add_up_wherever_they_are_cut():
+    block = Block(rf.from_arrays(COLUMNS)._recipe.source.columns, np.arange(3))
+    empty = block.cut(0, 0).nbytes
+    assert sum(block.cut(n, n + 1).nbytes - empty for n in range(3)) == block.nbytes - empty
+
+
+@pytest.mark.parametrize(
+    ("value", "kind"),
+    [([(1, 2.0)], rf.sparse(5, "float32")), (rf.Graph(num_nodes=2, edges=[(0, 1)]), None)],
+)
+def test_sparse_and_graph_fields_may_be_null(value, kind, tmp_path):
+    feed = rf.from_arrays({"x": [value, None]}, schema=kind and {"x": kind})
+    feed.write_recordio(tmp_path / "shards", num_workers=0)
+    rf.read_recordio(tmp_path / "shards").write_parquet(tmp_path / "a", num_workers=0)
+    stored = rf.read_parquet(tmp_path / "a")
+    assert read(stored.map(lambda row: {"x": row["x"] is None})) == {"x": [False, True]}
+    assert read(stored.take(1)) == read(feed.take(1))
+
+
+def test_pack_and_buckets_carry_json_and_null_text():
+    feed = rf.from_arrays({"ids": [[1, 2], [3]], "text": ["a", None], "json": [None, {"a": 1}]})
+    packed = read(feed.pack("ids", 4))
+    assert (packed["text"], packed["json"]) == ([["a", None]], [[None, {"a": 1}]])
+    batch = feed.batch(budget=20, weight="json", bucket=True).batch_at(0)
+    assert dict(zip(batch["text"], batch["json"], strict=True)) == {"a": None, None: {"a": 1}}
+
+
 def test_feeds_with_nulls_and_json_keep_the_promises():
     columns = {
         "label": [None if n % 4 == 1 else n for n in range(30)],

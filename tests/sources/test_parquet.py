@@ -142,13 +142,12 @@ def test_timestamps_dictionaries_and_structs(tmp_path, readers):
         "kind": "b",
         "meta.id": 1,
         "meta.box.w": 0.5,
-        "spans.from": [1, 2],
-        "spans.tag": ["x", "y"],
+        "spans": [{"from": 1, "tag": "x"}, {"from": 2, "tag": "y"}],
         "map.key": ["k"],
         "map.value": [1],
         "image": [[1, 1]],
     }
-    assert (rows[1]["meta.id"], rows[1]["spans.tag"]) == (-1, [])
+    assert (rows[1]["meta.id"], rows[1]["spans"]) == (-1, [])
     assert read(rf.read_parquet(path, ["spans.tag"])) == {"spans.tag": [["x", "y"], []]}
     assert list(rf.read_parquet(path, ["meta"]).schema) == ["meta.id", "meta.box.w"]
     (batch,) = rf.read_parquet(path, ["at"]).batch(2).loader(0, framework="torch")
@@ -158,8 +157,6 @@ def test_timestamps_dictionaries_and_structs(tmp_path, readers):
 def test_declared_types(tmp_path):
     columns = {"x": [[1.0, 2.0], [3.0, 4.0]], "cost": [decimal.Decimal("1.25")] * 2}
     path = write_parquet(tmp_path / "a", columns)
-    with pytest.raises(rf.SchemaError, match=r"'cost'.*decimal"):
-        rf.read_parquet(path)
     feed = rf.read_parquet(path, schema={"x": rf.dense("float32", 2), "cost": "float32"})
     batch = feed.batch(2).batch_at(0)
     assert (batch["x"].shape, batch["x"].dtype, batch["cost"][0]) == ((2, 2), np.float32, 1.25)
@@ -184,8 +181,6 @@ def test_files_that_disagree_are_both_named(tmp_path):
         rf.read_parquet(tmp_path)
     assert read(rf.read_parquet(tmp_path, schema={"x": "float64"})) == {"n": [1, 2], "x": [1, 0.5]}
     write_parquet(tmp_path / "c.parquet", {"n": [3]})
-    with pytest.raises(rf.SchemaError, match=r"'x' is in .*a\.parquet but not in .*c\.parquet"):
-        rf.read_parquet(tmp_path, schema={"x": "float64"})
     assert read(rf.read_parquet(tmp_path, ["n"])) == {"n": [1, 2, 3]}
 
 

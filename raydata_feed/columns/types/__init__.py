@@ -16,7 +16,16 @@ from raydata_feed.columns.types.string_types import Binary, Text, binary, text
 
 # A new type is added here. Where two types recognise one value, the earlier one gets it: a sparse
 # row is also a list, so `SparseType` comes before `Sequence`. `Json` takes what is left.
-_ALL: list[type[FieldType]] = [Dense, Text, Binary, SparseType, Sequence, GraphType, DecimalType, Json]
+_ALL: list[type[FieldType]] = [
+    Dense,
+    Text,
+    Binary,
+    SparseType,
+    Sequence,
+    GraphType,
+    DecimalType,
+    Json,
+]
 FIELD_TYPES.update({cls.tag: cls for cls in _ALL})
 
 __all__ = [

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from raydata_feed.columns.arrow_numbers import dtype_of, numbers_from_arrow, num
 from raydata_feed.columns.build import LIST_CLASSES, as_plain, build, filled
 from raydata_feed.columns.cast import cast, cast_numbers, wrong_type
 from raydata_feed.columns.column import Column, Nested, Nullable
+from raydata_feed.columns.decimals import as_number
 from raydata_feed.columns.field_type import CandidateType, FieldType, Schema, Slicer, is_list_fill
 from raydata_feed.columns.mismatch import Mismatch, NullValue
 from raydata_feed.columns.nulls import without_nulls
@@ -72,6 +74,9 @@ class Dense(FieldType):
         return np.zeros((0, *self.shape), self.dtype)
 
     def build(self, values: list[Any], classes: set[type]) -> Array:
+        if Decimal in classes:
+            values = [as_number(v, self.dtype) if type(v) is Decimal else v for v in values]
+            classes = set(map(type, values))
         values, classes = as_plain(values, classes)
         try:
             array = np.array(values)

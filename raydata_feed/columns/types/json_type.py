@@ -100,7 +100,9 @@ class Json(FieldType):
     def of_arrow(cls, arrow_type: Any) -> "Json | None":
         """It takes JSON text, lists of objects, unions, and the type of a column of only nulls."""
         is_json = isinstance(arrow_type, pa.JsonType) or pa.types.is_null(arrow_type)
-        return cls() if is_json or is_list_of_objects(arrow_type) or is_irregular(arrow_type) else None
+        return (
+            cls() if is_json or is_list_of_objects(arrow_type) or is_irregular(arrow_type) else None
+        )
 
     def to_arrow(self, column: Nested, raw: bool) -> Any:
         return pa.ExtensionArray.from_storage(_ARROW_TYPE, Text().to_arrow(column, raw))
