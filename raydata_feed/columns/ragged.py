@@ -223,7 +223,7 @@ class Ragged:
         values, wrap = self._values, self._wrap
         if isinstance(values, list):
             raise ArgumentTypeError(
-                "sequences of strings cannot be padded, nor those of decimals or JSON; use to_list()"
+                "sequences of strings cannot be padded, nor of decimals or JSON; use to_list()"
             )
         if isinstance(values, Sparse):
             raise ArgumentTypeError(
