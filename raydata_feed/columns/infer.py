@@ -1,5 +1,7 @@
 """Inference of a field's type from its first values."""
 
+from contextlib import suppress
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,10 @@ PROBE_ROWS = 32
 """A type is inferred from this many rows."""
 PROBE_LIMIT = 4096
 """While the rows leave the type open, as empty lists and nulls do, up to this many are read."""
+
+
+class MixedValues(list[Any]):
+    """Values that are known to differ in their types, so that the first ones are no guide."""
 
 
 class NoFieldType(Exception):
@@ -91,6 +97,11 @@ def infer(values: list[Any], fill: Any = None) -> FieldType:
         if inferrer.is_enough:
             break
         inferrer.add(value)
+    # Any later decimal may have more digits.
+    if isinstance(values, MixedValues) or innermost(inferrer.type).tag == "decimal":
+        with suppress(NoFieldType, RecursionError):
+            candidate = reduce(unify, map(infer_value, values), None)
+            return inferrer.type if candidate is None else candidate.resolve()
     return inferrer.type
 
 
