@@ -19,7 +19,7 @@ from raydata_feed.columns.graph import Graph
 from raydata_feed.columns.graph_batch import GraphBatch
 from raydata_feed.columns.ragged import Ragged
 from raydata_feed.columns.sparse import Sparse
-from raydata_feed.columns.types import binary, dense, graph, json, sequence, sparse, text
+from raydata_feed.columns.types import binary, decimal, dense, graph, json, sequence, sparse, text
 from raydata_feed.errors import (
     ArgumentError,
     DataError,
@@ -76,6 +76,7 @@ __all__ = [
     "Written",
     "binary",
     "connect",
+    "decimal",
     "dense",
     "from_arrays",
     "from_generator",

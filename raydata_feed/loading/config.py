@@ -12,6 +12,7 @@ from raydata_feed.loading.ranks import RankFinder, job_name
 from raydata_feed.plan.position import Position
 from raydata_feed.primitives.arguments import whole_number
 from raydata_feed.recipe.fingerprint import Fingerprint, bound_values_of
+from raydata_feed.recipe.former import with_former_chunks
 from raydata_feed.recipe.live_values import LiveValues
 from raydata_feed.recipe.recipe import Recipe, digest, shortened
 from raydata_feed.recipe.windows import check_shuffle, is_at_step
@@ -56,6 +57,8 @@ class LoaderConfig:
     """It tells whether the readers have a stale copy of the feed, and must be started again."""
     name_row: Callable[[int], str] = "row {}".format
     """It takes a row's id, and returns the words with which an error points to that row."""
+    with_former_chunks: "Callable[[], LoaderConfig | None]" = lambda: None
+    """It returns the config for a run that began with the chunks of version 1, if they differ."""
 
 
 def private_config(
@@ -63,6 +66,18 @@ def private_config(
 ) -> LoaderConfig:
     """Return the config of a loader that has readers of its own, or none."""
     warn_of_shuffle(recipe)
+
+    def with_chunks_as_before() -> LoaderConfig | None:
+        former = with_former_chunks(recipe)
+        return None if former is recipe else _private_config(former, pool_config, prefetch_bytes)
+
+    config = _private_config(recipe, pool_config, prefetch_bytes)
+    return replace(config, with_former_chunks=with_chunks_as_before)
+
+
+def _private_config(
+    recipe: Recipe, pool_config: PoolConfig, prefetch_bytes: int | None
+) -> LoaderConfig:
     program, budget = compile_recipe(recipe), budget_for(prefetch_bytes, 1)
     if pool_config.size == 0:
         return _config(recipe, host_starter(program, pool_config, budget), Fingerprint.of(recipe))

@@ -84,6 +84,13 @@ class EpochReader:
             self.host().close()
         self._host, self._consumer, self._resting_at, self._first_epoch = None, -1, None, None
 
+    def replace_host(
+        self, start_host: Callable[[], SchedulerClient], name_row: Callable[[int], str]
+    ) -> None:
+        """Make the next use start a host of the same feed, whose row ids may be others."""
+        self.restart()
+        self._start_host, self._name_row, self.stop = start_host, name_row, None
+
     def set_rank(self, rank: int, world_size: int) -> None:
         """Make the next call of `epoch` give that rank's rows."""
         if (share := replace(self._share, rank=rank, world_size=world_size)) != self._share:

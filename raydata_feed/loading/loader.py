@@ -11,6 +11,7 @@ from raydata_feed.errors import (
     ArgumentError,
     PicklingError,
     ReaderError,
+    StateError,
 )
 from raydata_feed.loading.config import LoaderConfig
 from raydata_feed.loading.epoch_reader import EpochReader
@@ -74,6 +75,7 @@ class Loader:
             self._epoch_reader.host()
         self._steps_of, self._fingerprint = config.steps, config.fingerprint
         self._is_at_step, self._is_outdated = config.is_at_step, config.is_outdated
+        self._config, self._other_config = config, config.with_former_chunks
         self._position = Position()
         self._is_begun = False
         """This is True once a loop has begun to read the epoch of the current position."""
@@ -262,7 +264,10 @@ class Loader:
             ...     [batch["x"].tolist() for batch in loader]
             [[2, 3], [4, 5]]
         """
-        self._position, stop = load_state(state, self._fingerprint, same_feed, self._is_at_step)
+        try:
+            self._position, stop = load_state(state, self._fingerprint, same_feed, self._is_at_step)
+        except StateError as error:
+            self._position, stop = self._load_with_other_chunks(state, same_feed, error)
         self._is_begun, self._is_restored, self._look_ahead = False, True, None
         if self._epoch_reader.stop is None:
             self._epoch_reader.stop = stop
@@ -303,6 +308,24 @@ class Loader:
         if show:
             print(table_of(figures))
         return figures
+
+    def _load_with_other_chunks(
+        self, state: dict[str, Any], same_feed: bool, error: StateError
+    ) -> tuple[Position, int | None]:
+        """Go on with the chunks that the state's run began with, or else raise `error`."""
+        if (config := self._other_config()) is None:
+            raise error
+        try:
+            loaded = load_state(state, config.fingerprint, same_feed, config.is_at_step)
+        except StateError as other:
+            is_of_version_1 = isinstance(state, dict) and state.get("version") == 1
+            raise (other if is_of_version_1 else error) from None
+        self._epoch_reader.replace_host(config.start, config.name_row)
+        self._steps_of, self._fingerprint = config.steps, config.fingerprint
+        self._is_at_step, self._is_outdated = config.is_at_step, config.is_outdated
+        self._config, left = config, self._config
+        self._other_config = lambda: left
+        return loaded
 
     def _iterate(self, iterator: int, endless: bool) -> Iterator[Any]:
         if iterator == self._iterator:

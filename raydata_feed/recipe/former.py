@@ -1,6 +1,7 @@
 """The forms that a feed may have had when a state of version 1 was saved, with the same order."""
 
 import copy
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice, zip_longest
@@ -24,6 +25,19 @@ class FormerSettings:
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the likeliest as a list, since a service's client must not be sent the recipe."""
         return list, (list(islice(self, _MOST_SENT)),)
+
+
+def with_former_chunks(recipe: Recipe) -> Recipe:
+    """Return the recipe with the chunks of state version 1, which is itself if they are alike."""
+    if (composed := recipe.composed) is None:
+        source = recipe.source.with_former_chunks()
+        return recipe if source is recipe.source else replace(recipe, source=source)
+    parts = tuple(map(with_former_chunks, composed.parts))
+    if all(map(operator.is_, parts, composed.parts)):
+        return recipe
+    composed = copy.copy(composed)
+    composed.parts = parts
+    return replace(recipe, source=composed)
 
 
 def _forms(recipe: Recipe) -> Iterator[Recipe]:

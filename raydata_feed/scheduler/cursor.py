@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from raydata_feed.columns.block import width_factor
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.permutation import Ints, Permutation
 from raydata_feed.plan.position import Bookmark, Position, ResumePoints
@@ -22,6 +23,7 @@ from raydata_feed.worker.compiler import Program
 from raydata_feed.worker.context import ProbeResult, RemoteProbe
 from raydata_feed.worker.tasks import Probe
 
+_WIDEST_BLOCK = 32 * 2**20
 _MOST_BLOCK_ROWS = 2**18
 _PART_BLOCK_BYTES = 2**18
 """A feed of a mix has blocks of this size before it has several under way."""
@@ -159,11 +161,11 @@ class Cursor:
         return max(_MOST_BLOCK_ROWS, FEED_ROWS * self.state.feeds)
 
     def _sizer(self, key: Hashable, first_rows: int, most_rows: int, room: int) -> BlockSizer:
-        feeds, least = self.state.feeds, self.recipe.source.least_block_bytes
-        wanted = max(self.queue.readers.block_bytes, FEED_BYTES * feeds, least)
-        fresh = BlockSizer(
-            first_rows, most_rows, max(min(wanted, room), 1), self.served_ranks, feeds
-        )
+        source, feeds, usual = self.recipe.source, self.state.feeds, self.queue.readers.block_bytes
+        wide = min(usual * width_factor(len(source.schema or ())), _WIDEST_BLOCK)
+        wanted = max(usual, wide, FEED_BYTES * feeds, source.least_block_bytes)
+        block_bytes = max(min(wanted, room), 1)
+        fresh = BlockSizer(first_rows, most_rows, block_bytes, self.served_ranks, feeds)
         return self.state.sizers.setdefault(key, fresh)
 
     def wait_for_probe(self) -> Generator[None, None, None]:

@@ -93,6 +93,10 @@ class Source:
         """Yield copies with the identities under which state version 1 had its rows and order."""
         return iter(())
 
+    def with_former_chunks(self) -> "Source":
+        """Return the source with the chunks of state version 1, or itself if they are alike."""
+        return self
+
     def upgrade_step(self) -> str | None:
         """Return what the user must change to get the values that state version 1 was saved for."""
         return None

@@ -121,7 +121,10 @@ class LoadChunks(Task):
                 context.skipped += skipped_in(read)
                 parts.append(_loaded(read, program, context))
             made = Rows.joined(parts)
-        return made.block, summary_of(made.block, context, draw_numbers=made.draw_numbers)
+        summary = summary_of(made.block, context, draw_numbers=made.draw_numbers)
+        # Shards end by the sum over a window's loads, whose number follows that of the readers.
+        summary.nbytes -= made.block.cut(0, 0).nbytes
+        return made.block, summary
 
 
 @dataclass(frozen=True)

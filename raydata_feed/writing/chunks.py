@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from raydata_feed.columns.block import Block, join
+from raydata_feed.columns.block import Block, join, width_factor
 from raydata_feed.columns.column import Columns
 from raydata_feed.columns.types import Array
 from raydata_feed.errors import DataError
@@ -23,10 +23,15 @@ LARGEST_ROW = 2**30
 def cut_chunks(
     blocks: Iterable[Block], name_row: Callable[[int], str], nbytes: int
 ) -> Iterator[Block]:
-    """Yield the blocks' rows as chunks, each of which ends with the row that reaches `nbytes`."""
+    """Yield the blocks' rows as chunks, each of which ends with the row that reaches `nbytes`.
+
+    The chunks of a table with hundreds of columns are larger.
+    """
     held: list[Block] = []
-    room = nbytes
+    room = None
     for block in blocks:
+        if room is None:
+            room = nbytes = max(nbytes, min(nbytes, CHUNK_BYTES) * width_factor(len(block.columns)))
         bounds, start = block.byte_bounds(), 0
         if bounds[-1] > LARGEST_ROW and (sizes := np.diff(bounds)).max() > LARGEST_ROW + 2**16:
             row = name_row(int(block.ids[sizes.argmax()]))

@@ -208,8 +208,7 @@ def test_files_match_by_column_name(save):
     folder = save("b,a\n4,3\n", "d.csv").parent
     assert read(rf.read_csv(folder)) == {"a": [1, 3], "b": [2, 4]}
     save("a\n5\n", "e.csv")
-    with pytest.raises(rf.SchemaError, match=r"'b' is in .*a\.csv but not in .*e\.csv"):
-        read(rf.read_csv(folder))
+    assert read(rf.read_csv(folder, fill_null={"b": 0})) == {"a": [1, 3, 5], "b": [2, 4, 0]}
     assert read(rf.read_csv(folder, columns=["a"])) == {"a": [1, 3, 5]}
     with pytest.raises(rf.SchemaError, match="'c'"):
         rf.read_csv(folder, columns=["c"])
