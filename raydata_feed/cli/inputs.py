@@ -19,6 +19,9 @@ READERS: dict[str, Callable[..., rf.Feed]] = {
     "parquet": rf.read_parquet,
     "csv": rf.read_csv,
     "jsonl": rf.read_jsonl,
+    "json": rf.read_json,
+    "arrow": rf.read_arrow,
+    "tokens": rf.read_tokens,
     "webdataset": rf.read_webdataset,
     "files": rf.read_files,
     "graphs": rf.read_graphs,
@@ -30,9 +33,11 @@ _ENDINGS = {
     "parquet": r"\.(parquet|parq|pq)",
     "csv": rf"\.(csv|tsv|tab){_COMPRESSED}",
     "jsonl": rf"\.(jsonl|ndjson){_COMPRESSED}",
+    "json": rf"\.json{_COMPRESSED}",
+    "arrow": r"\.(arrows?|feather|ipc)",
     "files": r"\.(jpe?g|png|gif|bmp|webp|tiff?|wav|flac|mp3|ogg|mp4)",
 }
-_MAGICS = {fluid.MAGIC: "recordio", mxnet.MAGIC: "recordio", b"PAR1": "parquet"}
+_MAGICS = {fluid.MAGIC: "recordio", mxnet.MAGIC: "recordio", b"PAR1": "parquet", b"ARRO": "arrow"}
 _PAIRS = ("schema", "fill_null", "rename")
 _NOT_GIVEN = argparse.SUPPRESS
 
@@ -71,13 +76,17 @@ def add_input_flags(parser: argparse.ArgumentParser) -> None:
     add_record_flags(group)
     repeated: dict[str, Any] = {"action": "append"}
     add("--fill-null", type=spelling.filling, metavar="NAME=VALUE", help="JSON or text", **repeated)
-    add("--encoding", help="of CSV, JSON Lines or graphs; by default utf-8")
+    add("--encoding", help="of CSV, JSON or graphs; by default utf-8")
     add("--delimiter", type=spelling.character, help="of CSV: a character, or tab")
     add("--quote", type=lambda t: None if t == "none" else t, help="of CSV: a character, or none")
     add("--decimal", help="of CSV: the decimal mark")
+    add("--date-format", metavar="FORMAT", help="of CSV: as for strptime")
     add("--skip-rows", type=int, metavar="N", help="of CSV: lines above the header")
     add("--header", action="store_true", help="of CSV: the first row is one, however it looks")
     add("--multiline", action="store_true", help="of CSV: values hold line breaks")
+    add("--on-error", choices=("raise", "skip"), help="of JSON: what to do with a broken line")
+    add("--length", type=int, metavar="N", help="of token files: the ids in each row")
+    add("--dtype", help="of raw token files: the type of an id, such as uint16")
     add(
         "--label",
         nargs="?",
@@ -118,6 +127,13 @@ def find_input(args: argparse.Namespace) -> tuple[str, list[File]]:
         kinds[kind_by_name(file) or ""] += file.size + 1
     if ("label" in args or "extensions" in args) and (len(files) > 1 or {"", "files"} & set(kinds)):
         return "files", files
+    paths = {file.path for file in files}
+    is_megatron = any(path.endswith(".bin") and f"{path[:-4]}.idx" in paths for path in paths)
+    if "length" in args or "dtype" in args or is_megatron:
+        return "tokens", files
+    # Tools describe their data in JSON files beside it.
+    if kinds.keys() - {"", "json"} or kinds[""] > kinds["json"]:
+        del kinds["json"]
     del kinds[""]
     if any(file.path.endswith(f"/{manifest.NAME}") for file in files) and "files" not in kinds:
         return "recordio", files

@@ -44,7 +44,8 @@ def convert(args: argparse.Namespace) -> int:
         file = path if is_file else f"{path.rstrip('/')}/data.parquet"
         written = feed.write_parquet(file + mark + query, **options)
     kept = f", {written.kept_shards:,} of them kept from an earlier run" * bool(written.kept_shards)
-    print(f"wrote {_totals(written)}{kept}")
+    skipped = f"; skipped {written.skipped_rows:,} broken record(s)" * bool(written.skipped_rows)
+    print(f"wrote {_totals(written)}{kept}{skipped}")
     return 0
 
 

@@ -11,11 +11,11 @@ import raydata_feed as rf
 
 TYPES = "int32, text, binary, json, 'dense(float32, (3, 8))', 'sequence(int32)' or 'sparse(1000)'"
 _MAKERS: dict[str, Any] = {
-    n: getattr(rf, n) for n in ("dense", "sequence", "sparse", "text", "binary", "json")
+    n: getattr(rf, n) for n in ("dense", "sequence", "sparse", "text", "binary", "json", "decimal")
 }
 _FLAGS = (
     "columns|names|schema|fill_null|delimiter|quote|skip_rows|header|multiline|decimal|encoding"
-    "|records|label|extensions|rename|key_until|whole|overwrite"
+    "|records|label|extensions|rename|key_until|whole|overwrite|date_format|on_error|length|dtype"
 )
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _ADVICE = re.compile(

@@ -5,13 +5,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow import feather
 
 import raydata_feed as rf
 from raydata_feed.cli.main import main
 from tests.files import GOLDEN, flip, image_record, write_fluid, write_mxnet, write_tar
 from tests.promises import read, write_parquet
+from tests.sources.token_files import write_megatron
 from tests.writing.test_shards import FORMAT_V1
 
 
@@ -204,3 +208,32 @@ def test_nulls_are_converted_and_shown_with_no_flag(tmp_path, capsys):
     assert main(["inspect", "--json", str(tmp_path / "out")]) == 0
     shown = json.loads(capsys.readouterr().out)["first_rows"]
     assert shown == [{"t": "x", "n": 1}, {"t": "y", "n": None}]
+
+
+def shown(capsys, *arguments):
+    capsys.readouterr()
+    assert main(["inspect", "--json", *map(str, arguments)]) == 0
+    facts = json.loads(capsys.readouterr().out)
+    return facts["format"], facts["first_rows"]
+
+
+def test_json_arrow_and_token_files_are_known_by_their_names(tmp_path, capsys):
+    rows = [{"messages": [{"role": "user", "content": None}]}, {"messages": None}]
+    (tmp_path / "chat.json").write_text(json.dumps(rows, indent=1))
+    assert shown(capsys, tmp_path / "chat.json") == ("json", rows)
+    (saved := tmp_path / "saved").mkdir()
+    feather.write_feather(pa.Table.from_pylist(rows), saved / "chat.feather")
+    assert shown(capsys, saved) == ("arrow", rows)
+    np.arange(4, dtype="uint16").tofile(raw := tmp_path / "train.bin")
+    windows = [{"ids": [0, 1]}, {"ids": [2, 3]}]
+    assert shown(capsys, raw, "--length", 2, "--dtype", "uint16") == ("tokens", windows)
+    (tmp_path / "corpus").mkdir()
+    write_megatron(tmp_path / "corpus" / "a", [[[0, 1]], [[2, 3]]])
+    assert shown(capsys, tmp_path / "corpus") == ("tokens", windows)
+
+
+def test_convert_counts_the_lines_that_it_skips(tmp_path, capsys):
+    (path := tmp_path / "a.jsonl").write_text('{"n": 1}\n{"n": \n{"n": 3}\n')
+    assert main(["convert", str(path), str(tmp_path / "out"), "--on-error", "skip"]) == 0
+    assert "skipped 1 broken" in capsys.readouterr().out
+    assert shown(capsys, tmp_path / "out")[1] == [{"n": 1}, {"n": 3}]
