@@ -10,6 +10,7 @@ import numpy as np
 
 import raydata_feed as rf
 from tests.promises import numbers, rows_of
+from tests.sources.token_files import write_megatron
 
 STORED = Path(__file__).parent / "stored"
 
@@ -116,6 +117,41 @@ def plain_feeds(folder):
         "buckets of a size": arrays.batch(5, weight="ids", bucket=True),
         "packed": arrays.shuffle(8).pack("ids", 8).batch(2),
     }
+
+
+class Blocks(rf.ChunkedSource):
+    def chunks(self):
+        return range(0, 90, 9)
+
+    def read(self, chunk):
+        return {"n": np.arange(chunk, chunk + 9)}
+
+
+def copies(row):
+    return [{"n": row["n"], "copy": copy} for copy in range(row["n"] % 4)]
+
+
+def later_feeds(folder):
+    """The sources and steps that version 1 lacks. `plain_feeds` has filled the folder."""
+    import datasets
+
+    chats = [{"messages": [{"role": "user", "content": n * "a" or None}]} for n in range(40)]
+    (folder / "chats.json").write_text(json.dumps(chats))
+    np.arange(900, dtype="<u2").tofile(folder / "raw.bin")
+    documents = write_megatron(folder / "documents", [[[n] * (n % 5 + 1)] for n in range(90)])
+    dataset = datasets.Dataset.from_dict({"n": range(90)}).select(range(89, 0, -2))
+    by_rows = {
+        "json array": rf.read_json(folder / "chats.json").shuffle(25),
+        "nulls": rf.from_arrays({"text": ["a", None, "c"] * 20}).shuffle(26),
+        "token windows": rf.read_tokens(folder / "raw.bin", 3, "uint16").shuffle(27),
+        "token documents": rf.read_tokens(documents).shuffle(28).pack("ids", 5),
+        "arrow": rf.read_arrow(folder / "a.arrow").shuffle(29),
+        "hugging face": rf.from_huggingface(dataset).shuffle(30),
+        "own store": Blocks().feed().shuffle(31, window_bytes=400),
+        "flat_map": numbers(90).flat_map(copies).random_map(noise),
+        "parted siblings": numbers(3000).flat_map(copies).shuffle(32),
+    }
+    return {name: feed.batch(5) for name, feed in by_rows.items()}
 
 
 def mixed_feeds():

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import raydata_feed as rf
-from tests.loading.stored_feeds import STORED, checksum_of, mixed_feeds, plain_feeds
+from tests.loading.stored_feeds import STORED, checksum_of, later_feeds, mixed_feeds, plain_feeds
 from tests.processes import run_python
 from tests.promises import numbers, record, rows_of
 from tests.samples import random_mix
@@ -19,7 +19,8 @@ MIXES = json.loads((STORED / "mixes_v1.json").read_text())
 
 @pytest.fixture(scope="module")
 def feeds(tmp_path_factory):
-    return plain_feeds(tmp_path_factory.mktemp("stored")) | mixed_feeds()
+    folder = tmp_path_factory.mktemp("stored")
+    return plain_feeds(folder) | later_feeds(folder) | mixed_feeds()
 
 
 def as_json(value):
@@ -71,10 +72,11 @@ def test_no_digest_depends_on_the_name_of_a_private_class(tmp_path):
     code = """if True:
         import json, pathlib, sys
         import raydata_feed as rf
-        from tests.loading.stored_feeds import mixed_feeds, plain_feeds
+        from tests.loading.stored_feeds import later_feeds, mixed_feeds, plain_feeds
 
         def print_states():
-            feeds = plain_feeds(pathlib.Path(sys.argv[1])) | mixed_feeds()
+            feeds = plain_feeds(folder := pathlib.Path(sys.argv[1]))
+            feeds |= later_feeds(folder) | mixed_feeds()
             print(json.dumps([feed.loader(0).state_dict() for feed in feeds.values()]))
 
         print_states()
