@@ -31,8 +31,10 @@ lowest:
 	  --excludes constraints.txt --output-file $(LOWEST)/versions.txt
 	$(LOWEST)/bin/pip install --quiet --constraint constraints.txt \
 	  --requirement $(LOWEST)/versions.txt --editable ".[torch]" \
-	  fsspec psutil pytest pytest-timeout torch-geometric
-	$(LOWEST)/bin/python -m pytest --ignore tests/formats/test_protos.py $(LOWEST_TESTS)
+	  fsspec pandas polars psutil pytest pytest-timeout torch-geometric webdataset
+	$(LOWEST)/bin/python -m pytest --ignore tests/formats/test_protos.py \
+	  --ignore-glob '*hugging_face*' --ignore tests/sources/test_items_in_bulk.py \
+	  --ignore tests/sources/test_arrow_files.py $(LOWEST_TESTS)
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/publish.py

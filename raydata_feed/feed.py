@@ -124,7 +124,8 @@ class Feed:
         """Return the folder names that `read_files` has numbered in the field `label`, or None.
 
         Pass them as `label=` when reading another set of files, so that it gets the same numbers. A
-        mix has them only if all its feeds have the same names.
+        mix has them only if all its feeds have the same names. For a Hugging Face data set, they
+        are the names of the `ClassLabel` column `label`, or of the only such column.
         """
         plain = (member.source for member in self._recipe.family() if not member.parts)
         first, *others = (source.label_names for source in plain)
