@@ -1,6 +1,8 @@
 # AWS, with CPU nodes for readers and GPU nodes for teachers, which start when a job asks for them.
-# From the root of a clone, with boto3 installed:
+# From the root of a clone, with boto3 and the AWS command installed:
 #
+#   aws cloudformation deploy --template-file cluster/aws-roles.yaml --stack-name raydata-feed \
+#     --region us-west-2 --capabilities CAPABILITY_NAMED_IAM --parameter-overrides Bucket=BUCKET
 #   ray up cluster/aws.yaml
 #   ray submit cluster/aws.yaml cluster/job.py -- s3://BUCKET/job \
 #     --reader-role reader --teacher-role teacher --teacher-gpus 1
@@ -28,6 +30,8 @@ available_node_types:
     labels: {role: trainer}
     node_config:
       InstanceType: m6i.2xlarge
+      # The launcher's own role lacks iam:PassRole, so it can start no worker that has a role.
+      IamInstanceProfile: {Name: raydata-feed-head}
   reader:
     max_workers: 8
     resources: {}
@@ -36,8 +40,7 @@ available_node_types:
       InstanceType: c6i.4xlarge
       # Losing a reader's node changes no batch.
       InstanceMarketOptions: {MarketType: spot}
-      # The launcher makes this profile, with access to S3, but gives it only to the head.
-      IamInstanceProfile: {Name: ray-autoscaler-v1}
+      IamInstanceProfile: {Name: raydata-feed-worker}
   teacher:
     max_workers: 4
     resources: {}
@@ -46,7 +49,7 @@ available_node_types:
       worker_image: rayproject/ray:2.61.0-py311-gpu
     node_config:
       InstanceType: g5.xlarge
-      IamInstanceProfile: {Name: ray-autoscaler-v1}
+      IamInstanceProfile: {Name: raydata-feed-worker}
       BlockDeviceMappings:
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 200}

@@ -13,6 +13,8 @@ spec:
     rayVersion: 2.61.0
     authOptions: {mode: token}
     enableInTreeAutoscaling: true
+    # The first version ignores the labels that an actor asks for, and so may start the wrong pods.
+    autoscalerOptions: {version: v2}
     headGroupSpec:
       labels: {role: trainer}
       rayStartParams: {}

@@ -28,12 +28,30 @@ def test_the_launchers_configurations_fit_rays_schema(name):
     jsonschema.validate(read(name), schema)
 
 
+def test_the_head_on_aws_may_pass_each_workers_role():
+    cluster, made = read("aws.yaml"), read("aws-roles.yaml")["Resources"]
+    roles = {
+        resource["Properties"]["InstanceProfileName"]: resource["Properties"]["Roles"][0]["Ref"]
+        for resource in made.values()
+        if resource["Type"] == "AWS::IAM::InstanceProfile"
+    }
+    nodes = {
+        name: roles[node["node_config"]["IamInstanceProfile"]["Name"]]
+        for name, node in cluster["available_node_types"].items()
+    }
+    (policy,) = made[nodes.pop(cluster["head_node_type"])]["Properties"]["Policies"]
+    (statement,) = policy["PolicyDocument"]["Statement"]
+    assert statement["Action"] == "iam:PassRole"
+    assert set(nodes.values()) == {statement["Resource"]["Fn::GetAtt"][0]}
+
+
 def test_the_kuberay_jobs_pods_fit_the_schema_of_kubernetes_and_have_the_jobs_roles():
     job = read("rayjob.yaml")["spec"]
     groups = [job["rayClusterSpec"]["headGroupSpec"], *job["rayClusterSpec"]["workerGroupSpecs"]]
     for group in groups:
         pod = {"apiVersion": "v1", "kind": "PodTemplate", "template": group["template"]}
         kubernetes_validate.validate({**pod, "metadata": {"name": "a"}}, "1.33", strict=True)
+    assert job["rayClusterSpec"]["autoscalerOptions"]["version"] == "v2"
     roles = {group["labels"]["role"] for group in groups[1:]}
     assert set(re.findall(r"-role (\w+)", job["entrypoint"])) == roles
 
