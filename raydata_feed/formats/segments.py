@@ -20,6 +20,7 @@ from raydata_feed.formats.rows import as_list, stretches
 ENTRY = np.dtype([(name, "<u8") for name in ("high", "low", "start", "size", "check")])
 _FOOTER = struct.Struct("<QQ8s")
 """The footer has the number of entries, their checksum, and the magic number."""
+FOOTER_BYTES = _FOOTER.size
 _MAGIC = b"RFKNOW01"
 _MERGED_AT_ONCE = 2 * 2**20
 
@@ -82,16 +83,23 @@ def write_segment(stream: Any, pieces: Iterable[Piece]) -> None:
     stream.write(_FOOTER.pack(count, checksum.intdigest(), _MAGIC))
 
 
+def values_bytes(tail: memoryview, size: int) -> int:
+    """Return where the entries start in a segment of that size, which ends in these bytes."""
+    is_long_enough = len(tail) >= FOOTER_BYTES
+    count, _, magic = _FOOTER.unpack(tail[-FOOTER_BYTES:]) if is_long_enough else (0, 0, b"")
+    start: int = size - FOOTER_BYTES - count * ENTRY.itemsize
+    if magic != _MAGIC or start < 0 or start % 8:
+        raise Damage("it is cut, or its footer is damaged")
+    return start
+
+
 class Segment:
     """A segment file. Each value is checked as it is read, so damage loses only that value."""
 
     def __init__(self, data: memoryview, salt: int) -> None:
         self.size, self._salt = len(data), salt
-        end = len(data) - _FOOTER.size
-        count, checksum, magic = _FOOTER.unpack(data[end:]) if end >= 0 else (0, 0, b"")
-        start = end - count * ENTRY.itemsize
-        if magic != _MAGIC or start < 0 or start % 8:
-            raise Damage("it is cut, or its footer is damaged")
+        start, end = values_bytes(data, len(data)), len(data) - FOOTER_BYTES
+        self._values_bytes, checksum = start, _FOOTER.unpack(data[end:])[1]
         self._values = np.frombuffer(data[:start], np.uint8)
         self._entries = np.frombuffer(data[start:end], ENTRY)
         self.is_damaged = xxhash.xxh3_64_intdigest(data[start:end]) != checksum
@@ -113,13 +121,16 @@ class Segment:
 
     def read(self, entries: Array) -> tuple[list[bytes], Array]:
         """Return the values of these entries, and which of them are undamaged."""
-        starts, sizes, end = entries["start"], entries["size"], np.uint64(len(self._values))
+        starts, sizes, end = entries["start"], entries["size"], np.uint64(self._values_bytes)
         is_inside = (starts <= end) & (sizes <= end - starts)
         starts, stops = starts * is_inside, (starts + sizes) * is_inside
-        values = as_list(stretches(self._values, starts, stops))
+        values = self._values_at(starts, stops)
         is_sound = is_inside & (_checks(entries, values, self._salt) == entries["check"])
         self.is_damaged |= not is_sound.all()
         return values, is_sound
+
+    def _values_at(self, starts: Array, stops: Array) -> list[bytes]:
+        return as_list(stretches(self._values, starts, stops))
 
     def between(self, first: int, last: int) -> Piece:
         """Return the undamaged entries whose key's high half lies from `first` to `last`."""

@@ -17,6 +17,7 @@ from raydata_feed.formats.files import (
     paddle_extents,
 )
 from raydata_feed.formats.manifest import SHARD_NAME, Manifest, Shard, read_manifest
+from raydata_feed.storage.cache import ChunkCache
 from raydata_feed.storage.clutter import NOT_A_TABLE
 from raydata_feed.storage.file import File, each_of
 from raydata_feed.storage.folder import Folder
@@ -41,6 +42,7 @@ class Listed:
     shards: list[Shard]
     found: dict[str, File]
     """These are the files that the folder holds."""
+    cache: ChunkCache | None = None
 
     def file_of(self, shard: Shard) -> File:
         """Return a shard's file, or raise if it is missing or has another size than is listed."""
@@ -52,7 +54,7 @@ class Listed:
                 f"{file.path} ends at offset {file.size}, but {listed} {shard.size:,} bytes; it is "
                 "cut, or was swapped for another file"
             )
-        return file
+        return replace(file, cache=self.cache)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,13 +66,15 @@ class Scanned:
     extents: list[Extent]
 
 
-def find_recordio(paths: Paths, filesystem: Any) -> list[Listed | File]:
+def find_recordio(
+    paths: Paths, filesystem: Any, cache: ChunkCache | None = None
+) -> list[Listed | File]:
     """Return, in the paths' order, the data sets, single shards and files with no manifest."""
     found: list[Listed | File] = []
     beside: dict[str, Listed | None] = {}
     manifests_named: set[str] = set()
     for path in paths if isinstance(paths, list | tuple) and paths else [paths]:
-        files = record_files(path, filesystem)
+        files = record_files(path, filesystem, cache)
         roots = {posixpath.dirname(f.path) for f in files if _is_manifest(f)}
         picked: list[Listed | File] = []
         for file in files:
@@ -86,9 +90,9 @@ def find_recordio(paths: Paths, filesystem: Any) -> list[Listed | File]:
     return [item for item in found if not _is_part(item) or item.folder.path not in manifests_named]
 
 
-def record_files(paths: Paths, filesystem: Any) -> list[File]:
+def record_files(paths: Paths, filesystem: Any, cache: ChunkCache | None = None) -> list[File]:
     """List the files of records, or raise if they belong to a job that has not finished."""
-    files = list_files(paths, filesystem, _NOT_RECORDS)
+    files = list_files(paths, filesystem, _NOT_RECORDS, cache)
     marks = [file for file in files if _MARK.fullmatch(posixpath.basename(file.path))]
     for mark in marks:
         folder = Folder(mark.filesystem, posixpath.dirname(mark.path))
@@ -163,7 +167,7 @@ def _data_set(listed: File) -> Listed:
                 raise
         else:
             if (now := found.get(manifests.NAME)) is None or _is_same(now, file):
-                return Listed(folder, manifest, manifest.shards, found)
+                return Listed(folder, manifest, manifest.shards, found, listed.cache)
         file = now  # A job replaced the data set just now.
 
 
@@ -200,13 +204,13 @@ def _as_shard(file: File, beside: dict[str, Listed | None]) -> Listed | None:
     if path not in beside:
         listed = folder.find(manifests.NAME)
         try:
-            beside[path] = _data_set(listed) if listed else None
+            beside[path] = _data_set(replace(listed, cache=file.cache)) if listed else None
         except manifests.ForeignManifestError:
             if SHARD_NAME.fullmatch(name):
                 raise
             beside[path] = None
     if (data := beside[path]) and (shard := data.manifest.by_name.get(name)):
-        return Listed(folder, data.manifest, [shard], data.found)
+        return Listed(folder, data.manifest, [shard], data.found, file.cache)
     refuse_unfinished(file)
     return None
 

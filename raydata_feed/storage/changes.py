@@ -13,7 +13,6 @@ import contextlib
 import os
 import time
 from collections.abc import Sequence
-from datetime import datetime
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -23,8 +22,8 @@ from numpy.typing import NDArray
 
 from raydata_feed.errors import DataError
 from raydata_feed.storage import mounts
-from raydata_feed.storage.file import File, each_of
-from raydata_feed.storage.listing import info_of
+from raydata_feed.storage.file import File, each_of, written
+from raydata_feed.storage.filesystems import version_of
 from raydata_feed.storage.retries import retrying
 from raydata_feed.storage.sampling import spread
 
@@ -87,7 +86,8 @@ class Originals:
             with (file := files[number]).opened_plainly() as handle:
                 if _is_settled(stamp := _stamp(file, handle)):
                     self._sound[number] = stamp
-                return stamp, _Sample(file, stamp.etag, self._digest(file, handle))
+                with file.open() if file.is_cached else contextlib.nullcontext(handle) as source:
+                    return stamp, _Sample(file, stamp.etag, self._digest(file, source))
 
         found = list(map(sample, chosen[:8] if not is_remote else ()))
         # Threads only pay where each read waits, as on a network file system or a cold disk.
@@ -110,7 +110,7 @@ class Originals:
         original = self._original(file, stamp)
         if sample is None:
             if stamp[:3] != original[:3] and _was_written(original, stamp):
-                raise _written(file)
+                raise written(file)
         elif stamp != self._sound.get(file.number):
             is_settled = _is_settled(stamp)
             if self._digest(file, handle) != sample.digest:
@@ -119,7 +119,7 @@ class Originals:
                     "file there; put the original back, or build the feed again to read the new one"
                 )
             if file.size > self._whole and _was_written(original._replace(etag=sample.etag), stamp):
-                raise _written(file)
+                raise written(file)
             if is_settled:
                 self._sound[file.number] = stamp
 
@@ -158,13 +158,6 @@ class Originals:
         return xxhash.xxh3_64_intdigest(data)
 
 
-def _written(file: File) -> DataError:
-    return DataError(
-        f"{file.path} has changed since the feed was built: it was replaced, rewritten or touched. "
-        "Build the feed again; if the bytes are the same, a loader's saved state resumes on it"
-    )
-
-
 def _was_written(old: _Stamp, new: _Stamp) -> bool:
     """Tell whether the stamps show that a file was written, touched or replaced between them."""
     if old.etag and new.etag:
@@ -181,13 +174,8 @@ def _stamp(file: File, handle: Any) -> _Stamp:
     if not file.is_remote:
         status = os.fstat(handle.fileno())
         return _Stamp(*_numbers(status), b"", mounts.mount_kind(status.st_dev))
-    # Opening an object has fetched its headers already.
-    headers = handle.metadata() if file.is_on_s3 else {}
-    if "ETag" in headers and "Last-Modified" in headers:
-        seconds = int(datetime.fromisoformat(headers["Last-Modified"].decode()).timestamp())
-        return _Stamp(0, seconds * _SECOND, seconds * _SECOND, headers["ETag"])
-    modified = info_of(file.filesystem, file.path).mtime_ns or 0
-    return _Stamp(0, modified, modified)
+    etag, modified = version_of(file.filesystem, file.path, handle)
+    return _Stamp(0, modified, modified, etag)
 
 
 def _numbers(status: os.stat_result) -> tuple[int, int, int]:

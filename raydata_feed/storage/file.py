@@ -15,6 +15,9 @@ import pyarrow as pa
 
 from raydata_feed.errors import DataError, FeedError, PathNotFoundError, StorageError
 from raydata_feed.primitives.timing import STORAGE, Spent, meter
+from raydata_feed.storage.cache import PAGE_BYTES, ChunkCache
+from raydata_feed.storage.credentials import safe_cause, without_credentials
+from raydata_feed.storage.filesystems import Version, address_of, has_headers, version_of
 from raydata_feed.storage.retries import may_pass, retrying
 
 T = TypeVar("T")
@@ -72,6 +75,8 @@ class File:
     """If it is set, as by `changes.watch`, what was read is checked against it before its use."""
     number: int = field(default=0, compare=False, repr=False)
     """This is its index among the files that `originals` has recorded."""
+    cache: ChunkCache | None = field(default=None, compare=False, repr=False)
+    """If it is set, and the file is remote, all reads go through it."""
 
     @classmethod
     def of(cls, filesystem: Any, info: Any) -> "File":
@@ -82,8 +87,8 @@ class File:
         return is_remote(self.filesystem)
 
     @property
-    def is_on_s3(self) -> bool:
-        return bool(self.filesystem.type_name == "s3")
+    def is_cached(self) -> bool:
+        return self.cache is not None and self.is_remote
 
     @contextlib.contextmanager
     def open(self) -> Iterator[Any]:
@@ -93,7 +98,8 @@ class File:
         ended. Bytes that are read as a stream are checked before they are returned.
         """
         with self._naming_failures(), meter().timed(STORAGE):
-            reads = (_RemoteReads if self.is_remote else _Reads)(self)
+            remote = _CachedReads if self.cache else _RemoteReads
+            reads = (remote if self.is_remote else _Reads)(self)
         with contextlib.ExitStack() as stack:
             stack.callback(reads.release)
             try:
@@ -102,6 +108,7 @@ class File:
                 # A parser fails in many ways on a file that was replaced, and only this check names
                 # the cause.
                 if not may_pass(error.__cause__):
+                    reads.doubt(error)
                     with contextlib.suppress(StorageError):
                         reads.confirm()
                 is_ours = isinstance(error, FeedError)
@@ -121,6 +128,9 @@ class File:
             yield handle
 
     def read(self) -> bytes:
+        if self.is_cached:
+            with self.open() as handle:
+                return bytes(handle.read_at(self.size, 0))
         with meter().timed(STORAGE), self.opened_plainly() as handle:
             data: bytes = retrying(partial(handle.read_at, self.size, 0)) if self.size else b""
             self._check(handle)
@@ -157,9 +167,17 @@ class File:
         except FeedError:
             raise
         except FileNotFoundError as error:
-            raise PathNotFoundError.of(self.path) from error
+            raise PathNotFoundError.of(self.path) from safe_cause(error)
         except (OSError, pa.ArrowException) as error:
-            raise StorageError(f"{self.path} cannot be read: {error}") from error
+            message = f"{self.path} cannot be read: {without_credentials(str(error))}"
+            raise StorageError(message) from safe_cause(error)
+
+
+def written(file: File) -> DataError:
+    return DataError(
+        f"{file.path} has changed since the feed was built: it was replaced, rewritten or touched. "
+        "Build the feed again; if the bytes are the same, a loader's saved state resumes on it"
+    )
 
 
 class _LocalHandle(io.FileIO):
@@ -218,6 +236,9 @@ class _Reads(io.RawIOBase):
     def confirm(self) -> None:
         """Raise unless all that was read so far is of the original file."""
 
+    def doubt(self, error: Exception) -> None:
+        """Note an error that was raised while the file was open."""
+
     def release(self) -> None:
         """End the reading. `close` does not, since Arrow calls it when it drops a stream."""
         self._handle.close()
@@ -237,8 +258,8 @@ class _Reads(io.RawIOBase):
 class _RemoteReads(_Reads):
     """The reads of a remote object, which is opened again after them to check for changes.
 
-    An object may be replaced between any two requests. On S3, the new handle then serves the next
-    reader of the file, which makes up for the extra request.
+    An object may be replaced between any two requests. On S3 and Azure, the new handle then serves
+    the next reader of the file, which makes up for the extra request.
     """
 
     def __init__(self, file: File) -> None:
@@ -259,11 +280,17 @@ class _RemoteReads(_Reads):
             self._is_checked = True
 
     def release(self) -> None:
-        if self._file.originals and self._file.is_on_s3 and self._is_checked:
-            with _spares_lock:
-                _spares.append((self._file, self._handle))
+        if self._file.originals and self._is_checked:
+            self._spare(self._handle)
         else:
             super().release()
+
+    def _spare(self, handle: Any) -> None:
+        if has_headers(self._file.filesystem):
+            with _spares_lock:
+                _spares.append((self._file, handle))
+        else:
+            handle.close()
 
     def _open(self) -> Any:
         with _spares_lock:
@@ -292,8 +319,54 @@ class _RemoteReads(_Reads):
         return data
 
 
+class _CachedReads(_RemoteReads):
+    """The reads of a remote object through a cache. It is opened only for what the cache lacks."""
+
+    def __init__(self, file: File) -> None:
+        assert file.cache is not None
+        super().__init__(file)
+        address = address_of(file.filesystem, file.path)
+        self._pages = file.cache.pages_of(address, file.size, self._checked_version)
+
+    def doubt(self, error: Exception) -> None:
+        is_unparsed = isinstance(error, DataError | pa.ArrowException | OSError)
+        if is_unparsed and not isinstance(error, StorageError):
+            self._pages.doubt()
+
+    def release(self) -> None:
+        if self._handle is not None:
+            super().release()
+
+    def _open(self) -> Any:
+        return None
+
+    def _fetch(self, size: int, offset: int) -> bytes:
+        return self._pages.read(size, offset, self._fetch_uncached, self._fetch_to_keep)
+
+    def _fetch_uncached(self, size: int, offset: int) -> bytes:
+        if self._handle is None:
+            self._handle = super()._open()
+        return super()._fetch(size, offset)
+
+    def _fetch_to_keep(self, size: int, offset: int) -> tuple[bytes, bool]:
+        with super()._open() as handle:
+            data = retrying(partial(handle.read_at, size, offset), self._meter)
+        is_current = self._pages.are_of(self._checked_version())
+        # A file of one page cannot come out as a blend of two versions.
+        if not is_current and self._file.originals and self._file.size > PAGE_BYTES:
+            raise written(self._file)
+        return data, is_current
+
+    def _checked_version(self) -> Version:
+        handle = retrying(self._file._open, self._meter)
+        self._file._check(handle)
+        version = version_of(self._file.filesystem, self._file.path, handle)
+        self._spare(handle)
+        return version
+
+
 _spares: deque[tuple[File, Any]] = deque(maxlen=256)
-"""These handles on S3 are kept for reuse. They hold no connection, only the fetched headers."""
+"""These handles are kept for reuse. They hold no connection, only the fetched headers."""
 _spares_lock = threading.Lock()
 
 

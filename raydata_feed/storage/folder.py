@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+import pyarrow as pa
+
 from raydata_feed.errors import StorageError
 from raydata_feed.storage.file import File, is_remote
 from raydata_feed.storage.listing import info_of, infos_in, naming_failures, resolve
@@ -18,6 +20,8 @@ from raydata_feed.storage.retries import retrying
 T = TypeVar("T")
 
 _OBJECT_STORES = ("s3", "gcs", "abfs")
+_SHOWN_WHEN_CLOSED = ("s3", "gcs")
+"""Here an upload appears only at its end. On Azure, it starts by putting an empty blob in place."""
 _TEMPORARY = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp")
 
 
@@ -82,7 +86,8 @@ class Folder:
 
     def rename(self, name: str, new_name: str) -> None:
         with naming_failures(self / name, "renamed"):
-            retrying(lambda: self.filesystem.move(self / name, self / new_name))
+            if not retrying(lambda: self._move(name, new_name)):
+                self.delete(name)
 
     def put(self, name: str, data: bytes | Callable[[Any], None], durable: bool = True) -> None:
         """Write or replace a file atomically. If `durable`, it is on the disk on return."""
@@ -101,9 +106,9 @@ class Folder:
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[Any]:
         """Yield a stream to a file, which is on the disk once the `with` block succeeds."""
-        # S3 cannot rename a file of over 5 GB, so an object store gets a temporary file only if
+        # S3 cannot rename a file of over 5 GB, so it gets a temporary file only if
         # there is an older file to protect.
-        is_direct = self.filesystem.type_name in _OBJECT_STORES and not self.find(name)
+        is_direct = self.filesystem.type_name in _SHOWN_WHEN_CLOSED and not self.find(name)
         with contextlib.ExitStack() as stack:
             with naming_failures(self / name, "written"):
                 opener: Any = self._deleted_on_failure if is_direct else self._renamed_at_end
@@ -128,7 +133,20 @@ class Folder:
             return result
 
         with naming_failures(self / name, "written"):
-            return retrying(attempt)
+            return retrying(attempt, is_long=True)
+
+    def _move(self, name: str, new_name: str) -> bool:
+        """Give a file another name, and tell whether the old one is gone.
+
+        Azure's plain blobs cannot be renamed, so the server makes a copy, which replaces any blob
+        of that name in one step.
+        """
+        try:
+            self.filesystem.move(self / name, self / new_name)
+        except pa.ArrowNotImplementedError:
+            retrying(lambda: self.filesystem.copy_file(self / name, self / new_name))
+            return False
+        return True
 
     def _open(self, name: str) -> Any:
         return self.filesystem.open_output_stream(self / name, compression=None)
@@ -142,8 +160,9 @@ class Folder:
                 yield stream
             if durable:
                 _flush(_on_disk(self.filesystem, self / name))
-            if final:
-                self.filesystem.move(self / name, self / final)
+            if final and not self._move(name, final):
+                with contextlib.suppress(StorageError):  # The file is in place, whole.
+                    self.delete(name)
         except BaseException:
             with contextlib.suppress(OSError):
                 self.filesystem.delete_file(self / name)

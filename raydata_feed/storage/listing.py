@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 import pyarrow as pa
 
@@ -20,8 +20,11 @@ from raydata_feed.errors import (
     PathNotFoundError,
     StorageError,
 )
+from raydata_feed.storage.cache import ChunkCache
 from raydata_feed.storage.clutter import NOT_A_TABLE, Clutter
+from raydata_feed.storage.credentials import safe_cause, without_credentials
 from raydata_feed.storage.file import File, is_remote
+from raydata_feed.storage.filesystems import from_url, impatient, is_fsspec_url, refreshed
 from raydata_feed.storage.retries import retrying
 
 PathLike = str | os.PathLike[str]
@@ -29,19 +32,38 @@ Paths = PathLike | Sequence[PathLike]
 
 _WILDCARD = re.compile(r"[*?\[]")
 _NUMBERS = re.compile(r"\{(\d{1,7})\.\.(\d{1,7})\}")
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s:]*:\S*@")
+_CONTAINER_AFTER = re.compile(r"(?!.*@.*\.core\.windows\.net)(.*@)?[^@]*[.:][^@]*")
+"""It matches the hosts in Azure's URLs that do not name the container, which then follows them."""
+_USER = re.compile(r"^[^/]*:[^/]*@")
 
 
-def list_files(paths: Paths, filesystem: Any = None, skip: Clutter = NOT_A_TABLE) -> list[File]:
-    """Return the sorted files of a path, folder, glob or URL, or of each item of a list in turn."""
-    given = list(paths) if isinstance(paths, list | tuple) else [paths]
+def list_files(
+    paths: Paths,
+    filesystem: Any = None,
+    skip: Clutter = NOT_A_TABLE,
+    cache: ChunkCache | None = None,
+) -> list[File]:
+    """Return the sorted files of a path, folder, glob or URL, or of each item of a list in turn.
+
+    Those that are remote are read through the `cache`.
+    """
+    given: list[Any] = list(paths) if isinstance(paths, list | tuple) else [paths]
     if not given:
         raise ArgumentError("the list of paths is empty")
-    found = [_expand(path, filesystem, skip) for path in given]
+    seen: dict[int, Any] = {}
+    found = []
+    for item in given:
+        home, path = resolve(item, filesystem)
+        if filesystem is not None and is_remote(filesystem):
+            filesystem = home  # The paths share it, even if it was given other settings.
+        found.append(_expand(refreshed(home, seen), path, skip, is_fsspec_url(os.fspath(item))))
+    if cache and any(each[0].is_remote for _, each in found):
+        cache.require_usable()
     depth = _common_depth([root.split("/") for root, _ in found])
     files = [file for _, each in found for file in each]
     for file in files:
         file.name = "/".join(file.path.split("/")[depth:]) or file.name
+        file.cache = cache
     return files
 
 
@@ -71,14 +93,12 @@ def resolve(given: Any, filesystem: Any) -> tuple[Any, str]:
         raise ArgumentTypeError(f"filesystem must be a pyarrow.fs.FileSystem, not {filesystem!r}")
     path = os.fspath(given)
     if filesystem is not None and filesystem.type_name != "local":
-        return filesystem, path.rpartition("://")[2].rstrip("/")
+        if "://" in path:
+            path = _USER.sub("", path.rpartition("://")[2])
+        return impatient(filesystem), path.rstrip("/")
     if "://" in path:
-        # People write object keys unescaped: with spaces, a # or the brackets of a pattern.
-        scheme, _, rest = path.partition("://")
-        host, slash, below = rest.partition("/")
-        url = f"{scheme}://{host}{slash}" + quote(below, safe="%/:?&=@+,;")
         with naming_failures(path, "opened"):
-            filesystem, path = retrying(lambda: fs.FileSystem.from_uri(url))
+            filesystem, path = from_url(path)
         return filesystem, path.rstrip("/")
     if not path:
         raise ArgumentError("the path is empty")
@@ -121,8 +141,15 @@ def like_given(given: PathLike, filesystem: Any, path: str) -> str:
     url = urlsplit(os.fspath(given), allow_fragments=False)
     if filesystem is not None or "://" not in os.fspath(given):
         return path
+    if is_fsspec_url(text := os.fspath(given)):
+        # Only the protocol's own rules tell where the path starts, so this swaps what differs.
+        own = resolve(text, None)[1]
+        shared = _common_depth([list(own), list(path)])
+        return text.rstrip("/").removesuffix(own[shared:]) + path[shared:]
     # An object store's paths start with the bucket, but other file systems leave the host out.
     below = path if path.startswith("/") else "/" + path.partition("/")[2]
+    if url.scheme.startswith("abfs") and _CONTAINER_AFTER.fullmatch(url.netloc):
+        below = "/" + path
     return f"{url.scheme}://{url.netloc}{quote(below)}" + f"?{url.query}" * bool(url.query)
 
 
@@ -148,18 +175,27 @@ def naming_failures(path: str, verb: str) -> Iterator[None]:
         message = f"{path} cannot be {verb}: {error}"
         if isinstance(error, UnicodeDecodeError):
             message = f"{path} cannot be {verb}: the name {error.object[-200:]!r} is not UTF-8"
-        failure = StorageError(_CREDENTIALS.sub("", message))
+        failure = StorageError(without_credentials(message))
         failure.errno = getattr(error, "errno", None)
-        raise failure from None if _CREDENTIALS.search(message) else error
+        raise failure from safe_cause(error)
 
 
 def _common_depth(folders: list[list[str]]) -> int:
     return len(list(takewhile(lambda names: len(set(names)) == 1, zip(*folders, strict=False))))
 
 
-def _expand(given: Any, filesystem: Any, skip: Clutter) -> tuple[str, list[File]]:
-    """Return the folder that `given` starts from, and the files that it names."""
-    filesystem, path = resolve(given, filesystem)
+def _expand(filesystem: Any, path: str, skip: Clutter, is_raw: bool) -> tuple[str, list[File]]:
+    """Return the folder that the path starts from, and the files that it names.
+
+    A path that `is_raw` is from a URL whose escapes are still in it, or are part of a name.
+    """
+    if is_raw and unquote(path) != path:
+        try:
+            return _expand(filesystem, path, skip, False)
+        except PathNotFoundError as error:
+            with contextlib.suppress(PathNotFoundError):
+                return _expand(filesystem, unquote(path), skip, False)
+            raise error
     with naming_failures(path, "listed"):
         root, infos = _Lister(filesystem, skip).find(path)
         by_path = {info.path: info for info in infos}

@@ -19,6 +19,7 @@ from raydata_feed.errors import ArgumentError, StorageError
 from raydata_feed.formats import segments
 from raydata_feed.formats.manifest import check_seal, fields_to_json, sealed
 from raydata_feed.formats.rows import encode_rows
+from raydata_feed.storage.disk import DEFAULT_CACHE_BYTES
 from raydata_feed.storage.folder import Folder
 from raydata_feed.storage.listing import infos_in, naming_failures
 from raydata_feed.teachers.fingerprint import ModelFingerprint
@@ -32,9 +33,11 @@ _LARGEST_MODEL = 2**24
 class KnowledgeCache:
     """One teacher's view of a cache: its own folder, and perhaps an older one to read."""
 
-    def __init__(self, root: Folder, spec: Spec, inputs: Schema) -> None:
+    def __init__(
+        self, root: Folder, spec: Spec, inputs: Schema, copy_bytes: int = DEFAULT_CACHE_BYTES
+    ) -> None:
         """Describe the cache. No storage is touched until it is used."""
-        self._root, self._spec = root, spec
+        self._root, self._spec, self._copy_bytes = root, spec, copy_bytes
         self._teacher = spec.identity() | {"inputs": fields_to_json(inputs)}
         label = re.sub(r"[^A-Za-z0-9]+", "-", str(spec.version))[:60].strip("-") or "v"
         self.stem = f"{label}-{hash_of(self._teacher):016x}"
@@ -105,7 +108,7 @@ class KnowledgeCache:
 
     def _store(self, name: str) -> KnowledgeStore:
         folder = Folder(self._root.filesystem, self._root / name)
-        return KnowledgeStore(folder, self._teacher, str(self._spec))
+        return KnowledgeStore(folder, self._teacher, str(self._spec), self._copy_bytes)
 
     def _model_in(self, name: str, warn: Warn) -> ModelFingerprint | None:
         store = self._store(name)

@@ -28,9 +28,11 @@ from raydata_feed.formats.damage import Damage
 from raydata_feed.formats.manifest import check_seal, fields_from_json, fields_to_json, sealed
 from raydata_feed.formats.rows import decode_rows, encode_rows
 from raydata_feed.formats.segments import ENTRY, Piece, Segment
+from raydata_feed.storage.copies import Copies
 from raydata_feed.storage.file import File
 from raydata_feed.storage.folder import Folder, final_name
 from raydata_feed.storage.mapping import Mapper
+from raydata_feed.teachers.remote_segment import RemoteSegment
 
 Warn = Callable[[str], None]
 
@@ -49,10 +51,14 @@ _MOST_LISTINGS = 5
 class KnowledgeStore:
     """The reader and writer of one folder of cache segments."""
 
-    def __init__(self, folder: Folder, teacher: dict[str, Any], name: str) -> None:
-        """Take `teacher`, which is stored for people who look into the folder, and its `name`."""
+    def __init__(self, folder: Folder, teacher: dict[str, Any], name: str, copy_bytes: int) -> None:
+        """Take `teacher`, which is stored for people who look into the folder, and its `name`.
+
+        `copy_bytes` is the limit on this node's copies of remote cache segments.
+        """
         self.folder, self._teacher, self._name = folder, teacher, name
-        self._mapper = Mapper(self.folder)
+        self._copies = Copies(folder, copy_bytes, _CACHE_SEGMENT) if folder.is_remote else None
+        self._mapper = self._copies or Mapper(folder)
         self._cache_segments: dict[str, Segment] = {}
         self._salt = 0
 
@@ -89,11 +95,15 @@ class KnowledgeStore:
         values: list[bytes] = []
         for number in np.unique(homes[homes >= 0]).tolist():
             at = np.flatnonzero(homes == number)
-            read, is_sound = searched[number].read(entries[at])
+            try:
+                read, is_sound = searched[number].read(entries[at])
+            except PathNotFoundError:  # It has no copy here, and was merged just now.
+                self._cache_segments.clear()
+                return self.get(keys, schema, warn)
             hits.append(order[at[is_sound]])
             values += read if is_sound.all() else [read[row] for row in np.flatnonzero(is_sound)]
         damaged = [name for name, segment in self._cache_segments.items() if segment.is_damaged]
-        if [self._cache_segments.pop(name) for name in damaged if self._mapper.blames_copy(name)]:
+        if [self._cache_segments.pop(name) for name in damaged if self._blames_copy(name)]:
             return self.get(keys, schema, warn)
         for name in damaged:
             self._on_damage(name, warn)
@@ -137,6 +147,8 @@ class KnowledgeStore:
         for _ in range(_MOST_LISTINGS):
             files = self.folder.files()
             listed = {name: file for name, file in files.items() if _CACHE_SEGMENT.fullmatch(name)}
+            if self._copies:
+                self._copies.keep_only(listed)
             # A listing during a merge may lack both its result and some of its inputs.
             is_whole = self._cache_segments.keys() <= listed.keys()
             mapped, self._cache_segments = self._cache_segments, {}
@@ -144,20 +156,23 @@ class KnowledgeStore:
                 try:
                     segment = mapped.get(name)
                     if segment is None or not self._mapper.is_still(file, segment.size):
-                        segment = Segment(self._mapper.map(file), salt)
+                        data = self._mapper.map(file)
+                        segment = RemoteSegment(file, salt) if data is None else Segment(data, salt)
                     self._cache_segments[name] = segment
                 except PathNotFoundError:
                     is_whole = False
                 except Damage:
-                    if self._mapper.blames_copy(name):
+                    if self._blames_copy(name):
                         is_whole = False
                     else:
                         self._on_damage(name, warn)
                         self._delete([name])
             if is_whole:
                 break
-        self._mapper.keep_only(self._cache_segments)
         return files
+
+    def _blames_copy(self, name: str) -> bool:
+        return self._copies is not None and self._copies.blames_copy(name)
 
     def _crowded(self) -> list[str]:
         """Return the cache segments to merge: the oldest in the smallest crowded size class."""
@@ -174,7 +189,10 @@ class KnowledgeStore:
         parts = [self._cache_segments[name] for name in names]
         merged = f"{names[-1][:20]}-{hash_of(names):016x}.segment"
         if not self.folder.find(merged):
-            self._write(merged, partial(segments.merged, parts), durable=True)
+            try:
+                self._write(merged, partial(segments.merged, parts), durable=True)
+            except PathNotFoundError:  # One has no copy here, and another process has merged it.
+                return
         for name, segment in zip(names, parts, strict=True):
             if segment.is_damaged:
                 self._on_damage(name, warn)
