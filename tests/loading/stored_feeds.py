@@ -147,7 +147,7 @@ def later_feeds(folder):
         "token documents": rf.read_tokens(documents).shuffle(28).pack("ids", 5),
         "arrow": rf.read_arrow(folder / "a.arrow").shuffle(29),
         "hugging face": rf.from_huggingface(dataset).shuffle(30),
-        "own store": Blocks().feed().shuffle(31, window_bytes=400),
+        "own store": Blocks().feed().shuffle(31),
         "flat_map": numbers(90).flat_map(copies).random_map(noise),
         "parted siblings": numbers(3000).flat_map(copies).shuffle(32),
     }
