@@ -524,6 +524,7 @@ class Feed:
         *,
         filesystem: FileSystem | None = None,
         packed: bool | None = None,
+        cache_bytes: int | None = None,
     ) -> Feed:
         """Return a feed in which each row also has the outputs of teacher models, as new fields.
 
@@ -539,6 +540,8 @@ class Feed:
             packed: Whether each row holds several sequences, which `segment_ids` tells apart and
                 which are then scored alone. By default that follows from `pack`, or from the values
                 of stored rows.
+            cache_bytes: The most that a node's copies of caches in remote storage may take, by
+                default 50 GiB. What does not fit is read by range.
 
         Returns:
             The feed with the teachers' fields after its own.
@@ -561,7 +564,7 @@ class Feed:
             >>> feed.batch(2).batch_at(0)["score"]
             array([0.5, 1. ])
         """
-        step = Distill.of(teachers, cache, merge, filesystem, packed)
+        step = Distill.of(teachers, cache, merge, filesystem, packed, cache_bytes)
         step.check(self._recipe.steps, self._recipe.plain_schema())
         return self._then(step)
 

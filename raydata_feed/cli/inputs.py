@@ -87,6 +87,8 @@ def add_input_flags(parser: argparse.ArgumentParser) -> None:
     add("--on-error", choices=("raise", "skip"), help="of JSON: what to do with a broken line")
     add("--length", type=int, metavar="N", help="of token files: the ids in each row")
     add("--dtype", help="of raw token files: the type of an id, such as uint16")
+    add("--cache-dir", metavar="FOLDER", help="of remote files: keep what is fetched there")
+    add("--cache-bytes", type=int, metavar="N", help="the most that --cache-dir may hold")
     add(
         "--label",
         nargs="?",

@@ -15,6 +15,7 @@ from raydata_feed.feed import Feed
 from raydata_feed.inputs.common import optional_names, watched_feed
 from raydata_feed.sources.arrow_files import ArrowFiles
 from raydata_feed.sources.arrow_folders import data_files
+from raydata_feed.storage.cache import ChunkCache
 from raydata_feed.storage.listing import PathLike, list_files
 
 if TYPE_CHECKING:
@@ -30,6 +31,8 @@ def read_arrow(
     schema: Mapping[str, FieldType | DTypeLike] | None = None,
     fill_null: Mapping[str, Any] | None = None,
     filesystem: FileSystem | None = None,
+    cache_dir: PathLike | None = None,
+    cache_bytes: int | None = None,
 ) -> Feed:
     """Return a feed of the rows of Arrow IPC files or streams, such as Feather files.
 
@@ -48,6 +51,9 @@ def read_arrow(
             `{"label": -1}`. Any other null is None in a sample.
         filesystem: The pyarrow file system that holds the files, for storage that needs settings or
             credentials. By default the path or URL chooses one.
+        cache_dir: A folder on each node's own disk that keeps what is read from remote storage, so
+            that later epochs and other jobs need not fetch it again. By default nothing is kept.
+        cache_bytes: The most that `cache_dir` may hold on a node, by default 50 GiB.
 
     Returns:
         A feed that knows its length.
@@ -68,7 +74,8 @@ def read_arrow(
         >>> rf.read_arrow("*.arrow").batch(8).batch_at(0)["ids"].to_list()
         [[1, 2], [3]]
     """
-    listed, declared = list_files(paths, filesystem), Declared.of(schema, fill_null)
+    listed = list_files(paths, filesystem, cache=ChunkCache.of(cache_dir, cache_bytes))
+    declared = Declared.of(schema, fill_null)
     given: Any = paths if isinstance(paths, list | tuple) else [paths]
     files = data_files(listed, not any(_PICKS_FILES.search(os.fspath(path)) for path in given))
     return watched_feed(ArrowFiles(files, optional_names("columns", columns), declared))

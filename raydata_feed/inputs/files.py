@@ -13,6 +13,7 @@ from raydata_feed.feed import Feed
 from raydata_feed.inputs.common import optional_names, watched_feed
 from raydata_feed.recipe.recipe import Recipe
 from raydata_feed.sources.files import WholeFiles, chosen_files
+from raydata_feed.storage.cache import ChunkCache
 from raydata_feed.storage.clutter import CLUTTER
 from raydata_feed.storage.listing import PathLike, list_files
 
@@ -29,6 +30,8 @@ def read_recordio(
     fill_null: Mapping[str, Any] | None = None,
     records: Literal["tensors", "bytes", "images"] | None = None,
     filesystem: FileSystem | None = None,
+    cache_dir: PathLike | None = None,
+    cache_bytes: int | None = None,
 ) -> Feed:
     """Return a feed of a data set that `Feed.write_recordio` made, or of other RecordIO files.
 
@@ -51,6 +54,9 @@ def read_recordio(
             default the first record and the names decide.
         filesystem: The pyarrow file system that holds the files, for storage that needs settings or
             credentials. By default the path or URL chooses one.
+        cache_dir: A folder on each node's own disk that keeps what is read from remote storage, so
+            that later epochs and other jobs need not fetch it again. By default nothing is kept.
+        cache_bytes: The most that `cache_dir` may hold on a node, by default 50 GiB.
 
     Returns:
         A feed that knows its length if the files have a manifest, or an MXNet `.idx` file.
@@ -74,11 +80,8 @@ def read_recordio(
     from raydata_feed.sources.recordio_foreign import Foreign
 
     foreign = Foreign.of(names, schema, records, fill_null)
-    return Feed(
-        Recipe(
-            RecordIO(find_recordio(paths, filesystem), optional_names("columns", columns), foreign)
-        )
-    )
+    found = find_recordio(paths, filesystem, ChunkCache.of(cache_dir, cache_bytes))
+    return Feed(Recipe(RecordIO(found, optional_names("columns", columns), foreign)))
 
 
 def read_files(
@@ -89,6 +92,8 @@ def read_files(
     extensions: str | Iterable[str] | None = None,
     schema: Mapping[str, FieldType | DTypeLike] | None = None,
     filesystem: FileSystem | None = None,
+    cache_dir: PathLike | None = None,
+    cache_bytes: int | None = None,
 ) -> Feed:
     """Return a feed with a row for each file, such as the images in a tree of folders.
 
@@ -108,6 +113,9 @@ def read_files(
         schema: The types of some or all fields, as in `{"data": rf.text(), "label": "uint8"}`.
         filesystem: The pyarrow file system that holds the files, for storage that needs settings or
             credentials. By default the path or URL chooses one.
+        cache_dir: A folder on each node's own disk that keeps what is read from remote storage, so
+            that later epochs and other jobs need not fetch it again. By default nothing is kept.
+        cache_bytes: The most that `cache_dir` may hold on a node, by default 50 GiB.
 
     Returns:
         A feed that knows its length.
@@ -131,9 +139,8 @@ def read_files(
         >>> batch["path"], batch["label"], feed.label_names
         (['cat/1.jpg', 'dog/1.jpg'], array([0, 1]), ['cat', 'dog'])
     """
-    files = chosen_files(
-        list_files(paths, filesystem, CLUTTER), optional_names("extensions", extensions)
-    )
+    listed = list_files(paths, filesystem, CLUTTER, ChunkCache.of(cache_dir, cache_bytes))
+    files = chosen_files(listed, optional_names("extensions", extensions))
     return Feed(
         Recipe(WholeFiles(files, optional_names("columns", columns), label, Declared.of(schema)))
     )
@@ -148,6 +155,8 @@ def read_webdataset(
     schema: Mapping[str, FieldType | DTypeLike] | None = None,
     fill_null: Mapping[str, Any] | None = None,
     filesystem: FileSystem | None = None,
+    cache_dir: PathLike | None = None,
+    cache_bytes: int | None = None,
 ) -> Feed:
     """Return a feed of the samples in WebDataset tar archives, which may be compressed.
 
@@ -171,6 +180,9 @@ def read_webdataset(
             `{"cls": -1}`. Any other missing member is None in a sample.
         filesystem: The pyarrow file system that holds the files, for storage that needs settings or
             credentials. By default the path or URL chooses one.
+        cache_dir: A folder on each node's own disk that keeps what is read from remote storage, so
+            that later epochs and other jobs need not fetch it again. By default nothing is kept.
+        cache_bytes: The most that `cache_dir` may hold on a node, by default 50 GiB.
 
     Returns:
         A feed that does not know its length.
@@ -196,7 +208,8 @@ def read_webdataset(
     """
     from raydata_feed.sources.webdataset import WebDataset
 
-    files, declared = list_files(paths, filesystem), Declared.of(schema, fill_null)
+    files = list_files(paths, filesystem, cache=ChunkCache.of(cache_dir, cache_bytes))
+    declared = Declared.of(schema, fill_null)
     return watched_feed(
         WebDataset(files, optional_names("columns", columns), rename, key_until, declared)
     )
@@ -212,6 +225,8 @@ def read_graphs(
     whole: bool = False,
     schema: Mapping[str, FieldType | DTypeLike] | None = None,
     filesystem: FileSystem | None = None,
+    cache_dir: PathLike | None = None,
+    cache_bytes: int | None = None,
 ) -> Feed:
     r"""Return a feed with the fields `graph` and `label`, from GIN text files or TU data sets.
 
@@ -231,6 +246,9 @@ def read_graphs(
         schema: The types of some or all fields, as in `{"label": "uint8"}`.
         filesystem: The pyarrow file system that holds the files, for storage that needs settings or
             credentials. By default the path or URL chooses one.
+        cache_dir: A folder on each node's own disk that keeps what is read from remote storage, so
+            that later epochs and other jobs need not fetch it again. By default nothing is kept.
+        cache_bytes: The most that `cache_dir` may hold on a node, by default 50 GiB.
 
     Returns:
         A feed that knows its length.
@@ -254,4 +272,5 @@ def read_graphs(
     from raydata_feed.sources.graphs import GraphFiles, GraphOptions
 
     options = GraphOptions.of(self_loops, one_hot, renumber, encoding, whole)
-    return Feed(Recipe(GraphFiles(paths, filesystem, options, Declared.of(schema))))
+    cache = ChunkCache.of(cache_dir, cache_bytes)
+    return Feed(Recipe(GraphFiles(paths, filesystem, options, Declared.of(schema), cache)))

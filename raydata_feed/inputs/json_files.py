@@ -14,6 +14,8 @@ from raydata_feed.inputs.common import optional_names, watched_feed
 from raydata_feed.primitives.arguments import one_of
 from raydata_feed.sources.json_format import JsonFormat
 from raydata_feed.sources.json_source import json_source
+from raydata_feed.storage.cache import ChunkCache
+from raydata_feed.storage.file import File
 from raydata_feed.storage.listing import PathLike, list_files
 
 if TYPE_CHECKING:
@@ -29,6 +31,8 @@ def read_jsonl(
     fill_null: Mapping[str, Any] | None = None,
     on_error: Literal["raise", "skip"] = "raise",
     filesystem: FileSystem | None = None,
+    cache_dir: PathLike | None = None,
+    cache_bytes: int | None = None,
 ) -> Feed:
     """Return a feed of files that have a JSON object on each line, and may be compressed.
 
@@ -50,6 +54,9 @@ def read_jsonl(
             in `stats()`. A valid record that does not fit the types is still an error.
         filesystem: The pyarrow file system that holds the files, for storage that needs settings or
             credentials. By default the path or URL chooses one.
+        cache_dir: A folder on each node's own disk that keeps what is read from remote storage, so
+            that later epochs and other jobs need not fetch it again. By default nothing is kept.
+        cache_bytes: The most that `cache_dir` may hold on a node, by default 50 GiB.
 
     Returns:
         A feed that does not know its length.
@@ -69,7 +76,8 @@ def read_jsonl(
         >>> batch["user.age"], batch["chat"]
         (array([30]), [[{'role': 'user'}]])
     """
-    return _feed("read_jsonl", paths, columns, encoding, schema, fill_null, on_error, filesystem)
+    files = list_files(paths, filesystem, cache=ChunkCache.of(cache_dir, cache_bytes))
+    return _feed("read_jsonl", files, columns, encoding, Declared.of(schema, fill_null), on_error)
 
 
 def read_json(
@@ -81,6 +89,8 @@ def read_json(
     fill_null: Mapping[str, Any] | None = None,
     on_error: Literal["raise", "skip"] = "raise",
     filesystem: FileSystem | None = None,
+    cache_dir: PathLike | None = None,
+    cache_bytes: int | None = None,
 ) -> Feed:
     """Return a feed of JSON files, each of which is one array of objects. They may be compressed.
 
@@ -103,6 +113,9 @@ def read_json(
             in `stats()`. A valid record that does not fit the types is still an error.
         filesystem: The pyarrow file system that holds the files, for storage that needs settings or
             credentials. By default the path or URL chooses one.
+        cache_dir: A folder on each node's own disk that keeps what is read from remote storage, so
+            that later epochs and other jobs need not fetch it again. By default nothing is kept.
+        cache_bytes: The most that `cache_dir` may hold on a node, by default 50 GiB.
 
     Returns:
         A feed that does not know its length.
@@ -121,20 +134,18 @@ def read_json(
         >>> rf.read_json("pairs.json").batch(2).batch_at(0)["reply"]
         ['4', None]
     """
-    return _feed("read_json", paths, columns, encoding, schema, fill_null, on_error, filesystem)
+    files = list_files(paths, filesystem, cache=ChunkCache.of(cache_dir, cache_bytes))
+    return _feed("read_json", files, columns, encoding, Declared.of(schema, fill_null), on_error)
 
 
 def _feed(
     name: str,
-    paths: PathLike | Sequence[PathLike],
+    files: list[File],
     columns: str | Iterable[str] | None,
     encoding: str,
-    schema: Mapping[str, FieldType | DTypeLike] | None,
-    fill_null: Mapping[str, Any] | None,
+    declared: Declared,
     on_error: str,
-    filesystem: FileSystem | None,
 ) -> Feed:
-    declared = Declared.of(schema, fill_null)
     skips = one_of("on_error", on_error, ("raise", "skip")) == "skip"
     form = JsonFormat(name, optional_names("columns", columns), declared, skips)
-    return watched_feed(json_source(list_files(paths, filesystem), form, declared, encoding))
+    return watched_feed(json_source(files, form, declared, encoding))

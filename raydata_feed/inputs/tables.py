@@ -20,6 +20,7 @@ from raydata_feed.sources.csv_files import CsvFiles
 from raydata_feed.sources.csv_wide import csv_source
 from raydata_feed.sources.parquet import Parquet
 from raydata_feed.sources.text import codec_name
+from raydata_feed.storage.cache import ChunkCache
 from raydata_feed.storage.listing import PathLike, list_files
 
 if TYPE_CHECKING:
@@ -39,6 +40,8 @@ def read_parquet(
     fill_null: Mapping[str, Any] | None = None,
     split_row_groups: bool = True,
     filesystem: FileSystem | None = None,
+    cache_dir: PathLike | None = None,
+    cache_bytes: int | None = None,
 ) -> Feed:
     """Return a feed of the rows of Parquet files.
 
@@ -62,6 +65,9 @@ def read_parquet(
             reader decode it whole, which takes about four times its size in memory.
         filesystem: The pyarrow file system that holds the files, for storage that needs settings or
             credentials. By default the path or URL chooses one.
+        cache_dir: A folder on each node's own disk that keeps what is read from remote storage, so
+            that later epochs and other jobs need not fetch it again. By default nothing is kept.
+        cache_bytes: The most that `cache_dir` may hold on a node, by default 50 GiB.
 
     Returns:
         A feed that knows its length, unless `filters` tests a column that is stored in the files.
@@ -81,7 +87,8 @@ def read_parquet(
         >>> feed.batch(8).batch_at(0)["x"]
         array([ 1, -1])
     """
-    files, declared = list_files(paths, filesystem), Declared.of(schema, fill_null)
+    files = list_files(paths, filesystem, cache=ChunkCache.of(cache_dir, cache_bytes))
+    declared = Declared.of(schema, fill_null)
     names = optional_names("columns", columns)
     return watched_feed(Parquet(files, names, filters, declared, bool(split_row_groups)))
 
@@ -102,6 +109,8 @@ def read_csv(
     schema: Mapping[str, FieldType | DTypeLike] | None = None,
     fill_null: Mapping[str, Any] | None = None,
     filesystem: FileSystem | None = None,
+    cache_dir: PathLike | None = None,
+    cache_bytes: int | None = None,
 ) -> Feed:
     r"""Return a feed of the rows of CSV or TSV files, which may be compressed.
 
@@ -135,6 +144,9 @@ def read_csv(
             `{"label": -1}`. Any other null is None in a sample.
         filesystem: The pyarrow file system that holds the files, for storage that needs settings or
             credentials. By default the path or URL chooses one.
+        cache_dir: A folder on each node's own disk that keeps what is read from remote storage, so
+            that later epochs and other jobs need not fetch it again. By default nothing is kept.
+        cache_bytes: The most that `cache_dir` may hold on a node, by default 50 GiB.
 
     Returns:
         A feed that does not know its length.
@@ -168,7 +180,8 @@ def read_csv(
             "replace one pass names= and skip_rows=1"
         )
     dialect = Dialect(delimiter, quote, whole_number("skip_rows", skip_rows), multiline)
-    declared, files = Declared.of(schema, fill_null), list_files(paths, filesystem)
+    declared = Declared.of(schema, fill_null)
+    files = list_files(paths, filesystem, cache=ChunkCache.of(cache_dir, cache_bytes))
     form = Csv(
         dialect,
         optional_names("names", names),

@@ -16,6 +16,7 @@ from raydata_feed.inputs.common import watched_feed
 from raydata_feed.primitives.arguments import whole_number
 from raydata_feed.sources.token_listing import list_token_files
 from raydata_feed.sources.tokens import Tokens
+from raydata_feed.storage.cache import ChunkCache
 from raydata_feed.storage.listing import PathLike
 
 if TYPE_CHECKING:
@@ -29,6 +30,8 @@ def read_tokens(
     *,
     schema: Mapping[str, FieldType | DTypeLike] | None = None,
     filesystem: FileSystem | None = None,
+    cache_dir: PathLike | None = None,
+    cache_bytes: int | None = None,
 ) -> Feed:
     """Return a feed of the windows or the documents in files of token ids.
 
@@ -49,6 +52,9 @@ def read_tokens(
             `{"ids": rf.sequence("int64")}`.
         filesystem: The pyarrow file system that holds the files, for storage that needs settings or
             credentials. By default the path or URL chooses one.
+        cache_dir: A folder on each node's own disk that keeps what is read from remote storage, so
+            that later epochs and other jobs need not fetch it again. By default nothing is kept.
+        cache_bytes: The most that `cache_dir` may hold on a node, by default 50 GiB.
 
     Returns:
         A feed that knows its length. Windows are a dense field, and documents a sequence.
@@ -69,7 +75,8 @@ def read_tokens(
     """
     length = None if length is None else whole_number("length", length, least=1)
     stored, declared = None if dtype is None else _whole_dtype(dtype), Declared.of(schema)
-    return watched_feed(Tokens(list_token_files(paths, filesystem), length, stored, declared))
+    files = list_token_files(paths, filesystem, ChunkCache.of(cache_dir, cache_bytes))
+    return watched_feed(Tokens(files, length, stored, declared))
 
 
 def _whole_dtype(given: Any) -> np.dtype[Any]:

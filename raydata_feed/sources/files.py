@@ -36,6 +36,7 @@ class WholeFiles(Indexed):
         self._filesystems = list({id(f.filesystem): f.filesystem for f in files}.values())
         numbers = {id(filesystem): n for n, filesystem in enumerate(self._filesystems)}
         self._homes = np.array([numbers[id(file.filesystem)] for file in files], np.int32)
+        self._cache = files[0].cache
         self._paths = build([file.path for file in files], Text())
         self._sizes = np.array([file.size for file in files], np.int64)
         self._times = np.array([file.modified or 0 for file in files], np.int64)
@@ -88,8 +89,9 @@ class WholeFiles(Indexed):
     def _files(self, ids: Array) -> list[File]:
         homes, sizes = self._homes[ids].tolist(), self._sizes[ids].tolist()
         paths, times = values_of(take(self._paths, ids)), self._times[ids].tolist()
+        originals, cache = self._originals, self._cache
         return [
-            File(self._filesystems[home], path, size, "", time or None, self._originals, number)
+            File(self._filesystems[home], path, size, "", time or None, originals, number, cache)
             for home, path, size, time, number in zip(
                 homes, paths, sizes, times, ids.tolist(), strict=True
             )

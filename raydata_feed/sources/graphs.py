@@ -20,6 +20,7 @@ from raydata_feed.formats.number_lines import NumberLines
 from raydata_feed.primitives.arguments import one_of, text_encoding
 from raydata_feed.sources.arrays import Arrays
 from raydata_feed.sources.text import compression_of
+from raydata_feed.storage.cache import ChunkCache
 from raydata_feed.storage.clutter import NOT_A_TABLE
 from raydata_feed.storage.file import File
 from raydata_feed.storage.listing import Paths, list_files
@@ -59,9 +60,14 @@ class GraphFiles(Arrays):
     """A source of the graphs in files of the TU or the GIN format."""
 
     def __init__(
-        self, paths: Paths, filesystem: Any, options: GraphOptions, declared: Declared
+        self,
+        paths: Paths,
+        filesystem: Any,
+        options: GraphOptions,
+        declared: Declared,
+        cache: ChunkCache | None = None,
     ) -> None:
-        self.files = list_files(paths, filesystem, _NOT_GRAPHS)
+        self.files = list_files(paths, filesystem, _NOT_GRAPHS, cache)
         sets = list(_read_sets(self.files, options))
         self._shown = sets[0][0] + f" and {len(sets) - 1} more" * (len(sets) > 1)
         graphs = _prepared(_joined(sets), options, self._shown)

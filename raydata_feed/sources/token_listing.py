@@ -2,9 +2,11 @@
 
 import posixpath
 import re
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from raydata_feed.errors import DataError, PathNotFoundError
+from raydata_feed.storage.cache import ChunkCache
 from raydata_feed.storage.clutter import CLUTTER
 from raydata_feed.storage.file import File, each_of
 from raydata_feed.storage.listing import (
@@ -26,10 +28,10 @@ class TokenFile(NamedTuple):
     idx: File | None
 
 
-def list_token_files(paths: Paths, filesystem: Any) -> list[TokenFile]:
+def list_token_files(paths: Paths, filesystem: Any, cache: ChunkCache | None) -> list[TokenFile]:
     """Return the files of ids that the paths name, in order, each with its index if it has one."""
     given = list(paths) if isinstance(paths, list | tuple) and paths else [paths]
-    listed = [file for path in given for file in _files_at(path, filesystem)]
+    listed = [file for path in given for file in _files_at(path, filesystem, cache)]
     by_path = {file.path: file for file in listed}
 
     def beside(file: File, extension: str) -> File | None:
@@ -37,7 +39,7 @@ def list_token_files(paths: Paths, filesystem: Any) -> list[TokenFile]:
             return by_path[path]
         with naming_failures(path, "looked up"):
             info = info_of(file.filesystem, path)
-        return File.of(file.filesystem, info) if info.is_file else None
+        return replace(File.of(file.filesystem, info), cache=file.cache) if info.is_file else None
 
     def paired(file: File) -> TokenFile:
         if not file.path.endswith(".idx"):
@@ -54,14 +56,14 @@ def list_token_files(paths: Paths, filesystem: Any) -> list[TokenFile]:
     return found
 
 
-def _files_at(given: Any, filesystem: Any) -> list[File]:
+def _files_at(given: Any, filesystem: Any, cache: ChunkCache | None) -> list[File]:
     """Return a file, the files of ids and the indexes in a folder or a glob, or a prefix's file."""
     try:
-        files = list_files(given, filesystem, CLUTTER)
+        files = list_files(given, filesystem, CLUTTER, cache)
     except PathNotFoundError as error:
         filesystem, prefix = resolve(given, filesystem)
         try:
-            return list_files(f"{prefix}.bin", filesystem, CLUTTER)
+            return list_files(f"{prefix}.bin", filesystem, CLUTTER, cache)
         except PathNotFoundError:
             raise error from None
     chosen = [file for file in files if file.path.lower().endswith(_KNOWN)]

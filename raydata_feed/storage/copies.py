@@ -34,7 +34,7 @@ class Copies:
         self._folder = Folder.of(Path(home, "raydata_feed", digest.hexdigest()[:24]), None)
         self._root = Path(self._folder.path).parent
         self._limit, self._names, self._since = limit, names, time.time_ns()
-        self._mapper = Mapper(self._folder)
+        self._mapper = Mapper()
         self._doubted: set[str] = set()
         self._mapped: set[str] = set()
         self._is_within_limit = False

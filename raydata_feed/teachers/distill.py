@@ -10,8 +10,9 @@ from raydata_feed.columns.block import Block, join
 from raydata_feed.columns.column import Columns, take
 from raydata_feed.columns.types import Array, Schema
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, SchemaError
-from raydata_feed.primitives.arguments import one_of
+from raydata_feed.primitives.arguments import one_of, whole_number
 from raydata_feed.primitives.timing import count
+from raydata_feed.storage.disk import DEFAULT_CACHE_BYTES
 from raydata_feed.storage.folder import Folder
 from raydata_feed.teachers.backend import TeacherBackend
 from raydata_feed.teachers.calls import plan_calls, span_for
@@ -64,12 +65,15 @@ class Distill(RemoteStep):
     teachers: tuple[TeacherBackend, ...]
     prefixes: tuple[str, ...]
     cache: Folder | None
+    copy_bytes: int
     rules: dict[str, str]
     packed: bool | None
     """It is set if the user has said whether the rows are packed."""
 
     @classmethod
-    def of(cls, teachers: Any, cache: Any, merge: Any, filesystem: Any, packed: Any) -> "Distill":
+    def of(
+        cls, teachers: Any, cache: Any, merge: Any, filesystem: Any, packed: Any, cache_bytes: Any
+    ) -> "Distill":
         """Check the arguments of `Feed.distill`, and return the step."""
         is_named = isinstance(teachers, Mapping)
         listed = list(
@@ -87,10 +91,12 @@ class Distill(RemoteStep):
             raise ArgumentTypeError(
                 f'merge must be a dict like {{"logits": "mean"}}, not {merge!r}'
             )
+        copy_bytes = DEFAULT_CACHE_BYTES if cache_bytes is None else cache_bytes
         step = cls(
             teachers=tuple(teacher._backend for teacher in listed),
             prefixes=tuple(f"{name}_" for name in teachers) if is_named else ("",) * len(listed),
             cache=None if cache is None else Folder.of(cache, filesystem),
+            copy_bytes=whole_number("cache_bytes", copy_bytes),
             rules={n: one_of(f"merge[{n!r}]", rule, RULES) for n, rule in (merge or {}).items()},
             packed=checked_packed(packed),
         )
@@ -244,7 +250,7 @@ class Distill(RemoteStep):
             return None
         from raydata_feed.teachers.cache import KnowledgeCache
 
-        fresh = KnowledgeCache(self.cache, spec, rows.schema)
+        fresh = KnowledgeCache(self.cache, spec, rows.schema, self.copy_bytes)
         return context.cache.instances.setdefault((self, id(spec), fresh.stem), fresh)  # type: ignore[no-any-return]
 
 

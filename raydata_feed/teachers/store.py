@@ -58,7 +58,7 @@ class KnowledgeStore:
         """
         self.folder, self._teacher, self._name = folder, teacher, name
         self._copies = Copies(folder, copy_bytes, _CACHE_SEGMENT) if folder.is_remote else None
-        self._mapper = self._copies or Mapper(folder)
+        self._mapper = self._copies or Mapper()
         self._cache_segments: dict[str, Segment] = {}
         self._salt = 0
 

@@ -1,6 +1,7 @@
 """`cache_dir=`, and the limit on a node's copies of knowledge caches."""
 
 import errno
+import json
 import os
 import pickle
 import random
@@ -10,8 +11,9 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pyarrow as pa
 import pytest
-from pyarrow import fs
+from pyarrow import feather, fs
 
 import raydata_feed as rf
 from raydata_feed.storage import cache, disk, entries, file, retries
@@ -21,6 +23,7 @@ from raydata_feed.storage.listing import list_files
 from tests.files import flip
 from tests.processes import wait_until
 from tests.promises import check_promises, epochs, numbers, read
+from tests.sources.token_files import write_megatron
 from tests.storage.server import S3
 from tests.storage.test_changes import CHANGED, READERS, save
 from tests.storage.test_s3 import upload
@@ -121,6 +124,27 @@ def test_later_epochs_and_jobs_fetch_nothing(form, server, bucket, tmp_path):
     assert read(reader(other_user, cache_dir=tmp_path / "cache")) == rows
     assert not [span for _, span in server.requests if span]
     assert read(reader(url)) == rows
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["json", "arrow", "tokens"])
+def test_arrays_arrow_and_token_files_are_fetched_once(form, server, bucket, tmp_path):
+    rows = [{"ids": [n, n]} for n in range(50)]
+    (folder := tmp_path / "data").mkdir()
+    if form == "json":
+        (folder / "a.json").write_text(json.dumps(rows))
+    elif form == "arrow":
+        feather.write_feather(pa.Table.from_pylist(rows), folder / "a.arrow")
+    else:
+        write_megatron(folder / "a", [[row["ids"]] for row in rows])
+    for path in folder.iterdir():
+        upload(server, f"{bucket}/{path.name}", path.read_bytes())
+    url = server.url(f"{bucket}/{max(folder.iterdir()).name}")
+    for _ in range(2):
+        server.requests.clear()
+        feed = getattr(rf, f"read_{form}")(url, cache_dir=tmp_path / "cache")
+        assert read(feed) == {"ids": [row["ids"] for row in rows]}
+    assert not [span for _, span in server.requests if span]
 
 
 @pytest.mark.slow

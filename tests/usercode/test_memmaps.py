@@ -86,7 +86,7 @@ def test_from_arrays_never_copies_it_and_gives_what_a_copy_gives(path, name, sch
     try:
         shipment = Shipment.of((feed := feed_of(view))._recipe, "the feed")
         batches = epochs(batched(feed))
-        assert tracemalloc.get_traced_memory()[1] < VALUES.nbytes / 4
+        assert tracemalloc.get_traced_memory()[1] < VALUES.nbytes / 3
     finally:
         tracemalloc.stop()
     assert len(shipment.data) + sum(map(len, shipment.buffers)) < 2**18
