@@ -14,6 +14,7 @@ from raydata_feed.columns.arrow_layouts import (
     is_compound,
     items_of,
     plain,
+    present_rows,
     union_as_struct,
     with_items,
 )
@@ -194,7 +195,7 @@ def _from_nullable(array: Any, kind: FieldType, fill: Any, trusted: bool) -> Col
 
 def _present(array: Any) -> Any:
     try:
-        return array.drop_null()
+        return present_rows(array)
     except pa.ArrowNotImplementedError:  # Arrow cannot filter views of strings, at any depth.
         valid = numbers_from_arrow(array.is_valid(), np.dtype(bool))
         runs = np.flatnonzero(np.diff(valid, prepend=False, append=False)).reshape(-1, 2)

@@ -110,13 +110,13 @@ def items_of(lists: Any) -> Any:
     if _is.is_fixed_size_list(lists.type):
         size = lists.type.list_size
         return lists.values.slice(lists.offset * size, len(lists) * size)
-    # Arrow's own `flatten` fails for some arrays whose items hold an extension type.
     lists = _as_lists(lists)
-    lists = lists.drop_null() if lists.null_count else lists
-    if not len(lists):
-        return lists.values.slice(0, 0)
-    first, last = lists.offsets[0].as_py(), lists.offsets[-1].as_py()
-    return lists.values.slice(first, last - first)
+    return lists.flatten() if lists.null_count < len(lists) else lists.values.slice(0, 0)
+
+
+def present_rows(array: Any) -> Any:
+    """Return the rows that are not null. Arrow cannot make an empty array of every type itself."""
+    return array.drop_null() if array.null_count < len(array) else array.slice(0, 0)
 
 
 def with_items(lists: Any, items: Any) -> Any:

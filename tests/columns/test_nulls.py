@@ -329,6 +329,15 @@ def test_pack_and_buckets_carry_json_and_null_text():
     assert dict(zip(batch["text"], batch["json"], strict=True)) == {"a": None, None: {"a": 1}}
 
 
+@pytest.mark.parametrize("item", [rf.json(), rf.dense("complex64"), rf.sparse(5), rf.decimal(5, 2)])
+@pytest.mark.parametrize("values", [[None, None], [None, []], [[None], None], [[], None, []]])
+def test_a_block_of_nothing_but_nulls_travels(item, values):
+    block = Block({"x": build(values, rf.sequence(item))}, np.arange(len(values)))
+    received = pickle.loads(pickle.dumps(block))
+    assert as_python(values_of(received.columns["x"])) == values
+    assert received.schema == block.schema
+
+
 def test_feeds_with_nulls_and_json_keep_the_promises():
     columns = {
         "label": [None if n % 4 == 1 else n for n in range(30)],
