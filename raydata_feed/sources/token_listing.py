@@ -9,10 +9,10 @@ from raydata_feed.errors import DataError, PathNotFoundError
 from raydata_feed.storage.cache import ChunkCache
 from raydata_feed.storage.clutter import CLUTTER
 from raydata_feed.storage.file import File, each_of
+from raydata_feed.storage.filesystems import info_of
 from raydata_feed.storage.listing import (
     Paths,
     below_common_folder,
-    info_of,
     list_files,
     naming_failures,
     resolve,

@@ -13,6 +13,7 @@ import contextlib
 import os
 import time
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -154,7 +155,7 @@ class Originals:
         if file.size > self._whole:
             last = file.size - _RANGE_BYTES
             ranges = [(_RANGE_BYTES, offset) for offset in (0, last // 2, last)]
-        data = retrying(lambda: b"".join(handle.read_at(*each) for each in ranges))
+        data = b"".join(retrying(partial(handle.read_at, *each)) for each in ranges)
         return xxhash.xxh3_64_intdigest(data)
 
 

@@ -17,7 +17,13 @@ from raydata_feed.errors import DataError, FeedError, PathNotFoundError, Storage
 from raydata_feed.primitives.timing import STORAGE, Spent, meter
 from raydata_feed.storage.cache import PAGE_BYTES, ChunkCache
 from raydata_feed.storage.credentials import safe_cause, without_credentials
-from raydata_feed.storage.filesystems import Version, address_of, has_headers, version_of
+from raydata_feed.storage.filesystems import (
+    Version,
+    address_of,
+    has_headers,
+    open_remote,
+    version_of,
+)
 from raydata_feed.storage.retries import may_pass, retrying
 
 T = TypeVar("T")
@@ -148,7 +154,9 @@ class File:
                 os.close(descriptor)
 
     def _open(self) -> Any:
-        handle = (self.filesystem.open_input_file if self.is_remote else _LocalHandle)(self.path)
+        handle = (
+            open_remote(self.filesystem, self.path) if self.is_remote else _LocalHandle(self.path)
+        )
         if handle.size() != self.size:
             raise DataError(
                 f"{self.path} has {handle.size()} bytes but had {self.size} when the feed was "

@@ -2,11 +2,13 @@
 
 import re
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from raydata_feed.storage.credentials import without_credentials
 from raydata_feed.storage.retries import retrying
+from raydata_feed.storage.silence import WatchedHandle, answered
 
 _GCS_RETRY_TIME = timedelta(seconds=5)
 """Its client would try for 15 minutes, in silence."""
@@ -66,6 +68,25 @@ def impatient(filesystem: Any) -> Any:
     return type(filesystem)(**settings | {"retry_time_limit": _GCS_RETRY_TIME})
 
 
+def info_of(filesystem: Any, path: str) -> Any:
+    return _looked_up(filesystem, path, path)
+
+
+def infos_in(filesystem: Any, folder: str, recursive: bool = False) -> list[Any]:
+    from pyarrow import fs
+
+    selector = fs.FileSelector(folder or "/", allow_not_found=True, recursive=recursive)
+    return list(_looked_up(filesystem, folder, selector))
+
+
+def open_remote(filesystem: Any, path: str) -> Any:
+    """Return a handle whose `read_at` does not wait for long on a silent server."""
+    if not _waits_long(filesystem):
+        return filesystem.open_input_file(path)
+    probe = partial(filesystem.get_file_info, path)
+    return WatchedHandle(answered(partial(filesystem.open_input_file, path), probe), probe)
+
+
 def refreshed(filesystem: Any, seen: dict[int, Any]) -> Any:
     """Return the file system for a new listing. `seen` has those of the listing's earlier paths.
 
@@ -95,7 +116,7 @@ def version_of(filesystem: Any, path: str, handle: Any) -> Version:
         seconds = int(datetime.fromisoformat(headers["Last-Modified"].decode()).timestamp())
         return Version(headers["ETag"], seconds * 10**9)
     if _fsspec_of(filesystem) is None:
-        return Version(b"", retrying(lambda: filesystem.get_file_info(path)).mtime_ns or 0)
+        return Version(b"", info_of(filesystem, path).mtime_ns or 0)
     info = retrying(lambda: _fsspec_info(filesystem.handler, path))
     etag = " ".join(str(info[key]) for key in _ETAGS if info.get(key))
     times = (info[key] for key in _TIMES if isinstance(info.get(key), int | float | datetime))
@@ -114,6 +135,17 @@ def address_of(filesystem: Any, path: str) -> str:
         settings = _settings(filesystem)
     server = [settings.get(name) for name in _SERVER_SETTINGS]
     return without_credentials(f"{filesystem.type_name} {server} {path}")
+
+
+def _looked_up(filesystem: Any, path: str, request: Any) -> Any:
+    call = partial(filesystem.get_file_info, request)
+    if _waits_long(filesystem):
+        call = partial(answered, call, partial(filesystem.get_file_info, path))
+    return retrying(call)
+
+
+def _waits_long(filesystem: Any) -> bool:
+    return _innermost(filesystem).type_name in ("gcs", "abfs")
 
 
 def _fsspec_info(handler: Any, path: str) -> Any:

@@ -14,7 +14,8 @@ import pyarrow as pa
 
 from raydata_feed.errors import StorageError
 from raydata_feed.storage.file import File, is_remote
-from raydata_feed.storage.listing import info_of, infos_in, naming_failures, resolve
+from raydata_feed.storage.filesystems import info_of, infos_in
+from raydata_feed.storage.listing import naming_failures, resolve
 from raydata_feed.storage.retries import retrying
 
 T = TypeVar("T")

@@ -24,8 +24,14 @@ from raydata_feed.storage.cache import ChunkCache
 from raydata_feed.storage.clutter import NOT_A_TABLE, Clutter
 from raydata_feed.storage.credentials import safe_cause, without_credentials
 from raydata_feed.storage.file import File, is_remote
-from raydata_feed.storage.filesystems import from_url, impatient, is_fsspec_url, refreshed
-from raydata_feed.storage.retries import retrying
+from raydata_feed.storage.filesystems import (
+    from_url,
+    impatient,
+    info_of,
+    infos_in,
+    is_fsspec_url,
+    refreshed,
+)
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
@@ -151,17 +157,6 @@ def like_given(given: PathLike, filesystem: Any, path: str) -> str:
     if url.scheme.startswith("abfs") and _CONTAINER_AFTER.fullmatch(url.netloc):
         below = "/" + path
     return f"{url.scheme}://{url.netloc}{quote(below)}" + f"?{url.query}" * bool(url.query)
-
-
-def info_of(filesystem: Any, path: str) -> Any:
-    return retrying(lambda: filesystem.get_file_info(path))
-
-
-def infos_in(filesystem: Any, folder: str, recursive: bool = False) -> list[Any]:
-    from pyarrow import fs
-
-    selector = fs.FileSelector(folder or "/", allow_not_found=True, recursive=recursive)
-    return list(retrying(lambda: filesystem.get_file_info(selector)))
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from raydata_feed.errors import FeedError
 from raydata_feed.primitives.timing import Meter, meter
+from raydata_feed.storage.silence import SilentServer
 
 T = TypeVar("T")
 
@@ -51,7 +52,7 @@ def retrying(action: Callable[[], T], counted_by: Meter | None = None, is_long: 
             return _with_os_errors(action)
         except OSError as error:
             is_late = number and time.monotonic() + pause > deadline
-            if isinstance(error, FeedError) or not may_pass(error) or is_late:
+            if isinstance(error, FeedError | SilentServer) or not may_pass(error) or is_late:
                 raise
         (counted_by or meter()).spent.counts["storage_retries"] += 1
         # Jitter keeps the readers from all retrying at once. It must not use the user's generator.

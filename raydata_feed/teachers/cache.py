@@ -20,8 +20,9 @@ from raydata_feed.formats import segments
 from raydata_feed.formats.manifest import check_seal, fields_to_json, sealed
 from raydata_feed.formats.rows import encode_rows
 from raydata_feed.storage.disk import DEFAULT_CACHE_BYTES
+from raydata_feed.storage.filesystems import infos_in
 from raydata_feed.storage.folder import Folder
-from raydata_feed.storage.listing import infos_in, naming_failures
+from raydata_feed.storage.listing import naming_failures
 from raydata_feed.teachers.fingerprint import ModelFingerprint
 from raydata_feed.teachers.spec import Spec
 from raydata_feed.teachers.store import KnowledgeStore, Warn, hash_of
