@@ -53,13 +53,18 @@ class Bulk:
 
         They are then looked up one by one, so that each has its own seed and an error its row.
         """
+        # The ids go in rising order, which h5py demands and SQL's `WHERE id IN` answers in anyway.
+        order = sorted(range(len(ids)), key=ids.__getitem__)
         items, before = None, get_states()
         with suppress(Exception):
-            items = self.many and self.many(ids)
+            items = self.many and self.many([ids[at] for at in order])
         if get_states() != before:
             set_states(before)
             return []
-        return items if isinstance(items, list) and len(items) == len(ids) else []
+        if not isinstance(items, list) or len(items) != len(ids):
+            return []
+        by_place = dict(zip(order, items, strict=True))
+        return [by_place[at] for at in range(len(ids))]
 
 
 def has_bulk_method(items: Any) -> bool:

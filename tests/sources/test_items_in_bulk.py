@@ -180,3 +180,18 @@ def test_an_error_in_getitems_names_its_row(kind, bad):
     with pytest.raises(ZeroDivisionError, match=f"on row {bad}"):
         rows(feed)
     assert len(rows(feed.subset([n for n in range(30) if n != bad]))) == 29
+
+
+def test_a_bulk_method_that_answers_in_stored_order_keeps_the_shuffle():
+    class Table:
+        def __len__(self):
+            return 50
+
+        def __getitem__(self, row):
+            return {"n": row}
+
+        def __getitems__(self, rows):
+            return [{"n": row} for row in sorted(rows)]
+
+    batch = rf.from_items(Table()).shuffle().batch(50).batch_at(0)
+    assert batch["n"].tolist() == batch.row_ids.tolist() != list(range(50))
