@@ -15,7 +15,7 @@ from raydata_feed.columns.samples import as_sample
 from raydata_feed.columns.types import Array, Schema
 from raydata_feed.sources.value_sample import sample_of_data_set
 from raydata_feed.steps.bulk import Bulk, has_bulk_method, tried_bulk
-from raydata_feed.steps.lists import PlainList, stored_list
+from raydata_feed.steps.lists import PlainList, is_mostly_mapped, stored_list
 from raydata_feed.steps.plain_dataset import PlainDataset, PlainDatasetCache
 from raydata_feed.steps.protocol import RowCall, RowStep
 from raydata_feed.usercode.pickling import dumps_apart
@@ -75,7 +75,7 @@ class Items:
 
     def __reduce__(self) -> tuple[Any, ...]:
         what = f"the {type(self.items).__name__} given to from_items"
-        if type(self.items) in (list, tuple):
+        if type(self.items) in (list, tuple) and not is_mostly_mapped(self.items):
             return Items, (stored_list(self.items, f"an item of {what}"), self._nulls)
         if (plain := self.plain_dataset()) and plain.gives_python:
             return Items, (plain,)

@@ -5,9 +5,10 @@ If the list were unpickled whole, each reader would hold a private copy of it.
 
 import pickle
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
 from operator import itemgetter
 from typing import Any
 
@@ -17,9 +18,35 @@ from raydata_feed.columns.block import pickled
 from raydata_feed.columns.build import build
 from raydata_feed.columns.column import Column, Nested, offsets_of
 from raydata_feed.columns.mismatch import Mismatch
+from raydata_feed.columns.samples import size_of
 from raydata_feed.columns.types import DENSE_KINDS, Binary, Text
+from raydata_feed.storage.sampling import spread
+from raydata_feed.usercode.memmaps import Memmaps
+from raydata_feed.usercode.objects import is_instance
 
 _NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64}
+_SAMPLED_ITEMS = 64
+_VIEW_BYTES = 512
+"""A view of a memmap costs each reader about this much, so a smaller one is better copied."""
+
+
+def is_mostly_mapped(items: Sequence[Any]) -> bool:
+    """Tell whether most bytes of the items lie in memmaps, which storing them would copy."""
+    sample, memmaps = [items[row] for row in spread(len(items), _SAMPLED_ITEMS)], Memmaps()
+    mapped = sum(_mapped_bytes(item, memmaps) for item in sample)
+    return mapped > _VIEW_BYTES * len(sample) and 2 * mapped > sum(map(size_of, sample))
+
+
+def _mapped_bytes(item: Any, memmaps: Memmaps) -> int:
+    total = 0
+    parts = item.values() if type(item) is dict else item if type(item) in (list, tuple) else [item]
+    for part in islice(parts, _SAMPLED_ITEMS):
+        if is_instance(part, "torch.Tensor"):
+            with suppress(TypeError, RuntimeError):
+                part = part.numpy()
+        if isinstance(part, np.ndarray) and memmaps.behind(part) is not None:
+            total += part.nbytes
+    return total
 
 
 def stored_list(items: Sequence[Any], what: str) -> "PlainList | _PickledList":

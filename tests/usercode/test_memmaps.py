@@ -15,6 +15,7 @@ import raydata_feed as rf
 from raydata_feed.shipping import Shipment
 from raydata_feed.shipping.values import ABSENT, Restorer, Saver
 from raydata_feed.sources.value_sample import sample_of_data_set
+from raydata_feed.steps.fetch import Items
 from raydata_feed.storage import mounts
 from raydata_feed.usercode.function import UserCode
 from raydata_feed.usercode.pickling import dumps, dumps_apart
@@ -199,3 +200,15 @@ def test_the_sample_of_a_data_set_reads_little_of_its_file(tmp_path, wrap):
     assert int(re.search(r"Rss: +(\d+) kB", resident)[1]) < 2**18
     mapped[-1, -1] = 1
     assert sample_of_data_set(Rows(wrap(mapped))) != before
+
+
+@pytest.mark.parametrize(
+    "item", [lambda v: v, lambda v: (np.asarray(v), 1), lambda v: {"x": torch.from_numpy(v)}]
+)
+def test_a_list_of_slices_travels_as_their_places(path, item):
+    whole = np.load(path, mmap_mode="c")
+    data = dumps(Items([item(part) for part in np.split(whole, 256)]), "the items")
+    assert len(data) < 2**16
+    np.testing.assert_equal(
+        sample_of_data_set([pickle.loads(data)[255]]), sample_of_data_set([item(whole[-256:])])
+    )
