@@ -103,7 +103,8 @@ class ArrowFields:
         if shape := _shape_of(feature):
             return _shaped(array, shape)
         is_whole = isinstance(self.declared.types.get(name), Json)
-        if (is_whole or (is_list(kind) and not is_divided)) and _fits_json(kind):
+        is_whole |= is_list(kind) and not is_divided and _holds_json(kind)
+        if is_whole and _fits_json(kind):
             texts = [None if v is None else _json_text(v, kind) for v in array.to_pylist()]
             return pa.array(texts, pa.large_string()).cast(pa.json_(pa.large_string()))
         if _is.is_struct(kind):
@@ -230,6 +231,10 @@ def _shaped(array: Any, shape: Any) -> Any:
         except pa.ArrowInvalid:
             raise InvalidValue(row, f"an array whose shape is not {tuple(shape)}") from None
     return array.take(np.arange(len(array))).cast(kind)
+
+
+def _holds_json(kind: Any) -> bool:
+    return isinstance(kind, pa.JsonType) or any(_holds_json(k) for k, _ in _inner(kind, None))
 
 
 def _fits_json(kind: Any) -> bool:

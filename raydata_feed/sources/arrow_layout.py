@@ -54,10 +54,23 @@ class Layout:
 
     def take(self, rows: Array, memory: Bytes) -> Any:
         """Return these rows as one Arrow array, or raise `OutOfBounds` if the data is damaged."""
+        return self._root.gather(self._located(rows), memory)
+
+    @property
+    def has_lengths(self) -> bool:
+        """Whether it holds strings, or lists of numbers, with no null at either level."""
+        return self._root.has_lengths
+
+    def lengths(self, rows: Array, memory: Bytes) -> Array:
+        """Return the bytes or items that each row has, if it `has_lengths`. It reads no value."""
+        assert isinstance(self._root, _WithOffsets)
+        return np.diff(self._root.items(self._located(rows), memory)[1])
+
+    def _located(self, rows: Array) -> _Ranges:
         if len(rows) and not 0 <= rows.min() <= rows.max() < self._bounds[-1]:
             raise OutOfBounds
         chunks = self._bounds[1:].searchsorted(rows, "right")
-        return self._root.gather(_Ranges(chunks, rows - self._bounds[chunks]), memory)
+        return _Ranges(chunks, rows - self._bounds[chunks])
 
 
 def has_layout(kind: Any) -> bool:
@@ -70,6 +83,8 @@ def has_layout(kind: Any) -> bool:
 
 class _Node:
     """One level of a type, with what each chunk has at that level."""
+
+    has_lengths = False
 
     def __init__(self, chunks: Sequence[Any], kind: Any, address_of: AddressOf) -> None:
         self.lengths = np.array([len(chunk) for chunk in chunks], np.int64)
@@ -129,18 +144,21 @@ class _FixedWidth(_Node):
 
 
 class _WithOffsets(_Node):
+    _limits: Array
+    """This has the number of items in each chunk."""
+
     def _describe(self, chunks: Sequence[Any], kind: Any, address_of: AddressOf) -> None:
         is_large = _is.is_large_list(kind) or kind in (pa.large_string(), pa.large_binary())
         self._offset_type = np.dtype(np.int64 if is_large else np.int32)
         self._offsets = _addresses([chunk.buffers()[1] for chunk in chunks], address_of)
 
-    def _items(self, wanted: _Ranges, limits: Array, memory: Bytes) -> tuple[_Ranges, Array]:
+    def items(self, wanted: _Ranges, memory: Bytes) -> tuple[_Ranges, Array]:
         """Return the run of items of each value, and the values' new offsets."""
         wanted, kind = wanted.one_by_one(), self._offset_type
         addresses = self._offsets[wanted.chunks] + self._indices(wanted) * kind.itemsize
         pairs = memory.values(addresses, f"V{2 * kind.itemsize}").view(kind)
         starts, stops = pairs[::2].astype(np.int64), pairs[1::2].astype(np.int64)
-        if ((starts < 0) | (stops < starts) | (stops > limits[wanted.chunks])).any():
+        if ((starts < 0) | (stops < starts) | (stops > self._limits[wanted.chunks])).any():
             raise OutOfBounds
         return _Ranges(wanted.chunks, starts, stops - starts), offsets_of(stops - starts)
 
@@ -150,10 +168,11 @@ class _Strings(_WithOffsets):
         super()._describe(chunks, kind, address_of)
         buffers = [chunk.buffers()[2] for chunk in chunks]
         self._kind = pa.large_string() if kind in _TEXT else pa.large_binary()
-        self._data, self._sizes = _addresses(buffers, address_of), _sizes(buffers)
+        self._data, self._limits = _addresses(buffers, address_of), _sizes(buffers)
+        self.has_lengths = self._validity is None
 
     def _values(self, wanted: _Ranges, valid: Array | None, memory: Bytes) -> Any:
-        items, offsets = self._items(wanted, self._sizes, memory)
+        items, offsets = self.items(wanted, memory)
         data = memory.ranges(self._data[items.chunks] + items.starts, np.diff(offsets))
         return _array(self._kind, len(offsets) - 1, valid, offsets, data)
 
@@ -162,10 +181,12 @@ class _Lists(_WithOffsets):
     def _describe(self, chunks: Sequence[Any], kind: Any, address_of: AddressOf) -> None:
         super()._describe(chunks, kind, address_of)
         self._item = _node([chunk.values for chunk in chunks], kind.field(0).type, address_of)
-        self._is_map = _is.is_map(kind)
+        self._is_map, self._limits = _is.is_map(kind), self._item.lengths
+        is_flat = type(self._item) is _FixedWidth and self._item._validity is None
+        self.has_lengths = is_flat and self._validity is None
 
     def _values(self, wanted: _Ranges, valid: Array | None, memory: Bytes) -> Any:
-        runs, offsets = self._items(wanted, self._item.lengths, memory)
+        runs, offsets = self.items(wanted, memory)
         items = self._item.gather(runs, memory)
         if self._is_map:
             nulls = None if valid is None else pa.array(~valid)

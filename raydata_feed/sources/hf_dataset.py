@@ -10,11 +10,13 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed.columns.block import Block
+from raydata_feed.columns.column import Columns
 from raydata_feed.columns.fit import Declared, fit_columns, schema_of_columns, wanted_fields
-from raydata_feed.columns.types import Array, Schema
+from raydata_feed.columns.types import Array, Binary, Dense, FieldType, Schema, Sequence, Text
 from raydata_feed.errors import DataError, SchemaError
 from raydata_feed.sources.arrow_fields import ArrowFields, items_of, read_any_path
 from raydata_feed.sources.hf_table import DatasetTable, shown_columns
+from raydata_feed.sources.outlines import blank_rows
 from raydata_feed.sources.protocol import Indexed
 from raydata_feed.sources.value_sample import sampled_indices
 
@@ -42,6 +44,7 @@ class StoredDataset(Indexed):
         self.files, self.label_names = self._table.files, self._fields.label_names(names)
         self._identity = self.num_rows, repr(self.schema), repr(declared)
         self._sample = self._sampled()
+        self.has_outline = self._can_outline()
 
     def __str__(self) -> str:
         return "from_huggingface"
@@ -73,7 +76,16 @@ class StoredDataset(Indexed):
         narrow = super().project(names)
         vars(narrow).pop("nbytes", None)
         narrow._table = self._table.only(dict.fromkeys(self._stored_as[name] for name in names))
+        narrow.has_outline = narrow._can_outline()
         return narrow
+
+    def outline(self, ids: Array) -> Columns:
+        numbers = tuple(name for name, kind in self.schema.items() if _is_number(kind))
+        columns = dict(self.project(numbers).take(ids).columns) if numbers else {}
+        others = self._table.only(name for name in self.schema if name not in numbers)
+        for name, lengths in others.lengths(ids).items():
+            columns[name] = blank_rows(self.schema[name], lengths)
+        return columns
 
     def take(self, ids: Array) -> Block:
         def name_row(row: int) -> str:
@@ -81,6 +93,14 @@ class StoredDataset(Indexed):
 
         fields = self._fields.of(self._table.take(ids), self.schema, name_row)
         return Block(fit_columns(fields, self.schema, self._fields.declared, name_row), ids)
+
+    def _can_outline(self) -> bool:
+        """Tell whether each field is a number, or has the sizes that its stored offsets give."""
+        return all(
+            _is_number(kind)
+            or (_is_flat(kind) and self._stored_as[name] == name and self._table.has_lengths(name))
+            for name, kind in self.schema.items()
+        )
 
     def _sampled(self) -> str:
         """Return a digest of some rows' stored values. Saved state holds it, so it must not change.
@@ -98,6 +118,14 @@ class StoredDataset(Indexed):
                     spent += len(data)
             done = 2 * done + 1
         return digest.hexdigest()
+
+
+def _is_number(kind: FieldType) -> bool:
+    return isinstance(kind, Dense) and not kind.shape
+
+
+def _is_flat(kind: FieldType) -> bool:
+    return _is_number(kind.item) if isinstance(kind, Sequence) else isinstance(kind, Text | Binary)
 
 
 def _values_of(array: Any) -> Iterator[Any]:

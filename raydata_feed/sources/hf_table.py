@@ -7,7 +7,7 @@ and the readers map that file again, or it is in memory, and travels through Ray
 
 import copy
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, Self
 
@@ -91,10 +91,20 @@ class DatasetTable:
 
     def take(self, rows: Array) -> dict[str, Any]:
         """Return an Arrow array of these rows for each column."""
+        return self._gathered(Layout.take, rows)
+
+    def has_lengths(self, name: str) -> bool:
+        return self._columns[name].has_lengths
+
+    def lengths(self, rows: Array) -> dict[str, Array]:
+        """Return the lengths of these rows for each column, all of which must have them."""
+        return self._gathered(Layout.lengths, rows)
+
+    def _gathered(self, gather: Callable[[Layout, Array, Any], Any], rows: Array) -> dict[str, Any]:
         try:
             if self._indices is not None:
                 rows = self._indices.take(rows, self._memory).to_numpy().astype(np.int64)
-            return {name: each.take(rows, self._memory) for name, each in self._columns.items()}
+            return {name: gather(each, rows, self._memory) for name, each in self._columns.items()}
         except (OutOfBounds, pa.ArrowInvalid):
             paths = ", ".join(file.path for file in self.files[:3]) or "memory"
             raise DataError(

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from raydata_feed.columns.column import Column, Nested, offsets_of
-from raydata_feed.columns.types import Array, Dense, FieldType, Sequence
+from raydata_feed.columns.types import Array, Binary, Dense, FieldType, Sequence, Text
 
 
 def plain_item(kind: FieldType) -> np.dtype[Any] | None:
@@ -16,10 +16,12 @@ def plain_item(kind: FieldType) -> np.dtype[Any] | None:
 
 
 def blank_rows(kind: FieldType, lengths: Array) -> Column:
-    """Return rows of zeros that take no memory, for a type that has a `plain_item`."""
+    """Return rows of zeros that take no memory, for text, bytes or a type with a `plain_item`."""
     if isinstance(kind, Dense):
         return np.broadcast_to(np.zeros((), kind.dtype), (len(lengths), *kind.shape))
-    assert isinstance(kind, Sequence) and isinstance(kind.item, Dense)
     offsets = offsets_of(lengths)
+    if isinstance(kind, Text | Binary):
+        return Nested(kind.tag, offsets, np.broadcast_to(np.uint8(0), offsets[-1]))
+    assert isinstance(kind, Sequence) and isinstance(kind.item, Dense)
     items = np.broadcast_to(np.zeros((), kind.item.dtype), (offsets[-1], *kind.item.shape))
     return Nested("sequence", offsets, items)

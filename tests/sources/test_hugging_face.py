@@ -187,3 +187,25 @@ def test_it_is_written_and_packed(stored, tmp_path):
     assert sum(map(sum, (row["input_ids"] for row in packed))) == sum(
         n * (n % 5) for n in range(40)
     )
+
+
+@pytest.mark.parametrize("weight", ["ids", "text", "n"])
+def test_batches_by_weight_are_counted_from_the_offsets(weight):
+    sizes = np.random.default_rng(0).integers(0, 9, 60).tolist()
+    columns = {"ids": [[7] * n for n in sizes], "text": ["é" * n for n in sizes], "n": sizes}
+    dataset = Dataset.from_dict(columns).shuffle(seed=1)
+
+    def steps(feed):
+        with feed.shuffle().batch(budget=40, weight=weight).loader(0) as loader:
+            return len(loader), [batch.row_ids.tolist() for batch in loader]
+
+    length, batches = steps(rf.from_huggingface(dataset))
+    assert (length, batches) == steps(rf.from_arrays(dataset.to_dict()))
+    assert length == len(batches)
+
+
+def test_a_list_of_arrays_keeps_its_shape():
+    features = Features({"a": List(Array2D((1, 2), "int8"))})
+    feed = rf.from_huggingface(Dataset.from_dict({"a": [[[[1, 2]]], []]}, features))
+    assert feed.schema == {"a": rf.sequence(rf.dense("int8", (1, 2)))}
+    assert feed.batch(2).batch_at(0)["a"].to_list() == [[[[1, 2]]], []]
