@@ -151,7 +151,8 @@ def _refuse_other_width(path: str, head: bytes, dtype: np.dtype[Any]) -> None:
         name = {2: "uint16", 4: "uint32", 8: "int64"}[likely]
         raise ArgumentError(
             f"{path} does not hold {dtype.name} ids: read so, it begins with "
-            f'{np.frombuffer(head, dtype, 6).tolist()}; pass dtype="{name}"'
+            f'{np.frombuffer(head, dtype, 6).tolist()}; pass dtype="{name}". If those ids are '
+            "right, give a np.memmap of the file to from_arrays"
         )
 
 

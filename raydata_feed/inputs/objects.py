@@ -100,7 +100,8 @@ def from_items(
     ):
         raise ArgumentTypeError(
             f"from_items needs len() and [i], and a {type(items).__name__} gives no rows by them; "
-            "use from_arrays for columns, and from_generator for an iterable"
+            "use from_arrays for columns, from_huggingface for an IterableDataset of Hugging Face, "
+            "and from_generator for any other iterable"
         )
     declared = Declared.of(schema, fill_null)
     fetch = Fetch(data=Items(items), names=optional_names("names", names), declared=declared)

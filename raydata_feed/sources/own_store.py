@@ -149,9 +149,12 @@ class OwnStore(Chunked):
         for name in columns:
             if name not in schema:
                 values = values_of(fit_inferred({name: columns[name]}, str(self), name_row)[name])
-                row = next((at for at, value in enumerate(values) if value is not None), 0)
-                raise late_field_error(name, values[row], name_row(row), list(schema))
-        fitted = fit_columns(columns, schema, self._declared, name_row)
+                # A column of only nulls tells nothing, and may stand for a struct's members.
+                for row in (at for at, value in enumerate(values) if value is not None):
+                    raise late_field_error(name, values[row], name_row(row), list(schema))
+        known = {name: column for name, column in columns.items() if name in schema}
+        known = known or {next(iter(schema)): [None] * rows}
+        fitted = fit_columns(known, schema, self._declared, name_row)
         return Block(fitted, np.arange(first, first + rows))
 
 

@@ -107,3 +107,8 @@ def test_faults_of_the_class_are_named():
             store(**methods).feed()
     with pytest.raises(TypeError, match="chunks"):
         rf.ChunkedSource()
+
+
+def test_a_chunk_in_which_a_struct_is_always_null_has_null_members():
+    tables = [pa.table({"m": [None if at == 1 else {"r": "u"}]}) for at in range(7)]
+    assert Store(*tables).feed().batch(7).batch_at(0)["m.r"] == ["u", None, *"uuuuu"]
