@@ -10,6 +10,8 @@ from typing import Any
 import raydata_feed as rf
 from raydata_feed.cli import spelling
 from raydata_feed.formats import fluid, manifest, mxnet
+from raydata_feed.inputs.descriptions import without_descriptions
+from raydata_feed.inputs.json_files import holds_an_array
 from raydata_feed.storage.clutter import CLUTTER
 from raydata_feed.storage.file import File
 from raydata_feed.storage.listing import list_files
@@ -122,26 +124,33 @@ def options_of(args: argparse.Namespace, kind: str) -> dict[str, Any]:
 def find_input(args: argparse.Namespace) -> tuple[str, list[File]]:
     """Return the format of the input, as a key of `READERS`, and the files that its paths hold."""
     files = list_files(args.paths, skip=CLUTTER)
-    if args.kind:
-        return args.kind, files
+    kind = args.kind or _kind_of(files, args)
+    if kind in ("parquet", "csv", "jsonl", "json"):
+        files = without_descriptions(files, args.paths)
+    if kind == "jsonl" and not args.kind and holds_an_array(files[0]):
+        kind = "json"
+    return kind, files
+
+
+def _kind_of(files: list[File], args: argparse.Namespace) -> str:
     kinds: Counter[str] = Counter()
     for file in files:
         kinds[kind_by_name(file) or ""] += file.size + 1
     if ("label" in args or "extensions" in args) and (len(files) > 1 or {"", "files"} & set(kinds)):
-        return "files", files
+        return "files"
     paths = {file.path for file in files}
     is_megatron = any(path.endswith(".bin") and f"{path[:-4]}.idx" in paths for path in paths)
     if "length" in args or "dtype" in args or is_megatron:
-        return "tokens", files
+        return "tokens"
     # Tools describe their data in JSON files beside it.
     if kinds.keys() - {"", "json"} or kinds[""] > kinds["json"]:
         del kinds["json"]
     del kinds[""]
     if any(file.path.endswith(f"/{manifest.NAME}") for file in files) and "files" not in kinds:
-        return "recordio", files
+        return "recordio"
     # Small tables of labels or statistics often lie beside archives.
     if len(kinds) == 1 or ("files" not in kinds and 2 * kinds["webdataset"] > kinds.total()):
-        return kinds.most_common(1)[0][0], files
+        return kinds.most_common(1)[0][0]
     if kinds:
         raise rf.ArgumentError(
             f"the input mixes {' and '.join(kinds)}; pick some of its files with a pattern, or "
@@ -150,7 +159,7 @@ def find_input(args: argparse.Namespace) -> tuple[str, list[File]]:
     data = [file for file in files if not file.name.rpartition("/")[2].startswith("_")] or files
     with data[0].open() as handle:
         if found := _MAGICS.get(handle.read(4)):
-            return found, files
+            return found
     if manifest.unfinished_name("") in data[0].name:
         raise rf.DataError(f"{args.paths[0]} has only the files of a job that has not finished")
     raise rf.ArgumentError(

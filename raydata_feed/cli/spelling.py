@@ -5,6 +5,7 @@ import ast
 import json
 import re
 import shlex
+from collections.abc import Iterator
 from typing import Any
 
 import raydata_feed as rf
@@ -19,7 +20,7 @@ _FLAGS = (
 )
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _ADVICE = re.compile(
-    rf"""(?<![\w'"/=.-])({_FLAGS})=(?:\{{({_STRING}): ([^{{}}]*)\}}"""
+    rf"""(?<![\w'"/=.-])({_FLAGS})=(?:(\{{(?:{_STRING}|\{{\}}|[^{{}}"])+\}})"""
     rf"""|(\[[^\]]*\]|{_STRING}|'[^']*'|None|True|\d+\b)|(?![\w/]))"""
 )
 _SUBJECT = re.compile(rf"^({_FLAGS}|rows_per_shard|num_workers|seed)(?= must )")
@@ -65,6 +66,8 @@ def _built(node: ast.expr) -> Any:
     match node:
         case ast.Call(ast.Name(name) | ast.Attribute(ast.Name("rf"), name), arguments, []):
             return _MAKERS[name](*map(_built, arguments))
+        case ast.Subscript(ast.Name("datetime64" | "timedelta64")):
+            return ast.unparse(node)
         case ast.Name(name):
             return _MAKERS[name]() if name in _MAKERS else name
     return ast.literal_eval(node)
@@ -81,23 +84,38 @@ def with_flags(message: str) -> str:
     message = _SUBJECT.sub(
         lambda m: "--" + m[0].replace("_", "-").replace("seed", "shuffle"), message
     )
+    message = message.replace("with rf.read_json", "with --from json")
     return _ADVICE.sub(_as_flag, message)
 
 
 def _as_flag(found: re.Match[str]) -> str:
-    option, key, keyed, literal = found.groups()
+    option, entries, literal = found.groups()
     flag = "--" + option.replace("_", "-")
     try:
-        if key:
-            keyed = json.loads(keyed) if option == "rename" else keyed
-            return f"{flag} {shlex.quote(f'{json.loads(key)}={keyed}')}"
+        if entries:
+            return " ".join(f"{flag} {shlex.quote(each)}" for each in _pairs(option, entries))
         value = ast.literal_eval(literal or "True")
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError):
         return found[0]
     if value is True:
         return flag
     text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
     return f"{flag} " + shlex.quote({"None": "none", "\t": "tab"}.get(text, text))
+
+
+def _pairs(option: str, entries: str) -> Iterator[str]:
+    """Yield the entries of a dict's source text as the NAME=VALUE that the option's flag takes."""
+    parsed = ast.parse(entries, mode="eval").body
+    if not isinstance(parsed, ast.Dict):
+        raise ValueError(entries)
+    for key, node in zip(parsed.keys, parsed.values, strict=True):
+        if option == "schema":
+            value = ast.get_source_segment(entries, node)
+        elif option == "fill_null":
+            value = json.dumps(ast.literal_eval(node), ensure_ascii=False)
+        else:
+            value = ast.literal_eval(node)
+        yield f"{ast.literal_eval(key or '')}={value}"
 
 
 def printable(text: str) -> str:

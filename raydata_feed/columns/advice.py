@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 from raydata_feed.columns.column import Column, Columns, Nullable
-from raydata_feed.columns.field_type import FieldType, Schema, innermost, type_of
+from raydata_feed.columns.field_type import FIELD_TYPES, FieldType, Schema, innermost, type_of
 from raydata_feed.columns.infer import NoFieldType, infer_value, widen
-from raydata_feed.columns.mismatch import InvalidValue, Mismatch, NullValue
+from raydata_feed.columns.mismatch import NOT_TEXT, InvalidValue, Mismatch, NullValue
 from raydata_feed.columns.nulls import first_null
 from raydata_feed.errors import SchemaError
 
@@ -67,7 +67,8 @@ def schema_error(
             f"field {name!r} in {row} has {found}; turn it into numbers, arrays, "
             "lists or strings in a map, and give each array in a dict a field of its own"
         )
-    wider = widen(kind, value)
+    is_bytes = mismatch.found == NOT_TEXT and kind.tag == "text"
+    wider = FIELD_TYPES["binary"]() if is_bytes else widen(kind, value)
     fix = f"declare it with {declaration(name, wider)}" if wider else _OTHER_FIX
     return SchemaError(
         f"field {name!r} has {mismatch.found} in {row}, but its type is {kind!r}; {fix}"

@@ -35,6 +35,7 @@ FILL_NAT = object()
 """As a `fill`, this replaces null times with NaT, and no other nulls."""
 _LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 _LARGE_TYPES = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
+_STRINGS = (pa.string(), pa.large_string(), pa.string_view())
 _is = pa.types
 
 
@@ -74,6 +75,19 @@ def field_type(arrow_type: Any) -> FieldType | None:
     return field_type(arrow_type.value_type) if _is.is_dictionary(arrow_type) else None
 
 
+def type_with_json_as_text(arrow_type: Any) -> FieldType | None:
+    """Do the work of `field_type`, but with the stored text in place of parsed JSON."""
+    item, levels = arrow_type, 0
+    while is_list(item):
+        item, levels = item.value_type, levels + 1
+    if not isinstance(item, pa.JsonType):
+        return field_type(arrow_type)
+    item = item.storage_type
+    for _ in range(levels):
+        item = pa.large_list(item)
+    return field_type(item)
+
+
 def is_list(arrow_type: Any) -> bool:
     return isinstance(arrow_type, _LIST_TYPES)
 
@@ -87,7 +101,8 @@ def is_list_of_objects(arrow_type: Any) -> bool:
     while is_list(item):
         item = item.value_type
     if item is arrow_type or not _is.is_struct(item):
-        return False
+        # Hugging Face stores a chat so. A sequence of `rf.json()` is stored with large strings.
+        return item is not arrow_type and isinstance(item, pa.JsonType) and item == pa.json_()
     kinds = set(_json_kinds(item))
     return None not in kinds and kinds - {"null"} != {"number"}
 
@@ -113,9 +128,14 @@ def _json_kinds(kind: Any) -> Iterator[str | None]:
             yield from _json_kinds(member.type)
     elif is_list(kind) or _is.is_dictionary(kind):
         yield from _json_kinds(kind.value_type)
+    elif _is.is_map(kind) and kind.key_type in _STRINGS:
+        yield "object"
+        yield from _json_kinds(kind.item_type)
+    elif isinstance(kind, pa.JsonType):
+        yield "any"
     elif _is.is_integer(kind) or _is.is_floating(kind) or _is.is_boolean(kind):
         yield "number"
-    elif kind in (pa.string(), pa.large_string(), pa.string_view()):
+    elif kind in _STRINGS:
         yield "string"
     else:
         yield "null" if _is.is_null(kind) else None

@@ -10,7 +10,7 @@ from raydata_feed.columns.arrays import DENSE_KINDS, Array
 from raydata_feed.columns.buffers import as_buffer
 from raydata_feed.columns.column import Column, Compound, Nested, Nullable, with_nulls
 from raydata_feed.columns.field_type import FieldType, type_of
-from raydata_feed.columns.mismatch import Mismatch
+from raydata_feed.columns.mismatch import NOT_TEXT, Mismatch
 from raydata_feed.columns.nulls import without_nulls
 
 
@@ -46,7 +46,7 @@ def checked_text(column: Nested) -> Nested:
             try:
                 items[column.offsets[row] : column.offsets[row + 1]].tobytes().decode()
             except UnicodeDecodeError:
-                raise Mismatch(row, "bytes that are not UTF-8") from None
+                raise Mismatch(row, NOT_TEXT) from None
     return column
 
 

@@ -19,6 +19,7 @@ from raydata_feed.columns.arrow import (
     is_untyped,
     leaves,
     to_arrow,
+    type_with_json_as_text,
 )
 from raydata_feed.columns.arrow_layouts import tensors_as_lists
 from raydata_feed.columns.build import build
@@ -47,6 +48,7 @@ from raydata_feed.columns.types import (
     Text,
     declared_schema,
 )
+from raydata_feed.columns.types.json_type import json_values
 from raydata_feed.columns.values import values_of
 from raydata_feed.errors import ArgumentTypeError, SchemaError
 from raydata_feed.primitives.arguments import require_fields
@@ -209,8 +211,9 @@ def schema_of_columns(columns: Mapping[str, Any], declared: Declared, holder: st
 def _type_of_array(array: Any, fill: Any) -> FieldType | None:
     if fill is not None and is_untyped(array.type):
         filler = infer([], fill)
-        is_item = not pa.types.is_null(array.type) and not isinstance(filler, Sequence | Json)
-        return Sequence(filler) if is_item and filler.can_be_item else filler
+        is_item = not pa.types.is_null(array.type) and not isinstance(fill, list | tuple)
+        is_item = is_item and filler.can_be_item and not isinstance(filler, Sequence)
+        return Sequence(filler) if is_item else filler
     kind = field_type(array.type)
     if kind and fill is None and getattr(innermost(kind), "shape", None):
         try:
@@ -268,9 +271,13 @@ def _fit(name: str, values: Any, kind: FieldType, declared: Declared, row: NameR
 
 def _from_file(array: Any, kind: FieldType, fill: Any) -> Any:
     if (stored := field_type(array.type)) is None:
-        return array.to_pylist(maps_as_pydicts="lossy" if isinstance(kind, Json) else None)
+        return json_values(array) if isinstance(kind, Json) else array.to_pylist()
     if isinstance(innermost(kind), Text | Binary):
-        stored = _with_json_as_text(stored, array.type)
+        stored = type_with_json_as_text(array.type) or stored
+    if isinstance(stored, Json) and isinstance(kind, Sequence):
+        return json_values(array)
+    if (stored, kind) == (Text(), Binary()):  # The bytes need not be UTF-8.
+        stored = kind
     try:
         return from_arrow_as(array, stored, None, False)
     except NullValue:  # An array of a fixed size holds no null, so it needs a fill or a sequence.
@@ -284,13 +291,6 @@ def _untensored(array: Any) -> Any:
     if not isinstance(array.type, pa.FixedShapeTensorType):
         return array
     return tensors_as_lists(array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array)
-
-
-def _with_json_as_text(kind: FieldType, arrow_type: Any) -> FieldType:
-    """Return the type that reads JSON text as it is stored, without parsing it."""
-    if isinstance(kind, Sequence) and hasattr(arrow_type, "value_type"):
-        return Sequence(_with_json_as_text(kind.item, arrow_type.value_type))
-    return Text() if isinstance(arrow_type, pa.JsonType) else kind
 
 
 def _value_at(values: Any, row: int) -> Any:

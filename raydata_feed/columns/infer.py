@@ -49,6 +49,23 @@ def unify(one: CandidateType | None, other: CandidateType | None) -> CandidateTy
     raise NoFieldType(f"a value of type {other.resolve()!r} after {one.resolve()!r}")
 
 
+def wider_numbers(one: FieldType, other: FieldType) -> FieldType | None:
+    """Return the type that holds both, if they differ only in their width, scale or unit."""
+    try:
+        both = resolve(unify(one.as_candidate(), other.as_candidate()))
+    except NoFieldType:
+        return None
+    if len({(kind.tag, _family(innermost(kind))) for kind in (one, other, both)}) > 1:
+        return None
+    return both if _family(innermost(both)) else None
+
+
+def _family(item: FieldType) -> str | None:
+    if not isinstance(column := item.empty(), np.ndarray):
+        return "decimals" if item.tag == "decimal" else None
+    return column.dtype.kind.replace("u", "i")
+
+
 def resolve(candidate: CandidateType | None) -> FieldType:
     """Return the field type for a candidate, or int64 if no value has told anything.
 

@@ -11,6 +11,9 @@ MOST_DEPTH = 100
 TOO_DEEP = f"a value that is nested more than {MOST_DEPTH} levels deep, which is the limit"
 
 
+NOT_TEXT = "bytes that are not UTF-8"
+
+
 class Mismatch(Exception):
     """Row `row` of a column does not fit its type.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -11,12 +12,14 @@ from raydata_feed.columns.fit import Declared
 from raydata_feed.columns.types import FieldType
 from raydata_feed.feed import Feed
 from raydata_feed.inputs.common import optional_names, watched_feed
+from raydata_feed.inputs.descriptions import table_files
 from raydata_feed.primitives.arguments import one_of
+from raydata_feed.sources import json_documents
 from raydata_feed.sources.json_format import JsonFormat
 from raydata_feed.sources.json_source import json_source
 from raydata_feed.storage.cache import ChunkCache
 from raydata_feed.storage.file import File
-from raydata_feed.storage.listing import PathLike, list_files
+from raydata_feed.storage.listing import PathLike
 
 if TYPE_CHECKING:
     from pyarrow.fs import FileSystem
@@ -76,7 +79,7 @@ def read_jsonl(
         >>> batch["user.age"], batch["chat"]
         (array([30]), [[{'role': 'user'}]])
     """
-    files = list_files(paths, filesystem, cache=ChunkCache.of(cache_dir, cache_bytes))
+    files = table_files(paths, filesystem, ChunkCache.of(cache_dir, cache_bytes))
     return _feed("read_jsonl", files, columns, encoding, Declared.of(schema, fill_null), on_error)
 
 
@@ -134,8 +137,16 @@ def read_json(
         >>> rf.read_json("pairs.json").batch(2).batch_at(0)["reply"]
         ['4', None]
     """
-    files = list_files(paths, filesystem, cache=ChunkCache.of(cache_dir, cache_bytes))
+    files = table_files(paths, filesystem, ChunkCache.of(cache_dir, cache_bytes))
     return _feed("read_json", files, columns, encoding, Declared.of(schema, fill_null), on_error)
+
+
+def holds_an_array(file: File) -> bool:
+    """Tell whether an uncompressed file opens a JSON array, and so is not JSON Lines."""
+    with file.open() as handle:
+        start = handle.read(2**16).removeprefix(codecs.BOM_UTF8)
+    header = start[: json_documents.header_size(start)]
+    return json_documents.is_array(header) and not json_documents.may_be_a_broken_line(start)
 
 
 def _feed(

@@ -12,6 +12,7 @@ from raydata_feed.columns.types import FieldType
 from raydata_feed.errors import ArgumentError
 from raydata_feed.feed import Feed
 from raydata_feed.inputs.common import optional_names, watched_feed
+from raydata_feed.inputs.descriptions import table_files
 from raydata_feed.primitives.arguments import whole_number
 from raydata_feed.sources.csv import Csv
 from raydata_feed.sources.csv_dates import date_formats
@@ -21,7 +22,7 @@ from raydata_feed.sources.csv_wide import csv_source
 from raydata_feed.sources.parquet import Parquet
 from raydata_feed.sources.text import codec_name
 from raydata_feed.storage.cache import ChunkCache
-from raydata_feed.storage.listing import PathLike, list_files
+from raydata_feed.storage.listing import PathLike
 
 if TYPE_CHECKING:
     from pyarrow.compute import Expression
@@ -87,7 +88,7 @@ def read_parquet(
         >>> feed.batch(8).batch_at(0)["x"]
         array([ 1, -1])
     """
-    files = list_files(paths, filesystem, cache=ChunkCache.of(cache_dir, cache_bytes))
+    files = table_files(paths, filesystem, ChunkCache.of(cache_dir, cache_bytes))
     declared = Declared.of(schema, fill_null)
     names = optional_names("columns", columns)
     return watched_feed(Parquet(files, names, filters, declared, bool(split_row_groups)))
@@ -181,7 +182,7 @@ def read_csv(
         )
     dialect = Dialect(delimiter, quote, whole_number("skip_rows", skip_rows), multiline)
     declared = Declared.of(schema, fill_null)
-    files = list_files(paths, filesystem, cache=ChunkCache.of(cache_dir, cache_bytes))
+    files = table_files(paths, filesystem, ChunkCache.of(cache_dir, cache_bytes))
     form = Csv(
         dialect,
         optional_names("names", names),

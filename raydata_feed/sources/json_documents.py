@@ -17,7 +17,9 @@ from raydata_feed.sources.text import BadLine
 ITEM_FIELD = "text"
 """This field holds the items of an array of strings or other values, as in `datasets`."""
 
-_ARRAY = re.compile(rb'\s*+\[(?=\s*+(?:[][{"]|(?:-?[\d.eE+-]++|true|false|null|NaN)\s*+[],]|\Z))')
+_ARRAY = re.compile(
+    rb'\s*+\[(?=\s*+(?:[][{"]|(?:[\d.eE+-]++|true|false|null|NaN|-?Infinity)\s*+[],]|\Z))'
+)
 _OPEN_OBJECT = re.compile(rb'\s*+\{(?=(?:[^\r\n]*[\[{,:])?[ \t]*+[\r\n]++(?:[ \t]++\S|["}]))')
 """Its first line leaves the object open, and the next goes on with it and starts no other."""
 _BREAKS_AS_TABS = bytes.maketrans(b"\r\n", b"\t\t")

@@ -7,11 +7,17 @@ from typing import Any
 import pyarrow as pa
 
 from raydata_feed.columns.advice import declaration
-from raydata_feed.columns.arrow import all_leaves, field_type, is_list_of_objects, is_untyped
+from raydata_feed.columns.arrow import (
+    all_leaves,
+    field_type,
+    is_list_of_objects,
+    is_untyped,
+    type_with_json_as_text,
+)
 from raydata_feed.columns.fit import Declared, schema_of_columns, wanted_fields, with_null_items
 from raydata_feed.columns.frames import PANDAS_INDEX
-from raydata_feed.columns.infer import NoFieldType, unify
-from raydata_feed.columns.types import FieldType, Json, Schema, Sequence, Text
+from raydata_feed.columns.infer import NoFieldType, unify, wider_numbers
+from raydata_feed.columns.types import FieldType, Json, Schema, Sequence
 from raydata_feed.errors import SchemaError
 from raydata_feed.sources.parquet_footer import Footer
 
@@ -57,7 +63,9 @@ class StoredFields:
                 self._types[name], self._origins[name] = kind, path
                 self._arrow_types[name] = arrow_type
             elif self._types[name] != kind:
-                raise self._conflict(name, kind, path)
+                if (wider := wider_numbers(self._types[name], kind)) is None:
+                    raise self._conflict(name, kind, path)
+                self._types[name] = wider
             is_open = name not in self._declared.types and name not in self._declared.fills
             if is_open and getattr(kind, "shape", None) and footer.has_null_items(name):
                 self._with_null_items.add(name)
@@ -94,7 +102,7 @@ class StoredFields:
     def may_be_upgrade(self, name: str) -> bool:
         """Tell whether declaring a field only keeps what state version 1 had without that."""
         stored = self._arrow_types.get(name)
-        if stored is None or (kind := _first_release_type(stored)) != self._declared.types[name]:
+        if stored is None or (kind := type_with_json_as_text(stored)) != self._declared.types[name]:
             return False
         return kind != field_type(stored) or ("." in name and isinstance(kind, Sequence))
 
@@ -107,9 +115,11 @@ class StoredFields:
             if is_list_of_objects(stored):
                 leaves = all_leaves(name, pa.nulls(0, stored))
                 typed = [(n, a.type) for n, a in leaves if not is_untyped(a.type)]
-                for member, arrow_type in typed[:1]:
-                    declarations[member] = field_type(arrow_type) or Json()
-            elif (kind := _first_release_type(stored)) and kind != field_type(stored):
+                for number, (member, arrow_type) in enumerate(typed):
+                    kind = type_with_json_as_text(arrow_type)
+                    if not number or kind != field_type(arrow_type):
+                        declarations[member] = kind or Json()
+            elif (kind := type_with_json_as_text(stored)) and kind != field_type(stored):
                 declarations[name] = kind
         return declarations
 
@@ -144,12 +154,3 @@ class StoredFields:
 
 def _parents_of(name: str) -> list[str]:
     return [name[:at] for at, letter in enumerate(name) if letter == "."] if "." in name else []
-
-
-def _first_release_type(stored: Any) -> FieldType | None:
-    """Return the field type, with text where Parquet's logical type says JSON."""
-    if isinstance(stored, pa.JsonType):
-        return Text()
-    kind = field_type(stored)
-    item = isinstance(kind, Sequence) and _first_release_type(stored.value_type)
-    return Sequence(item) if item else kind

@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ from pyarrow import feather
 
 import raydata_feed as rf
 from raydata_feed.cli.main import main
+from raydata_feed.cli.spelling import with_flags
 from tests.files import GOLDEN, flip, image_record, write_fluid, write_mxnet, write_tar
 from tests.promises import read, write_parquet
 from tests.sources.token_files import write_megatron
@@ -237,3 +239,27 @@ def test_convert_counts_the_lines_that_it_skips(tmp_path, capsys):
     assert main(["convert", str(path), str(tmp_path / "out"), "--on-error", "skip"]) == 0
     assert "skipped 1 broken" in capsys.readouterr().out
     assert shown(capsys, tmp_path / "out")[1] == [{"n": 1}, {"n": 3}]
+
+
+def test_a_suggested_null_is_not_the_text_none(run):
+    members = {f"{n}.cls": b"1" for n in range(40)} | {"40.cls": b"1", "40.txt": b"late"}
+    write_tar("a.tar", members.items())
+    flag = re.search(r"--fill-null \S+(?=,)", run("convert a.tar out", 2))[0]
+    run(f"convert a.tar out {flag}")
+    assert read(rf.read_recordio("out"))["txt"] == [None] * 40 + ["late"]
+
+
+def test_each_entry_of_a_suggested_dict_is_a_flag():
+    advice = 'pass schema={"a": rf.json(), "b}": rf.dense("int8", (2, 3))}, fill_null={"a": {}}'
+    assert shlex.split(with_flags(advice).replace("', --", "' --"))[1:] == [
+        *("--schema", "a=rf.json()", "--schema", 'b}=rf.dense("int8", (2, 3))'),
+        *("--fill-null", "a={}"),
+    ]
+
+
+def test_json_with_the_name_of_json_lines_is_read(run):
+    Path("a.jsonl").write_text('[{"t": "2020-01-02"}]')
+    assert "2020-01-02T00:00:00" in run("inspect a.jsonl --schema t=datetime64[s]")
+    Path("b.jsonl").write_text('{\n "n": 7\n}')
+    assert run("inspect b.jsonl", 1).endswith("with --from json\n")
+    assert json.loads(run("inspect b.jsonl --json --from json"))["first_rows"] == [{"n": 7}]

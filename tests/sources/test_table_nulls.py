@@ -87,7 +87,7 @@ def test_a_hive_key_may_be_null_missing_or_stored_by_some_files(tmp_path):
 
 
 def test_the_type_that_a_conflict_suggests_holds_both(tmp_path):
-    parquet_files(tmp_path, {"x": [2**40]}, {"x": pa.array([1], pa.int8())})
+    parquet_files(tmp_path, {"x": [2**40]}, {"x": pa.array([1], pa.float32())})
     with pytest.raises(rf.SchemaError) as caught:
         rf.read_parquet(tmp_path)
     schema = eval(re.search(r"schema=(\{.*\})", str(caught.value))[1])

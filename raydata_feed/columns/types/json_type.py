@@ -1,7 +1,7 @@
 """The JSON type. Its column is `Nested`, and holds each value as JSON text in UTF-8."""
 
 import json as stdlib_json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed.columns.arrays import Array, as_array
-from raydata_feed.columns.arrow import is_irregular, is_list_of_objects
+from raydata_feed.columns.arrow import is_irregular, is_list, is_list_of_objects
 from raydata_feed.columns.build import build
 from raydata_feed.columns.column import Column, Nested, cut, offsets_of
 from raydata_feed.columns.field_type import CandidateType, FieldType, Slicer, innermost
@@ -109,7 +109,7 @@ class Json(FieldType):
 
     def from_arrow(self, array: Any, fill: Any, trusted: bool) -> Column:
         if not isinstance(array.type, pa.JsonType):
-            return build(array.to_pylist(), self)
+            return build(json_values(array), self)
         texts = Text().from_arrow(array.storage, None, trusted)
         if trusted:
             return Nested("json", texts.offsets, texts.items)
@@ -141,6 +141,44 @@ def parsed(text: str, row: int = 0) -> Any:
         raise InvalidValue(row, TOO_DEEP) from None
     except ValueError as error:
         raise InvalidValue(row, f"text that is not JSON ({error})") from None
+
+
+def json_values(array: Any) -> list[Any]:
+    """Return an Arrow array's values, with its maps as dicts and its JSON texts parsed."""
+    values: list[Any] = array.to_pylist()
+    if convert := _converter(array.type):
+        for row, value in enumerate(values):
+            try:
+                values[row] = None if value is None else convert(value)
+            except InvalidValue as invalid:
+                raise InvalidValue(row, invalid.found) from None
+    return values
+
+
+def _converter(kind: Any) -> Callable[[Any], Any] | None:
+    """Return what turns pyarrow's value of that type into JSON's, or None if they are alike."""
+
+    def applied(convert: Callable[[Any], Any] | None, value: Any) -> Any:
+        return value if convert is None or value is None else convert(value)
+
+    if isinstance(kind, pa.JsonType):
+        return parsed
+    if pa.types.is_map(kind):
+        item = _converter(kind.item_type)
+        return lambda pairs: _as_object([(key, applied(item, value)) for key, value in pairs])
+    if is_list(kind) and (item := _converter(kind.value_type)):
+        return lambda items: [applied(item, value) for value in items]
+    if pa.types.is_struct(kind):
+        members = {member.name: _converter(member.type) for member in kind}
+        if any(members.values()):
+            return lambda each: {key: applied(members[key], value) for key, value in each.items()}
+    return None
+
+
+def _as_object(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    if len(result := dict(pairs)) < len(pairs):
+        raise InvalidValue(0, "a map with a repeated key; name a member in columns= to read it")
+    return result
 
 
 def require_json(value: Any, depth: int = 0, takes_arrays: bool = True) -> None:
