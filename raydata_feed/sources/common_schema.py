@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from raydata_feed.columns.advice import declaration
 from raydata_feed.columns.fit import Declared, schema_of_columns
-from raydata_feed.columns.infer import NoFieldType, infer, resolve, unify
+from raydata_feed.columns.infer import NoFieldType, infer, resolve, unify, wider_numbers
 from raydata_feed.columns.types import FieldType, Schema
 from raydata_feed.errors import SchemaError
 
@@ -28,7 +28,9 @@ def common_schema(
                 guessed.setdefault(name, kind)
                 continue
             first, origin = typed.setdefault(name, (kind, holder))
-            if first != kind:
+            if first != kind and (wider := wider_numbers(first, kind)):
+                typed[name] = wider, origin
+            elif first != kind:
                 raise SchemaError(
                     f"field {name!r} is {first!r} in {origin} but {kind!r} in {holder}; "
                     + _advice(name, first, kind)

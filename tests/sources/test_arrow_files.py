@@ -200,3 +200,10 @@ def test_damage_is_an_error_or_changes_a_value_but_loses_no_row(writer, tmp_path
             assert "a.arrow" in str(error)
             refused += 1
     assert refused > 4
+
+
+def test_files_may_differ_in_the_width_of_a_column(tmp_path):
+    for name, values in (("a", pa.array([1], pa.int8())), ("b", pa.array([2**40]))):
+        with pa.ipc.new_file(tmp_path / f"{name}.arrow", pa.schema({"n": values.type})) as writer:
+            writer.write_table(pa.table({"n": values}))
+    assert rf.read_arrow(tmp_path).batch(2).batch_at(0)["n"].tolist() == [1, 2**40]
