@@ -9,6 +9,12 @@ from raydata_feed.plan.keys import key_of, keys_of
 from raydata_feed.plan.permutation import Ints
 
 _SPAN_FAMILIES, _SPAN_ROWS = 1024, 2**18
+LEAST_SPAN_BYTES = 2**20
+
+
+def most_span_bytes(window_bytes: int) -> int:
+    """Return the most bytes that a span has under a shuffle with windows of that size."""
+    return max(window_bytes // 2, LEAST_SPAN_BYTES)
 
 
 def parting_span_rows(totals: Ints, most_bytes: int, is_end: bool) -> int | None:

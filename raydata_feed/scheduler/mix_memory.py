@@ -1,15 +1,18 @@
 """`MixMemory`, which refuses a mix whose feeds' windows cannot all be in memory.
 
 Each batch of a mix may have rows of every feed, so whichever process makes it needs the current
-window of each. Meanwhile the next window of each is loaded.
+window of each. Meanwhile the next window of each is loaded. The same holds for the spans in which a
+shuffle parts the rows of a `flat_map`.
 """
 
 import bisect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeVar
 
 from raydata_feed.errors import ResourceError
+from raydata_feed.plan.parting import LEAST_SPAN_BYTES
 from raydata_feed.plan.selection import NO_STOP
 from raydata_feed.plan.windows import UNSHUFFLED_WINDOW_BYTES
 from raydata_feed.primitives.memory import Memory
@@ -64,13 +67,35 @@ class _Feed:
         return whole if self.kept is None else int(whole * self.kept)
 
 
+@dataclass(frozen=True)
+class _Spans:
+    """The spans of one shuffled `flat_map`, whose size only its first rows can show."""
+
+    read: int = 0
+    """This much of the first span has been made."""
+
+    @property
+    def held(self) -> int:
+        """The bytes that they are known to hold."""
+        return _WINDOWS_HELD * self.read
+
+    def held_with(self, window_bytes: int) -> int:
+        """Return the bytes to allow for them if the shuffle had windows of that size."""
+        return _WINDOWS_HELD * max(window_bytes // 2, min(self.read, LEAST_SPAN_BYTES))
+
+
+_Count = TypeVar("_Count", _Feed, _Spans)
+
+
 class MixMemory:
     """It counts a scheduler's windows: by metadata, or else as the first of each feed is read."""
 
     def __init__(self, program: Program, limit: Callable[[], Memory | None]) -> None:
         self._program, self._find_limit = program, limit
         has_mix = any(member.source.repeats_rows for member in program.recipe.family())
-        self._feeds = dict(_feeds_of(program, ())) if has_mix else {}
+        programs = dict(_programs_in(program, ())) if has_mix else {}
+        self._feeds = {path: feed for path, each in programs.items() if (feed := _feed_of(each))}
+        self._spans = {path: _Spans() for path, each in programs.items() if each.parts_siblings}
         self._held = sum(feed.held for feed in self._feeds.values())
 
     @cached_property
@@ -85,31 +110,46 @@ class MixMemory:
     def count_window(self, path: Path, plan: ChunkPlan, estimate: int, nbytes: int) -> None:
         """Note the size of a loaded window beside what metadata said of it, and check."""
         if (feed := self._feeds.get(path)) and feed.kept is None:
-            self._update(path, _Feed.of(plan, feed.window_bytes, nbytes / max(estimate, 1)))
+            kept = nbytes / max(estimate, 1)
+            self._update(self._feeds, path, _Feed.of(plan, feed.window_bytes, kept))
 
     def count_stream(self, path: Path, nbytes: int) -> None:
         """Note how much of a stream's first window has been read, and check."""
         if (feed := self._feeds.get(path)) and nbytes > feed.read:
-            self._update(path, replace(feed, read=nbytes))
+            self._update(self._feeds, path, replace(feed, read=nbytes))
 
-    def _update(self, path: Path, feed: _Feed) -> None:
-        self._held += feed.held - self._feeds[path].held
-        self._feeds[path] = feed
+    def count_span(self, path: Path, nbytes: int) -> None:
+        """Note how much of the first span of a shuffled `flat_map` has been made, and check."""
+        if (spans := self._spans.get(path)) and nbytes > spans.read:
+            self._update(self._spans, path, _Spans(nbytes))
+
+    def _update(self, counts: dict[Path, _Count], path: Path, count: _Count) -> None:
+        self._held += count.held - counts[path].held
+        counts[path] = count
         self.check()
 
     def _refusal(self, limit: Memory) -> ResourceError:
-        feeds = self._feeds.values()
-        amount = "about" if all(feed.kept is not None for feed in feeds) else "at least"
+        feeds: list[_Feed | _Spans] = [*self._feeds.values(), *self._spans.values()]
+        is_known = not self._spans and all(feed.kept is not None for feed in self._feeds.values())
+        kinds = [
+            ("windows", len(self._feeds), "feed(s) of files or generators"),
+            ("spans", len(self._spans), "shuffled flat_map(s)"),
+        ]
+        held = ", and ".join(
+            f"{_WINDOWS_HELD} {unit} for each of {count:,} {kind}"
+            for unit, count, kind in kinds
+            if count
+        )
         problem = (
-            f"the mix holds up to {_WINDOWS_HELD} windows for each of {len(feeds):,} feed(s) of "
-            f"files or generators. Those take {amount} {_size(self._held)}, but {limit.owner} has "
-            f"{_size(limit.nbytes)} of memory"
+            f"the mix holds up to {held}. Those take {'about' if is_known else 'at least'} "
+            f"{_size(self._held)}, but {limit.owner} has {_size(limit.nbytes)} of memory"
         )
         least = sum(feed.held_with(_SIZES[0]) for feed in feeds if feed.held)
         if least > limit.nbytes:
+            spans = f", and a span may always have {_size(LEAST_SPAN_BYTES)}" * bool(self._spans)
             return ResourceError(
                 f"{problem}. No window_bytes is small enough, since a window has at least one "
-                "chunk of a file; write smaller row groups, or join some feeds into one"
+                f"chunk of a file{spans}; write smaller row groups, or join some feeds into one"
             )
         most = max(limit.nbytes // _ADVISED_SHARE, least + (limit.nbytes - least) // 8)
         fitting = bisect.bisect_right(
@@ -122,19 +162,27 @@ class MixMemory:
         )
 
 
-def _feeds_of(program: Program, path: Path) -> Iterator[tuple[Path, _Feed]]:
-    """Yield the feeds that have windows. A cached one holds what its steps make instead."""
-    recipe, source = program.recipe, program.recipe.source
+def _programs_in(program: Program, path: Path) -> Iterator[tuple[Path, Program]]:
+    """Yield the program and all those behind it, apart from a mix's feeds that give no rows."""
+    yield path, program
+    source = program.recipe.source
     for number, part in enumerate(program.parts):
-        if not isinstance(source, Mixed) or source.shares[number]:
-            yield from _feeds_of(part, (*path, number))
-    if source.is_one_window or program.cached:
-        return
+        if program.is_expanded or not isinstance(source, Mixed) or source.shares[number]:
+            yield from _programs_in(part, (*path, number))
+
+
+def _feed_of(program: Program) -> _Feed | None:
+    """Return the windows of the program's source, or None if it holds none.
+
+    A cached program holds what its steps make instead, and an expanded one's part reads the source.
+    """
+    recipe, source = program.recipe, program.recipe.source
+    if source.is_one_window or program.cached or program.is_expanded:
+        return None
     window_bytes = recipe.shuffle.window_bytes if recipe.shuffle else None
     if source.chunks is not None:
-        yield path, _Feed.of(ChunkPlan(recipe), window_bytes, 1.0 if _keeps_all(recipe) else None)
-    elif window_bytes:
-        yield path, _Feed(window_bytes)
+        return _Feed.of(ChunkPlan(recipe), window_bytes, 1.0 if _keeps_all(recipe) else None)
+    return _Feed(window_bytes) if window_bytes else None
 
 
 def _keeps_all(recipe: Recipe) -> bool:

@@ -92,6 +92,12 @@ class Program:
         return self.parts[0].first if self.is_expanded else self
 
     @property
+    def parts_siblings(self) -> bool:
+        """Whether it shuffles siblings in spans. A cache's rows are shuffled one by one instead."""
+        is_uncached = self.is_expanded and bool(self.parts[0].phases)
+        return is_uncached and any(member.shuffle for member in self.recipe.family())
+
+    @property
     def remote_steps(self) -> list[RemoteStep]:
         """Its remote steps, and then those of its parts."""
         own = [each.step for each in self.operations if isinstance(each, RemoteOperation)]

@@ -12,7 +12,7 @@ from raydata_feed.primitives import memory
 from raydata_feed.runtime.cluster.calls import Node
 from raydata_feed.runtime.cluster.placement import node_memory
 from raydata_feed.runtime.cluster.resources import Resources
-from tests.promises import write_parquet
+from tests.promises import numbers, write_parquet
 
 MIB, FEEDS = 2**20, 4
 pytestmark = pytest.mark.filterwarnings("ignore:the shuffle's window", "ignore:.*too few to mix")
@@ -91,6 +91,28 @@ FITTING = {
 @pytest.mark.parametrize("kind", FITTING)
 def test_a_mix_that_fits_is_read_however_large_its_windows_may_be(kind, path, one_mib):
     assert first(FITTING[kind](path).shuffle(window_bytes=2**50)).num_rows == 8
+
+
+def numbers_only(sample):
+    return [{"n": sample["n"]}]
+
+
+def test_the_windows_before_a_flat_map_count_once(path, one_mib):
+    files = rf.read_parquet(path)
+    assert first(mix(files.flat_map(numbers_only), 1).shuffle()).num_rows == 8
+    assert first(mix(files.flat_map(numbers_only).cache()).shuffle()).num_rows == 8
+    with pytest.raises(rf.ResourceError, match="windows for each of 3 feed"):
+        first(rf.mix([files] * 4, [0, 1, 1, 1], 99).flat_map(numbers_only).shuffle())
+
+
+def test_the_spans_of_a_shuffled_flat_map_count(cgroup):
+    cgroup("0::/", {"memory.max": 12 * MIB})
+    clips = numbers(64).flat_map(lambda sample: [{"clip": np.zeros(2**11)}] * 2)
+    assert first(mix(clips)).num_rows == 8
+    with pytest.raises(rf.ResourceError, match="holds up to 2 spans for each of 4") as refusal:
+        first(mix(clips).shuffle())
+    advised = int(re.search(r"window_bytes=(\w+)", str(refusal.value))[1])
+    assert first(mix(clips).shuffle(window_bytes=advised)).num_rows == 8
 
 
 def test_chunks_that_cannot_fit_are_refused_with_other_advice(path, one_mib):

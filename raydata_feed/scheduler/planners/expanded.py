@@ -7,7 +7,7 @@ import numpy as np
 from raydata_feed.columns.column import offsets_of
 from raydata_feed.errors import ArgumentError
 from raydata_feed.plan.keys import KeyPurpose, key_of
-from raydata_feed.plan.parting import parted, parting_span_rows
+from raydata_feed.plan.parting import most_span_bytes, parted, parting_span_rows
 from raydata_feed.plan.permutation import Ints, Permutation
 from raydata_feed.plan.runs import Run, Window, draw_numbers_of
 from raydata_feed.scheduler.cursor import Cursor
@@ -16,7 +16,6 @@ from raydata_feed.scheduler.planners.one_part import OnePartPlanner
 
 _BOOKMARK_PLACES = 32
 _PLANNED_AT_ONCE = 2**16
-_LEAST_SPAN_BYTES = 2**20
 _FEWEST_FAMILIES = 8
 
 
@@ -34,10 +33,10 @@ class ExpandedPlanner(OnePartPlanner):
         super().__init__(cursor)
         shuffles = [member.shuffle for member in cursor.recipe.family() if member.shuffle]
         phases = self._child.program.phases
-        # The rows of a cache have been shuffled one by one already.
-        self._step = phases[-1].around_expansion()[1] if shuffles and phases else None
+        self._step = phases[-1].around_expansion()[1] if cursor.program.parts_siblings else None
         self._window_bytes = max((shuffle.window_bytes for shuffle in shuffles), default=0)
         self._is_full = any(shuffle.full for shuffle in shuffles)
+        self._is_first_span = True
 
     def _next_run(self, window: Window, place: int) -> Run | None:
         if not self._buffer.rows:
@@ -49,6 +48,11 @@ class ExpandedPlanner(OnePartPlanner):
             KeyPurpose.SIBLINGS, draws.seed, window.epoch, self._step.schema_key, place, *draws.salt
         )
         order = self._uniform_order(key) if self._is_full else self._parted_order(key)
+        if self._is_first_span:
+            totals = self._buffer.totals[1]
+            nbytes = int(totals[-1 if order is None else len(order)] - totals[0])
+            self._cursor.memory.count_span(self._cursor.state.path, nbytes)
+            self._is_first_span = order is None
         return None if order is None else self._in_span(window, place, order)
 
     def _in_order(self, window: Window, place: int) -> Run:
@@ -62,7 +66,7 @@ class ExpandedPlanner(OnePartPlanner):
         return replace(run, window=window, places=places, sizes=None, siblings=None)
 
     def _parted_order(self, key: int) -> Ints | None:
-        buffer, most_bytes = self._buffer, max(self._window_bytes // 2, _LEAST_SPAN_BYTES)
+        buffer, most_bytes = self._buffer, most_span_bytes(self._window_bytes)
         if (rows := parting_span_rows(buffer.totals, most_bytes, buffer.end is not None)) is None:
             return None
         sizes = np.diff(np.flatnonzero(buffer.weights(rows)[1:]) + 1, prepend=0, append=rows)
