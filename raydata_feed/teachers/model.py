@@ -98,17 +98,15 @@ class ModelRunner:
             after_call()
         return join(blocks)
 
-    def _call(self, request: Request, batch: Any, ids: Array, start: int | None = None) -> Any:
-        """Score the batch, which begins at that row of the request if `start` is given.
+    def _call(self, request: Request, batch: Any, ids: Array, start: int) -> Any:
+        """Score the batch, which begins at that row of the request.
 
         The call is repeated if another thread may have disturbed its draws.
         """
         if request.is_from_slots:
             batch.is_from_slots = True
         numbers = request.draw_numbers
-        key = key_of(
-            request.key, *(ids if numbers is None or start is None else numbers[start:])[:1]
-        )
+        key = key_of(request.key, *(ids if numbers is None else numbers[start:])[:1])
         if not (detector := DrawDetector(self._seed, 0)).is_needed:
             return self._seeded_call(key, batch, ids, self._seed)
         spare = copy.deepcopy(batch)  # The model may write into its input.

@@ -5,6 +5,7 @@ A model that was written for packed rows takes arrays, and one that was written 
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -33,10 +34,14 @@ class SegmentCalls:
         self._spec = spec
         self._takes_arrays: bool | None = None
 
-    def answer(self, request: Request, call: Call, after_call: Callable[[], None]) -> Block:
+    def answer(
+        self, request: Request, call_at: Callable[..., Any], after_call: Callable[[], None]
+    ) -> Block:
+        """`call_at` is a `Call` that also takes `start`, the batch's first row in the request."""
         schema, blocks = request.schema, []
         for start, stop in pairwise(request.calls.tolist()):
             while start < stop:
+                call = partial(call_at, start=start)
                 rows, made = self._score(request, request.rows.cut(start, stop), call, schema)
                 blocks.append(knowledge_of(made, rows.ids, self._spec, schema))
                 if request.schema is None:

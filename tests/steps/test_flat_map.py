@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import raydata_feed as rf
@@ -152,6 +153,16 @@ def test_a_teacher_draws_anew_for_each_call_on_siblings():
     assert len(set(draws)) == len(draws) == 40
 
 
+def test_a_teacher_draws_anew_for_the_segments_of_packed_siblings():
+    def load():
+        return lambda batch: {"draw": np.random.random(batch.num_rows)}
+
+    teacher = rf.Teacher(load, inputs=["ids"], version=1, batch_size=1)
+    packed = rf.from_items([{"ids": [1, 2, 3]}] * 2).pack("ids", 3)
+    draws = np.ravel(read(packed.flat_map(twice).distill(teacher, packed=True))["draw"])
+    assert len(set(draws)) == len(draws) == 4
+
+
 def test_a_generator_may_reuse_its_dict_and_buffer():
     def reusing(row):
         sample = {"x": np.zeros(2, "int64")}
@@ -191,6 +202,19 @@ def test_an_error_names_its_row_or_drops_all_its_siblings():
         assert "flat_map(failing)" in str(loader.stats())
     with pytest.raises(rf.DataError, match="skip"):
         read(numbers(5).flat_map(lambda row: [1 / 0], on_error="skip"))
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "jsonl.gz"])
+def test_broken_lines_before_it_are_counted_by_loaders_and_writers(suffix, tmp_path):
+    with pa.output_stream(path := tmp_path / f"a.{suffix}") as file:
+        file.write(b'{"n": 1}\n{broken\n{"n": 2}\n' * 3)
+    feed = rf.read_jsonl(path, on_error="skip").flat_map(twice).shuffle()
+    with feed.batch(5).loader(0) as loader:
+        assert sum(batch.num_rows for batch in loader) == 12
+        assert loader.stats()["skipped_rows"] == 3
+    for write in feed.write_recordio, feed.write_parquet:
+        written = write(tmp_path / write.__name__, num_workers=0)
+        assert (written.num_rows, written.skipped_rows) == (12, 3)
 
 
 def test_no_row_at_all_is_an_empty_epoch():
