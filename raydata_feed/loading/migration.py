@@ -19,10 +19,7 @@ def from_version_1(state: Mapping[str, Any], fingerprint: Fingerprint) -> dict[s
     digest of the feed as it was before a step of the upgrade counts as equal to the present one.
     """
     if fingerprint.upgrade_steps:
-        raise StateError(
-            f"the state is of an earlier release: {'; '.join(fingerprint.upgrade_steps)}. To go on "
-            "with this feed from the start of an epoch, call set_epoch instead"
-        )
+        raise needs_upgrade("the state is of an earlier release", fingerprint)
     saved = state["feed"]
     entries = {**saved}
     for name, ours in fingerprint.items():
@@ -38,6 +35,14 @@ def from_version_1(state: Mapping[str, Any], fingerprint: Fingerprint) -> dict[s
             break
     bookmark = _bookmark(state.get("bookmark"), fingerprint.nesting)
     return {**state, "feed": entries, "bookmark": bookmark}
+
+
+def needs_upgrade(problem: str, fingerprint: Fingerprint) -> StateError:
+    """Return the error that names what the feed must change to take the state."""
+    return StateError(
+        f"{problem}: {'; '.join(fingerprint.upgrade_steps)}. To go on with this feed from the "
+        "start of an epoch, call set_epoch instead"
+    )
 
 
 def _bookmark(saved: Any, nesting: Nesting) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from raydata_feed.errors import StateError
-from raydata_feed.loading.migration import from_version_1
+from raydata_feed.loading.migration import from_version_1, needs_upgrade
 from raydata_feed.plan.position import PLAN_VERSION, Bookmark, MixBookmark, PackBookmark, Position
 from raydata_feed.recipe.fingerprint import BOUND_VALUES, CONTENT, Fingerprint, Nesting
 from raydata_feed.recipe.recipe import digest
@@ -46,6 +46,8 @@ def load_state(
         )
     if version == 1:
         state = from_version_1(state, fingerprint)
+    elif state["feed"] == fingerprint.with_former_chunks:
+        raise needs_upgrade("the state's run began with an earlier release", fingerprint)
     _require_same_feed(fingerprint, state["feed"], same_feed)
     try:
         position = Position.from_json(state)

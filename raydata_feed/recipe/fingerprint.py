@@ -6,7 +6,7 @@ Saved state holds these texts and digests, so neither their words nor their orde
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from raydata_feed.recipe.former import FormerSettings
+from raydata_feed.recipe.former import FormerSettings, with_former_chunks
 from raydata_feed.recipe.mix import Mixed
 from raydata_feed.recipe.pack import Packed
 from raydata_feed.recipe.recipe import Composed, Recipe, digest, shortened
@@ -26,16 +26,20 @@ class Fingerprint(dict[str, str]):
     former: Iterable[dict[str, str]]
     """It has the entries that state of version 1 may hold for the same rows in the same order."""
     upgrade_steps: list[str]
+    with_former_chunks: dict[str, str] | None
+    """If the feed had other chunks in version 1, a run that began then saves these entries."""
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Fingerprint":
         """Return the fingerprint. That reads a sample of the data, and runs no user code."""
         assert recipe.batching is not None
         batch = recipe.batching.settings() + (f" {recipe.weigher}" if recipe.weigher else "")
-        entries = cls(_settings(recipe), batch=shortened(batch, 120))
+        settings = _settings(recipe)
+        entries = cls(settings, batch=shortened(batch, 120))
         entries.nesting = _nesting(recipe)
         entries.former = FormerSettings(recipe, _settings)
-        entries.upgrade_steps = [s for each in recipe.family() if (s := each.source.upgrade_step())]
+        steps = (each.source.upgrade_step() for each in recipe.family())
+        entries.upgrade_steps = list(dict.fromkeys(filter(None, steps)))
         chain = [recipe]
         while isinstance(chain[-1].source, Packed):
             chain += chain[-1].parts
@@ -50,6 +54,12 @@ class Fingerprint(dict[str, str]):
             entries[CONTENT] = _content(chain)
         if bound := _bound(chain):
             entries[BOUND_VALUES] = bound
+        entries.with_former_chunks = None
+        if entries.upgrade_steps and (former := with_former_chunks(recipe)) is not recipe:
+            entries.with_former_chunks = entries | {
+                name: entries[name].replace(settings[name], text, 1)
+                for name, text in _settings(former).items()
+            }
         return entries
 
 

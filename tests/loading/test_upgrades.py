@@ -3,6 +3,7 @@
 import itertools
 import json
 import pickle
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -11,10 +12,12 @@ import pytest
 
 import raydata_feed as rf
 from raydata_feed.loading.migration import from_version_1
+from raydata_feed.loading.state import load_state
 from raydata_feed.recipe.fingerprint import Fingerprint
 from tests.loading.stored_feeds import STORED
 from tests.loading.upgraded_feeds import UPGRADES, batched, partitions
 from tests.promises import rows_of
+from tests.sources import upgraded_tables
 
 SAVED = json.loads((STORED / "upgrades_v1.json").read_text())
 MENDED = {"wrapped": {-1: 2**64 - 1}, "decimal comma": {12.5: 12500}}
@@ -65,3 +68,25 @@ def test_the_fingerprint_that_a_service_sends_takes_old_state_too(tmp_path):
     assert b"Recipe" not in sent
     fingerprint = pickle.loads(sent)
     assert from_version_1(SAVED["partitions"]["state"], fingerprint)["feed"] == fingerprint
+
+
+@pytest.mark.parametrize("name", ["shuffled", "mixed"])
+def test_a_service_names_the_option_that_keeps_row_groups_whole(name, monkeypatch):
+    monkeypatch.setattr("raydata_feed.sources.parquet_pieces.LARGEST_WHOLE_GROUP", 50)
+    monkeypatch.setattr("raydata_feed.sources.parquet_pieces.PIECE_BYTES", 16)
+    first = json.loads((upgraded_tables.STORED / "tables_v1.json").read_text())[name]["state"]
+    split = upgraded_tables.FEEDS[name](None).batch(4)
+    with split.loader(0) as loader:
+        loader.load_state_dict(first)
+        later = loader.state_dict()
+    monkeypatch.setattr(rf, "read_parquet", partial(rf.read_parquet, split_row_groups=False))
+    whole = upgraded_tables.FEEDS[name](None).batch(4)
+
+    def step_in_service(feed, state):
+        sent = pickle.loads(pickle.dumps(Fingerprint.of(feed._recipe)))
+        return load_state(state, sent, False, lambda position: None)[0].step
+
+    for state in first, later:
+        with pytest.raises(rf.StateError, match=r"add split_row_groups=False to that call\. To"):
+            step_in_service(split, state)
+        assert step_in_service(whole, state) == 5
