@@ -13,11 +13,15 @@ class _Evidence(TypeInferrer):
 
     def __init__(self, fill: Any, rows: int) -> None:
         super().__init__(fill)
-        self._rows = rows
+        self._missing = rows
 
     @property
     def is_enough(self) -> bool:
-        return self._seen >= self._rows and super().is_enough
+        return self._missing <= 0 and super().is_enough
+
+    def add(self, value: Any) -> None:
+        super().add(value)
+        self._missing -= 1
 
 
 def schema_of_first_samples(
