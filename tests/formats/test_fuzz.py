@@ -196,8 +196,11 @@ def test_tar(name, tmp_path):
     expected = read(rf.read_webdataset(path))
     original = path.read_bytes()[:9216]
     for _, rows in outcomes(path, lambda: read(rf.read_webdataset(path)), mutations(original)):
-        # Only the headers of a plain archive have a checksum.
-        assert rows == expected if name.endswith("gz") else len(rows["__key__"]) == 2
+        if name.endswith("gz"):
+            assert rows == expected
+        # A plain archive has no checksum over data or long names, but no member may go missing.
+        del rows["__key__"]
+        assert sum(value is not None for values in rows.values() for value in values) == 4
 
 
 def test_tar_headers_whose_checksum_was_mended(tmp_path):
