@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from raydata_feed.plan.parting import SPAN_FAMILIES, parted
 from raydata_feed.plan.permutation import Ints
 from raydata_feed.plan.weights import heaviest_first, span_rows, stretches
 
 _SPAN_TOKENS = 2**21
 _SPAN_ROWS, _FEWEST_ROWS = (256, 4096), 16
+_MOST_PARTED_ROWS = 2**16
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,10 +31,7 @@ class Pieces:
         return len(self.offsets) - 1
 
     def of_rows(self, rows: Ints) -> "Pieces":
-        """Return the pieces of these rows, as int64 arrays.
-
-        `pack` itself returns the narrowest types, since its result travels with each task.
-        """
+        """Return the pieces of these rows, as int64 arrays."""
         counts = self.offsets[rows + 1] - self.offsets[rows]
         picked, offsets = stretches(self.offsets[rows], counts), np.append(0, counts.cumsum())
         sequences, starts, lengths = (
@@ -40,26 +39,78 @@ class Pieces:
         )
         return Pieces(sequences, starts, lengths, offsets)
 
+    def narrowed(self) -> "Pieces":
+        """Return them in the narrowest types, since a span's pieces travel with each task."""
+        sequences, starts, lengths = map(_narrowed, (self.sequences, self.starts, self.lengths))
+        return Pieces(sequences, starts, lengths, self.offsets)
 
-def pack_span_rows(length: int, totals: Ints, most_bytes: int) -> int | None:
+
+def pack_span_rows(length: int, totals: Ints, most_bytes: int, done: int = 0) -> int | None:
     """Return how many sequences the next span packs together, or None if more are needed to tell.
 
     Spans are long, because each ends with a row that is half empty on average and takes
-    milliseconds to plan.
+    milliseconds to plan. `done` tokens of the first sequence are in earlier rows.
     """
     rows = int(np.clip(_SPAN_TOKENS // length, *_SPAN_ROWS))
-    return span_rows(totals, rows * length, _FEWEST_ROWS * length, most_bytes)
+    return span_rows(totals, rows * length + done, _FEWEST_ROWS * length + done, most_bytes)
 
 
-def pack(tokens: Ints, length: int, splits: bool) -> Pieces:
+def parted_span_rows(length: int, totals: Ints, most_bytes: int) -> int | None:
+    """Return how many sequences a span needs to part their pieces, or None if more must come.
+
+    As in `parting_span_rows`, the epoch's last span takes in a rest of up to half a span.
+    """
+
+    def within(halves: int) -> int:
+        limits = _MOST_PARTED_ROWS * length * halves // 2, most_bytes * halves // 3
+        pairs = zip(totals, limits, strict=True)
+        ends = (int(own.searchsorted(own[0] + most, "right")) - 1 for own, most in pairs)
+        return min(SPAN_FAMILIES * halves // 2, *ends)
+
+    return within(2) if within(3) < totals.shape[1] - 1 else None
+
+
+def parted_rows(pieces: Pieces, key: int) -> Ints:
+    """Return a random order of the rows, in which those of one sequence are evenly spread.
+
+    A row belongs to the sequence of its longest piece. The rows of a sequence must be neighbours.
+    """
+    count = len(pieces.lengths)
+    ranked = pieces.lengths.astype(np.int64) * count + np.arange(count)
+    families = pieces.sequences[np.maximum.reduceat(ranked, pieces.offsets[:-1]) % count]
+    changes = np.flatnonzero(families[1:] != families[:-1]) + 1
+    return parted(np.diff(changes, prepend=0, append=len(pieces)), key)
+
+
+def join(tokens: Ints, length: int, done: int, is_last: bool) -> tuple[Pieces, int, int]:
+    """Join sequences with these token counts end to end, and cut them into rows of `length`.
+
+    It leaves out `done` tokens of the first sequence, and unless `is_last` also those that would
+    not fill a row. It returns the pieces, how many sequences are used up, and how many tokens of
+    the next one are.
+    """
+    done = min(done, int(tokens[:1].sum()))
+    bounds = np.append(0, tokens.cumsum()) - done
+    total = int(bounds[-1] if is_last else bounds[-1] // length * length)
+    firsts, stops = np.clip(bounds[:-1], 0, total), np.minimum(bounds[1:], total)
+    counts = np.where(stops > firsts, (stops - 1) // length - firsts // length + 1, 0)
+    sequences, rows = np.arange(len(tokens)).repeat(counts), stretches(firsts // length, counts)
+    begins = np.maximum(firsts[sequences], rows * length)
+    offsets = np.append(0, np.bincount(rows).cumsum())
+    pieces = Pieces(sequences, begins - bounds[sequences], np.diff(begins, append=total), offsets)
+    used = int(bounds.searchsorted(total, "right")) - 1
+    return pieces.narrowed(), used, total - int(bounds[used])
+
+
+def pack(tokens: Ints, length: int) -> Pieces:
     """Pack sequences with these token counts into rows of at most `length` tokens.
 
-    With `splits`, tokens past `length` become further pieces; otherwise they are left out. Each row
-    stands where its longest piece stood in the input, so the rows are not sorted by length.
+    Tokens past `length` become further pieces. Each row stands where its longest piece stood in the
+    input, so the rows are not sorted by length.
     """
     sequences = np.flatnonzero(tokens)
-    starts, lengths = np.zeros_like(sequences), np.minimum(tokens[sequences], length)
-    if splits and tokens.max(initial=0) > length:
+    starts, lengths = np.zeros_like(sequences), tokens[sequences]
+    if tokens.max(initial=0) > length:
         counts = -(-tokens // length)
         sequences = np.arange(len(tokens)).repeat(counts)
         starts = stretches(np.zeros_like(counts), counts) * length

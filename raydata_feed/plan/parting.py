@@ -1,6 +1,7 @@
 """The arithmetic of parting siblings: how far a span reaches, and the order of its rows.
 
-A *family* is the rows that were made from one row, such as the chunks of a document.
+A *family* is the rows that were made from one row, such as the chunks of a document, or the
+packed rows that a long sequence fills.
 """
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from raydata_feed.plan.keys import key_of, keys_of
 from raydata_feed.plan.permutation import Ints
 
-_SPAN_FAMILIES, _SPAN_ROWS = 1024, 2**18
+SPAN_FAMILIES, _SPAN_ROWS = 1024, 2**18
 LEAST_SPAN_BYTES = 2**20
 
 
@@ -24,9 +25,9 @@ def parting_span_rows(totals: Ints, most_bytes: int, is_end: bool) -> int | None
     has two thirds of `most_bytes`, so that an epoch's last one can take in a short rest, whose few
     families could not be parted.
     """
-    if _rows_within(totals, _SPAN_FAMILIES * 3 // 2, most_bytes, _SPAN_ROWS * 3 // 2) is None:
+    if _rows_within(totals, SPAN_FAMILIES * 3 // 2, most_bytes, _SPAN_ROWS * 3 // 2) is None:
         return totals.shape[1] - 1 if is_end else None
-    return _rows_within(totals, _SPAN_FAMILIES, most_bytes * 2 // 3, _SPAN_ROWS)
+    return _rows_within(totals, SPAN_FAMILIES, most_bytes * 2 // 3, _SPAN_ROWS)
 
 
 def _rows_within(totals: Ints, families: int, nbytes: int, most_rows: int) -> int | None:

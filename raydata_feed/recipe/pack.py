@@ -8,7 +8,7 @@ from raydata_feed.columns.block import Block
 from raydata_feed.columns.segments import with_pack_fields
 from raydata_feed.columns.types import Array, Schema
 from raydata_feed.columns.weights import weights_of
-from raydata_feed.plan.packing import Pieces, pack
+from raydata_feed.plan.packing import Pieces, join, pack
 from raydata_feed.recipe.recipe import Composed, Recipe
 from raydata_feed.steps.pack import Packing
 
@@ -39,10 +39,13 @@ class Packed(Composed):
         for block in parts[0]:
             if len(block) and len(pieces := self.pack(weights_of(block.columns[packing.field]))):
                 pieces = pieces.of_rows(np.arange(len(pieces)))
-                columns = packing.columns_of(block, pieces, self.parts[0].source.name_row)
+                name_row = self.parts[0].source.name_row
+                cut = packing.cut(block.columns, pieces, block.ids[pieces.sequences], name_row)
+                columns = packing.columns_of(cut, pieces)
                 yield with_pack_fields(Block(columns, made + np.arange(len(pieces))))
                 made += len(pieces)
 
     def pack(self, lengths: Array) -> Pieces:
-        """Return which pieces of sequences with these lengths go into each packed row."""
-        return pack(lengths, self.packing.length, self.packing.long != "cut")
+        """Return which pieces of sequences with these lengths go into each row of a last span."""
+        tokens, length = self.packing.tokens_of(lengths), self.packing.length
+        return pack(tokens, length) if self.packing.whole else join(tokens, length, 0, True)[0]

@@ -10,7 +10,7 @@ from typing import cast
 
 import numpy as np
 
-from raydata_feed.columns.block import Block, gather, join
+from raydata_feed.columns.block import Block, by_part, gather, join
 from raydata_feed.columns.column import is_stretch, offsets_of
 from raydata_feed.columns.segments import with_pack_fields
 from raydata_feed.columns.types import Array
@@ -18,6 +18,7 @@ from raydata_feed.plan.mixing import by_feed
 from raydata_feed.plan.packing import Pieces
 from raydata_feed.plan.permutation import Permutation
 from raydata_feed.recipe.mix import Mixed
+from raydata_feed.sources.protocol import Indexed, Source
 from raydata_feed.steps.pack import Packing
 from raydata_feed.worker.gather import Gather
 from raydata_feed.worker.worker import Worker
@@ -119,14 +120,59 @@ class PackBuilder:
     def take(self, indices: Array, worker: Worker, inputs: Sequence[Block]) -> Block:
         if not len(indices):
             return Block({}, indices)
-        recipe = worker.program.recipe
-        pieces, worker = self.pieces.of_rows(indices), worker.part(0)
-        wanted, numbers = pieces.sequences, np.arange(len(pieces.sequences))
-        if pieces.starts.any():  # A long sequence is gathered once, and not for each of its pieces.
-            wanted, numbers = np.unique(wanted, return_inverse=True)
-        block = self.sequences.finish(wanted, worker, inputs)
-        name_row = worker.program.recipe.source.name_row
-        columns = self.packing.columns_of(block, replace(pieces, sequences=numbers), name_row)
+        recipe, pieces = worker.program.recipe, self.pieces.of_rows(indices)
+        columns = self.packing.columns_of(self._cut(pieces, worker.part(0), inputs), pieces)
         packed = Block(columns, self.first_id + indices)
         is_final = recipe.batching and not (recipe.steps or recipe.weigher)
         return packed if is_final else with_pack_fields(packed)
+
+    def _cut(self, pieces: Pieces, part: Worker, inputs: Sequence[Block]) -> Block:
+        """Return a row for each piece.
+
+        A shuffle gives a block one piece each of many long sequences, so those are not copied whole
+        where they can be cut as they lie.
+        """
+        recipe, wanted, numbers = (
+            part.program.recipe,
+            pieces.sequences,
+            np.arange(pieces.offsets[-1]),
+        )
+        source = cast(Indexed, recipe.source)
+        if self.pieces.starts.any():
+            stored = self._stored_indices(wanted)
+            if not part.program.phases[-1].weighs_in_place:
+                return self._cut_blocks(replace(pieces, sequences=stored), inputs, source)
+            ids = recipe.selection.at(stored)
+            if (cut := source.take_pieces(ids, pieces.starts, pieces.lengths)) is not None:
+                return cut
+            if source.columns is not None:
+                columns = {name: source.columns[name] for name in recipe.plain_schema() or ()}
+                return self.packing.cut(
+                    columns, replace(pieces, sequences=ids), ids, source.name_row
+                )
+            wanted, numbers = np.unique(wanted, return_inverse=True)
+        block = self.sequences.finish(wanted, part, inputs)
+        pieces = replace(pieces, sequences=numbers)
+        return self.packing.cut(block.columns, pieces, block.ids[numbers], source.name_row)
+
+    def _stored_indices(self, sequences: Array) -> Array:
+        """Return where the sequences are in all input blocks joined, or among the selected rows."""
+        runs, stored = self.sequences.runs, np.empty_like(sequences)
+        firsts = offsets_of([0 if run.offsets is None else run.offsets[-1] for run in runs])
+        targets, parts = by_part(offsets_of(list(map(len, runs))), sequences)
+        stored[targets] = np.concatenate(
+            [firsts[n] + runs[n].stored_indices(at) for n, at in parts]
+        )
+        return stored
+
+    def _cut_blocks(self, pieces: Pieces, blocks: Sequence[Block], source: Source) -> Block:
+        """Cut pieces whose `sequences` are row numbers in these blocks, joined."""
+        targets, parts = by_part(offsets_of(list(map(len, blocks))), pieces.sequences)
+        cuts, bounds = [], offsets_of([len(rows) for _, rows in parts])
+        for (number, rows), own in zip(parts, np.split(targets, bounds[1:-1]), strict=True):
+            some, block = (
+                Pieces(rows, pieces.starts[own], pieces.lengths[own], bounds),
+                blocks[number],
+            )
+            cuts.append(self.packing.cut(block.columns, some, block.ids[rows], source.name_row))
+        return gather(cuts, bounds, targets.argsort())

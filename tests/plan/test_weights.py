@@ -107,7 +107,7 @@ def test_shares_by_weight_join_to_the_batch_and_are_balanced(seed):
 def test_packing_is_first_fit_and_places_each_token_once(seed, splits):
     for rng, tokens, _ in cases(seed):
         length = int(rng.integers(1, 30))
-        pieces = pack(tokens, length, splits)
+        pieces = pack(tokens if splits else np.minimum(tokens, length), length)
         pieces = pieces.of_rows(np.arange(len(pieces)))
         triples = zip(pieces.sequences, pieces.starts, pieces.lengths, strict=True)
         placed = sorted((row, start + t) for row, start, count in triples for t in range(count))

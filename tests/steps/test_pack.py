@@ -1,9 +1,12 @@
+import json
+
 import numpy as np
 import pytest
 
 import raydata_feed as rf
 from tests.promises import check_promises, epochs, read
 from tests.samples import lengths_of, random_graphs, sources_of_tokens, tokens
+from tests.sources.token_files import write_megatron
 
 
 def segments_of(row, field="ids"):
@@ -50,13 +53,96 @@ def test_packing_keeps_the_promises_and_every_token(source, tmp_path):
         assert all(row["n"] == [ids[0] // 1000 - 1 for ids in segments_of(row)] for row in rows)
 
 
-def test_a_teachers_output_stays_with_its_token_before_and_after_packing(tmp_path):
+@pytest.fixture
+def short_spans(monkeypatch):
+    monkeypatch.setattr("raydata_feed.plan.packing._SPAN_ROWS", (3, 3))
+    monkeypatch.setattr("raydata_feed.plan.packing.SPAN_FAMILIES", 8)
+
+
+@pytest.mark.parametrize("source", ["arrays", "shuffled arrays", "shards", "generator"])
+def test_joined_sequences_are_cut_evenly_across_spans(source, tmp_path, short_spans):
+    feed = sources_of_tokens(tmp_path, 50)[source]
+    packed = feed.pack("ids", 8, pad=-1, whole=False, separator=7).batch(7)
+    records = check_promises(packed, ())
+    for epoch in range(2):
+        stream = [t for row in rows_in(epochs(feed.batch(99), 2), epoch) for t in [*row["ids"], 7]]
+        stream += [-1] * (-len(stream) % 8)
+        rows, wanted = rows_in(records, epoch), np.reshape(stream, (-1, 8)).tolist()
+        got = [row["ids"] for row in rows]
+        assert sorted(got) == sorted(wanted) and got[-1] == wanted[-1]
+        assert (got == wanted) == (source in ("arrays", "generator"))
+        for row in rows:
+            segments, gap = segments_of(row), row["ids"].count(-1)
+            assert all(7 not in ids[:-1] for ids in segments)
+            assert all(ids[-1] == 7 for ids in segments[:-1]) and len(row["n"]) == len(segments)
+            assert row["positions"] == [t for ids in segments for t in range(len(ids))] + [0] * gap
+            assert sum(row["loss_mask"]) == 8 - gap - len(segments)
+    if source != "generator":
+        assert len(packed.loader(0)) == sum(at == 0 for at, *_ in records)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_lengths_are_joined_and_resumed_without_loss(seed, short_spans):
+    rng = np.random.default_rng(seed)
+    length, separator = int(rng.integers(1, 9)), [None, 7][seed % 2]
+    lengths, long = rng.choice([0, 1, 3, length, 90], 25), "cut" if seed % 3 == 0 else "split"
+    feed = tokens(lengths).pack("ids", length, long=long, whole=False, separator=separator)
+    loader = feed.batch(5).loader(0)
+    steps = [(batch["ids"].ravel().tolist(), json.dumps(loader.state_dict())) for batch in loader]
+    sequences = [ids + [7] * (seed % 2) for ids in read(tokens(lengths))["ids"]]
+    stream = [t for ids in sequences for t in (ids[:length] if long == "cut" else ids)]
+    assert [t for ids, _ in steps for t in ids] == stream + [0] * (-len(stream) % length)
+    for done in rng.integers(len(steps), size=3):
+        loader.load_state_dict(json.loads(steps[done][1]))
+        assert [b["ids"].ravel().tolist() for b in loader] == [ids for ids, _ in steps[done + 1 :]]
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_separator_ends_its_segment_in_every_field(whole):
+    ids = [[1, 2], [], [3, 4, 5, 6]]
+    columns = {"ids": ids, "labels": ids, "other": ids, "words": [list("ab"), [], list("cdef")]}
+    separator, pad = {"ids": 9, "labels": 8, "words": "."}, {"labels": -100, "other": -1}
+    got = read(rf.from_arrays(columns).pack("ids", 4, pad=pad, whole=whole, separator=separator))
+    assert got["ids"] == [[1, 2, 9, 9], [3, 4, 5, 6], [9, 0, 0, 0]]
+    assert got["labels"] == [[1, 2, 8, 8], [3, 4, 5, 6], [8, -100, -100, -100]]
+    assert got["other"] == [[1, 2, -1, -1], [3, 4, 5, 6], [-1] * 4]
+    assert got["words"] == [list("ab.."), list("cdef"), [".", "", "", ""]]
+    assert got["segment_ids"] == [[1, 1, 1, 2], [1, 1, 1, 1], [1, 0, 0, 0]]
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_shuffle_parts_the_rows_of_long_documents_from_any_source(whole, tmp_path):
+    documents = [np.arange(1000 * n, 1000 * n + 20 * 16 - n % 3) for n in range(400)]
+    files = rf.read_tokens(write_megatron(tmp_path / "a", [[ids] for ids in documents], "int32"))
+    arrays = rf.from_arrays({"ids": documents})
+    first, *others = (
+        [b["ids"] for b in f.shuffle().pack("ids", 16, whole=whole, separator=1).batch(8).loader(0)]
+        for f in (arrays, files, arrays.map(dict))
+    )
+    assert np.mean([len(set(ids[:, 8] // 1000)) for ids in first]) > 7.9
+    assert all(np.array_equal(np.concatenate(first), np.concatenate(other)) for other in others)
+
+
+def test_shares_of_joined_rows_are_shares_of_tokens():
+    feeds = [rf.from_arrays({"ids": [[kind] * size] * 300}) for kind, size in ((1, 17), (2, 32))]
+    mixed = rf.mix([feed.pack("ids", 32, whole=False) for feed in feeds], [1, 1], 300).shuffle()
+    records = check_promises(mixed.batch(100), (1,), 300, repeats=True)
+    assert np.bincount(np.ravel([row["ids"] for row in rows_in(records)])).tolist() == [
+        0,
+        4800,
+        4800,
+    ]
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_teachers_output_stays_with_its_token_before_and_after_packing(whole, tmp_path):
     feed = sources_of_tokens(tmp_path)["shards"]
     with (
         rf.Teacher(echo, ["ids"], version="1", batch_size=4) as before,
         rf.Teacher(echo_packed, ["ids"], version="1", batch_size=1) as after,
     ):
-        records = check_promises(feed.distill(before).pack("ids", 10).distill(after).batch(8))
+        packed = feed.distill(before).pack("ids", 10, whole=whole).distill(after)
+        records = check_promises(packed.batch(8), (1,) * whole)
     for row in rows_in(records) + rows_in(records, 1):
         assert row["echo"] == row["again"] == [-token for token in row["ids"]]
 
@@ -122,6 +208,12 @@ def test_every_kind_of_field_is_packed_alongside():
         ({}, {"pad": 0.5}, "0.5 does not fit field 'ids'"),
         ({}, {"pad": {"idz": 1}}, "did you mean 'ids'"),
         ({}, {"long": "drop"}, "long must be one of"),
+        ({}, {"whole": "no"}, "whole must be True or False"),
+        ({}, {"separator": [1, 2]}, r"separator \[1, 2\] does not fit field 'ids'"),
+        ({}, {"separator": "</s>"}, "separator '</s>' does not fit field 'ids'"),
+        ({"n": [1, 2]}, {"separator": {"n": 1}}, "must have a value for 'ids'"),
+        ({"n": [1, 2]}, {"separator": {"ids": 1, "n": 1}}, "separator= names 'n'"),
+        ({"ids": [[1], [2] * 4]}, {"separator": 1, "long": "raise"}, "beside the separator"),
     ],
 )
 def test_what_cannot_be_packed_is_named(columns, options, message):

@@ -9,6 +9,7 @@ from raydata_feed.errors import ArgumentError
 from raydata_feed.plan.keys import KeyPurpose, key_of
 from raydata_feed.plan.parting import most_span_bytes, parted, parting_span_rows
 from raydata_feed.plan.permutation import Ints, Permutation
+from raydata_feed.plan.position import PackBookmark, Position
 from raydata_feed.plan.runs import Run, Window, draw_numbers_of
 from raydata_feed.scheduler.cursor import Cursor
 from raydata_feed.scheduler.jobs import inputs_of
@@ -34,7 +35,6 @@ class ExpandedPlanner(OnePartPlanner):
         shuffles = [member.shuffle for member in cursor.recipe.family() if member.shuffle]
         phases = self._child.program.phases
         self._step = phases[-1].around_expansion()[1] if cursor.program.parts_siblings else None
-        self._window_bytes = max((shuffle.window_bytes for shuffle in shuffles), default=0)
         self._is_full = any(shuffle.full for shuffle in shuffles)
         self._is_first_span = True
 
@@ -100,3 +100,7 @@ class ExpandedPlanner(OnePartPlanner):
         numbers = draw_numbers_of(runs)
         assert numbers is not None
         return Run(window, places, index[order], blocks, offsets, draw_numbers=numbers[order])
+
+    def _add_bookmark(self, window: Window, place: int, at: Position) -> None:
+        """Note that the rows from `place` on are made from those of the part from `at` on."""
+        self._cursor.add_bookmark(window.epoch, PackBookmark(place, at._replace(epoch=0)))

@@ -22,6 +22,9 @@ class OnePartPlanner:
             0, at._replace(epoch=start.epoch), cursor.first_pass, cursor.is_migrated
         )
         self._buffer = RowBuffer(self._child, self._child.chain[-1])
+        shuffles = [member.shuffle for member in cursor.recipe.family() if member.shuffle]
+        self._window_bytes = max((shuffle.window_bytes for shuffle in shuffles), default=0)
+        """It is 0 if no feed behind it is shuffled."""
 
     def runs(self, start: Position) -> Iterator[Run | None]:
         """Yield the runs of the rest of an epoch, or None while it waits."""
@@ -46,7 +49,3 @@ class OnePartPlanner:
     def _next_run(self, window: Window, place: int) -> Run | None:
         """Use up some of the buffer for the rows from `place` on, or return None to get more."""
         raise NotImplementedError
-
-    def _add_bookmark(self, window: Window, place: int, at: Position) -> None:
-        """Note that the rows from `place` on are made from those of the part from `at` on."""
-        self._cursor.add_bookmark(window.epoch, PackBookmark(place, at._replace(epoch=0)))
