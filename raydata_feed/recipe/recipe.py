@@ -11,6 +11,7 @@ from raydata_feed.columns.types import Schema
 from raydata_feed.plan.batches import Batching
 from raydata_feed.plan.selection import Selection
 from raydata_feed.plan.windows import Shuffle
+from raydata_feed.recipe.sampling import Sampling
 from raydata_feed.sources.protocol import Source
 from raydata_feed.steps.chain import cached_count
 from raydata_feed.steps.protocol import Step
@@ -40,10 +41,13 @@ class Recipe:
     batching: Batching | None = None
     weigher: Weigher | None = None
     """It is set if the batches are cut or shared by weight."""
+    sampling: Sampling | None = None
+    """It is set if an epoch's rows are drawn by weight. There is then a shuffle too."""
 
     def __str__(self) -> str:
         steps = [str(step) for step in self.steps if str(step) != str(self.source)]
         steps += [f"take({limit.rows})" for limit in self.limits]
+        steps += [str(self.sampling)] if self.sampling else []
         steps += [f"shuffle(seed={self.shuffle.seed})"] if self.shuffle else []
         return ".".join([str(self.source), *steps, *([self.batch_step()] if self.batching else [])])
 
@@ -83,11 +87,18 @@ class Recipe:
         return any(member.source.access == "packed" for member in self.family())
 
     @property
+    def is_as_in_version_1(self) -> bool:
+        """Whether state version 1 surely had its rows in the same order."""
+        is_shuffled = any(member.shuffle for member in self.family())
+        has_mix = any(member.source.repeats_rows for member in self.family())
+        return not has_mix and not (is_shuffled and self.has_packed_rows)
+
+    @property
     def num_rows(self) -> int | None:
         """The rows of an epoch, or None if only reading can tell."""
         if self.limits or any(step.changes_row_count for step in self.steps):
             return None
-        return self.source.count_rows(self.selection)
+        return self.sampling.rows if self.sampling else self.source.count_rows(self.selection)
 
     def expansion_ends(self) -> list[int]:
         """Return the counts of steps after which siblings get places of their own.

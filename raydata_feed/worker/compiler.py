@@ -128,7 +128,7 @@ def compile_recipe(
     """
     steps = [step for step in recipe.steps if not step.caches]
     source, weigher = recipe.source, recipe.weigher
-    in_place = source.columns is not None or source.has_outline
+    in_place = (source.columns is not None or source.has_outline) and not recipe.sampling
     in_place = in_place and all(step.only_selects for step in recipe.steps)
     in_place = in_place and weigher is not None and weigher.field is not None
     all_in_phases = all_in_phases or (weigher is not None and not in_place)
@@ -150,7 +150,7 @@ def compile_recipe(
         phased = stop if all_in_phases else phased
         bounds = sorted({start, *(n for n in numbers if steps[n].mode == "remote"), phased})
         phases = [own for p in pairwise(bounds) for own in _phases(operations(range(*p), span))]
-        if is_last and (weigher or (all_in_phases and program.parts)):
+        if is_last and (weigher or (all_in_phases and (program.parts or recipe.sampling))):
             last = (phases or [Phase(())])[-1]
             phases[-1:] = [replace(last, weigher=weigher, weighs_in_place=in_place)]
         assemble = operations(range(phased, stop), span)
@@ -204,7 +204,7 @@ def compile_for_writing(recipe: Recipe) -> tuple[Program, int | None]:
 
     All steps run as phases, so that slow code keeps every worker busy however few the shards.
     """
-    is_plain = recipe.source.schema and not recipe.parts
+    is_plain = recipe.source.schema and not (recipe.parts or recipe.sampling)
     if is_plain and all(step.only_selects for step in recipe.steps):
         recipe = replace(recipe, steps=())  # The source reads only the selected fields already.
     program = replace(compile_recipe(recipe, all_in_phases=True), reports_row_bytes=True)

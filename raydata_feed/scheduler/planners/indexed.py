@@ -6,14 +6,16 @@ from functools import partial
 
 import numpy as np
 
-from raydata_feed.plan.permutation import Reordering
+from raydata_feed.plan.permutation import Permutation, Reordering
 from raydata_feed.plan.position import Position
 from raydata_feed.plan.runs import Run, Window
+from raydata_feed.plan.sampling import Draws
 from raydata_feed.recipe.windows import CACHE_BLOCKS
 from raydata_feed.scheduler.cursor import Cursor
 from raydata_feed.scheduler.jobs import Job
 from raydata_feed.scheduler.planners.loaded_window import whole_window
 from raydata_feed.scheduler.planners.phase import widest_span
+from raydata_feed.scheduler.planners.sampled import drawn_window
 from raydata_feed.scheduler.prefetch import PendingResult, Planner
 from raydata_feed.worker.operations import steps_in
 from raydata_feed.worker.tasks import LoadRows
@@ -24,7 +26,9 @@ _LEAST_CACHED_ROWS, _LEAST_REMOTE_ROWS = 32, 1024
 def plan_indexed(cursor: Cursor, start: Position) -> Planner:
     if start.window:
         return
-    if cursor.program.cached:
+    if sampling := cursor.recipe.sampling:
+        yield from _plan_sampled(cursor, start.epoch, sampling.of_epoch(start.epoch))
+    elif cursor.program.cached:
         yield from _plan_cached(cursor, start)
     else:
         yield PendingResult((), partial(_all_rows, cursor, start.epoch))
@@ -35,6 +39,20 @@ def _all_rows(cursor: Cursor, epoch: int) -> Run:
     rows = int(recipe.selection.before(cursor.probe.stop).count_below(recipe.source.num_rows))
     order = cursor.row_order(epoch, 0, rows)
     return Run(Window(epoch, 0, rows, 1), range(rows), range(rows), order=order)
+
+
+def _plan_sampled(cursor: Cursor, epoch: int, draws: Draws) -> Planner:
+    """A draw may fall on any row, so a cache is filled whole before the first."""
+    program, rows = cursor.program, len(_all_rows(cursor, epoch))
+    ranges = _growing_ranges(rows * program.cached, _LEAST_REMOTE_ROWS, program.load_span)
+    jobs = tuple(_load(cursor, epoch, None, own) for own in ranges)
+    window = partial(drawn_window, cursor, epoch, 0, draws, 0, jobs)
+    yield PendingResult(jobs, window, is_window=bool(jobs))
+
+
+def _load(cursor: Cursor, epoch: int, order: Permutation | None, rows: range) -> Job:
+    job = Job(LoadRows(cursor.probe, rows, order), epoch, (0, rows.start, 1))
+    return cursor.post(job, key=("cache", rows.start), keep=True)
 
 
 def _plan_cached(cursor: Cursor, start: Position) -> Planner:
@@ -51,10 +69,7 @@ def _plan_cached(cursor: Cursor, start: Position) -> Planner:
     if shuffle and row_for_row and state.cache_order is None:
         state.cache_order = shuffle.row_order(0, 0, len(whole)) if has_remote else order
     stored = state.cache_order
-
-    def load(rows: range) -> Job:
-        job = Job(LoadRows(cursor.probe, rows, stored), start.epoch, (0, rows.start, 1))
-        return cursor.post(job, key=("cache", rows.start), keep=True)
+    load = partial(_load, cursor, start.epoch, stored)
 
     def loaded(rows: range, job: Job) -> Run:
         count, own = job.summary.rows, job.summary.places
