@@ -2,10 +2,10 @@
 
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, TypeVar
 
 from raydata_feed.errors import (
     ArgumentError,
@@ -20,12 +20,17 @@ from raydata_feed.loading.loaded_steps import LoadedStep
 from raydata_feed.loading.monitor import watch
 from raydata_feed.loading.options import BatchOptions
 from raydata_feed.loading.ranks import RankFinder
-from raydata_feed.loading.state import load_state, save_state
+from raydata_feed.loading.skipping import epoch_start, require_since_change, skipped
+from raydata_feed.loading.state import first_position, load_changed_state, load_state, save_state
+from raydata_feed.loading.stats.feeds import feed_figures
 from raydata_feed.loading.stats.table import table_of
 from raydata_feed.plan.batches import Share
+from raydata_feed.plan.ledger import ledger_of
 from raydata_feed.plan.position import Position
 from raydata_feed.primitives.arguments import whole_number
 from raydata_feed.primitives.constructors import private_constructor
+
+T = TypeVar("T")
 
 _numbers = itertools.count()
 
@@ -56,6 +61,8 @@ class Loader:
 
     last: Any
     batch_sampler = None
+    _is_skipping_in_loop = False
+    """Whether the latest skip was made in a loop, which an epoch's last step must still end."""
 
     def __init__(self, config: LoaderConfig, ranks: RankFinder, options: BatchOptions) -> None:
         self._ranks = ranks
@@ -74,9 +81,9 @@ class Loader:
         if config.is_started:
             self._epoch_reader.host()
         self._steps_of, self._fingerprint = config.steps, config.fingerprint
-        self._is_at_step, self._is_outdated = config.is_at_step, config.is_outdated
+        self._is_outdated = config.is_outdated
         self._config, self._other_config = config, config.with_former_chunks
-        self._position = Position()
+        self._position = first_position(config.fingerprint)
         self._is_begun = False
         """This is True once a loop has begun to read the epoch of the current position."""
         self._is_restored = self._is_cycling = False
@@ -139,7 +146,7 @@ class Loader:
         Raises:
             TypeError: Only running the feed can tell, as after a `filter` or for a CSV file.
         """
-        return self._steps_of(self.epoch)
+        return self._steps_of(epoch_start(self._position))
 
     def __reduce__(self) -> NoReturn:
         raise PicklingError("a loader cannot be pickled; pass on its feed and its state_dict()")
@@ -200,7 +207,8 @@ class Loader:
             epoch: The epoch's number, from 0.
 
         Raises:
-            ArgumentError: `epoch` is no whole number from 0 up.
+            ArgumentError: `epoch` is no whole number from 0 up, or is earlier than the epoch in
+                which the run was last changed.
 
         Example:
             >>> loader = rf.from_arrays({"x": [1, 2]}).batch(2).loader(num_workers=0)
@@ -209,10 +217,49 @@ class Loader:
             [5]
         """
         epoch = whole_number("epoch", epoch)
+        require_since_change(self._position, epoch)
         if not (self._is_restored and epoch == self.epoch):
             self._iterator += self._is_begun and not self._is_cycling
             self._position = self._position.start_of(epoch)
             self._is_begun, self._is_restored, self._look_ahead = False, False, None
+
+    def skip(self, n: int) -> None:
+        """Pass over the next `n` steps, so that later batches are those of an unbroken run.
+
+        It goes on into later epochs if it must. A loop that is under way jumps there at its next
+        step, and otherwise the next `for` loop starts there. Every rank must skip the same steps.
+        If the feed knows its length, nothing is read. Otherwise it runs only the steps that decide
+        where batches end.
+
+        Args:
+            n: The number of steps.
+
+        Raises:
+            ArgumentError: `n` is no whole number from 0 up, or an epoch has no batch.
+            ReaderError: The loader is closed.
+
+        Example:
+            >>> loader = rf.from_arrays({"x": np.arange(6)}).batch(2).loader(num_workers=0)
+            >>> loader.skip(4)
+            >>> [(batch.epoch, batch["x"].tolist()) for batch in loader]
+            [(1, [2, 3]), (1, [4, 5])]
+        """
+        self._require_open()
+        if not (n := whole_number("n", n, bits=48)):
+            return
+        if self._is_outdated():
+            self._epoch_reader.restart()
+        # A loop that is under way must begin anew even if this fails, since its consumer is gone.
+        is_in_loop = self._is_begun or (self._is_restored and self._is_skipping_in_loop)
+        self._is_begun, self._is_restored, self._is_skipping_in_loop = False, True, is_in_loop
+        position, ends_epoch = skipped(self._trained, n, self._epoch_reader.ask)
+        if ends_epoch and not is_in_loop:
+            position = position.start_of(position.epoch + 1)
+        self._position, self._look_ahead = position, None
+
+    @property
+    def _trained(self) -> Position:
+        return self._look_ahead.trained if self._look_ahead else self._position
 
     @property
     def sampler(self) -> "_Sampler":
@@ -235,10 +282,11 @@ class Loader:
             >>> loader.epoch, loader.step
             (0, 1)
         """
-        position = self._look_ahead.trained if self._look_ahead else self._position
-        return save_state(position, self._fingerprint, self._epoch_reader.stop)
+        return save_state(self._trained, self._fingerprint, self._epoch_reader.stop)
 
-    def load_state_dict(self, state: dict[str, Any], *, same_feed: bool = False) -> None:
+    def load_state_dict(
+        self, state: dict[str, Any], *, same_feed: bool = False, allow_changes: bool = False
+    ) -> list[str] | None:
         """Restore a saved position, so that the next `for` loop yields the rest of that epoch.
 
         The numbers of readers and ranks may differ from those that saved it. A loop that is under
@@ -249,9 +297,16 @@ class Loader:
             same_feed: True says that this feed has the same rows as the saved one, although a
                 sample of its data differs, or the values that its functions hold (in a closure, in
                 defaults or through `functools.partial`). Everything else is still checked.
+            allow_changes: True accepts the state of a feed with another batch size or budget,
+                other weights, `rows` or feeds in a mix, or other functions or teachers. Each feed
+                goes on where it stood, so no row is repeated or lost.
+
+        Returns:
+            With `allow_changes`, a sentence for each change, which is logged too. Otherwise None.
 
         Raises:
-            StateError: The state is of another feed or a later release, or has been edited. On
+            StateError: The state is of another feed or a later release, or has been edited, or a
+                change cannot keep a feed's place, as with another seed or other files. On
                 reading, it means that the source ends before the saved position.
 
         Example:
@@ -264,13 +319,22 @@ class Loader:
             ...     [batch["x"].tolist() for batch in loader]
             [[2, 3], [4, 5]]
         """
+
+        def load(config: LoaderConfig) -> tuple[Position, int | None, list[str]]:
+            fingerprint = config.fingerprint
+            if allow_changes and (change := load_changed_state(state, fingerprint, same_feed)):
+                return change[0], None, change[1]
+            return *load_state(state, fingerprint, same_feed, config.is_at_step), []
+
         try:
-            self._position, stop = load_state(state, self._fingerprint, same_feed, self._is_at_step)
+            self._position, stop, changes = load(self._config)
         except StateError as error:
-            self._position, stop = self._load_with_other_chunks(state, same_feed, error)
+            self._position, stop, changes = self._load_with_other_chunks(state, load, error)
         self._is_begun, self._is_restored, self._look_ahead = False, True, None
+        self._is_skipping_in_loop = False
         if self._epoch_reader.stop is None:
             self._epoch_reader.stop = stop
+        return changes if allow_changes else None
 
     def resize(self, num_workers: int) -> None:
         """Change the number of readers, which is allowed in mid-epoch and changes no batch.
@@ -295,7 +359,8 @@ class Loader:
         Returns:
             A dict with figures such as `steps`, `rows`, `rows_per_second` and `skipped_rows`.
             `wait_share` is the share of its time that the loop waited for batches, `reader_seconds`
-            has the readers' time by stage, and `bottleneck` names the slowest stage.
+            has the readers' time by stage, and `bottleneck` names the slowest stage. For each feed
+            of a mix, `feeds` has its `rows`, `tokens` and `passes` in the whole run, on all ranks.
 
         Example:
             >>> loader = rf.from_arrays({"x": np.arange(6)}).batch(2).loader(num_workers=0)
@@ -305,24 +370,26 @@ class Loader:
             (3, 6)
         """
         figures = self._epoch_reader.figures(fresh=True)
+        if (outline := self._fingerprint.outline).has_mix:
+            figures["feeds"] = feed_figures(outline, ledger_of(self._position))
         if show:
             print(table_of(figures))
         return figures
 
     def _load_with_other_chunks(
-        self, state: dict[str, Any], same_feed: bool, error: StateError
-    ) -> tuple[Position, int | None]:
+        self, state: dict[str, Any], load: Callable[[LoaderConfig], T], error: StateError
+    ) -> T:
         """Go on with the chunks that the state's run began with, or else raise `error`."""
         if (config := self._other_config()) is None:
             raise error
         try:
-            loaded = load_state(state, config.fingerprint, same_feed, config.is_at_step)
+            loaded = load(config)
         except StateError as other:
             is_of_version_1 = isinstance(state, dict) and state.get("version") == 1
             raise (other if is_of_version_1 else error) from None
         self._epoch_reader.replace_host(config.start, config.name_row)
         self._steps_of, self._fingerprint = config.steps, config.fingerprint
-        self._is_at_step, self._is_outdated = config.is_at_step, config.is_outdated
+        self._is_outdated = config.is_outdated
         self._config, left = config, self._config
         self._other_config = lambda: left
         return loaded

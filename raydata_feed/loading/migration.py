@@ -1,7 +1,7 @@
 """The conversion of saved state from version 1 to version 2.
 
-The two differ in their order only for a mix. The bookmark of a mix is marked as migrated, and the
-planner then ends that epoch with the rows that version 1 would have given.
+The two differ in their order only for a mix, and for a shuffled `pack` of long sequences. Their
+bookmarks are marked, and the planners then end that epoch with the rows that version 1 gave.
 """
 
 from collections.abc import Mapping
@@ -49,12 +49,11 @@ def _bookmark(saved: Any, nesting: Nesting) -> Any:
     """Convert a bookmark. One that does not fit the feed is left for later checks to refuse."""
     match saved, nesting:
         case None, [inner]:
-            first = _bookmark(None, inner)
-            return first and [0, [0, 0, 0, first]]
+            return [0, [0, 0, 0, _bookmark(None, inner)], {"unparted": True}]
         case None, {}:
             return {"place": 0, "feeds": {}, "migrated": True}
         case [place, source], [inner]:
-            return [place, _position(source, inner)]
+            return [place, _position(source, inner), {"unparted": True}]
         case [place, *feeds], dict() as named if len(feeds) == len(named):
             positions = dict(zip(named, map(_position, feeds, named.values()), strict=True))
             return {"place": place, "feeds": positions, "migrated": True}

@@ -12,6 +12,8 @@ from raydata_feed.plan.weights import heaviest_first, span_rows, stretches
 _SPAN_TOKENS = 2**21
 _SPAN_ROWS, _FEWEST_ROWS = (256, 4096), 16
 _MOST_PARTED_ROWS = 2**16
+_CHANGED_PARTED_ROWS = 2**12
+"""A change within a span shortens the later ones, since state lists the pieces of two."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,14 +57,17 @@ def pack_span_rows(length: int, totals: Ints, most_bytes: int, done: int = 0) ->
     return span_rows(totals, rows * length + done, _FEWEST_ROWS * length + done, most_bytes)
 
 
-def parted_span_rows(length: int, totals: Ints, most_bytes: int) -> int | None:
+def parted_span_rows(
+    length: int, totals: Ints, most_bytes: int, is_changed: bool = False
+) -> int | None:
     """Return how many sequences a span needs to part their pieces, or None if more must come.
 
     As in `parting_span_rows`, the epoch's last span takes in a rest of up to half a span.
     """
+    most_rows = _CHANGED_PARTED_ROWS if is_changed else _MOST_PARTED_ROWS
 
     def within(halves: int) -> int:
-        limits = _MOST_PARTED_ROWS * length * halves // 2, most_bytes * halves // 3
+        limits = most_rows * length * halves // 2, most_bytes * halves // 3
         pairs = zip(totals, limits, strict=True)
         ends = (int(own.searchsorted(own[0] + most, "right")) - 1 for own, most in pairs)
         return min(SPAN_FAMILIES * halves // 2, *ends)

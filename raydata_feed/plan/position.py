@@ -10,6 +10,20 @@ PLAN_VERSION = 2
 _ALWAYS = ("epoch", "step", "window", "place")
 
 
+class History(Protocol):
+    """It knows what a run has used before a position. `plan/ledger.py` has its kinds."""
+
+    @property
+    def base(self) -> Any:
+        """A `Ledger` of the run at no later step, which costs nothing to get."""
+
+    def ledger_at(self, step: int) -> Any:
+        """Return the `Ledger` of the position that has this history and that step."""
+
+    def start_of(self, now: "Position", start: "Position") -> "Position":
+        """Return the `start` of an epoch with the history that follows from `now`."""
+
+
 class Position(NamedTuple):
     """The next batch is `step` of `epoch`, and starts at or after `place` in `window`'s order.
 
@@ -27,6 +41,8 @@ class Position(NamedTuple):
     """For a pack, a mix or a `flat_map`, it records the positions of the feeds that are read."""
     sibling: int = 0
     """If a step has made several rows of the one at `place`, those numbered below this are past."""
+    history: History | None = None
+    """Only a loader's own position has one."""
 
     @property
     def is_migrated(self) -> bool:
@@ -34,7 +50,8 @@ class Position(NamedTuple):
 
     def start_of(self, epoch: int) -> "Position":
         """Return the start of that epoch, with what is known of the feeds of a mix before it."""
-        return Position(epoch, bookmark=self.bookmark and self.bookmark.after(epoch - self.epoch))
+        start = Position(epoch, bookmark=self.bookmark and self.bookmark.after(epoch - self.epoch))
+        return start if self.history is None else self.history.start_of(self, start)
 
     def to_json(self) -> dict[str, Any]:
         plain: dict[str, Any] = dict(zip(_ALWAYS, self, strict=False))
@@ -68,16 +85,18 @@ class ResumePoints(NamedTuple):
     emitted: Sequence[int] = ()
     bookmarks: "Sequence[Bookmark | None]" = ()
     siblings: Sequence[int] = ()
+    history: History | None = None
 
     @classmethod
     def of(cls, positions: Sequence[Position]) -> "ResumePoints":
-        _, _, *fields = zip(*positions, strict=True)
-        return cls(*fields)
+        _, _, windows, places, emitted, bookmarks, siblings, _ = zip(*positions, strict=True)
+        return cls(windows, places, emitted, bookmarks, siblings)
 
     def positions(self, epoch: int, steps: Iterable[int]) -> list[Position]:
         """Return them as positions in that epoch, at these steps."""
         rare = self.emitted or repeat(0), self.bookmarks or repeat(None), self.siblings or repeat(0)
-        return list(map(Position, repeat(epoch), steps, self.windows, self.places, *rare))
+        columns = repeat(epoch), steps, self.windows, self.places, *rare, repeat(self.history)
+        return list(map(Position._make, zip(*columns, strict=False)))
 
 
 class PackBookmark(NamedTuple):
@@ -86,10 +105,14 @@ class PackBookmark(NamedTuple):
     place: int
     source: Position
     """Its epoch is always that of the new rows, so it is stored as 0."""
+    tokens: int = 0
+    """With `pack(whole=False)`, this many tokens of the sequence there are in earlier rows."""
+    is_unparted: bool = False
+    """Whether its epoch was begun under state version 1, whose `pack` parted no pieces."""
 
     @property
     def is_migrated(self) -> bool:
-        return self.source.is_migrated
+        return self.is_unparted or self.source.is_migrated
 
     def after(self, epochs: int) -> "PackBookmark | None":
         """Return the bookmark for the start of the epoch that is so many later."""
@@ -97,7 +120,9 @@ class PackBookmark(NamedTuple):
         return inner and PackBookmark(0, Position(bookmark=inner))
 
     def to_json(self) -> list[Any]:
-        return [self.place, _part_to_json(self.source)]
+        rare = {"tokens": self.tokens, "unparted": self.is_unparted}
+        rare = {name: value for name, value in rare.items() if value}
+        return [self.place, part_to_json(self.source), *([rare] if rare else [])]
 
 
 class NamedPositions(Protocol):
@@ -128,7 +153,7 @@ class MixBookmark(NamedTuple):
         return self._replace(epochs_ago=ago) if is_earlier and self.feeds else None
 
     def to_json(self) -> dict[str, Any]:
-        plain = {"place": self.place, "feeds": {name: _part_to_json(at) for name, at in self.feeds}}
+        plain = {"place": self.place, "feeds": {name: part_to_json(at) for name, at in self.feeds}}
         rare = {"epochs_ago": self.epochs_ago, "migrated": self.is_migrated}
         return plain | {name: value for name, value in rare.items() if value}
 
@@ -141,20 +166,24 @@ def _bookmark(plain: Any) -> Bookmark | None:
         case None:
             return None
         case [place, source]:
-            return PackBookmark(_number("bookmark", place), _part(source))
+            return PackBookmark(_number("bookmark", place), part_from_json(source))
+        case [place, source, {**rare}]:
+            tokens = _number("bookmark", rare.get("tokens", 0))
+            place = _number("bookmark", place)
+            return PackBookmark(place, part_from_json(source), tokens, "unparted" in rare)
         case {"place": place, "feeds": {**feeds}}:
-            parts = tuple(sorted((str(name), _part(at)) for name, at in feeds.items()))
+            parts = tuple(sorted((str(name), part_from_json(at)) for name, at in feeds.items()))
             ago = _number("bookmark", plain.get("epochs_ago", 0))
             return MixBookmark(_number("bookmark", place), parts, ago, "migrated" in plain)
     raise ValueError(f"bookmark cannot be {repr(plain)[:60]}")
 
 
-def _part_to_json(at: Position) -> list[Any]:
+def part_to_json(at: Position) -> list[Any]:
     place = [at.place, at.sibling] if at.sibling else at.place
     return [at.epoch, at.window, place, *([at.bookmark.to_json()] if at.bookmark else [])]
 
 
-def _part(plain: Any) -> Position:
+def part_from_json(plain: Any) -> Position:
     match plain:
         case [epoch, window, place, *inner] if len(inner) < 2:
             numbers = epoch, window, *(place if isinstance(place, list) else (place, 0))

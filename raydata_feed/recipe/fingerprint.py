@@ -3,11 +3,13 @@
 Saved state holds these texts and digests, so neither their words nor their order may change.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from typing import Any
 
 from raydata_feed.recipe.former import FormerSettings, with_former_chunks
 from raydata_feed.recipe.mix import Mixed
+from raydata_feed.recipe.outline import Outline, outline_of
 from raydata_feed.recipe.pack import Packed
 from raydata_feed.recipe.recipe import Composed, Recipe, digest, shortened
 from raydata_feed.recipe.windows import can_seek
@@ -23,6 +25,7 @@ class Fingerprint(dict[str, str]):
     """Short texts by the name of what they describe. Each feed of a mix has one of its own."""
 
     nesting: Nesting
+    outline: Outline
     former: Iterable[dict[str, str]]
     """It has the entries that state of version 1 may hold for the same rows in the same order."""
     upgrade_steps: list[str]
@@ -34,9 +37,10 @@ class Fingerprint(dict[str, str]):
         """Return the fingerprint. That reads a sample of the data, and runs no user code."""
         assert recipe.batching is not None
         batch = recipe.batching.settings() + (f" {recipe.weigher}" if recipe.weigher else "")
-        settings = _settings(recipe)
+        settings, sample_of = _settings(recipe), cache(_sample_of)
         entries = cls(settings, batch=shortened(batch, 120))
         entries.nesting = _nesting(recipe)
+        entries.outline = outline_of(recipe, lambda plain: _source_digests(plain, sample_of))
         entries.former = FormerSettings(recipe, _settings)
         steps = (each.source.upgrade_step() for each in recipe.family())
         entries.upgrade_steps = list(dict.fromkeys(filter(None, steps)))
@@ -47,11 +51,12 @@ class Fingerprint(dict[str, str]):
             entries["mix"] = mix.settings()
             for name, part in zip(mix.names, mix.parts, strict=True):
                 members = list(part.family())
-                entries[f"feed {name}"] += f" {_content(members)[:8]} {_bound(members)[:6] or '-'}"
+                content = _content(members, sample_of)
+                entries[f"feed {name}"] += f" {content[:8]} {_bound(members)[:6] or '-'}"
             if mix.turn_seed is not None:
                 entries["turns"] = f"seed={mix.turn_seed}"
         else:
-            entries[CONTENT] = _content(chain)
+            entries[CONTENT] = _content(chain, sample_of)
         if bound := _bound(chain):
             entries[BOUND_VALUES] = bound
         entries.with_former_chunks = None
@@ -82,6 +87,7 @@ def _settings(recipe: Recipe) -> dict[str, str]:
         "shuffle": shortened(
             f"seed={shuffle.seed} window_bytes={shuffle.window_bytes}" if shuffle else "none"
         ),
+        **({"sample": recipe.sampling.settings()} if recipe.sampling else {}),
     }
 
 
@@ -90,13 +96,25 @@ def _digests(part: Recipe) -> str:
     return "/".join([digest(data)[:10], *(digest(each)[:6] for each in (*rest[:3], rest[3:]))])
 
 
-def _content(members: Iterable[Recipe]) -> str:
+def _sample_of(recipe: Recipe) -> Any:
+    return recipe.source.sampled_content()
+
+
+def _source_digests(plain: Recipe, sample_of: Callable[[Recipe], Any]) -> tuple[str, str]:
+    source = plain.source
+    held = list(filter(None, (step.sampled_content() for step in plain.steps)))
+    return digest(source.identity()), digest(
+        [sample_of(plain), held, source.code and source.code.bound]
+    )
+
+
+def _content(members: Iterable[Recipe], sample_of: Callable[[Recipe], Any]) -> str:
     return digest(
         [
             member.source.names
             if isinstance(member.source, Mixed)
             else [
-                member.source.sampled_content(),
+                sample_of(member),
                 *filter(None, (step.sampled_content() for step in member.steps)),
             ]
             for member in members

@@ -13,8 +13,8 @@ from raydata_feed.columns.block import Block
 from raydata_feed.columns.column import offsets_of
 from raydata_feed.columns.types import Array, Schema
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, FeedWarning, SchemaError
-from raydata_feed.plan.keys import key_of, key_of_name
-from raydata_feed.plan.mixing import shares_of
+from raydata_feed.plan.keys import KeyPurpose, key_of, key_of_name, keys_of
+from raydata_feed.plan.mixing import shares_of, turns_between
 from raydata_feed.primitives.arguments import whole_number
 from raydata_feed.recipe.recipe import Composed, Recipe
 
@@ -30,6 +30,7 @@ class Mixed(Composed):
         self.parts, self._weights = tuple(parts.values()), weights
         self.labels = tuple(map(repr, parts))
         self.names = tuple(map(str, parts))
+        self.is_named = all(isinstance(name, str) for name in parts)
         self.part_keys = tuple(key_of_name(n) if isinstance(n, str) else n for n in parts)
         self._share_out(rows)
         ranges = [part.source.id_range for part in self.parts]
@@ -102,6 +103,21 @@ class Mixed(Composed):
         members = (member for part in self.parts for member in part.family())
         seeds = [member.shuffle.seed for member in members if member.shuffle]
         return key_of(*seeds) >> 32 if seeds else None
+
+    def turns(
+        self, epoch: int, start: int, stop: int, are_even: bool = False
+    ) -> tuple[Array, Array]:
+        """Return what `turns_between` does for that epoch. State version 1 had even turns."""
+        keys = None
+        if not are_even and (seed := self.turn_seed) is not None:
+            keys = keys_of(key_of(KeyPurpose.TURNS, seed, epoch), np.array(self.part_keys))
+        return turns_between(self.shares, start, stop, keys)
+
+    def given(self, epoch: int, place: int, are_even: bool = False) -> list[int]:
+        """Return how many rows each feed has given in the epoch before that place."""
+        if not place:
+            return [0] * len(self.parts)
+        return list(self.turns(epoch, place, place, are_even)[0].tolist())
 
     def ids_of(self, part: int, ids: Array) -> Array:
         """Return the ids in the mix of rows that have these ids in that feed."""

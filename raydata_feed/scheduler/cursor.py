@@ -2,15 +2,19 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from raydata_feed.columns.block import width_factor
 from raydata_feed.plan.batches import Share
+from raydata_feed.plan.ledger import Ledger, Origin
 from raydata_feed.plan.permutation import Ints, Permutation
 from raydata_feed.plan.position import Bookmark, Position, ResumePoints
+from raydata_feed.plan.provenance import Record, Stretch
 from raydata_feed.plan.runs import Run, places_after
 from raydata_feed.plan.windows import Shuffle
 from raydata_feed.recipe.recipe import Recipe
+from raydata_feed.recipe.seeking import UNCHANGED, origin_of_part, with_seeds
 from raydata_feed.scheduler.block_sizer import FEED_BYTES, FEED_ROWS, BlockSizer
 from raydata_feed.scheduler.job_queue import JobQueue
 from raydata_feed.scheduler.jobs import BEFORE_ALL_EPOCHS, Job
@@ -21,6 +25,7 @@ from raydata_feed.scheduler.stats import SchedulerStats
 from raydata_feed.worker.collate import CollateFunction
 from raydata_feed.worker.compiler import Program
 from raydata_feed.worker.context import ProbeResult, RemoteProbe
+from raydata_feed.worker.operations import steps_in
 from raydata_feed.worker.tasks import Probe
 
 _WIDEST_BLOCK = 32 * 2**20
@@ -58,6 +63,14 @@ class Cursor:
     """In a child of a mix, the epochs after this one repeat the feed in a fresh order."""
     is_migrated: bool = False
     """Whether it is a child of a mix, in an epoch that was begun under state version 1."""
+    ledger: Ledger | None = None
+    """A loader's cursor has what its run has used before `start`, and a child has its own marks."""
+    origin: Origin = UNCHANGED
+    is_in_mix: bool = False
+    needs_values: bool = True
+    """It is False while steps are skipped, unless these rows' values decide where that ends."""
+    needed_field: str | None = None
+    """While steps are skipped, it is set if no other field of its rows decides where that ends."""
     closed: bool = False
     """Any thread may set it, and the scheduler then closes the cursor."""
     chain: list[PrefetchQueue] = field(default_factory=list)
@@ -67,20 +80,78 @@ class Cursor:
     """In a child, this is the epoch of the consumer for which it works."""
     _children_epoch: int | None = None
     _bookmarks: dict[int, deque[Bookmark | None]] = field(default_factory=dict)
+    _new_bookmarks: list[Bookmark | None] = field(default_factory=list)
+    _records: deque[Record] = field(default_factory=deque)
+
+    def __post_init__(self) -> None:
+        if (history := self.start.history) is not None:
+            self.ledger = ledger = history.ledger_at(self.start.step)
+            self.start = self.start._replace(history=None)
+            self.origin = ledger.change.origin if ledger.change else UNCHANGED
+            self.needs_values = not ledger.steps_to_skip
+            batching, weigher = (
+                self.state.program.recipe.batching,
+                self.state.program.recipe.weigher,
+            )
+            if ledger.steps_to_skip and weigher and batching and not batching.bucket:
+                self.needed_field = weigher.field
+        if self.origin.seeds:
+            self.first_pass = self.origin.first_pass
+
+    @cached_property
+    def program(self) -> Program:
+        """Its program, with the order and the draws that the feed had before any change."""
+        program = self.state.program
+        if (seeds := self.origin.seeds) is None:
+            return program
+        salt = (*seeds.salt, *(own for own in program.draws.salt if own < 0))
+        draws = replace(program.draws, seed=seeds.shuffle or 0, salt=salt)
+        if draws == program.draws:
+            return program
+        return replace(program, recipe=with_seeds(program.recipe, self.origin), draws=draws)
 
     @property
-    def program(self) -> Program:
-        return self.state.program
+    def variant(self) -> Hashable:
+        """Cursors of one program have the same rows at the same places if this is equal."""
+        change = self.ledger and self.ledger.change
+        return self.is_migrated or self.start.is_migrated, change and change.key, self.needed_field
+
+    @property
+    def phase_count(self) -> int:
+        """How many of its phases must run. A skip leaves out those that decide nothing."""
+        phases = self.program.phases
+        deciding = (
+            number + 1
+            for number, phase in enumerate(phases)
+            if phase.weigher or any(step.changes_row_count for step in steps_in(phase.operations))
+        )
+        return len(phases) if self.needs_values else max(deciding, default=0)
+
+    def can_omit(self, first_phase: int) -> bool:
+        """Tell whether only teachers follow from that phase on, and none adds `needed_field`."""
+        if self.needed_field is None:
+            return False
+        phases, schemas = self.program.phases[first_phase:], self.probe.schemas
+        operations = [
+            *(own for phase in phases for own in phase.operations),
+            *self.program.assemble,
+        ]
+        if not operations or not all(step.mode == "remote" for step in steps_in(operations)):
+            return not operations
+        before = max((key for key in schemas if key < operations[0].schema_key), default=None)
+        fields = self.recipe.source.schema if before is None else schemas[before]
+        return self.needed_field in (fields or ())
 
     @property
     def recipe(self) -> Recipe:
-        return self.state.program.recipe
+        return self.program.recipe
 
     @property
     def probe(self) -> ProbeResult:
         """The probe's result, for which a planner must have waited."""
         assert self.state.probe is not None
-        return self.state.probe
+        is_usual = self.program is self.state.program
+        return self.state.probe if is_usual else replace(self.state.probe, draws=self.program.draws)
 
     @property
     def num_readers(self) -> int:
@@ -133,12 +204,16 @@ class Cursor:
         if (epoch := self._consumer_epoch) is not None:  # It yields to the consumer's own jobs.
             job.epoch, job.priority = epoch, (epoch, _AFTER_ALL_WINDOWS, *job.priority)
         job.affinity = None if job.affinity is None else (path, job.affinity)
-        key = None if key is None else (path, key)
+        key = None if key is None else self._full_key(key)
         return self.queue.post(job, self.number, key, keep and self.rereads)
 
     def find(self, key: Hashable) -> Job | None:
         """Return the job that any cursor has posted under that key, if it is still held."""
-        return self.queue.find((self.state.path, key))
+        return self.queue.find(self._full_key(key))
+
+    def _full_key(self, key: Hashable) -> Hashable:
+        is_usual = self.program is self.state.program
+        return self.state.path, key if is_usual else (key, self.origin.seeds)
 
     def phase_sizer(self, key: Hashable, first_rows: int, most_rows: int | None) -> BlockSizer:
         """Return the sizer that all cursors use for the blocks of a phase."""
@@ -199,6 +274,8 @@ class Cursor:
         self, part: int, start: Position, first_pass: int | None, is_migrated: bool
     ) -> "Cursor":
         """Return a cursor on that part of the composed source. Its `chain` ends with its runs."""
+        is_mix = bool(self.ledger and self.ledger.marks.is_mix)
+        ledger = self.ledger and replace(self.ledger, marks=self.ledger.marks.parts[part])
         child = Cursor(
             self.state.part(part),
             self.queue,
@@ -211,6 +288,11 @@ class Cursor:
             rereads=self.rereads or first_pass is not None,
             first_pass=first_pass,
             is_migrated=is_migrated,
+            ledger=ledger,
+            origin=origin_of_part(self.origin, part),
+            is_in_mix=self.is_in_mix or is_mix,
+            needs_values=self.needs_values or self.phase_count > 0,
+            needed_field=self.needed_field if is_mix and self.can_omit(0) else None,
             _consumer_epoch=self._children_epoch,
         )
         self.start_child(child)
@@ -255,7 +337,43 @@ class Cursor:
 
     def add_bookmark(self, epoch: int, bookmark: Bookmark | None) -> None:
         """Note the epoch's next bookmark. The first must serve for the first row that is cut."""
+        if epoch not in self._bookmarks:
+            self._new_bookmarks.clear()
         self._bookmarks.setdefault(epoch, deque()).append(bookmark)
+        if self.ledger:
+            self._new_bookmarks.append(bookmark)
+
+    def add_record(self, make: Callable[..., Record], run: Run, *details: object) -> None:
+        """Note how its planner has made that run, once the run's bookmarks have been added."""
+        bookmarks, has_mix = tuple(self._new_bookmarks), self._has_mix
+        del self._new_bookmarks[:-1]
+        # A feed of a mix is taken apart only if its functions change, and may then repeat pieces.
+        keeps_pieces = has_mix or not self.is_in_mix
+        self._records.append(
+            make(run.window.epoch, run.places, bookmarks, has_mix, keeps_pieces, *details)
+        )
+
+    @cached_property
+    def _has_mix(self) -> bool:
+        return any(member.source.access == "mixed" for member in self.recipe.family())
+
+    def stretch_of(self, run: Run) -> Stretch:
+        """Return where the run's rows came from."""
+        if not (records := self._records):
+            return Stretch(run.window, run.places, run.siblings)
+        first, last = ((run.window.epoch, int(run.places[at])) for at in (0, -1))
+        own = (
+            record
+            for record in records
+            if first < (record.epoch, record.places.stop)
+            and (record.epoch, record.places.start) <= last
+        )
+        return Stretch(run.window, run.places, run.siblings, tuple(own))
+
+    def forget_records(self, last: Stretch) -> None:
+        """Let go of the records before that of the last row that was taken."""
+        while last.records and self._records[0] is not last.records[0]:
+            self._records.popleft()
 
     def resume_points(self, runs: Sequence[Run], counts: Ints) -> ResumePoints:
         """Return where reading goes on after each of these rising counts of one epoch's rows.

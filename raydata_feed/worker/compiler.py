@@ -77,7 +77,7 @@ class Program:
     to one of `Recipe.expansion_ends`."""
 
     def context(self, cache: WorkerCache, probe: ProbeResult, epoch: int) -> Context:
-        return Context(self.recipe, self.draws, cache, probe, epoch)
+        return Context(self.recipe, probe.draws or self.draws, cache, probe, epoch)
 
     @property
     def operations(self) -> tuple[Operation, ...]:

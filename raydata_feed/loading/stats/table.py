@@ -13,7 +13,15 @@ _LEAST_SHARE = 0.005
 
 
 def table_of(figures: Mapping[str, Any]) -> str:
-    return "\n".join([*_rates(figures), *_stages(figures), *_others(figures), figures["verdict"]])
+    return "\n".join(
+        [
+            *_rates(figures),
+            *_stages(figures),
+            *_feeds(figures),
+            *_others(figures),
+            figures["verdict"],
+        ]
+    )
 
 
 def _rates(figures: Mapping[str, Any]) -> Iterator[str]:
@@ -28,7 +36,7 @@ def _rates(figures: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _stages(figures: Mapping[str, Any]) -> Iterator[str]:
-    """Yield a line for each stage, with its share of the time of the processes that run it."""
+    """Return a line for each stage, with its share of the time of the processes that run it."""
     readers, own = figures["readers"], figures["reader_seconds"]
     trainer = figures.get("trainer_seconds", {})
     if trainer:
@@ -47,9 +55,22 @@ def _stages(figures: Mapping[str, Any]) -> Iterator[str]:
             if seconds and (share := seconds / sum(stages.values())) >= _LEAST_SHARE:
                 rows.append((where, stage, f"{seconds:,.2f}", f"{share:.0%}"))
                 where = ""
+    return _aligned(rows, "<<>>")
+
+
+def _feeds(figures: Mapping[str, Any]) -> Iterator[str]:
+    rows = [("feed", "rows", "tokens", "passes")]
+    for name, own in figures.get("feeds", {}).items():
+        tokens = "" if own["tokens"] is None else f"{own['tokens']:,}"
+        rows.append((name, f"{own['rows']:,}", tokens, f"{own['passes']:,.2f}"))
+    return _aligned(rows, "<>>>")
+
+
+def _aligned(rows: list[tuple[str, str, str, str]], sides: str) -> Iterator[str]:
+    """Yield the lines of a table, or none if it has only its heading."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows if len(rows) > 1 else ():
-        cells = zip(row, "<<>>", widths, strict=True)
+        cells = zip(row, sides, widths, strict=True)
         yield "  " + "  ".join(f"{cell:{side}{width}}" for cell, side, width in cells)
 
 

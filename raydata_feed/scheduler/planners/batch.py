@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -12,10 +12,12 @@ from raydata_feed.columns.column import offsets_of
 from raydata_feed.errors import ArgumentError, StateError
 from raydata_feed.plan.batches import Layout
 from raydata_feed.plan.keys import KeyPurpose, key_of
+from raydata_feed.plan.ledger import Trace
 from raydata_feed.plan.permutation import Ints
 from raydata_feed.plan.position import Position, ResumePoints
 from raydata_feed.plan.runs import Run, split_runs
 from raydata_feed.plan.weights import BatchCut, bucket_span_rows, cut_buckets, cut_in_order
+from raydata_feed.scheduler.block_sizer import BlockSizer
 from raydata_feed.scheduler.cursor import Cursor
 from raydata_feed.scheduler.jobs import BEFORE_ALL_EPOCHS, Job, inputs_of, priority_of
 from raydata_feed.scheduler.prefetch import (
@@ -32,6 +34,8 @@ from raydata_feed.worker.tasks import Assemble, SendCollate
 
 _REST = 8
 """A block may be an eighth longer than planned, if it then takes all rows that are waiting."""
+_CHANGED_SPAN_ROWS = 2**16
+"""A changed run has shorter spans of buckets, since its state lists the used rows of two."""
 
 
 @dataclass(frozen=True)
@@ -56,8 +60,7 @@ def plan_batches(cursor: Cursor, upstream: PrefetchQueue) -> Planner:
         job = Job(SendCollate(collate), BEFORE_ALL_EPOCHS)
         sent = (cursor.post(job, ("collate", collate.key)),)
         yield from wait_for(sent)
-    planner = _BatchPlanner(cursor, upstream, sent)
-    yield from planner.by_weight() if cursor.recipe.weigher else planner.by_count()
+    yield from BatchPlanner(cursor, upstream, sent).plan()
 
 
 @dataclass
@@ -70,28 +73,58 @@ class _Planned:
     sizes: list[int] = field(default_factory=list)
     positions: list[Position] = field(default_factory=list)
     """It has the position after each batch, with a step of 0."""
+    floors: list[int] = field(default_factory=list)
+    """It tells how many of the first rows are used up after each batch."""
 
     def add(self, buffer: RowBuffer, cut: BatchCut, is_span: bool) -> None:
         """Move the cut's rows here from the buffer. With `is_span` they are a span of buckets."""
-        self.order.append(cut.order + sum(map(len, self.runs)))
+        first = sum(map(len, self.runs))
+        self.order.append(cut.order + first)
         self.weights.append(buffer.weights(cut.rows)[cut.order])
         self.sizes += cut.sizes.tolist()
         before = buffer.position
         if not is_span:
-            self.positions += buffer.positions(cut.order[cut.sizes.cumsum() - 1] + 1)
+            ends = cut.order[cut.sizes.cumsum() - 1] + 1
+            self.positions += buffer.positions(ends)
+            self.floors += (ends + first).tolist()
         self.runs += buffer.advance(cut.rows)
         if is_span and len(cut.sizes):
             self.positions += [before._replace(emitted=done) for done in range(1, len(cut.sizes))]
             self.positions.append(buffer.position)
+            self.floors += [first] * (len(cut.sizes) - 1) + [first + cut.rows]
 
 
-class _BatchPlanner:
-    def __init__(self, cursor: Cursor, upstream: PrefetchQueue, collate: tuple[Job, ...]) -> None:
+class BatchPlanner:
+    def __init__(
+        self, cursor: Cursor, upstream: PrefetchQueue, collate: tuple[Job, ...] = ()
+    ) -> None:
         """`collate` has the job whose result is the loader's collate function, if there is one."""
         assert cursor.recipe.batching is not None
         self._cursor, self._batching, self._collate = cursor, cursor.recipe.batching, collate
         self._buffer = RowBuffer(cursor, upstream)
-        self._sizer = cursor.batch_sizer(1 if cursor.recipe.weigher else self._batching.size)
+        self._sizer = self._new_sizer()
+        self._ledger = cursor.ledger and replace(cursor.ledger, steps_to_skip=0)
+        """Its counts are those of all steps that have been planned."""
+        self._has_tokens = bool(cursor.recipe.weigher) or cursor.recipe.has_packed_rows
+
+    def _new_sizer(self) -> BlockSizer:
+        return self._cursor.batch_sizer(1 if self._cursor.recipe.weigher else self._batching.size)
+
+    def plan(self) -> Planner:
+        return self.by_weight() if self._cursor.recipe.weigher else self.by_count()
+
+    def _trace(self, runs: list[Run], step: int, sizes: Ints, *by_weight: Ints) -> Trace | None:
+        """Return the history of the steps from that one on, and count their rows and tokens."""
+        if self._ledger is None:
+            return None
+        start, epoch, stop = self._cursor.start, runs[0].window.epoch, step + len(sizes)
+        counted = min(max(step, start.step if epoch == start.epoch else 0), stop)
+        rows, offsets = self._buffer.trace(runs), offsets_of(sizes)
+        trace = Trace(
+            self._ledger, rows, epoch, step, counted, offsets, self._has_tokens, *by_weight
+        )
+        self._ledger = trace.counts_at(stop)
+        return trace
 
     def by_count(self) -> Planner:
         """Plan batches of a fixed number of rows, which the ranks share equally."""
@@ -107,8 +140,9 @@ class _BatchPlanner:
                 steps = cursor.first_step - step if is_skipped else steps
                 rows = min(steps * size, whole * size or buffer.rows)
                 runs, sizes = buffer.take(rows), batching.sizes(rows)
+                trace = self._trace(runs, step, sizes)
                 if not is_skipped:
-                    points = cursor.resume_points(runs, np.cumsum(sizes))
+                    points = cursor.resume_points(runs, np.cumsum(sizes))._replace(history=trace)
                     yield self._post(runs, step, cursor.share.lay_out(sizes), points)
                 del runs  # A suspended generator's variables would keep their blocks alive.
                 step += len(sizes)
@@ -161,6 +195,10 @@ class _BatchPlanner:
         if not batching.bucket:
             return cut_in_order(batching, buffer.weights(), is_end)
         rows = bucket_span_rows(batching, buffer.totals, buffer.span_bytes)
+        if self._ledger and self._ledger.change:
+            size = batching.size or 1
+            most = max(_CHANGED_SPAN_ROWS // size, 1) * size
+            rows = most if (rows or buffer.rows) > most else rows
         key = key_of(KeyPurpose.BATCHES, self._cursor.program.draws.seed, epoch, step)
         return cut_buckets(
             batching, buffer.weights(rows or is_end * buffer.rows), rows is None, key
@@ -172,6 +210,7 @@ class _BatchPlanner:
         order, weights = np.concatenate(planned.order), np.concatenate(planned.weights)
         sizes = np.array(planned.sizes, np.int64)
         offsets = offsets_of(sizes)
+        trace = self._trace(planned.runs, step, sizes, order, weights, np.array(planned.floors))
         while start < len(sizes):
             stop = int(offsets.searchsorted(offsets[start] + sizer.rows, "right")) - 1
             stop = max(stop, start + 1)
@@ -182,7 +221,7 @@ class _BatchPlanner:
             first, last = int(order[rows].min()), int(order[rows].max())
             runs = split_runs(split_runs(planned.runs, last + 1)[0], first)[1]
             layout = cursor.share.lay_out(sizes[start:stop], weights[rows])
-            points = ResumePoints.of(planned.positions[start:stop])
+            points = ResumePoints.of(planned.positions[start:stop])._replace(history=trace)
             yield self._post(runs, step + start, layout, points, order[rows] - first)
             start = stop
 

@@ -45,8 +45,9 @@ def _loaded(cursor: Cursor, run: Callable[[tuple[Job, ...]], Run], jobs: tuple[J
 
 def _chunk_plan(cursor: Cursor) -> ChunkPlan:
     state, recipe = cursor.state, cursor.recipe
-    if state.chunk_plan is None:
-        state.chunk_plan = ChunkPlan(recipe, cursor.probe.stop, cursor.num_readers)
+    if (plan := state.chunk_plans.get(recipe.shuffle)) is None:
+        plan = ChunkPlan(recipe, cursor.probe.stop, cursor.num_readers)
+        state.chunk_plans[recipe.shuffle] = plan
         if recipe.limits:  # Only now is it known which chunks the `take` leaves.
-            cursor.stats.warn(mixing_warning(recipe, state.chunk_plan))
-    return state.chunk_plan
+            cursor.stats.warn(mixing_warning(recipe, plan))
+    return plan

@@ -10,6 +10,7 @@ from raydata_feed.plan.keys import KeyPurpose, key_of
 from raydata_feed.plan.parting import most_span_bytes, parted, parting_span_rows
 from raydata_feed.plan.permutation import Ints, Permutation
 from raydata_feed.plan.position import PackBookmark, Position
+from raydata_feed.plan.provenance import SiblingRecord
 from raydata_feed.plan.runs import Run, Window, draw_numbers_of
 from raydata_feed.scheduler.cursor import Cursor
 from raydata_feed.scheduler.jobs import inputs_of
@@ -55,15 +56,26 @@ class ExpandedPlanner(OnePartPlanner):
             self._is_first_span = order is None
         return None if order is None else self._in_span(window, place, order)
 
-    def _in_order(self, window: Window, place: int) -> Run:
+    def _in_order(self, window: Window, place: int) -> Run | None:
         buffer = self._buffer
         buffer.runs[0] = run = with_draw_numbers(buffer.runs[0])
         rows, every = min(len(run), _PLANNED_AT_ONCE), _BOOKMARK_PLACES
+        # Saved state must know whether a row is the last of its family, so it may have to wait.
+        if run.siblings is not None and rows == buffer.rows and not buffer.end:
+            rows -= not run.blocks[-1].summary.ended
+        if not rows:
+            return None
         counts = np.arange(every - place % every, rows + 1, every)
         for count, at in zip(counts.tolist(), buffer.positions(counts), strict=True):
             self._add_bookmark(window, place + count, at)
         (run,), places = buffer.advance(rows), range(place, place + rows)
-        return replace(run, window=window, places=places, sizes=None, siblings=None)
+        made = replace(run, window=window, places=places, sizes=None, siblings=None)
+        return self._recorded(made, [run], None)
+
+    def _recorded(self, made: Run, runs: list[Run], order: Ints | None) -> Run:
+        if self._cursor.ledger:
+            self._cursor.add_record(SiblingRecord, made, self._buffer.trace(runs), order)
+        return made
 
     def _parted_order(self, key: int) -> Ints | None:
         buffer, most_bytes = self._buffer, most_span_bytes(self._window_bytes)
@@ -99,7 +111,8 @@ class ExpandedPlanner(OnePartPlanner):
         index = np.concatenate([first + own for first, own in zip(offsets, stored, strict=False)])
         numbers = draw_numbers_of(runs)
         assert numbers is not None
-        return Run(window, places, index[order], blocks, offsets, draw_numbers=numbers[order])
+        made = Run(window, places, index[order], blocks, offsets, draw_numbers=numbers[order])
+        return self._recorded(made, runs, order)
 
     def _add_bookmark(self, window: Window, place: int, at: Position) -> None:
         """Note that the rows from `place` on are made from those of the part from `at` on."""

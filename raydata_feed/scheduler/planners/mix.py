@@ -8,11 +8,19 @@ from typing import cast
 import numpy as np
 
 from raydata_feed.columns.types import Array
-from raydata_feed.plan.keys import KeyPurpose, key_of, keys_of
-from raydata_feed.plan.mixing import by_feed, start_in_version_1, turns_between
+from raydata_feed.plan.marks import address
+from raydata_feed.plan.mixing import by_feed, start_in_version_1
 from raydata_feed.plan.position import MixBookmark, Position, ResumePoints
+from raydata_feed.plan.provenance import MixRecord
 from raydata_feed.plan.runs import Run, Window
 from raydata_feed.recipe.mix import Mixed
+from raydata_feed.recipe.seeking import (
+    given_since,
+    mark_after,
+    origin_of_part,
+    row_after,
+    with_seeds,
+)
 from raydata_feed.recipe.windows import can_seek, position_of
 from raydata_feed.scheduler.block_sizer import MANY_FEEDS
 from raydata_feed.scheduler.cursor import Cursor
@@ -44,7 +52,7 @@ class MixPlanner:
 
     def __init__(self, cursor: Cursor) -> None:
         mix = cast(Mixed, cursor.recipe.source)
-        self._mix, self._cursor, self._seed = mix, cursor, mix.turn_seed
+        self._mix, self._cursor = mix, cursor
         self._used = [number for number, share in enumerate(mix.shares) if share]
         marked = [number for number in self._used if not can_seek(mix.parts[number])]
         self._bookmarked = sorted(marked, key=mix.names.__getitem__)
@@ -67,6 +75,8 @@ class MixPlanner:
             if self._bookmarked:
                 place -= place % _BOOKMARK_PLACES
                 place = max(place, saved.place if saved and is_this_epochs else 0)
+            since, first = self._cursor.origin.anchor
+            place = max(place, first if start.epoch == since else 0)
             if not self._streams:
                 yield from self._open(start.epoch, place, saved)
             yield from self._plan(start.epoch, place)
@@ -75,48 +85,49 @@ class MixPlanner:
             self._cursor.close_children()
             self._streams.clear()
 
-    def _turns(self, epoch: int, start: int, stop: int, is_migrated: bool) -> tuple[Array, Array]:
-        mix, keys = self._mix, None
-        if self._seed is not None and not is_migrated:
-            keys = keys_of(key_of(KeyPurpose.TURNS, self._seed, epoch), np.array(mix.part_keys))
-        return turns_between(mix.shares, start, stop, keys)
-
-    def _given(self, epoch: int, place: int, is_migrated: bool) -> list[int]:
-        """Return how many rows each feed has given in the epoch before that place."""
-        return list(self._turns(epoch, place, place, is_migrated)[0].tolist())
-
     def _open(
         self, epoch: int, place: int, saved: MixBookmark | None
     ) -> Generator[None, None, None]:
-        """Open each feed where the bookmark has it, or else at its start, and go on to `place`."""
+        """Open each feed where the bookmark has it, or else at its origin, and go on to `place`."""
         mix, is_migrated = self._mix, self._is_migrated
         saved = saved or MixBookmark(0, ())
         saved_epoch, positions = epoch - saved.epochs_ago, dict(saved.feeds)
-        now = self._given(epoch, place, is_migrated)
-        then = self._given(saved_epoch, saved.place, saved.is_migrated)
+        now = mix.given(epoch, place, is_migrated)
+        then = mix.given(saved_epoch, saved.place, saved.is_migrated)
+        since_origin = given_since(mix, self._cursor.origin, epoch, place)
         behind = {}
         for number in self._used:
-            part, share = mix.parts[number], mix.shares[number]
+            origin = origin_of_part(self._cursor.origin, number)
+            part, share = with_seeds(mix.parts[number], origin), mix.shares[number]
             rows = part.num_rows if can_seek(part) else None
             # An epoch that is one whole pass repeats nothing, so it keeps the feed's own order.
             fresh_after = self._cursor.first_pass if share == part.num_rows else 0
-            base, row = 0, epoch * share
+            base, count = 0, since_origin[number]
             serves = not saved.is_migrated or (
-                # In epoch 0 both versions read a feed alike, unless that feed holds another mix.
-                saved_epoch == 0 and not any(each.source.repeats_rows for each in part.family())
+                # In epoch 0 both versions read a feed alike, unless it holds a mix or parts pieces.
+                saved_epoch == 0 and part.is_as_in_version_1
             )
             if is_migrated:
-                base, row = start_in_version_1(share, rows, epoch)
+                base, count = start_in_version_1(share, rows, epoch)
+                count += now[number]
                 fresh_after, serves = base - self._cursor.is_repeat(epoch), not saved.epochs_ago
-            start, behind[number] = Position(base), row + now[number]
+            start, behind[number], row = Position(base) if is_migrated else origin.at, count, 0
             if rows:
-                passes, row = divmod(behind.pop(number), rows)
+                passes, row = divmod(row_after(part, origin, behind.pop(number)), rows)
                 start = position_of(part, base + passes, row)
             elif serves and (at := positions.get(mix.names[number])):
                 start = at._replace(epoch=base + at.epoch)
                 behind[number] = saved.epochs_ago * share + now[number] - then[number]
             child = self._cursor.open_child(number, start, fresh_after, is_migrated)
-            self._streams[number] = _Stream(mix, number, child, base, row if rows else None)
+            # The rows that it passes over may lead into a further pass.
+            row += len(origin.used)
+            self._streams[number] = stream = _Stream(
+                mix, number, child, base, row if rows else None
+            )
+            if child.ledger and rows:
+                stream.buffer.before = mark_after(part, origin, count, child.ledger.marks)
+            elif child.ledger and address(child.ledger.marks.at) < address(start):
+                stream.buffer.before = child.ledger.marks.moved_to(start)
         if (total := sum(behind.values())) > _LONG_REPLAY_ROWS:
             _log.warning(_LONG_REPLAY, f"{total:,}", mix, epoch)
         for number, count in behind.items():
@@ -126,7 +137,11 @@ class MixPlanner:
         mix, cursor, streams = self._mix, self._cursor, self._streams
         window = Window(epoch, 0, mix.num_rows, 1)
         names = tuple(mix.schema or cursor.probe.schemas[SOURCE])
-        given = self._given(epoch, place, self._is_migrated)
+        if cursor.needed_field and cursor.can_omit(0):
+            names = (cursor.needed_field,)
+        given = mix.given(epoch, place, self._is_migrated)
+        totals = np.array(given_since(mix, cursor.origin, epoch, place), object)
+        totals += [origin_of_part(cursor.origin, number).rows for number in range(len(totals))]
         for number, stream in streams.items():
             stream.allow(mix.shares[number] - given[number])
         if self._bookmarked or self._is_migrated:
@@ -135,7 +150,7 @@ class MixPlanner:
         while place < mix.num_rows:
             first = place
             stop = min(place + (at_once if self._has_begun else _PLANNED_AT_ONCE), mix.num_rows)
-            turns = self._turns(epoch, first, stop, self._is_migrated)[1]
+            turns = mix.turns(epoch, first, stop, self._is_migrated)[1]
             turns = turns.astype(np.min_scalar_type(len(mix.shares)))
             places, slices = by_feed(turns)
             places += first
@@ -148,9 +163,14 @@ class MixPlanner:
                 gathers = {n: Gather.of(streams[n].child.probe, own) for n, own in runs.items()}
                 builder = MixBuilder(names, turns[place - first : end - first], gathers)
                 blocks = inputs_of(chain(*runs.values()))
-                yield Run(window, range(place, end), range(end - place), blocks, builder=builder)
+                run = Run(window, range(place, end), range(end - place), blocks, builder=builder)
+                if cursor.ledger:
+                    feeds = {n: own.buffer.trace(runs.get(n, ())) for n, own in streams.items()}
+                    cursor.add_record(MixRecord, run, builder.turns, feeds, totals.tolist())
+                    totals[list(runs)] += [feeds[number].size for number in runs]
+                yield run
                 place = end
-                del runs, blocks  # A suspended generator's variables would keep blocks alive.
+                del run, runs, blocks  # A suspended generator's variables would keep blocks alive.
 
     def _wait_for_rows(self, due: dict[int, Array], stop: int) -> Generator[None, None, int]:
         """Return the place up to which all feeds have their rows. `due` has each feed's turns.
@@ -227,7 +247,7 @@ class _Stream:
     def skip(self, rows: int) -> Generator[None, None, None]:
         while rows:
             yield from self.fill(rows)
-            rows -= sum(map(len, self.take(min(rows, self.buffer.rows))))
+            rows -= self.buffer.trace(self.take(min(rows, self.buffer.rows))).size
 
     def take(self, rows: int) -> list[Run]:
         """Remove its next rows. Only a feed that has a bookmark keeps track of its position."""

@@ -6,9 +6,19 @@ from typing import cast
 import numpy as np
 
 from raydata_feed.plan.keys import KeyPurpose, key_of
-from raydata_feed.plan.packing import Pieces, join, pack_span_rows, parted_rows, parted_span_rows
+from raydata_feed.plan.packing import (
+    Pieces,
+    join,
+    pack,
+    pack_span_rows,
+    parted_rows,
+    parted_span_rows,
+)
 from raydata_feed.plan.parting import most_span_bytes
+from raydata_feed.plan.permutation import Ints
 from raydata_feed.plan.position import PackBookmark, Position
+from raydata_feed.plan.provenance import PackRecord
+from raydata_feed.plan.remnants import in_place, tokens_left
 from raydata_feed.plan.runs import Run, Window, split_runs
 from raydata_feed.recipe.pack import Packed
 from raydata_feed.scheduler.cursor import Cursor
@@ -41,23 +51,37 @@ class PackPlanner(OnePartPlanner):
         buffer, packing, rows = self._buffer, self._packing, self._span_rows()
         if rows is None and not buffer.end:
             return None
-        used, weights = rows or buffer.rows, buffer.weights(rows)
+        used, tokens = rows or buffer.rows, packing.tokens_of(buffer.weights(rows))
+        runs, was_begun = split_runs(buffer.runs, len(tokens))[0], self._tokens > 0
+        left = tokens_left(tokens, spent := buffer.spent_in(runs))
         if packing.whole:
-            pieces = self._source.pack(weights)
+            pieces = pack(left, packing.length)
         else:
-            tokens = packing.tokens_of(weights)
-            pieces, used, self._tokens = join(tokens, packing.length, self._tokens, rows is None)
+            pieces, used, self._tokens = join(left, packing.length, self._tokens, rows is None)
         if self._parts_pieces and len(pieces) and (not packing.whole or pieces.starts.any()):
             pieces = self._parted(pieces, window.epoch, place)
-        runs = split_runs(buffer.runs, len(weights))[0]
-        buffer.advance(used)
+        pieces, finished = in_place(pieces, tokens, spent), buffer.advance(used)
         builder = PackBuilder(packing, Gather.of(self._child.probe, runs), pieces, place)
         places = range(place, place + len(pieces))
         if places:
             at = buffer.position._replace(epoch=0)
             bookmark = PackBookmark(places.stop, at, self._tokens, self._is_unparted)
             self._cursor.add_bookmark(window.epoch, bookmark)
-        return Run(window, places, range(len(pieces)), inputs_of(runs), builder=builder)
+        run = Run(window, places, range(len(pieces)), inputs_of(runs), builder=builder)
+        self._record(run, pieces, tokens, finished, was_begun)
+        return run
+
+    def _record(
+        self, run: Run, pieces: Pieces, tokens: Ints, finished: list[Run], was_begun: bool
+    ) -> None:
+        """Note the span's sequences: the finished ones, and any that goes on in the next."""
+        if not self._cursor.ledger:
+            return
+        taken = self._buffer.trace(finished, [self._buffer.runs[0][:1]] if self._tokens else [])
+        if len(run):
+            begun = int(pieces.starts[pieces.sequences == 0].min()) if was_begun else 0
+            taken = taken._replace(overlaps=was_begun)
+            self._cursor.add_record(PackRecord, run, taken, pieces, tokens[: taken.size], begun)
 
     def _span_rows(self) -> int | None:
         """Return how many sequences the next span has, or None for more than have come so far."""
@@ -70,7 +94,8 @@ class PackPlanner(OnePartPlanner):
         if packing.tokens_of(buffer.weights(rows)).max() <= packing.length:
             return rows
         most_bytes = most_span_bytes(self._window_bytes)
-        wider = parted_span_rows(packing.length, buffer.totals, most_bytes)
+        is_changed = self._cursor.origin.passes_over
+        wider = parted_span_rows(packing.length, buffer.totals, most_bytes, is_changed)
         if not self._child.program.phases[-1].weighs_in_place:
             totals = buffer.totals[1]
             nbytes = int(totals[-1 if wider is None else max(rows, wider)] - totals[0])
@@ -78,7 +103,10 @@ class PackPlanner(OnePartPlanner):
         return None if wider is None else max(rows, wider)
 
     def _tokens_in(self, rows: int) -> int:
-        return int(self._packing.tokens_of(self._buffer.weights(rows)).sum()) - self._tokens
+        buffer = self._buffer
+        spent = buffer.spent_in(split_runs(buffer.runs, rows)[0])
+        left = tokens_left(self._packing.tokens_of(buffer.weights(rows)), spent)
+        return int(left.sum()) - self._tokens
 
     def _parted(self, pieces: Pieces, epoch: int, place: int) -> Pieces:
         """Return the rows in an order that keeps those of one sequence apart."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from raydata_feed.columns.types import Array
 from raydata_feed.errors import DataError
+from raydata_feed.plan.marks import from_on
 from raydata_feed.plan.runs import Run, passed
 from raydata_feed.plan.selection import NO_STOP
 from raydata_feed.scheduler.cursor import Cursor
@@ -57,7 +58,9 @@ class _PhasePlanner:
             _FIRST_ROWS_IN_PLACE if phase.weighs_in_place else _first_rows(cursor),
             _MOST_REMOTE_ROWS if phase.remote else None,
         )
-        self._buffer = RowBuffer(cursor, upstream, 1 if phase.expands else widest)
+        # After a skip, no teacher is asked about the skipped rows of the first span.
+        first_span = program.span if cursor.ledger and cursor.ledger.follows_skip else widest
+        self._buffer = RowBuffer(cursor, upstream, 1 if phase.expands else first_span)
         self._row = 0
         """This is the number in its epoch of the next row, if no later step changes the count."""
         self._skips = _SkipCount()
@@ -106,9 +109,9 @@ class _PhasePlanner:
     def _next_block(self, run: Run) -> tuple[Run, PhaseBlock | None]:
         """Return the first rows of the run, and the key under which other cursors can find them."""
         cursor, window = self._cursor, run.window
-        is_migrated, place = cursor.is_migrated or cursor.start.is_migrated, int(run.places[0])
+        variant, place = cursor.variant, int(run.places[0])
         key = PhaseBlock(
-            self._number, self._share, self._span, is_migrated, window.epoch, window.number, place
+            self._number, self._share, self._span, variant, window.epoch, window.number, place
         )
         rows = self._sizer.rows
         if self._drops_rows:  # After a block that lost its rows, the next may keep them all.
@@ -131,7 +134,9 @@ class _PhasePlanner:
         if not (self._share and (batching := recipe.batching)):
             return None
         stop = self._row + len(run)
-        if (total := recipe.num_rows) is None:
+        # In the epoch of a change, `_row` agrees with the rows' count only in where batches begin.
+        change = self._cursor.ledger and self._cursor.ledger.change
+        if (total := recipe.num_rows) is None or (change and change.at.epoch == run.window.epoch):
             batch_end = -(-stop // batching.size) * batching.size
             while self._row + buffer.rows < batch_end and (yield from buffer.more()):
                 pass
@@ -146,8 +151,9 @@ class _PhasePlanner:
         cursor, sizer, count = self._cursor, self._sizer, len(run)
         self._buffer.take(count)
         self._row += count
+        gather, only_weighs = Gather.of(cursor.probe, [run]), cursor.can_omit(self._number)
         job = Job(
-            Transform(self._number, Gather.of(cursor.probe, [run]), wanted, self._span),
+            Transform(self._number, gather, wanted, self._span, only_weighs=only_weighs),
             run.window.epoch,
             priority_of(run, self._number),
             inputs_of([run]),
@@ -211,7 +217,7 @@ class _ExpansionPlanner(_PhasePlanner):
     def _finished(self, ahead: deque[_Posted]) -> PendingResult:
         """Return the first job's result, and put the jobs for what it has left in its place."""
         job, run, first_place = ahead.popleft()
-        summary, key = job.summary, (self._number, self._cursor.is_migrated, run.window)
+        summary, key = job.summary, (self._number, self._cursor.variant, run.window)
         if rest := run[summary.used :]:
             ahead.appendleft(self._post_piece(rest, (*key, int(rest.places[0]), len(rest), 0)))
         if not summary.ended:
@@ -280,6 +286,7 @@ def _skips_other_ranks(cursor: Cursor, number: int) -> bool:
     return (
         cursor.share.world_size > cursor.served_ranks
         and program.recipe.weigher is None
+        and not len(from_on(cursor.origin.used, cursor.start))
         and not any(step.changes_row_count for step in _steps_from(program, number))
         and (program.recipe.num_rows is not None or any(phase.remote for phase in program.phases))
     )

@@ -1,0 +1,32 @@
+"""What each feed of a mix has given in the whole run, for `stats()`."""
+
+from functools import reduce
+from typing import Any
+
+from raydata_feed.plan.ledger import Ledger
+from raydata_feed.plan.marks import Mark
+from raydata_feed.recipe.outline import Outline
+
+
+def feed_figures(outline: Outline, ledger: Ledger) -> dict[str, dict[str, Any]]:
+    """Return the rows, tokens and passes of each feed of a mix, by its name."""
+    figures = {}
+    for path, label, feed in outline.feeds():
+        mark = reduce(lambda whole, part: whole.parts[part], path, ledger.marks)
+        tokens = ledger.tokens.get(path)
+        if not tokens:
+            tokens = mark.rows * feed.width if feed.width else None if mark.rows else 0
+        figures[label] = {"rows": mark.rows, "tokens": tokens, "passes": _passes(feed, mark)}
+    return figures
+
+
+def _passes(feed: Outline, mark: Mark) -> float:
+    """Return how often the feed was read through. A part of a pass counts if its size is known."""
+    if feed.rows:
+        return mark.rows / feed.rows
+    while feed.parts:
+        feed, mark = feed.parts[0], mark.parts[0]
+    if not feed.length:
+        return float(mark.at.epoch)
+    rows = feed.length if mark.at.window else mark.at.place
+    return mark.at.epoch + (rows + mark.ahead) / feed.length
