@@ -140,6 +140,8 @@ def later_feeds(folder):
     np.arange(900, dtype="<u2").tofile(folder / "raw.bin")
     documents = write_megatron(folder / "documents", [[[n] * (n % 5 + 1)] for n in range(90)])
     dataset = datasets.Dataset.from_dict({"n": range(90)}).select(range(89, 0, -2))
+    parquet = rf.read_parquet(folder / "a.parquet")
+    long = rf.from_arrays({"ids": [[n] * (n * n % 23) for n in range(4000)]})
     by_rows = {
         "json array": rf.read_json(folder / "chats.json").shuffle(25),
         "nulls": rf.from_arrays({"text": ["a", None, "c"] * 20}).shuffle(26),
@@ -150,6 +152,10 @@ def later_feeds(folder):
         "own store": Blocks().feed().shuffle(31),
         "flat_map": numbers(90).flat_map(copies).random_map(noise),
         "parted siblings": numbers(3000).flat_map(copies).shuffle(32),
+        "joined": long.pack("ids", 4, whole=False, separator=9),
+        "joined and parted": long.shuffle(33).pack("ids", 4, whole=False),
+        "sampled": numbers(100_000).sample("n", 7000, 34).random_map(noise),
+        "sampled chunks": parquet.shuffle(35, window_bytes=800).sample("n", 200),
     }
     return {name: feed.batch(5) for name, feed in by_rows.items()}
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import raydata_feed as rf
+from tests.loading.long_documents import packed_feeds
 from tests.loading.stored_feeds import STORED, checksum_of, later_feeds, mixed_feeds, plain_feeds
 from tests.processes import run_python
 from tests.promises import numbers, record, rows_of
@@ -15,6 +16,7 @@ from tests.samples import random_mix
 
 VERSIONS = {n: json.loads((STORED / f"state_v{n}.json").read_text()) for n in (1, 2)}
 MIXES = json.loads((STORED / "mixes_v1.json").read_text())
+PACKS = json.loads((STORED / "packs_v1.json").read_text())
 
 
 @pytest.fixture(scope="module")
@@ -41,9 +43,17 @@ def test_every_feed_has_a_stored_state_of_this_version(feeds):
 
 @pytest.mark.parametrize("stored", MIXES, ids=lambda stored: str(stored["seed"]))
 def test_a_mix_ends_the_epoch_of_a_version_1_state_as_it_began_and_then_is_like_any_other(stored):
+    check_rest_of_epoch(random_mix(stored["seed"], stored["scale"]), stored)
+
+
+@pytest.mark.parametrize("stored", PACKS, ids=lambda stored: stored["name"])
+def test_pack_parts_long_sequences_only_after_the_epoch_of_a_version_1_state(stored):
+    check_rest_of_epoch(packed_feeds()[stored["name"]], stored)
+
+
+def check_rest_of_epoch(feed, stored):
     """The release has recorded a checksum of each batch in the rest of the epoch."""
-    feed, epoch = random_mix(stored["seed"], stored["scale"]), stored["state"]["epoch"]
-    loader, rest, states = feed.loader(0), [], []
+    loader, epoch, rest, states = feed.loader(0), stored["state"]["epoch"], [], []
     loader.load_state_dict(stored["state"])
     for batch in loader:
         rest.append(checksum_of(batch))

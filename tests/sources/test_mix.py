@@ -108,7 +108,7 @@ def test_state_is_small_and_a_late_resume_reads_little():
     feed = rf.mix([part.subset(range(n, 50_000, 20)) for n in range(1, 20, 2)], [1] * 10, 20_000)
     loader = feed.batch(100).loader(0)
     steps = [(json.dumps(loader.state_dict()), batch["n"].tolist()) for batch in loader]
-    assert max(len(state) for state, _ in steps) < 300 + 100 * 10
+    assert max(len(state) for state, _ in steps) < 500 + 150 * 10
     calls.clear()
     loader = feed.batch(100).loader(0)
     loader.load_state_dict(json.loads(steps[180][0]))

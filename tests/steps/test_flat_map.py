@@ -20,7 +20,7 @@ from tests.promises import check_promises, epochs, numbers, read, record, rows_o
 def small_pieces(monkeypatch):
     """A piece ends after three small samples, and a span after three source rows."""
     monkeypatch.setattr("raydata_feed.worker.expansion.PIECE_BYTES", 700)
-    monkeypatch.setattr("raydata_feed.plan.parting._SPAN_FAMILIES", 3)
+    monkeypatch.setattr("raydata_feed.plan.parting.SPAN_FAMILIES", 3)
     monkeypatch.setattr("raydata_feed.scheduler.planners.expanded._BOOKMARK_PLACES", 4)
 
 
@@ -261,7 +261,7 @@ def test_split_keeps_siblings_together():
 
 @pytest.mark.parametrize("is_shuffled", [False, True])
 def test_a_resume_expands_few_rows_again(is_shuffled, monkeypatch):
-    monkeypatch.setattr("raydata_feed.plan.parting._SPAN_FAMILIES", 16)
+    monkeypatch.setattr("raydata_feed.plan.parting.SPAN_FAMILIES", 16)
     seen = set()
 
     def watched(row):
