@@ -19,13 +19,17 @@ from raydata_feed.loading.epoch_reader import EpochReader
 from raydata_feed.loading.loader import Loader
 from raydata_feed.loading.options import BatchOptions
 from raydata_feed.loading.ranks import RankFinder
+from raydata_feed.loading.skipping import start_of_step
+from raydata_feed.loading.state import load_state
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
+from raydata_feed.plan.sampling import ROW_BITS
 from raydata_feed.plan.windows import DEFAULT_WINDOW_BYTES, Shuffle
 from raydata_feed.primitives.arguments import field_names, one_of, whole_number
 from raydata_feed.primitives.constructors import private_constructor
 from raydata_feed.recipe import row_sets
 from raydata_feed.recipe.description import Description
+from raydata_feed.recipe.fingerprint import Fingerprint
 from raydata_feed.recipe.mix import Mixed
 from raydata_feed.recipe.pack import Packed
 from raydata_feed.recipe.recipe import Recipe
@@ -51,6 +55,7 @@ from raydata_feed.worker.probe import (
     run_probe,
     schema_before_remote_steps,
 )
+from raydata_feed.worker.sampling import sampled
 from raydata_feed.writing.written import Written
 
 if TYPE_CHECKING:
@@ -248,6 +253,46 @@ class Feed:
         seed = whole_number("seed", seed, bits=64)
         return list(map(Feed, row_sets.split(self._open("split"), fractions, seed)))
 
+    def sample(self, weights: ArrayLike | str, rows: int | None = None, seed: int = 0) -> Feed:
+        """Return a feed whose epochs each draw `rows` rows by weight, in a random order.
+
+        A row comes as often as its share of the weights says, rounded up or down at random. The
+        draws act on the source's rows, and every step that is not cached runs on each draw, with
+        random numbers of its own. A `shuffle` is implied, and is needed only for its settings.
+
+        Unlike other steps, this one reads at once what it needs: a field of weights, or the rows
+        that an earlier `filter` leaves. That runs the earlier steps on all rows, in this process,
+        if they make the field or drop rows.
+
+        Args:
+            weights: The name of a field with a number for each row, or an array of such numbers:
+                one for each row of this feed in storage order, or for each row id of its source.
+                They need not add up to 1, and a row of weight 0 is never drawn.
+            rows: The number of rows in an epoch. By default it is as many as this feed has.
+            seed: The number that, together with the epoch, decides the draws.
+
+        Returns:
+            The feed of the drawn rows, which keep their ids.
+
+        Raises:
+            ArgumentError: An argument has the wrong type or value, no row weighs more than 0, or
+                the source can only be read in order. It also means that this step follows
+                `sample`, `flat_map`, `mix`, `pack`, `batch` or `shuffle(full=True)`, or that
+                random draws decide the weights or the rows that reach it.
+            SchemaError: The field is missing, or has a value that is no number from 0 up.
+            DataError: A file is damaged or has changed.
+            StorageError: A file cannot be read.
+
+        Example:
+            >>> labels = np.array([0] * 98 + [1] * 2)
+            >>> feed = rf.from_arrays({"label": labels}).sample(1 / np.bincount(labels)[labels])
+            >>> int((feed.batch(100).batch_at(0)["label"] == 1).sum())
+            50
+        """
+        rows = None if rows is None else whole_number("rows", rows, 1, ROW_BITS)
+        seed = whole_number("seed", seed, bits=64)
+        return Feed(sampled(self._open("sample"), weights, rows, seed))
+
     def select(self, names: str | Iterable[str]) -> Feed:
         """Return a feed that keeps only these fields, in this order.
 
@@ -271,7 +316,9 @@ class Feed:
         if schema := self._recipe.plain_schema():
             step.pick(schema)
             if not recipe.parts and all(earlier.only_selects for earlier in recipe.steps):
-                return self._with("select", source=recipe.source.project(step.names), steps=(step,))
+                field = recipe.sampling.field if recipe.sampling else None
+                read = tuple(dict.fromkeys((*step.names, field))) if field else step.names
+                return self._with("select", source=recipe.source.project(read), steps=(step,))
         return self._then(step)
 
     def map(
@@ -575,12 +622,14 @@ class Feed:
         *,
         long: Literal["split", "cut", "raise"] = "split",
         pad: ArrayLike | Mapping[str, ArrayLike] = 0,
+        whole: bool = True,
+        separator: ArrayLike | Mapping[str, ArrayLike] | None = None,
     ) -> Feed:
         """Return a feed whose rows have `length` tokens each, joined from several sequences.
 
         Each sequence in a packed row is a segment. Every other sequence field must have an item for
         each token, and is packed alongside. Any other field gets a value for each segment.
-        Sequences may change their order, so that they fill the rows better.
+        With a shuffle, the rows that a long sequence fills are spread among the others.
 
         Three fields are added. `segment_ids` numbers a row's segments from 1, and is 0 on padding.
         `positions` counts from 0 in each segment. `loss_mask` is True where the next token is of
@@ -593,13 +642,18 @@ class Feed:
                 segments of it, "cut" drops its end, and "raise" makes it an error.
             pad: The value that pads `field`, or a dict of field name to value. Other fields are
                 padded with 0.
+            whole: With True, a sequence that fits a row is never cut, and sequences change their
+                order to fill the rows better. With False, they are joined end to end and cut every
+                `length` tokens, so that only an epoch's last row has padding.
+            separator: A token that is appended to each sequence, such as the end of text, or a dict
+                of field name to value. Other fields get their padding there.
 
         Returns:
             The feed of packed rows.
 
         Raises:
-            ArgumentError: An argument has the wrong type or value, `pad` does not fit its field, or
-                the feed already ends in `batch`.
+            ArgumentError: An argument has the wrong type or value, `pad` or `separator` does not
+                fit its field, or the feed already ends in `batch`.
             SchemaError: `field` is missing or is no sequence, or another field cannot be packed;
                 after a function, the fields are checked only on reading. On reading, it also means
                 that a row's sequences differ in length, or are too long for `long="raise"`.
@@ -609,8 +663,12 @@ class Feed:
             >>> batch = feed.batch(1).batch_at(0)
             >>> print(batch["ids"], batch["segment_ids"])
             [[ 1  2  3  4  5 -1]] [[1 1 2 2 2 0]]
+            >>> texts = rf.from_arrays({"ids": [[1, 2], [3, 4, 5]]})
+            >>> texts.pack("ids", 4, whole=False, separator=9).batch(2).batch_at(0)["ids"].tolist()
+            [[1, 2, 9, 3], [4, 5, 9, 0]]
         """
-        return Feed(Recipe(Packed(self._open("pack"), Packing.of(field, length, long, pad))))
+        packing = Packing.of(field, length, long, pad, whole, separator)
+        return Feed(Recipe(Packed(self._open("pack"), packing)))
 
     def batch(
         self,
@@ -816,7 +874,7 @@ class Feed:
         )
         return Service(self._batched("serve"), name, world_size, pool_config, prefetch_bytes)
 
-    def batch_at(self, step: int, epoch: int = 0) -> Batch:
+    def batch_at(self, step: int, epoch: int = 0, *, state: dict[str, Any] | None = None) -> Batch:
         """Return the global batch of one step, made in this process.
 
         It has the rows that the loaders of all ranks yield together at that step. If only reading
@@ -826,6 +884,8 @@ class Feed:
         Args:
             step: The batch's number within the epoch, from 0.
             epoch: The epoch's number, from 0.
+            state: For a run that was changed with `allow_changes`, any state that a loader of this
+                feed has saved since the last change. The step must not lie before that change.
 
         Returns:
             A `Batch` of NumPy columns.
@@ -833,6 +893,7 @@ class Feed:
         Raises:
             ArgumentError: The feed does not end in `batch`, or an argument has the wrong type or
                 value. For a step past the end of the epoch, it is also an `IndexError`.
+            StateError: `state` is not of this feed.
             SchemaError: A row does not fit the feed's types.
             DataError: A file is damaged or has changed.
             StorageError: A file cannot be read.
@@ -847,7 +908,7 @@ class Feed:
         check_shuffle(recipe)
         rows, start = recipe.num_rows, Position(epoch)
         assert recipe.batching is not None
-        if rows is not None and (size := recipe.batching.size):
+        if state is None and rows is not None and (size := recipe.batching.size):
             if step >= (steps := recipe.batching.steps(rows)):
                 raise OutOfRangeError(f"step {step} is past the end of an epoch of {steps} steps")
             if not recipe.batching.bucket:
@@ -855,6 +916,9 @@ class Feed:
         host = InlineHost(compile_recipe(recipe), probe=self._probed())
         try:
             reader = EpochReader(lambda: host, Share(), recipe.source.name_row)
+            if state is not None:
+                saved, _ = load_state(state, Fingerprint.of(recipe), False, lambda at: None)
+                start = start_of_step(saved, epoch, step, reader.ask)
             for batch, *_ in reader.epoch(start, False, step):
                 return batch  # type: ignore[no-any-return]
         finally:

@@ -110,7 +110,7 @@ def _check_resumes(feed, expected, states, readers):
         with feed.loader(readers) as loader:
             for done, state in some:
                 saved = json.dumps(state)
-                assert len(saved) < 1024
+                assert len(saved) < 1024 + 200 * (len(list(feed._recipe.family())) - 1)
                 loader.load_state_dict(json.loads(saved))
                 rest = [record(batch) for _ in range(loader.epoch, 2) for batch in loader]
                 assert rest == expected[done:], f"resumed after {done} steps on {readers} readers"

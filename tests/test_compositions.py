@@ -295,3 +295,33 @@ def test_random_packed_rows_hold_each_sequence_once(seed, tmp_path, monkeypatch)
             for segment, (n, value) in enumerate(zip(row["n"], row["value"], strict=True), 1)
         ]
         assert bag(unpacked) == bag(wanted)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_joined_rows_hold_each_token_once(seed, tmp_path, monkeypatch):
+    monkeypatch.setattr("raydata_feed.plan.packing._SPAN_ROWS", (3, 3))
+    monkeypatch.setattr("raydata_feed.plan.packing.SPAN_FAMILIES", 4)
+    rng = random.Random(seed)
+    case, length = random_feed(rng, tmp_path / "data"), rng.randint(2, 9)
+    feed = case.feed.pack("ids", length, pad=999, whole=False, separator=998)
+    records = check_ranks_and_resumes(feed.batch(rng.randint(2, 6)), rng, monkeypatch)
+    for packed, wanted in zip(rows_by_epoch(records), case.epochs, strict=True):
+        stream = [token for row in wanted for token in [*row["ids"], 998]]
+        stream += [999] * (-len(stream) % length)
+        assert Counter(token for row in packed for token in row["ids"]) == Counter(stream)
+        assert not any(999 in row["ids"] for row in packed[:-1])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_random_sample_has_each_row_as_often_as_it_weighs(seed, tmp_path, monkeypatch):
+    rng = random.Random(seed)
+    case = random_source(rng, tmp_path / "data", 0)
+    while case.feed._recipe.source.is_sequential:
+        case = random_source(rng, tmp_path / str(rng.random()), 0)
+    case = with_random_steps(case, rng, [name for name in STEPS if name != "expand"])
+    rows, wanted = rng.randint(10, 90), case.epochs[0]
+    values = [row["value"] for row in sorted(wanted, key=lambda row: row["n"])]
+    feed = case.feed.sample(rng.choice(["value", values]), rows).batch(rng.randint(4, 9))
+    for got in rows_by_epoch(check_ranks_and_resumes(feed, rng, monkeypatch)):
+        assert len(got) == rows and bag(got).keys() <= bag(wanted).keys()
+        assert all(abs(got.count(row) - rows * row["value"] / sum(values)) < 1 for row in wanted)

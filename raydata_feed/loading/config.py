@@ -45,8 +45,8 @@ class LoaderConfig:
     name: str
     start: Callable[[], SchedulerClient]
     fingerprint: Fingerprint
-    steps: Callable[[int], int]
-    """It returns the number of steps in the epoch that it is given."""
+    steps: Callable[[Position], int]
+    """It returns the number of steps in the epoch whose start it is given."""
     is_started: bool = False
     """Whether `start` returns a client that exists already, which the loader must close."""
     prefetches_next_epoch: bool = False

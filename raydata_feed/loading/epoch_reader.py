@@ -126,6 +126,17 @@ class EpochReader:
         if self._first_epoch is None and not start.step:
             self._first_epoch = StatsSnapshot.of(self.counters, self.report)
 
+    def ask(self, start: Position) -> ReadyBlock | EpochEnd:
+        """Return the first answer to a new consumer, which ends the one that was under way."""
+        host, self._resting_at = self.host(), None
+        host.refresh(self._collate)
+        host.leave(self._consumer)
+        consumer = host.open(start, Share(), 0, self.stop, collate=None)
+        try:
+            return host.next(consumer, start.epoch, self._timeout)
+        finally:
+            host.leave(consumer)
+
     def figures(self, fresh: bool = False) -> dict[str, Any]:
         """Return the figures of `stats()`. Any thread may call it, even during a wait."""
         since = self.counters.waiting_since

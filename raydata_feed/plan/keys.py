@@ -27,6 +27,8 @@ class KeyPurpose(enum.IntEnum):
     TURNS = 8
     SAMPLE = 9
     SIBLINGS = 10
+    PIECES = 11
+    DRAWS = 12
 
 
 def key_of(*parts: int) -> int:

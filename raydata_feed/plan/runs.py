@@ -50,8 +50,8 @@ class Run:
     """Once the rows are weighed, it has shape (2, rows): weights in row 0, and bytes in row 1."""
     siblings: Ints | None = None
     """Right after a step that makes several rows of one, it numbers the rows that share a place."""
-    draw_numbers: Ints | None = None
-    """From such a step on, they key the rows' random draws, since siblings share an id."""
+    draw_numbers: range | Ints | None = None
+    """From such a step or `sample` on, they key the rows' random draws, since ids repeat."""
 
     def __len__(self) -> int:
         return len(self.places)
@@ -65,6 +65,17 @@ class Run:
             self, places=places, index=index, sizes=sizes, siblings=siblings, draw_numbers=numbers
         )
 
+    def picked(self, rows: Ints) -> "Run":
+        """Return the run of the rows with these rising indices."""
+        return replace(
+            self,
+            places=self.places_of(rows),
+            index=_pick(self.index, rows),
+            sizes=None if self.sizes is None else self.sizes[:, rows],
+            siblings=None if self.siblings is None else self.siblings[rows],
+            draw_numbers=self.draw_numbers_of(rows),
+        )
+
     def count_before(self, place: int) -> int:
         """Return how many of its rows have a place before that one."""
         return bisect.bisect_left(self.places, place)
@@ -76,6 +87,9 @@ class Run:
 
     def places_of(self, rows: Ints) -> Ints:
         return _pick(self.places, rows)
+
+    def draw_numbers_of(self, rows: Ints) -> Ints | None:
+        return None if self.draw_numbers is None else _pick(self.draw_numbers, rows)
 
     def stored_indices(self, rows: Ints) -> Ints:
         """Return the indices of these rows in the joined blocks, or among the selected rows."""
@@ -121,7 +135,8 @@ def join_runs(first: Run, second: Run) -> Run:
 
 def draw_numbers_of(runs: Sequence[Run]) -> Ints | None:
     """Return the draw numbers of the runs' rows, if they have any."""
-    numbers = [run.draw_numbers for run in runs if run.draw_numbers is not None]
+    held = (run.draw_numbers for run in runs if run.draw_numbers is not None)
+    numbers = [_pick(own, np.arange(len(own))) for own in held]
     return np.concatenate(numbers) if numbers else None
 
 

@@ -1,6 +1,6 @@
 """The arithmetic of a shuffle: which chunks are decoded together, and the order of their rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -22,6 +22,8 @@ class Shuffle:
     seed: int
     window_bytes: int = DEFAULT_WINDOW_BYTES
     full: bool = False
+    written_seed: int | None = field(default=None, compare=False, repr=False)
+    """If a mix has derived `seed` for one of its feeds, this is the one that the user wrote."""
 
     def row_order(self, epoch: int, window: int, rows: int) -> Permutation:
         return Permutation(rows, key_of(KeyPurpose.ROWS, self.seed, epoch, window))

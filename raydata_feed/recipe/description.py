@@ -64,6 +64,8 @@ def _steps_of(recipe: Recipe) -> list[str]:
             lines += [f"  {rows:,} rows of {first}", *(f"    {line}" for line in rest)]
     else:
         lines += _row_set(recipe.selection)
+    if recipe.sampling:
+        lines.append(str(recipe.sampling))
     if shuffle := recipe.shuffle:
         lines.append(f"shuffle(seed={shuffle.seed}{', full=True' * shuffle.full})")
     for done, step in enumerate((None, *recipe.steps)):

@@ -17,13 +17,23 @@ from raydata_feed.recipe.recipe import Limit, Recipe
 from raydata_feed.steps.cache import Cache
 from raydata_feed.steps.chain import cached_count
 
+_NO_FULL_SHUFFLE = (
+    "sample cannot give shuffle(full=True); leave full out, and raise window_bytes to the size of "
+    "the data for a uniform order"
+)
+
 
 def shuffled(recipe: Recipe, shuffle: Shuffle) -> Recipe:
     """Return the recipe with a shuffle. In a mix, each feed that has none of its own gets it."""
     if _is_shuffled(recipe):
         raise ArgumentError("the feed is shuffled already; keep one shuffle, wherever it stands")
     if not (source := recipe.composed):
-        return replace(recipe, shuffle=shuffle)
+        sampling = recipe.sampling and replace(recipe.sampling, implies_shuffle=False)
+        if sampling and shuffle.full:
+            raise ArgumentError(_NO_FULL_SHUFFLE)
+        return replace(recipe, shuffle=shuffle, sampling=sampling)
+    if shuffle.written_seed is None:
+        shuffle = replace(shuffle, written_seed=shuffle.seed)
     # With one seed, feeds of one length would go in lockstep.
     seeds = [key_of(shuffle.seed, key) if key else shuffle.seed for key in source.part_keys]
     parts = [
@@ -34,11 +44,47 @@ def shuffled(recipe: Recipe, shuffle: Shuffle) -> Recipe:
 
 
 def _is_shuffled(recipe: Recipe) -> bool:
+    if recipe.sampling:
+        return not recipe.sampling.implies_shuffle
     return all(map(_is_shuffled, recipe.parts)) if recipe.parts else recipe.shuffle is not None
+
+
+def require_samplable(recipe: Recipe) -> None:
+    """Raise unless `sample` can draw from the recipe's source rows."""
+    if source := recipe.composed:
+        raise ArgumentError(
+            f"sample draws the rows of one source, so it cannot follow {source.method}; put it "
+            f"before {source.method}"
+        )
+    if recipe.sampling:
+        raise ArgumentError(
+            "the feed is sampled already; keep one sample, and multiply the weights"
+        )
+    if recipe.source.is_sequential:
+        raise ArgumentError(
+            f"sample cannot draw from {recipe.source}, which can only be read in order; store its "
+            "rows with write_recordio, and sample those"
+        )
+    if step := next((step for step in recipe.steps if step.expands), None):
+        raise ArgumentError(
+            f"sample draws source rows, and cannot weigh those that {step} makes; put sample "
+            "before it, or store the new rows with write_recordio and sample those"
+        )
+    if recipe.shuffle and recipe.shuffle.full:
+        raise ArgumentError(_NO_FULL_SHUFFLE)
+
+
+def _require_unsampled(recipe: Recipe, step: str, more: str = "") -> None:
+    if any(member.sampling for member in recipe.family()):
+        raise ArgumentError(
+            f"{step} needs a fixed set of rows, but sample draws others in each epoch; put {step} "
+            f"before sample{more}"
+        )
 
 
 def subset(recipe: Recipe, row_ids: Any) -> Recipe:
     """Return the recipe of the source rows that have these ids."""
+    _require_unsampled(recipe, "subset")
     if source := recipe.composed:
         if source.repeats_rows:
             raise ArgumentError("subset after mix has no one source; put it on a feed of the mix")
@@ -56,6 +102,7 @@ def subset(recipe: Recipe, row_ids: Any) -> Recipe:
 
 def taken(recipe: Recipe, n: int) -> Recipe:
     """Return the recipe of the first `n` rows, which must be the same in every epoch."""
+    _require_unsampled(recipe, "take", ", or shorten the epoch with rows=")
     if source := recipe.composed:
         raise ArgumentError(
             f"take after {source.method} is not a fixed set of source rows; put take before "
@@ -84,6 +131,7 @@ def taken(recipe: Recipe, n: int) -> Recipe:
 
 def cached(recipe: Recipe, freeze_draws: bool) -> Recipe:
     """Return the recipe with a `cache()`, which fixes the rows that reach it for all epochs."""
+    _require_unsampled(recipe, "cache()")
     if source := recipe.composed:
         raise ArgumentError(
             f"cache() after {source.method} would repeat one epoch's rows for ever; put cache() "
@@ -98,6 +146,7 @@ def cached(recipe: Recipe, freeze_draws: bool) -> Recipe:
 
 def split(recipe: Recipe, fractions: Any, seed: int) -> list[Recipe]:
     """Return a recipe for each fraction. They share no source row, and together hold all."""
+    _require_unsampled(recipe, "split")
     shares = list(fractions) if isinstance(fractions, Iterable) else []
     are_numbers = all(isinstance(share, Real) and float(share) >= 0 for share in shares)
     if not are_numbers or not math.isclose(sum(shares), 1, abs_tol=1e-6):

@@ -52,7 +52,10 @@ def _weighed(recipe: Recipe, weigher: Weigher, names: tuple[str, ...]) -> Recipe
         parts = [replace(part, steps=(*part.steps, only)) for part in source.parts]
         source = source.with_parts(sizes_only(part, weigher) for part in parts)
     elif source.chunks is not None:
-        source = _ChunkSizes(cast(Chunked, source.project(names)), weigher)
+        field = recipe.sampling.field if recipe.sampling else None
+        if source.num_rows is None:
+            raise _unknown()
+        source = _ChunkSizes(cast(Chunked, source), weigher, names, field)
     elif source.num_rows is not None and (columns := source.project(names).columns):
         source = Arrays(_sizes(columns, np.arange(source.num_rows), source, weigher), Declared())
     elif source.has_outline:
@@ -102,8 +105,14 @@ class _OutlineSizes(Indexed):
 class _ChunkSizes(Chunked):
     """The sizes of a chunked source's rows. It reads each chunk of that source only once."""
 
-    def __init__(self, source: Chunked, weigher: Weigher) -> None:
+    def __init__(
+        self, source: Chunked, weigher: Weigher, names: tuple[str, ...], field: str | None
+    ) -> None:
+        """The rows have the fields `names`. It also keeps `field`, from which `sample` reads."""
+        self._names, self._kept = names, (field,) if field else ()
+        source = source.project(tuple(dict.fromkeys(names + self._kept)))
         self._source, self._weigher = source, weigher
+        self._columns: dict[int, Columns] = {}
         self.chunks, self.num_rows, self.id_range = source.chunks, source.num_rows, source.id_range
         self._sizes: dict[int, Array] = {}
         if (nbytes := int(source.chunks.nbytes.sum())) > _SLOW_BYTES:
@@ -117,7 +126,9 @@ class _ChunkSizes(Chunked):
     def read(self, chunk: int) -> Block:
         if chunk not in self._sizes:
             block = self._source.read(chunk)
-            sizes = np.asarray(_sizes(block.columns, block.ids, self._source, self._weigher)[SIZES])
+            columns = {name: block.columns[name] for name in self._names}
+            self._columns[chunk] = {name: np.array(block.columns[name]) for name in self._kept}
+            sizes = np.asarray(_sizes(columns, block.ids, self._source, self._weigher)[SIZES])
             self._sizes[chunk] = sizes.astype(np.min_scalar_type(sizes.max(initial=0)))
         ids = np.arange(self.chunks.first_ids[chunk], self.chunks.stop_ids[chunk])
-        return Block({SIZES: self._sizes[chunk].astype(np.int64)}, ids)
+        return Block({SIZES: self._sizes[chunk].astype(np.int64), **self._columns[chunk]}, ids)

@@ -95,7 +95,7 @@ def position_of(recipe: Recipe, epoch: int, row: int, step: int = 0) -> Position
     """Return the position of that row of the epoch, in a feed that knows its number of rows."""
     if recipe.source.chunks is None:
         return Position(epoch, step, 0, row)
-    starts = _window_starts(recipe, epoch)
+    starts = window_starts(recipe, epoch)
     window = int(np.searchsorted(starts, row, "right")) - 1
     return Position(epoch, step, window, row - int(starts[window]))
 
@@ -107,7 +107,7 @@ def is_at_step(recipe: Recipe, position: Position) -> bool | None:
         return None
     starts = np.array([0, rows])
     if recipe.source.chunks is not None:
-        starts = _window_starts(recipe, position.epoch)
+        starts = window_starts(recipe, position.epoch)
     if position.step > batching.steps(rows) or position.window >= len(starts):
         return False
     row = int(starts[position.window]) + position.place
@@ -116,9 +116,12 @@ def is_at_step(recipe: Recipe, position: Position) -> bool | None:
     return is_end or row == (position.step - position.emitted) * batching.size
 
 
-def _window_starts(recipe: Recipe, epoch: int) -> Ints:
+def window_starts(recipe: Recipe, epoch: int) -> Ints:
+    """Return the first row of each of the epoch's windows, and then the number of rows."""
     plan = ChunkPlan(recipe)
     windows = plan.windows(epoch)
+    if sampling := recipe.sampling:
+        return offsets_of([own.count for own in sampling.of_windows(epoch, plan.numbers, windows)])
     starts: Ints = offsets_of(plan.rows[windows.order])[windows.offsets]
     return starts
 

@@ -4,6 +4,7 @@ from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
 from raydata_feed.plan.selection import NO_STOP
 from raydata_feed.recipe.recipe import Recipe
+from raydata_feed.recipe.seeking import passed_rows, row_at, with_seeds
 from raydata_feed.recipe.sizes import sizes_only
 from raydata_feed.scheduler.hosts import InlineHost
 from raydata_feed.scheduler.prefetch import EpochEnd
@@ -16,23 +17,30 @@ class StepCounter:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self._sizes: Recipe | None = None
-        self._latest = (-1, 0)
+        self._latest: tuple[object, int] = (None, 0)
 
-    def steps(self, epoch: int) -> int:
-        """Return the steps of that epoch, or raise `UnknownLengthError`."""
-        recipe, rows = self._recipe, self._recipe.num_rows
+    def steps(self, start: Position) -> int:
+        """Return the steps of the epoch that starts there, or raise `UnknownLengthError`."""
+        recipe, rows, epoch = self._recipe, self._recipe.num_rows, start.epoch
+        change = start.history.base.change if start.history else None
         assert recipe.batching is not None
         if rows is not None and recipe.batching.size:
-            return recipe.batching.steps(rows)
-        if self._latest[0] != epoch:
+            if change and rows:
+                origin = change.origin
+                seeded = with_seeds(recipe, origin)
+                passed = passed_rows(seeded, origin) // rows + origin.at.epoch
+                rows -= row_at(seeded, start) + int((passed == epoch).sum())
+            return start.step + recipe.batching.steps(rows)
+        if self._latest[0] != (key := (epoch, change and change.key)):
             self._sizes = self._sizes or sizes_only(
                 recipe, recipe.weigher if recipe.batching.budget else None
             )
+            start = start if change else Position(epoch)
             host = InlineHost(compile_recipe(self._sizes), holds_rows=False)
             try:
-                end = host.next(host.open(Position(epoch), Share(), NO_STOP, None), epoch, None)
+                end = host.next(host.open(start, Share(), NO_STOP, None), epoch, None)
             finally:
                 host.close()
             assert isinstance(end, EpochEnd)
-            self._latest = epoch, end.steps
+            self._latest = key, end.steps
         return self._latest[1]

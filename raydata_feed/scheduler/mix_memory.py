@@ -2,7 +2,7 @@
 
 Each batch of a mix may have rows of every feed, so whichever process makes it needs the current
 window of each. Meanwhile the next window of each is loaded. The same holds for the spans in which a
-shuffle parts the rows of a `flat_map`.
+shuffle parts the rows of a `flat_map`, or the pieces of a `pack`.
 """
 
 import bisect
@@ -69,7 +69,7 @@ class _Feed:
 
 @dataclass(frozen=True)
 class _Spans:
-    """The spans of one shuffled `flat_map`, whose size only its first rows can show."""
+    """The spans of one shuffled `flat_map` or `pack`, whose size only its first rows can show."""
 
     read: int = 0
     """This much of the first span has been made."""
@@ -93,7 +93,7 @@ class MixMemory:
     def __init__(self, program: Program, limit: Callable[[], Memory | None]) -> None:
         self._program, self._find_limit = program, limit
         has_mix = any(member.source.repeats_rows for member in program.recipe.family())
-        programs = dict(_programs_in(program, ())) if has_mix else {}
+        programs = self._programs = dict(_programs_in(program, ())) if has_mix else {}
         self._feeds = {path: feed for path, each in programs.items() if (feed := _feed_of(each))}
         self._spans = {path: _Spans() for path, each in programs.items() if each.parts_siblings}
         self._held = sum(feed.held for feed in self._feeds.values())
@@ -119,8 +119,8 @@ class MixMemory:
             self._update(self._feeds, path, replace(feed, read=nbytes))
 
     def count_span(self, path: Path, nbytes: int) -> None:
-        """Note how much of the first span of a shuffled `flat_map` has been made, and check."""
-        if (spans := self._spans.get(path)) and nbytes > spans.read:
+        """Note how much of a span of a shuffled `flat_map` or `pack` has been made, and check."""
+        if path in self._programs and nbytes > self._spans.setdefault(path, _Spans()).read:
             self._update(self._spans, path, _Spans(nbytes))
 
     def _update(self, counts: dict[Path, _Count], path: Path, count: _Count) -> None:
@@ -133,7 +133,7 @@ class MixMemory:
         is_known = not self._spans and all(feed.kept is not None for feed in self._feeds.values())
         kinds = [
             ("windows", len(self._feeds), "feed(s) of files or generators"),
-            ("spans", len(self._spans), "shuffled flat_map(s)"),
+            ("spans", len(self._spans), "shuffled flat_map(s) or pack(s)"),
         ]
         held = ", and ".join(
             f"{_WINDOWS_HELD} {unit} for each of {count:,} {kind}"

@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.permutation import Permutation
+from raydata_feed.plan.windows import Shuffle
 from raydata_feed.recipe.windows import ChunkPlan
 from raydata_feed.scheduler.block_sizer import MANY_FEEDS, BlockSizer
 from raydata_feed.scheduler.budgets import Budget
@@ -23,7 +24,7 @@ class PhaseBlock(NamedTuple):
     share: Share | None
     """It is set if the block holds only the rows of that share."""
     span: int
-    is_migrated: bool
+    variant: Hashable
     epoch: int
     window: int
     place: int
@@ -42,7 +43,7 @@ class ProgramState:
     """This is the end of the feed's `take`, once the probe or saved state has told it."""
     cache_order: Permutation | None = None
     """`cache()` stores the rows of a shuffled indexed source in this order."""
-    chunk_plan: ChunkPlan | None = None
+    chunk_plans: dict[Shuffle | None, ChunkPlan] = field(default_factory=dict)
     sizers: dict[Hashable, BlockSizer] = field(default_factory=dict)
     phase_blocks: WeakValueDictionary[PhaseBlock, Job] = field(default_factory=WeakValueDictionary)
     """These are the blocks that the ranks of a service may share."""

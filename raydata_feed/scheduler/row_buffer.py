@@ -1,12 +1,14 @@
 """`RowBuffer`, which holds the rows that a planner has received and has not yet given to a task."""
 
-from collections.abc import Generator, Iterator
-from itertools import repeat
+from collections.abc import Generator, Iterator, Sequence
+from itertools import accumulate, repeat
 
 import numpy as np
 
+from raydata_feed.plan.marks import NO_ROWS, Mark, is_whole, renamed, union
 from raydata_feed.plan.permutation import Ints
 from raydata_feed.plan.position import Position, ResumePoints
+from raydata_feed.plan.provenance import Stretch, Taken, spent_of
 from raydata_feed.plan.runs import Run, join_runs, passed, split_runs
 from raydata_feed.plan.windows import DEFAULT_WINDOW_BYTES
 from raydata_feed.scheduler.cursor import Cursor
@@ -27,6 +29,8 @@ class RowBuffer:
         """It is set once the epoch has no more rows, until `next_epoch` is called."""
         self.position = cursor.start._replace(step=0, emitted=0)
         """Reading would go on here with the first row, if all earlier ones left by `advance`."""
+        self.before: Stretch | Mark | None = None
+        """This is the last row that `trace` has seen, or the feed's mark before the first."""
 
     @property
     def span_bytes(self) -> int:
@@ -46,13 +50,48 @@ class RowBuffer:
         if isinstance(item, EpochEnd):
             self.end = item
         elif len(run := item[passed(item, self._cursor.start, self._span) :]):
-            self.runs.append(run)
-            self.rows += len(run)
-            if run.sizes is not None:
-                totals = self.totals - self.totals[:, :1]
-                more = run.sizes.astype(np.int64).cumsum(axis=1) + totals[:, -1:]
-                self.totals = np.concatenate([totals, more], axis=1)
+            passes_over = self._span is None and self._cursor.origin.passes_over
+            for unused in self._without_used(run) if passes_over else (run,):
+                self._append(unused)
         return True
+
+    def _append(self, run: Run) -> None:
+        self.runs.append(run)
+        self.rows += len(run)
+        if run.sizes is not None:
+            totals = self.totals - self.totals[:, :1]
+            more = run.sizes.astype(np.int64).cumsum(axis=1) + totals[:, -1:]
+            self.totals = np.concatenate([totals, more], axis=1)
+
+    def _without_used(self, run: Run) -> Iterator[Run]:
+        """Yield the run's rows but those that were used before the run's last change."""
+        spent = spent_of(self._cursor.stretch_of(run), self._cursor.origin.used)
+        if not len(used := spent[is_whole(spent), 0]):
+            yield run
+            return
+        stop = int(used[-1]) + 1
+        yield from filter(len, [run.picked(np.delete(np.arange(stop), used)), run[stop:]])
+
+    def spent_in(self, runs: Sequence[Run]) -> Ints:
+        """Return the table of these rows' pieces that were used before the run's last change."""
+        cursor = self._cursor
+        if not cursor.origin.passes_over:
+            return NO_ROWS
+        tables = (spent_of(cursor.stretch_of(run), cursor.origin.used) for run in runs)
+        firsts = accumulate(map(len, runs), initial=0)
+        return union([renamed(t, t[:, 0] + n) for t, n in zip(tables, firsts, strict=False)])
+
+    def trace(self, runs: Sequence[Run], begun: Sequence[Run] = ()) -> Taken:
+        """Return the provenance of the rows just removed, and of any `begun` after them."""
+        stretches, ends_family = tuple(map(self._cursor.stretch_of, (*runs, *begun))), True
+        if runs and self.runs and runs[-1].siblings is not None:
+            last, following = runs[-1], self.runs[0]
+            ends_family = (last.window, last.places[-1]) != (following.window, following.places[0])
+        taken = Taken(stretches, self.before, self.spent_in((*runs, *begun)), ends_family)
+        if runs:
+            self.before = stretches[len(runs) - 1].last_row()
+            self._cursor.forget_records(self.before)
+        return taken
 
     def more(self) -> Generator[None, None, bool]:
         """Wait for one more run, and return False if the epoch has none."""

@@ -14,6 +14,7 @@ from raydata_feed.scheduler.jobs import Job
 from raydata_feed.scheduler.mix_memory import MixMemory
 from raydata_feed.scheduler.planners.batch import ReadyBlock, plan_batches
 from raydata_feed.scheduler.planners.phase import plan_phase
+from raydata_feed.scheduler.planners.skip import can_compute_skip, compute_skip, plan_skip
 from raydata_feed.scheduler.planners.source import plan_source
 from raydata_feed.scheduler.pools import Pool, Pools
 from raydata_feed.scheduler.prefetch import EpochEnd, PlanFailure, Planner, PrefetchQueue
@@ -40,6 +41,7 @@ class PlannerChain:
 
 
 TO_BATCHES = PlannerChain()
+_COMPUTED_SKIP = PlannerChain(compute_skip, stop_phase=0, last=None)
 
 
 class Scheduler:
@@ -98,6 +100,8 @@ class Scheduler:
             rereads=chain.rereads,
             collate=collate,
         )
+        if not cursor.needs_values:
+            chain = _COMPUTED_SKIP if can_compute_skip(cursor) else PlannerChain(last=plan_skip)
         _start(cursor, chain)
         self._cursors[cursor.number] = cursor
         self._queue.open_cursors = len(self._cursors)
@@ -178,7 +182,7 @@ def _start(cursor: Cursor, chain: PlannerChain) -> None:
     of_readers = partial(_depth, [cursor.queue.readers])
     of_all = partial(_depth, cursor.queue.pools.values())
     queues.append(PrefetchQueue(chain.first(cursor), of_readers, budget, on_demand=is_composed))
-    phases = list(enumerate(cursor.program.phases))
+    phases = list(enumerate(cursor.program.phases))[: cursor.phase_count]
     for number, phase in phases[chain.first_phase : chain.stop_phase]:
         depth = of_all if phase.remote else partial(_phase_depth, cursor)
         queues.append(PrefetchQueue(plan_phase(cursor, number, queues[-1]), depth, budget))

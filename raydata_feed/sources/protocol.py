@@ -187,6 +187,10 @@ class Indexed(Source):
         """Return the rows with these ids, in this order."""
         raise NotImplementedError
 
+    def take_pieces(self, ids: Array, starts: Array, lengths: Array) -> Block | None:
+        """Return each row's items from `starts` on, up to `lengths`, if it can read just those."""
+        return None
+
     def scan(self, selection: Selection, first_rows: int, most_rows: int) -> Iterator[Block]:
         start, count = 0, int(selection.count_below(self.num_rows))
         while start < count:

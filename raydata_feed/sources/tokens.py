@@ -124,6 +124,16 @@ class Tokens(Indexed):
         )
         return Block(fitted, ids)
 
+    def take_pieces(self, ids: Array, starts: Array, lengths: Array) -> Block:
+        numbers, offsets, counts = self._locate(ids)
+        counts = np.minimum(lengths, counts - starts)
+        items = self._read(numbers, offsets + starts * self._widths[numbers], counts)
+        column = Nested("sequence", offsets_of(counts), items)
+        fitted = fit_columns(
+            {FIELD: column}, self.schema, Declared(), lambda row: self.name_row(ids[row])
+        )
+        return Block(fitted, ids)
+
     def outline(self, ids: Array) -> Columns:
         return {FIELD: blank_rows(self.schema[FIELD], self._locate(ids)[2])}
 

@@ -71,6 +71,8 @@ class ProbeResult:
     """The result for each remote operation, by its `schema_key`."""
     parts: tuple["ProbeResult", ...] = ()
     """The results for the parts of a composed source."""
+    draws: "DrawRules | None" = None
+    """A cursor sets it for a feed that keeps the draws that it had before its run was changed."""
 
 
 @dataclass

@@ -24,8 +24,7 @@ class Rows:
     @classmethod
     def of_run(cls, block: Block, run: Run, indices: Array) -> "Rows":
         """Return the rows of a block that holds the run's rows with these indices."""
-        numbers = None if run.draw_numbers is None else run.draw_numbers[indices]
-        return cls(block, run.places_of(indices), numbers)
+        return cls(block, run.places_of(indices), run.draw_numbers_of(indices))
 
     @classmethod
     def joined(cls, parts: Sequence["Rows"]) -> "Rows":

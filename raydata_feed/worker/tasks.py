@@ -177,6 +177,8 @@ class Transform(Task):
     wanted: Array | None
     span: int
     has_responses: bool = False
+    only_weighs: bool = False
+    """Whether it leaves out the phase's steps, since a skip needs nothing that they add."""
 
     def __str__(self) -> str:
         run = self.gather.runs[0]
@@ -198,8 +200,8 @@ class Transform(Task):
             ids = program.recipe.selection.at(run.stored_indices(indices))
             return None, _weighed_in_place(phase.weigher, ids, context)
         rows = given = Rows.of_run(self.gather.take(indices, worker, inputs), run, indices)
-        operations, context.span = phase.operations, self.span
-        if (remote := phase.remote) and worker.is_remote and len(given):
+        operations, context.span = () if self.only_weighs else phase.operations, self.span
+        if (remote := phase.remote) and operations and worker.is_remote and len(given):
             if self.has_responses:
                 request_set, *responses = inputs[len(run.blocks) :]
             else:

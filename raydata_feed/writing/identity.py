@@ -42,6 +42,6 @@ def identity_of(recipe: Recipe, version: str | int | None, settings: object) -> 
             (__version__, PLAN_VERSION, settings),
             (source.content(), source.schema, items, [file.path for file in files], times),
             (recipe.row_set(), recipe.unsplit and recipe.unsplit.identity(), shuffle),
-            steps,
+            (steps, recipe.sampling.settings()) if recipe.sampling else steps,
         )
     )
