@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed.columns.arrays import Array
+from raydata_feed.primitives.batch_memory import adopted, new_array
 
 _NARROW = 1024
 """Copying a row of up to this many bytes twice costs less than making a view of it."""
@@ -60,6 +61,14 @@ def as_buffer(array: Array) -> Any:
     return pa.py_buffer(_bytes_of(array))
 
 
+def take_rows(array: Array, rows: Array) -> Array:
+    """Return a copy of those rows of the array."""
+    if len(rows) and not 0 <= rows.min() <= rows.max() < len(array):
+        return array.take(rows, axis=0)
+    # In the mode that checks indices, NumPy would gather into an array of its own first.
+    return array.take(rows, 0, new_array((len(rows), *array.shape[1:]), array.dtype), "clip")
+
+
 def rows_of(arrays: Sequence[Array], picks: Picks) -> Array:
     """Return a copy of the selected rows, each at its target index."""
     dtype, shape = arrays[0].dtype, arrays[0].shape[1:]
@@ -69,7 +78,7 @@ def rows_of(arrays: Sequence[Array], picks: Picks) -> Array:
         rows = np.concatenate([rows for _, rows in picks.parts])
         return stretches_of(arrays, picks.owners, rows, rows + 1, picks.targets)
     row = np.dtype(f"u{width}" if width in (1, 2, 4, 8) else f"V{width}")
-    taken, done, step = np.empty(len(picks.targets), row), 0, _CACHED_BYTES // width
+    taken, done, step = new_array((len(picks.targets),), row), 0, _CACHED_BYTES // width
     for number, rows in picks.parts:
         # NumPy copies the whole of an unaligned array before a `take`, unless it is of raw bytes.
         source = _bytes_of(arrays[number]).view(f"V{width}")
@@ -96,14 +105,15 @@ def stretches_of(
     if total >= _WIDE * len(sizes) or sizes.max() >> _PAGE_BITS:
         order = slice(None) if targets is None else np.argsort(targets)
         each = np.stack([owners, starts, stops], axis=1)[order].tolist()
-        return np.concatenate([arrays[owner][start:stop] for owner, start, stop in each])
+        parts = [arrays[owner][start:stop] for owner, start, stop in each]
+        return np.concatenate(parts, out=new_array((total // width, *shape), dtype))
     views, pages = _views(arrays, owners, starts * width, sizes, math.gcd(width, 4))
     if targets is not None:
         listed, views = views, np.empty_like(views)
         views[targets] = listed
     array = pa.Array.from_buffers(pa.binary_view(), len(views), [None, as_buffer(views), *pages])
     joined = np.frombuffer(array.cast(pa.large_binary()).buffers()[2], np.uint8, total)
-    return joined.view(dtype).reshape(total // width, *shape)
+    return adopted(joined).view(dtype).reshape(total // width, *shape)
 
 
 def _views(

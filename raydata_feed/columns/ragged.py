@@ -1,7 +1,6 @@
 """`Ragged`, which is the column of a sequence field in a batch."""
 
 import functools
-from contextlib import suppress
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -16,8 +15,6 @@ from raydata_feed.primitives.arguments import one_of, whole_number
 
 _TABLED_WIDTH = 1024
 Side = Literal["right", "left"]
-_PadArguments = tuple[int, int, int | None, Side]
-"""These are the arguments of `pad`, in order."""
 
 
 class Ragged:
@@ -39,7 +36,7 @@ class Ragged:
         [2, 1]
     """
 
-    __slots__ = ("_host_offsets", "_offsets", "_prepared", "_values", "_wrap")
+    __slots__ = ("_host_offsets", "_offsets", "_values", "_wrap")
 
     def __init__(self, values: Any, offsets: Any) -> None:
         is_levels = isinstance(offsets, list | tuple) and offsets and hasattr(offsets[0], "__len__")
@@ -60,7 +57,6 @@ class Ragged:
         self._offsets: list[Any] = levels
         self._host_offsets: list[Array] | None = None
         self._wrap: Any = None
-        self._prepared: tuple[PadHabit, _PadArguments | None, Any] | None = None
 
     @classmethod
     def from_padded(cls, padded: Any, mask: Any) -> "Ragged":
@@ -115,9 +111,6 @@ class Ragged:
 
         It is put off until they are used, because most loops only pad, which NumPy does faster.
         """
-        if self._prepared:  # Whoever gets the arrays may change them.
-            self._prepared[0].way = None
-            self._prepared = None
         if wrap := self._wrap:
             self._values = _moved(self._values, wrap)
             self._offsets, self._wrap = list(map(wrap, self._offsets)), None
@@ -145,13 +138,18 @@ class Ragged:
         if not hasattr(row, "__index__"):
             raise ArgumentTypeError(f"a Ragged takes one row number, not {row!r}")
         row = range(len(self))[row]
-        start, stop = int(self.offsets[0][row]), int(self.offsets[0][row + 1])
-        inner = []
-        for level in self.offsets[1:]:
-            inner.append(level[start : stop + 1] - level[start])
-            start, stop = int(level[start]), int(level[stop])
-        values = self.values[start:stop]
-        return unchecked(values, inner) if inner else values
+        first, *on_host = self._host_offsets or self.offsets
+        start, stop = int(first[row]), int(first[row + 1])
+        inner, inner_on_host = [], []
+        for level, known in zip(self.offsets[1:], on_host, strict=True):
+            rows, start, stop = slice(start, stop + 1), int(known[start]), int(known[stop])
+            inner.append(level[rows] - start)
+            inner_on_host.append(known[rows] - start)
+        if not inner:
+            return self.values[start:stop]
+        sequences = unchecked(self.values[start:stop], inner)
+        sequences._host_offsets = self._host_offsets and inner_on_host
+        return sequences
 
     def __repr__(self) -> str:
         return f"Ragged(values={self.values!r}, offsets={self.offsets!r})"
@@ -170,7 +168,7 @@ class Ragged:
         rows: list[Any] = self.values
         if not isinstance(rows, list):
             rows = rows.to_list() if isinstance(rows, Sparse) else rows.tolist()
-        for level in reversed(self.offsets):
+        for level in reversed(self._host_offsets or self.offsets):
             rows = [rows[start:stop] for start, stop in pairwise(level.tolist())]
         return rows
 
@@ -215,11 +213,6 @@ class Ragged:
             >>> mask.tolist()
             [[True, True], [True, False]]
         """
-        if self._prepared:
-            (habit, way, padded), self._prepared = self._prepared, None
-            habit.way = (value, multiple, length, side) if type(value) is int else None
-            if padded and habit.way == way:
-                return padded  # type: ignore[no-any-return]
         values, wrap = self._values, self._wrap
         if isinstance(values, list):
             raise ArgumentTypeError(
@@ -234,38 +227,25 @@ class Ragged:
             whole_number("multiple", multiple, 1)
             one_of("side", side, ("right", "left"))
         levels = self._offsets if wrap else self._host_offsets or list(map(as_array, self._offsets))
-        mask = _mask(levels, multiple, length, side == "left")
-        if isinstance(values, np.ndarray):
-            padded = _scatter(values, mask, value)
-            return (wrap(padded), wrap(mask)) if wrap else (padded, mask)
-        import torch
+        lengths = levels[-1][1:] - levels[-1][:-1]
+        width, left = _width(lengths, multiple, length), side == "left"
+        if not isinstance(values, np.ndarray):
+            import torch
 
-        if values.is_cpu and not values.requires_grad and values.dtype != torch.bfloat16:
-            return torch.from_numpy(_scatter(values.numpy(), mask, value)), torch.from_numpy(mask)
-        return _scatter_on_device(values, mask, value)
-
-
-class PadHabit:
-    """It remembers how a loop last padded one field, so that later batches can be padded ahead."""
-
-    way: _PadArguments | None = None
-
-    def prepare(self, ragged: Ragged) -> object:
-        """Pad the sequences as the loop last did, and return the result, if there is one."""
-        padded = None
-        if way := self.way:
-            value, multiple, length, side = way
-            with suppress(Exception):  # The loop's own call of `pad` will raise the error again.
-                padded = ragged.pad(value, multiple=multiple, length=length, side=side)
-        ragged._prepared = self, way, padded
-        return padded
+            if not values.is_cpu or values.requires_grad or values.dtype == torch.bfloat16:
+                widths = [int(np.diff(level).max(initial=0)) for level in levels[:-1]]
+                return _pad_with_torch(values, self._offsets, [*widths, width], value, left)
+            values, wrap = values.numpy(), torch.from_numpy
+        mask = _mask(levels, lengths, width, left)
+        padded = _scatter(values, mask, value)
+        return (wrap(padded), wrap(mask)) if wrap else (padded, mask)
 
 
 def unchecked(values: Any, offsets: list[Any], wrap: Any = None) -> Ragged:
     """Return a `Ragged` of parts that are known to agree. `wrap` makes a tensor of an array."""
     ragged = Ragged.__new__(Ragged)
     ragged._values, ragged._offsets = values, offsets
-    ragged._host_offsets, ragged._prepared, ragged._wrap = None, None, wrap
+    ragged._host_offsets, ragged._wrap = None, wrap
     return ragged
 
 
@@ -284,9 +264,18 @@ def _moved(values: Any, move: Any) -> Any:
     return values if isinstance(values, list) else move(values)
 
 
-def _mask(levels: list[Array], multiple: int, length: int | None, left: bool) -> Array:
-    lengths = levels[-1][1:] - levels[-1][:-1]
-    width = lengths.item(lengths.argmax()) if lengths.size else 0
+def padding_value(value: Any, dtype: np.dtype[Any]) -> Any:
+    """Return the value as a number of that dtype, or raise if it does not fit."""
+    if type(value) in (int, bool) and not value:
+        return np.zeros((), dtype)
+    try:
+        return cast_numbers(np.array([value]), dtype)[0]
+    except Mismatch:
+        raise ArgumentError(f"the padding value {value!r} does not fit {dtype}") from None
+
+
+def _width(lengths: Array, multiple: int, length: int | None) -> int:
+    width: int = lengths.item(lengths.argmax()) if lengths.size else 0
     if length is not None:
         if whole_number("length", length) < width:
             raise ArgumentError(
@@ -294,7 +283,10 @@ def _mask(levels: list[Array], multiple: int, length: int | None, left: bool) ->
                 "cut the sequences in a map, or pass a greater length"
             )
         width = length
-    width = -(-width // multiple) * multiple
+    return -(-width // multiple) * multiple
+
+
+def _mask(levels: list[Array], lengths: Array, width: int, left: bool) -> Array:
     mask = _prefixes(lengths, width)
     if left:
         mask = mask[:, ::-1].copy()
@@ -321,29 +313,29 @@ def _scatter(values: Array, mask: Array, value: Any) -> Array:
     if type(value) in (int, bool) and not value:
         padded = np.zeros(shape, values.dtype)
     else:
-        try:
-            padded = np.full(shape, cast_numbers(np.array([value]), values.dtype)[0])
-        except Mismatch:
-            raise ArgumentError(
-                f"the padding value {value!r} does not fit {values.dtype}"
-            ) from None
+        padded = np.full(shape, padding_value(value, values.dtype))
     padded[mask] = values
     return padded
 
 
-def _scatter_on_device(values: Any, mask: Array, value: Any) -> tuple[Any, Any]:
+def _pad_with_torch(
+    values: Any, levels: list[Any], widths: list[int], value: Any, left: bool
+) -> tuple[Any, Any]:
+    """Pad on the values' device. The host knows each level's width, and so need not wait for it."""
     import torch
 
-    def upload(array: Array) -> Any:
-        tensor = torch.from_numpy(array)
-        return (tensor.pin_memory() if values.is_cuda else tensor).to(
-            values.device, non_blocking=True
-        )
-
+    # Each level's entries are numbered from 1, and number 0 stands for padding.
+    device = values.device
+    index = torch.arange(1, len(levels[0]), device=device)
+    for number, (level, width) in enumerate(zip(levels, widths, strict=True), 1):
+        offsets = torch.nn.functional.pad(torch.as_tensor(level, device=device).long(), (1, 0))
+        starts, stops = offsets[index][..., None], offsets[index + 1][..., None]
+        firsts = stops - width if left and number == len(levels) else starts
+        index = firsts + torch.arange(1, width + 1, device=device)
+        index = index * ((index > starts) & (index <= stops))
     # This gathers by index, since assignment through a mask would wait for the device.
-    index = _scatter(np.arange(1, len(values) + 1), mask, 0)
     table = torch.cat([values.new_full((1, *values.shape[1:]), value), values])
     signed = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
     if values.dtype in signed:  # Torch cannot index its wide unsigned types.
-        return table.view(signed[values.dtype])[upload(index)].view(values.dtype), upload(mask)
-    return table[upload(index)], upload(mask)
+        return table.view(signed[values.dtype])[index].view(values.dtype), index > 0
+    return table[index], index > 0

@@ -2,17 +2,16 @@
 
 After a step the CPU's caches are cold, and slicing a batch takes several times as long as in a loop
 that does nothing else. So several are sliced at once, at a time when the trainer is not waiting.
+Slicing includes the copy out of a reader's block, and the loader's padding.
 """
 
 import queue
 import threading
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from time import perf_counter
 
-from raydata_feed.columns.batch import Batch
-from raydata_feed.columns.ragged import PadHabit, Ragged
 from raydata_feed.loading.loaded_steps import LoadedStep
 from raydata_feed.primitives.waiting import start_thread
 
@@ -33,7 +32,6 @@ class BatchPrefetcher:
         self._to_fill: queue.SimpleQueue[_StepBuffer | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._step_seconds = 0.0
-        self._habits: defaultdict[str, PadHabit] = defaultdict(PadHabit)
 
     def steps(
         self, wait_for_block: NextBlock, poll_block: NextBlock | None
@@ -44,7 +42,7 @@ class BatchPrefetcher:
         prefetching thread calls `poll_block`, which returns None if no block is ready. The two
         never run at once. Without `poll_block`, the caller's thread does all the work.
         """
-        buffer = _StepBuffer(wait_for_block, poll_block or wait_for_block, self._habits)
+        buffer = _StepBuffer(wait_for_block, poll_block or wait_for_block)
         while (step := buffer.take(self._held_up)) is not None:
             if poll_block and self._step_seconds > _LEAST_STEP_SECONDS and len(buffer.ready) < 2:
                 self._thread = self._thread or start_thread("prefetcher", self._run)
@@ -70,11 +68,9 @@ class BatchPrefetcher:
 class _StepBuffer:
     """The steps that are sliced and ready. The trainer's thread slices one itself if none is."""
 
-    def __init__(
-        self, wait_for_block: NextBlock, poll_block: NextBlock, habits: defaultdict[str, PadHabit]
-    ) -> None:
+    def __init__(self, wait_for_block: NextBlock, poll_block: NextBlock) -> None:
         self.ready: deque[LoadedStep | BaseException] = deque()
-        self._wait_for_block, self._poll_block, self._habits = wait_for_block, poll_block, habits
+        self._wait_for_block, self._poll_block = wait_for_block, poll_block
         self._block: Iterator[LoadedStep] = iter(())
         self._made: list[object] = []
         """It holds what `fill` has made.
@@ -103,7 +99,7 @@ class _StepBuffer:
                 try:
                     if (step := self._slice(self._poll_block)) is None:
                         return
-                    self._made.append((step, self._padded(step.value, step.info)))
+                    self._made.append(step)
                     self.ready.append(step)
                 except BaseException as error:
                     self.ready.append(error)
@@ -115,11 +111,3 @@ class _StepBuffer:
                 return None
             self._block = block
         return step
-
-    def _padded(self, batch: object, info: object) -> list[object]:
-        """Pad the batch's ragged fields in advance, as the trainer last padded them.
-
-        What `collate` has made is left alone, since its fields may share arrays.
-        """
-        columns = batch.items() if batch is info and isinstance(batch, Batch) else ()
-        return [self._habits[n].prepare(c) for n, c in columns if isinstance(c, Ragged)]

@@ -21,6 +21,7 @@ from raydata_feed.runtime.launch import host_starter, shipped
 from raydata_feed.runtime.sharing.declarations import FUNCTIONS, Declaration
 from raydata_feed.runtime.sharing.service_config import ServiceConfig
 from raydata_feed.scheduler.client import SchedulerClient
+from raydata_feed.scheduler.hosts import LocalHost
 from raydata_feed.scheduler.length import StepCounter
 from raydata_feed.scheduler.scheduler import DEFAULT_BUDGET
 from raydata_feed.shipping.own_code import body_of
@@ -62,23 +63,47 @@ class LoaderConfig:
 
 
 def private_config(
-    recipe: Recipe, pool_config: PoolConfig, prefetch_bytes: int | None
+    recipe: Recipe, pool_config: PoolConfig, prefetch_bytes: int | None, wants_readers: bool = True
 ) -> LoaderConfig:
-    """Return the config of a loader that has readers of its own, or none."""
+    """Return the config of a loader that has readers or threads of its own, or neither.
+
+    It has threads if the feed only copies rows, unless `pool_config` says anything about readers or
+    the loader `wants_readers` for another reason.
+    """
     warn_of_shuffle(recipe)
+    is_open = pool_config == PoolConfig(None) and not wants_readers
+    config_of = partial(
+        _private_config,
+        pool_config=None if is_open and only_copies(recipe) else pool_config,
+        prefetch_bytes=prefetch_bytes,
+    )
 
     def with_chunks_as_before() -> LoaderConfig | None:
         former = with_former_chunks(recipe)
-        return None if former is recipe else _private_config(former, pool_config, prefetch_bytes)
+        return None if former is recipe else config_of(former)
 
-    config = _private_config(recipe, pool_config, prefetch_bytes)
-    return replace(config, with_former_chunks=with_chunks_as_before)
+    return replace(config_of(recipe), with_former_chunks=with_chunks_as_before)
+
+
+def only_copies(recipe: Recipe) -> bool:
+    """Tell whether the feed has nothing to decode and no user code.
+
+    Sending its rows from another process would then cost more than gathering them.
+    """
+    return all(
+        (part.composed or part.source.only_copies)
+        and not (part.weigher and part.weigher.code)
+        and not any(step.runs_code for step in part.steps)
+        for part in recipe.family()
+    )
 
 
 def _private_config(
-    recipe: Recipe, pool_config: PoolConfig, prefetch_bytes: int | None
+    recipe: Recipe, pool_config: PoolConfig | None, prefetch_bytes: int | None
 ) -> LoaderConfig:
     program, budget = compile_recipe(recipe), budget_for(prefetch_bytes, 1)
+    if pool_config is None:
+        return _config(recipe, partial(LocalHost, program, budget), Fingerprint.of(recipe))
     if pool_config.size == 0:
         return _config(recipe, host_starter(program, pool_config, budget), Fingerprint.of(recipe))
     readers = _OwnReaders(program, pool_config, budget)

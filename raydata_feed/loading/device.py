@@ -1,10 +1,13 @@
 """The copying of batches to a device ahead of the consumer. It needs torch, but not Ray."""
 
+import atexit
 import copy
 import dataclasses
+import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,10 +16,14 @@ from raydata_feed.columns.graph_batch import GraphBatch, map_graphs
 from raydata_feed.columns.ragged import Ragged, map_arrays
 from raydata_feed.columns.sparse import Sparse, map_sparse
 from raydata_feed.errors import ArgumentError, ResourceError
-from raydata_feed.loading.loaded_steps import LoadedStep
+from raydata_feed.loading.loaded_steps import Group, LoadedStep
+from raydata_feed.loading.staging import StagingMemory, Transfer, is_plain
 from raydata_feed.loading.stats.counters import DEVICE, LoaderStats
+from raydata_feed.primitives.waiting import Promise, in_thread
+from raydata_feed.scheduler.retry import BlockLostError
 
-_STEPS_AHEAD = 1
+_GROUPS_AHEAD = 1
+_EXIT_SECONDS = 5
 _ATOMS = {str, bytes, int, float, bool, type(None)}
 Move = Callable[[torch.Tensor], torch.Tensor]
 
@@ -43,75 +50,106 @@ def find_device(given: Any) -> torch.device:
     return device
 
 
-class _Copy:
-    """The copy of one batch to one device, which starts when this object is made."""
+_under_way: set[Promise] = set()
 
-    def __init__(self, device: torch.device, stream: Any, value: Any, info: Any) -> None:
-        self._device, self._stream = device, stream
-        self._tensors: list[torch.Tensor] = []
-        if info is value:
-            self._value = self._info = _map_batch(value, self._move)
-        else:
-            self._value, self._info = map_tensors(value, self._move), map_tensors(info, self._move)
-        self._arrived: Any = None if stream is None else stream.record_event()
 
-    def _move(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self._stream is None or not tensor.is_cpu or tensor.layout != torch.strided:
-            return tensor.to(self._device)
-        with torch.cuda.stream(self._stream):
-            # Torch's allocator reuses pinned memory only once the copies from it have ended.
-            moved = tensor.pin_memory().to(self._device, non_blocking=True)
-        self._tensors.append(moved)
-        return moved
+@atexit.register
+def _finish_copies() -> None:
+    """Wait for the copying threads, since one that is inside torch at exit aborts the process."""
+    for promise in _under_way.copy():
+        promise.wait(_EXIT_SECONDS)
 
-    def hand_over(self) -> tuple[Any, Any]:
-        """Return the copied value and info. The consumer's stream waits for them, not the CPU."""
-        if self._stream is not None:
-            consumer = torch.cuda.current_stream(self._device)
-            consumer.wait_event(self._arrived)
-            for tensor in self._tensors:
-                # Otherwise its memory could return to the side stream while a kernel still reads
-                # it.
-                tensor.record_stream(consumer)
-        return self._value, self._info
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_under_way.clear)
+
+
+class _Arrived(NamedTuple):
+    """The steps of a group that have reached their devices, and the error that came after them."""
+
+    steps: deque[LoadedStep]
+    tensors: deque[list[list[torch.Tensor]]]
+    """For each step, this has the tensors on each device."""
+    error: Exception | None
 
 
 class DeviceCopier:
-    """It copies steps to their devices, on a side stream for each CUDA device."""
+    """It copies steps to their devices from other threads, on a side stream for each GPU."""
 
     def __init__(self, devices: list[torch.device], by_device: bool, by_micro_batch: bool) -> None:
         self._devices, self._by_device, self._by_micro_batch = devices, by_device, by_micro_batch
-        self._streams = [
-            torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
-            for device in devices
-        ]
+        gpus = [device for device in dict.fromkeys(devices) if device.type == "cuda"]
+        self._streams = {gpu: torch.cuda.Stream(gpu) for gpu in gpus}  # type: ignore[no-untyped-call]
+        self.memory = StagingMemory(gpus[0] if gpus else None)
 
-    def ahead_of(self, steps: Iterator[LoadedStep], counters: LoaderStats) -> Iterator[LoadedStep]:
-        """Yield the steps on their devices. Each is copied while the one before is in use."""
-        under_way: deque[tuple[list[list[_Copy]], Any, int]] = deque()
-        failure = None
+    def steps(self, groups: Iterator[Group], counters: LoaderStats) -> Iterator[LoadedStep]:
+        """Yield the steps on their devices. Each group is copied while the one before is in use."""
+        ahead: deque[Promise] = deque()
+        failure, pid = None, os.getpid()
         while True:
             try:
-                while failure is None and len(under_way) <= _STEPS_AHEAD:
-                    value, info, position, rows = next(steps)
-                    with counters.timed(DEVICE):
-                        under_way.append((self._start(value, info), position, rows))
+                while failure is None and len(ahead) <= _GROUPS_AHEAD:
+                    ahead.append(promise := in_thread(self._copied, next(groups)))
+                    _under_way.add(promise)
+                    promise.when_done(_under_way.discard)
             except Exception as error:  # It is raised only after the steps that came before it.
                 failure = error
-            if not under_way:
+            if not ahead:
                 break
-            copies, position, rows = under_way.popleft()
             with counters.timed(DEVICE):
-                pairs = [[one.hand_over() for one in micro] for micro in copies]
-            yield LoadedStep(self._nested(pairs, 0), self._nested(pairs, 1), position, rows)
+                while not ahead[0].wait():
+                    if os.getpid() != pid:
+                        raise BlockLostError("the thread that copies batches is not in this fork")
+            steps, tensors, error_after = ahead.popleft().result()
+            while steps:
+                self._hand_over(tensors.popleft())
+                yield steps.popleft()
+            if error_after is not None:
+                raise error_after
         if failure is not None and not isinstance(failure, StopIteration):
             raise failure
 
-    def _start(self, value: Any, info: Any) -> list[list[_Copy]]:
-        return [
-            list(map(_Copy, self._devices, self._streams, values, infos))
+    def _copied(self, group: Group) -> _Arrived:
+        """Slice the group's steps, and send them in one transfer to each device."""
+        transfers = [Transfer(device, self.memory) for device in self._devices]
+        steps, counts, failure = [], [], None
+        try:
+            for step in group:
+                self._mapped(step, [transfer.add for transfer in transfers])
+                steps.append(step)
+                counts.append(list(map(len, transfers)))
+        except Exception as error:
+            failure = error
+        sent = [
+            transfer.send(self._streams.get(device))
+            for transfer, device in zip(transfers, self._devices, strict=True)
+        ]
+        # A second walk meets the tensors in the same order, and replaces each with its copy.
+        moves = list(map(_in_turn, sent))
+        tensors = (
+            [own[start:stop] for own, start, stop in zip(sent, starts, stops, strict=True)]
+            for starts, stops in pairwise([[0] * len(sent), *counts])
+        )
+        return _Arrived(deque(self._mapped(step, moves) for step in steps), deque(tensors), failure)
+
+    def _mapped(self, step: LoadedStep, moves: list[Move]) -> LoadedStep:
+        """Return the step with each device's function applied to the tensors of its batches."""
+        value, info, position, rows = step
+        if not (self._by_device or self._by_micro_batch):
+            return LoadedStep(*_map_pair(value, info, moves[0]), position, rows)
+        pairs = [
+            list(map(_map_pair, values, infos, moves))
             for values, infos in zip(self._grid(value), self._grid(info), strict=True)
         ]
+        return LoadedStep(self._nested(pairs, 0), self._nested(pairs, 1), position, rows)
+
+    def _hand_over(self, tensors: list[list[torch.Tensor]]) -> None:
+        """Keep the tensors' memory from returning to the side stream while a kernel reads it."""
+        for device, own in zip(self._devices, tensors, strict=True):
+            if device.type == "cuda":
+                consumer = torch.cuda.current_stream(device)
+                for tensor in filter(is_plain, own):
+                    tensor.record_stream(consumer)
 
     def _grid(self, step: Any) -> list[list[Any]]:
         """Return a step's batches, indexed by micro-batch and then by device."""
@@ -124,14 +162,24 @@ class DeviceCopier:
         return step if self._by_micro_batch else step[0]
 
 
+def _in_turn(tensors: list[torch.Tensor]) -> Move:
+    remaining = iter(tensors)
+    return lambda _: next(remaining)
+
+
+def _map_pair(value: Any, info: Any, move: Move) -> tuple[Any, Any]:
+    if info is value:
+        return (batch := _map_batch(value, move)), batch
+    return map_tensors(value, move), map_tensors(info, move)
+
+
 def _map_batch(batch: Batch, move: Move) -> Batch:
-    """Move a batch as the loader made it. Its lists hold text or JSON, and are not looked into."""
-    moved = batch.copy()
+    """Move the loader's own batch in place. Its lists hold text or JSON, and are left alone."""
     for name, column in batch.items():
         if not isinstance(column, list):
-            moved[name] = map_tensors(column, move)
-    moved.row_ids = move(batch.row_ids)
-    return moved
+            batch[name] = map_tensors(column, move)
+    batch.row_ids = move(batch.row_ids)
+    return batch
 
 
 def map_tensors(value: Any, move: Move) -> Any:

@@ -5,12 +5,13 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
+from itertools import chain
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raydata_feed.errors import FeedError, FeedTimeoutError, ResourceError
-from raydata_feed.loading.batch_prefetcher import BatchPrefetcher
-from raydata_feed.loading.loaded_steps import LoadedStep, steps_of
+from raydata_feed.loading.batch_prefetcher import BatchPrefetcher, NextBlock
+from raydata_feed.loading.loaded_steps import BatchForm, Group, LoadedStep, groups_of
 from raydata_feed.loading.stats.counters import BLOCKS, CUTTING, DEVICE, LoaderStats
 from raydata_feed.loading.stats.figures import StatsSnapshot, loader_figures
 from raydata_feed.plan.batches import Share
@@ -19,9 +20,12 @@ from raydata_feed.primitives.timing import TRANSFER
 from raydata_feed.scheduler.client import SchedulerClient
 from raydata_feed.scheduler.planners.batch import ReadyBlock
 from raydata_feed.scheduler.prefetch import EpochEnd
-from raydata_feed.scheduler.retry import retrying_lost_blocks
+from raydata_feed.scheduler.retry import BlockLostError, retrying_lost_blocks
 from raydata_feed.scheduler.stats import Notifier, StatsReport
 from raydata_feed.worker.collate import CollateFunction
+
+if TYPE_CHECKING:
+    from raydata_feed.loading.device import DeviceCopier
 
 _HELD_UP_SECONDS = 2.0
 _POLL_FETCH_SECONDS = 0.02
@@ -36,13 +40,13 @@ class EpochReader:
         start_host: Callable[[], SchedulerClient],
         share: Share,
         name_row: Callable[[int], str],
-        framework: str = "numpy",
-        by_device: bool = False,
+        form: BatchForm | None = None,
+        copier: "DeviceCopier | None" = None,
         timeout: float | None = None,
         collate: CollateFunction | None = None,
     ) -> None:
-        self._start_host, self._share, self._framework = start_host, share, framework
-        self._by_device, self._timeout, self._collate = by_device, timeout, collate
+        self._start_host, self._share, self._form = start_host, share, form or BatchForm()
+        self._copier, self._timeout, self._collate = copier, timeout, collate
         self._name_row = name_row
         self._host: SchedulerClient | None = None
         self._readers: int | None = None
@@ -63,8 +67,13 @@ class EpochReader:
         """This is the row id at which the feed's `take` ends, once that is known."""
 
     def host(self) -> SchedulerClient:
+        if self._host is not None and self._host.is_threaded and self._pid != os.getpid():
+            # A fork has the data but not the threads, and their locks may be held for good.
+            self._host, self._consumer, self._resting_at = None, -1, None
+            self._prefetcher = BatchPrefetcher(self._held_up)
         if self._host is None:
             self._host, self._pid = self._start_host(), os.getpid()
+            self._host.gather_into(self._form.memory)
             if self._readers is not None:
                 self._host.resize(self._readers)
         elif self._pid != os.getpid() and not self._host.is_inline:
@@ -107,8 +116,9 @@ class EpochReader:
             return self._steps(host, consumer, start.epoch + repeats)
 
         def recover(losses: int) -> None:
-            nonlocal consumer
-            self.counters.lost_blocks += 1
+            nonlocal consumer, host
+            self.counters.lost_blocks += host is self.host()
+            host = self.host()
             host.forget_results(losses)
             consumer = self._open(position, first_step)
 
@@ -131,7 +141,8 @@ class EpochReader:
         since = self.counters.waiting_since
         # With no readers, a consumer holds the scheduler for as long as it waits.
         if fresh and self._host and not (self._host.is_inline and since):
-            self.report = self._host.report(fresh=True)
+            is_fork = self._host.is_threaded and self._pid != os.getpid()
+            self.report = self.report if is_fork else self._host.report(fresh=True)
         figures = loader_figures(self.counters, self.report, self._epoch, self._first_epoch)
         waited = perf_counter() - since if since else 0.0
         # A task is counted when it ends, so the stages' times do not show one that is stuck.
@@ -148,7 +159,11 @@ class EpochReader:
             return "it is being copied to the device"
         if self._is_fetching:
             return "a finished block is on its way to this process"
-        who = "this process is" if self._host.is_inline else "the readers are"
+        who = (
+            "this process is"
+            if self._host.is_inline or self._host.is_threaded
+            else "the readers are"
+        )
         try:
             return f"{who} {self._host.activity()}"
         except FeedError as error:
@@ -159,6 +174,7 @@ class EpochReader:
         self._prefetcher.close()
         if self._host is not None:
             self._host.close()
+        self._form.memory.clear()
 
     def _open(self, start: Position, first_step: int) -> int:
         (host := self.host()).leave(self._consumer)
@@ -169,8 +185,8 @@ class EpochReader:
         unfetched: list[ReadyBlock | EpochEnd] = []
         timeout = self._timeout
 
-        def wait_for_block() -> Iterator[LoadedStep] | None:
-            host = self.host()
+        def wait_for_block() -> Iterator[Group] | None:
+            self._require_host(host)
             with self.counters.timed(BLOCKS):
                 item = unfetched.pop() if unfetched else host.next(consumer, last_epoch, timeout)
                 self._update_report(host)
@@ -181,7 +197,7 @@ class EpochReader:
             with self.counters.timed(TRANSFER):
                 return self._fetch(host, item, timeout)
 
-        def poll_block() -> Iterator[LoadedStep] | None:
+        def poll_block() -> Iterator[Group] | None:
             if unfetched or (item := host.ready(consumer)) is None:
                 return None
             self._update_report(host)
@@ -191,11 +207,21 @@ class EpochReader:
             unfetched.append(item)
             return None
 
+        if self._copier:
+            groups = chain.from_iterable(iter(wait_for_block, None))
+            return self._copier.steps(groups, self.counters)
         # Taking a block early would let the readers run further ahead than `prefetch_steps`.
         is_held_back = host.is_inline or self._share.most_ahead < Share.most_ahead
-        return self._prefetcher.steps(wait_for_block, None if is_held_back else poll_block)
+        return self._prefetcher.steps(
+            _flat(wait_for_block), None if is_held_back else _flat(poll_block)
+        )
+
+    def _require_host(self, host: SchedulerClient | None) -> None:
+        if self.host() is not host:
+            raise BlockLostError("the loader's threads are not in this fork")
 
     def _held_up(self) -> AbstractContextManager[None]:
+        self._require_host(self._host)
         return self.counters.timed(TRANSFER) if self._is_fetching else nullcontext()
 
     def _update_report(self, host: SchedulerClient) -> None:
@@ -204,7 +230,7 @@ class EpochReader:
 
     def _fetch(
         self, host: SchedulerClient, ready: ReadyBlock, timeout: float | None
-    ) -> Iterator[LoadedStep]:
+    ) -> Iterator[Group]:
         self._is_fetching = True
         try:
             result = host.fetch(ready.handle, timeout)
@@ -212,4 +238,10 @@ class EpochReader:
             self._is_fetching = False
         self.counters.fetched_rows += len(result.ids)
         self.counters.fetched_bytes += ready.nbytes
-        return steps_of(ready, result, self._framework, self._by_device, self._name_row)
+        is_remote = not (host.is_inline or host.is_threaded)
+        return groups_of(ready, result, self._form, self._name_row, is_remote)
+
+
+def _flat(next_block: Callable[[], Iterator[Group] | None]) -> NextBlock:
+    """Return a function that gives the steps of the next block's groups."""
+    return lambda: None if (groups := next_block()) is None else chain.from_iterable(groups)

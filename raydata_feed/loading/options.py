@@ -1,26 +1,29 @@
 """The checked arguments of a loader that say in what form one rank wants its batches."""
 
 import importlib.util
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raydata_feed.columns.output import FRAMEWORKS
+from raydata_feed.columns.padding import checked_pad
 from raydata_feed.errors import ArgumentError, ResourceError
-from raydata_feed.loading.loaded_steps import LoadedStep
-from raydata_feed.loading.stats.counters import LoaderStats
+from raydata_feed.loading.loaded_steps import BatchForm
 from raydata_feed.plan.batches import Share
 from raydata_feed.primitives.arguments import amount, one_of, whole_number
+from raydata_feed.primitives.batch_memory import BatchMemory
 from raydata_feed.usercode.function import UserCode
 from raydata_feed.worker.collate import CollateFunction
+
+if TYPE_CHECKING:
+    from raydata_feed.loading.device import DeviceCopier
 
 
 @dataclass(frozen=True)
 class BatchOptions:
-    framework: str
+    form: BatchForm
     devices: int
     """This is the number of devices if they were given as a list, and otherwise 0."""
-    to_device: Callable[[Iterator[LoadedStep], LoaderStats], Iterator[LoadedStep]]
+    copier: "DeviceCopier | None"
     collate: CollateFunction | None
     micro_batch_size: int | None
     timeout: float | None
@@ -36,6 +39,7 @@ class BatchOptions:
         timeout: Any,
         is_remote: bool,
         prefetch_steps: Any = None,
+        pad: Any = None,
     ) -> "BatchOptions":
         is_torch = one_of("framework", framework, FRAMEWORKS) == "torch"
         if is_torch and not importlib.util.find_spec("torch"):
@@ -43,13 +47,14 @@ class BatchOptions:
         if micro_batch_size is not None:
             micro_batch_size = whole_number("micro_batch_size", micro_batch_size, 1)
         by_device = isinstance(device, list | tuple)
-        function = (
-            None if collate is None else CollateFunction(UserCode(collate, "collate"), framework)
-        )
+        pad, function = checked_pad(pad, framework), None
+        if collate is not None:
+            function = CollateFunction(UserCode(collate, "collate"), framework, pad=pad)
+        copier = _device_copier(device, framework, micro_batch_size is not None, bool(function))
         return cls(
-            framework,
+            BatchForm(framework, by_device, pad, copier.memory if copier else BatchMemory()),
             len(device) if by_device else 0,
-            _device_copier(device, framework, by_device, micro_batch_size is not None),
+            copier,
             function.shipped() if function and is_remote else function,
             micro_batch_size,
             amount("timeout", timeout) or None,
@@ -60,17 +65,19 @@ class BatchOptions:
 
 
 def _device_copier(
-    device: Any, framework: str, by_device: bool, by_micro_batch: bool
-) -> Callable[[Iterator[LoadedStep], LoaderStats], Iterator[LoadedStep]]:
+    device: Any, framework: str, by_micro_batch: bool, collates: bool
+) -> "DeviceCopier | None":
     if device is None:
-        return lambda steps, counters: steps
+        return None
     if framework != "torch":
         raise ArgumentError(
             f'device={device!r} needs framework="torch", which has the CUDA support'
         )
-    if by_device and not device:
+    if (by_device := isinstance(device, list | tuple)) and not device:
         raise ArgumentError("device=[] names no device")
     from raydata_feed.loading.device import DeviceCopier, find_device
 
     devices = list(map(find_device, device if by_device else [device]))
-    return DeviceCopier(devices, by_device, by_micro_batch).ahead_of
+    if devices[0].type == "cpu" and not (by_device or collates):
+        return None  # The batches are there already.
+    return DeviceCopier(devices, by_device, by_micro_batch)

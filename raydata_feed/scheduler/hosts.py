@@ -7,16 +7,18 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from raydata_feed.errors import ReaderError
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
+from raydata_feed.primitives.batch_memory import BatchMemory
 from raydata_feed.primitives.waiting import TICK_SECONDS, Stopwatch, start_thread
 from raydata_feed.scheduler.client import SchedulerClient, too_late
 from raydata_feed.scheduler.cursor import Cursor
 from raydata_feed.scheduler.planners.batch import ReadyBlock
-from raydata_feed.scheduler.pools import InlinePool, Pools
+from raydata_feed.scheduler.pools import InlinePool, LocalPool, Pools, ThreadPool
 from raydata_feed.scheduler.prefetch import EpochEnd
 from raydata_feed.scheduler.scheduler import DEFAULT_BUDGET, TO_BATCHES, PlannerChain, Scheduler
 from raydata_feed.scheduler.stats import StatsReport
@@ -58,6 +60,10 @@ class Host(SchedulerClient):
 
     def fetch(self, handle: Any, timeout: float | None) -> Any:
         return self._scheduler.readers.fetch(handle, timeout)
+
+    def gather_into(self, memory: BatchMemory) -> None:
+        if isinstance(pool := self._scheduler.readers, LocalPool):
+            pool.batch_memory = memory
 
     def leave(self, consumer: int) -> None:
         if (cursor := self._cursors.pop(consumer, None)) is not None:
@@ -178,9 +184,13 @@ class ThreadHost(Host):
         """Stop the thread. It is safe to call twice, and from a finaliser on any thread."""
         self._closing = True
         self._wake()
-        if threading.current_thread() is not self._thread:
+        if self._may_wait():
             self._thread.join(10)
         atexit.unregister(self.close)
+
+    def _may_wait(self) -> bool:
+        """Tell whether the host's thread can end while the calling one waits for it."""
+        return threading.current_thread() is not self._thread
 
     def _wake(self) -> None:
         self._alarms.put(None)
@@ -212,6 +222,25 @@ class ThreadHost(Host):
                 self._alarms.get_nowait()
         except queue.Empty:
             pass
+
+
+class LocalHost(ThreadHost):
+    """It runs the tasks on threads of this process, and needs no Ray."""
+
+    is_threaded = True
+
+    def __init__(self, program: Program, budget: int = DEFAULT_BUDGET) -> None:
+        def make_pools(wake: Callable[[], None]) -> Pools:
+            self._pool = ThreadPool(program, wake)
+            return self._pool, {}
+
+        super().__init__(program, make_pools, budget)
+
+    def report(self, fresh: bool = False) -> StatsReport:
+        return replace(super().report(fresh), threads=self._pool.size)
+
+    def _may_wait(self) -> bool:
+        return super()._may_wait() and not self._pool.is_own_thread()
 
 
 class SharedHost(ThreadHost):

@@ -21,10 +21,12 @@ from raydata_feed.columns.column import (
 from raydata_feed.columns.fit import Declared, as_columns, fit_columns, schema_of_columns
 from raydata_feed.columns.segments import PACK_FIELDS
 from raydata_feed.columns.types import Array, Schema
+from raydata_feed.sources.guarded_columns import file_ranges, take_guarded
 from raydata_feed.sources.mapped_columns import converted_bytes, mapped_columns, take_mapped
 from raydata_feed.sources.outlines import blank_rows, plain_item
 from raydata_feed.sources.protocol import INSPECTED_ROWS, Indexed
 from raydata_feed.sources.value_sample import sampled_indices
+from raydata_feed.storage import guarded_copy
 from raydata_feed.usercode.memmaps import is_in_memmap, require_uncut
 
 _SAMPLED_BYTES, _SAMPLED_ROWS = 4 * 2**20, 1024
@@ -49,6 +51,8 @@ class Arrays(Indexed):
         self._sizes = {name: column.nbytes for name, column in fitted.items()}
         for name, mapped in self._mapped.items():
             self._sizes[name] = converted_bytes(mapped, self.schema[name], fitted.pop(name))
+        self._files = file_ranges(fitted | self._mapped)
+        """For each column that is mapped from files, this says which bytes they must have."""
         self._hold(fitted)
         for column in chain(
             *(c.parts.values() if isinstance(c, Compound) else [c] for c in fitted.values())
@@ -60,10 +64,12 @@ class Arrays(Indexed):
         self._identity = self.num_rows, [(n, repr(kind)) for n, kind in self.schema.items()]
 
     def _hold(self, ready: Columns) -> None:
-        self._ready, self.has_outline = ready, bool(self._mapped)
-        self.columns = None if self._mapped else ready
+        self._files = {n: own for n, own in self._files.items() if n in ready or n in self._mapped}
+        self._ready, self.has_outline = ready, bool(self._mapped or self._files)
+        self.columns = None if self.has_outline else ready
         arrays = chain(*map(arrays_in, (ready | self._mapped).values()))
         self._in_memmaps = [array for array in arrays if is_in_memmap(array)]
+        self.only_copies = guarded_copy.IS_AVAILABLE or not self._in_memmaps
 
     def __str__(self) -> str:
         return "from_arrays"
@@ -116,7 +122,7 @@ class Arrays(Indexed):
 
     def take(self, ids: Array) -> Block:
         self._require_uncut()
-        if is_stretch(ids) and not self._mapped:
+        if self.columns is not None and is_stretch(ids):
             first, stop = int(ids[0]), int(ids[-1]) + 1
             return Block({n: cut(column, first, stop) for n, column in self._ready.items()}, ids)
         return Block({name: self._rows_of(name, ids) for name in self.schema}, ids)
@@ -132,14 +138,23 @@ class Arrays(Indexed):
             if isinstance(column, np.ndarray):
                 return blank_rows(kind, np.full(len(ids), column.shape[1]))
             if isinstance(column, Nested) and isinstance(column.items, np.ndarray):
-                return blank_rows(kind, column.offsets[ids + 1] - column.offsets[ids])
+                ends = self._take(name, column.offsets, np.concatenate([ids, ids + 1]))
+                return blank_rows(kind, ends[len(ids) :] - ends[: len(ids)])
         return self._rows_of(name, ids)
 
     def _rows_of(self, name: str, ids: Array) -> Column:
         if name not in self._mapped:
-            return take(self._ready[name], ids)
-        rows, kind = {name: take_mapped(self._mapped[name], ids)}, {name: self.schema[name]}
+            return self._take(name, self._ready[name], ids)  # type: ignore[no-any-return]
+        rows, kind = {name: self._take(name, self._mapped[name], ids)}, {name: self.schema[name]}
         return fit_columns(rows, kind, Declared(), lambda row: self.name_row(int(ids[row])))[name]
+
+    def _take(self, name: str, column: Any, rows: Array) -> Any:
+        if name not in self._files:
+            return (take_mapped if name in self._mapped else take)(column, rows)
+        try:
+            return take_guarded(column, rows, self._files[name])
+        finally:  # The page in which a file was cut gives zeros, and no error.
+            self._require_uncut()
 
     def _require_uncut(self) -> None:
         for array in self._in_memmaps:

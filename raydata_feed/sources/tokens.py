@@ -49,6 +49,7 @@ class Tokens(Indexed):
         declared.require_in([FIELD], "read_tokens")
         self._data = [each.data for each in found]
         is_remote = any(file.is_remote for file in self._data)
+        self.only_copies = not is_remote
         headers = list(each_of(partial(_read_headers, length, dtype), found, is_remote))
         layouts, indexes = [each for each, _ in headers], [each for _, each in headers if each]
         totals = [math.prod(layout.shape) for layout in layouts]

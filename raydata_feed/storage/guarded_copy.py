@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 IS_AVAILABLE = sys.platform == "linux" and sys.maxsize > 2**32 and hasattr(os, "memfd_create")
-_SCRATCH_BYTES, _MOST_RANGES = 2**18, 1024
+_SCRATCH_BYTES, _MOST_RANGES = 2**20, 1024
 
 
 class _Scratch:

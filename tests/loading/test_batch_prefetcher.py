@@ -1,4 +1,4 @@
-"""Batches that are cut, and padded, while the trainer is in its step."""
+"""Batches that are cut while the trainer is in its step."""
 
 import threading
 import time
@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import raydata_feed as rf
-from raydata_feed.columns import ragged
 from raydata_feed.loading.batch_prefetcher import BatchPrefetcher
 from raydata_feed.loading.loaded_steps import LoadedStep
 from raydata_feed.scheduler.hosts import ThreadHost
@@ -43,11 +42,6 @@ def in_blocks(prefetcher, steps):
     return prefetcher.steps(awaited, lambda: block() if next(calls) % 3 else None)
 
 
-def sequences(framework="numpy"):
-    batches = rf.from_arrays({"x": SEQUENCES}).batch(5).loader(0, framework=framework)
-    return (LoadedStep(batch, batch, None, 5) for batch in batches)
-
-
 def test_steps_and_an_error_come_in_order_whichever_thread_cuts_them(prefetcher):
     threads, got = set(), []
 
@@ -64,63 +58,6 @@ def test_steps_and_an_error_come_in_order_whichever_thread_cuts_them(prefetcher)
                 train()
     assert got == list(range(100))
     assert threads == {"MainThread", "raydata_feed prefetcher"}
-
-
-@pytest.mark.parametrize("framework", ["numpy", "torch"])
-def test_padding_is_right_however_the_loop_changes_its_ways(prefetcher, framework, monkeypatch):
-    ways = [{}, {"value": -1}, {"value": 1.0}, {"length": 9}, {"multiple": 4, "side": "left"}]
-    expected = [step[0]["x"] for step in sequences(framework)]
-    threads, mask_of = set(), ragged._mask
-    monkeypatch.setattr(
-        ragged, "_mask", lambda *a: threads.add(threading.current_thread().name) or mask_of(*a)
-    )
-    for (batch, *_), same in zip(
-        in_blocks(prefetcher, sequences(framework)), expected, strict=True
-    ):
-        if batch.step % 7 == 6:
-            batch["x"].values[0] = same.values[0] = 99
-        way = ways[batch.step // 24]
-        for _ in range(2):
-            arrays = batch["x"].pad(**way)
-            for array, right in zip(arrays, same.pad(**way), strict=True):
-                assert type(array) is type(right) and array.tolist() == right.tolist()
-                array[:] = 0
-        train()
-    assert "raydata_feed prefetcher" in threads
-
-
-def test_a_length_that_is_too_short_fails_in_the_loops_own_call(prefetcher):
-    failed = []
-    for batch, *_ in in_blocks(prefetcher, sequences()):
-        try:
-            batch["x"].pad(length=6)
-        except rf.ArgumentError:
-            failed.append(batch.step)
-        train()
-    assert failed == sorted({row // 5 for row in range(600) if len(SEQUENCES[row]) > 6})
-
-
-def test_a_loop_that_stops_padding_is_not_padded_for_and_cannot_fail_by_it(prefetcher, monkeypatch):
-    tries, steps = [], in_blocks(prefetcher, sequences())
-    for batch, *_ in islice(steps, 10):
-        batch["x"].pad()
-        train()
-    monkeypatch.setattr(ragged, "_mask", lambda *_: tries.append(1) or 1 / 0)
-    lengths = []
-    for batch, *_ in steps:
-        train()
-        if batch.step > 40:
-            lengths += batch["x"].lengths.tolist()
-    assert lengths == list(map(len, SEQUENCES[205:]))
-    assert 0 < len(tries) < 60
-
-
-def test_what_collate_has_made_is_not_padded_early(prefetcher):
-    shared = (LoadedStep(batch, None, batch["x"].values, 5) for batch, *_ in sequences())
-    for batch, _, values, _ in in_blocks(prefetcher, shared):
-        values[:] = 7
-        assert batch["x"].pad()[0][0, 0] == 7
-        train()
 
 
 def test_a_slow_trainer_does_not_loosen_prefetch_steps(tmp_path):
@@ -153,10 +90,11 @@ def test_a_wait_for_the_other_threads_fetch_counts_as_transfer(monkeypatch):
     assert seconds["transfer"] > seconds["cutting batches"]
 
 
-def test_a_slow_trainer_gets_the_same_batches_and_state_and_leaves_no_thread():
+@pytest.mark.parametrize("readers", [None, 1])
+def test_a_slow_trainer_gets_the_same_batches_and_state_and_leaves_no_thread(readers):
     feed, got = rf.from_arrays({"x": SEQUENCES, "n": np.arange(600)}).shuffle().batch(8), []
     before = set(threading.enumerate())
-    with feed.loader(1) as loader:
+    with feed.loader(readers) as loader:
         for _ in range(2):
             for batch in loader:
                 got.append(record(batch))

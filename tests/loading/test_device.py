@@ -2,12 +2,14 @@
 
 import collections
 import dataclasses
+import threading
 
 import numpy as np
 import pytest
 import torch
 
 import raydata_feed as rf
+from raydata_feed.loading import staging
 from tests.promises import ids_of, numbers, record
 from tests.samples import random_graphs
 
@@ -20,9 +22,9 @@ FEED = rf.from_arrays(
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
 def test_batches_and_positions_are_the_same_on_a_device(device):
-    on_host, moved = FEED.loader(0), FEED.loader(0, framework="torch", device=device)
+    on_host, moved = FEED.loader(0), FEED.loader(framework="torch", device=[device])
     for _ in range(2):
-        for expected, batch in zip(on_host, moved, strict=True):
+        for expected, (batch,) in zip(on_host, moved, strict=True):
             assert record(batch) == record(expected)
             assert moved.state_dict() == on_host.state_dict()
             assert batch["ids"].pad(7)[0].tolist() == expected["ids"].pad(7)[0].tolist()
@@ -54,7 +56,7 @@ def test_graphs_and_sparse_rows_reach_the_device(device):
     feed = rf.from_arrays(
         columns, schema={"s": rf.sparse(2, "f4"), "ss": rf.sequence(rf.sparse(2))}
     )
-    (batch,) = feed.batch(3).loader(0, framework="torch", device=device)
+    ((batch,),) = feed.batch(3).loader(0, framework="torch", device=[device])
     graphs = batch["g"].sorted_by_target()
     tensors = [graphs.edges, graphs.node_offsets, graphs.edge_offsets, graphs.node_graph]
     tensors += [graphs.node_feat["x"], graphs.edge_feat["edge_attr"], graphs.in_degree()]
@@ -106,7 +108,7 @@ def test_each_batch_goes_to_its_own_device_in_each_micro_batch():
 
 def test_an_error_ahead_waits_for_its_turn():
     feed = numbers(200).map(lambda row: {"x": 1 // int(row["n"] < 100)}).batch(100)
-    steps = iter(feed.loader(0, framework="torch", device="cpu"))
+    steps = iter(feed.loader(0, framework="torch", device="meta"))
     assert next(steps).step == 0
     with pytest.raises(ZeroDivisionError):
         next(steps)
@@ -156,7 +158,99 @@ def test_json_values_and_nulls_reach_the_loop_unchanged(collate):
 
 def test_the_lists_of_a_batch_are_not_looked_into(monkeypatch):
     seen = []
-    monkeypatch.setattr("raydata_feed.loading.device.map_tensors", lambda v, move: seen.append(v))
+    monkeypatch.setattr(
+        "raydata_feed.loading.device.map_tensors", lambda v, move: seen.append(v) or v
+    )
     feed = rf.from_arrays({**CHATS, "x": [1, 2, 3]}).batch(3)
-    next(iter(feed.loader(0, framework="torch", device="cpu")))
-    assert [column.tolist() for column in seen] == [[1, 2, 3]]
+    next(iter(feed.loader(0, framework="torch", device="meta")))
+    assert {tuple(column.tolist()) for column in seen} == {(1, 2, 3)}
+
+
+@pytest.fixture
+def transfers(monkeypatch):
+    """The thread and the size of each transfer, and the bytes that were copied to pack it."""
+    seen, packed, memmove = [], staging.Transfer._packed, staging.ctypes.memmove
+    copied = threading.local()
+
+    def counted(target, source, nbytes):
+        copied.nbytes += nbytes
+        memmove(target, source, nbytes)
+
+    def noted(transfer):
+        copied.nbytes = 0
+        buffer, offsets = packed(transfer)
+        seen.append((threading.get_ident(), buffer.nbytes, copied.nbytes))
+        return buffer, offsets
+
+    monkeypatch.setattr(staging.ctypes, "memmove", counted)
+    monkeypatch.setattr(staging.Transfer, "_packed", noted)
+    return seen
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.parametrize("readers", [None, 1])
+def test_all_fields_go_in_one_transfer_from_another_thread_and_rows_are_copied_once(
+    device, readers, transfers
+):
+    x = np.random.default_rng(0).integers(0, 255, (64, 2**16), np.uint8)
+    ids = [[n] * (n % 5) for n in range(64)]
+    feed = rf.from_arrays({"x": x, "y": np.arange(64), "ids": ids}).shuffle().batch(16)
+    with feed.loader(readers, framework="torch", device=[device]) as loader:
+        kept = [batch for (batch,) in loader]
+    for batch in kept:
+        rows = batch.row_ids.tolist()
+        assert np.array_equal(batch["x"].cpu(), x[rows]) and batch["y"].tolist() == rows
+        assert batch["ids"].to_list() == [ids[row] for row in rows]
+        assert batch["y"].untyped_storage().nbytes() == 16 * 8
+    threads, sent, copied = zip(*transfers, strict=True)
+    assert len(threads) <= len(kept) == 4 and threading.get_ident() not in threads
+    assert x.nbytes < sum(sent) < 1.01 * x.nbytes
+    # A thread has gathered the rows into the memory that is sent, but a reader cannot.
+    assert round(sum(copied) / x.nbytes, 1) == (0 if readers is None else 1)
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_tensors_of_any_type_and_layout_arrive_whole(device):
+    def collate(batch):
+        cube = torch.arange(48.0).reshape(2, 2, 3, 4) + batch.step
+        tensors = [cube, cube[:1], cube[1:], cube[:, :, ::2], cube.sum(), cube[:0], cube > 9]
+        tensors += [cube.contiguous(memory_format=torch.channels_last), cube.bfloat16()]
+        return [*tensors, (cube * 1j).conj(), cube[0, 0, 0].expand(3, 4), cube.to_sparse()]
+
+    options = {"framework": "torch", "collate": collate}
+    pairs = zip(FEED.loader(0, **options), FEED.loader(0, device=device, **options), strict=True)
+    for expected, moved in pairs:
+        for right, tensor in zip(expected, moved, strict=True):
+            assert (tensor.device.type, tensor.dtype) == (device, right.dtype)
+            assert torch.equal(tensor.cpu().to_dense(), right.to_dense())
+        assert moved[7].is_contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize("device", ["meta", CUDA])
+def test_padding_and_attributes_do_not_wait_for_the_device(device, request):
+    """A meta tensor has no values, so reading one raises, as torch's debug mode does for CUDA."""
+    feed = rf.from_arrays({"a": [[1], [], [2, 3]], "b": [[[1], [2, 3]], [], [[4, 5, 6]]]}).batch(3)
+    (batch,) = feed.loader(framework="torch", device=device)
+    if device == "cuda":
+        request.addfinalizer(lambda: torch.cuda.set_sync_debug_mode("default"))
+        torch.cuda.set_sync_debug_mode("error")
+    assert batch["a"].pad(-1, multiple=4, side="left")[0].shape == (3, 4)
+    assert batch["b"].pad()[1].shape == (3, 2, 3) and batch["b"][0].pad()[0].shape == (2, 2)
+    assert batch["a"][2].shape == (2,) and batch["a"].lengths.shape == batch.valid.shape == (3,)
+    assert (batch.num_rows, batch.loss_scale) == (3, 1.0)
+
+
+@pytest.mark.parametrize("way", [{}, {"value": 3, "side": "left"}, {"length": 7, "multiple": 2}])
+def test_padding_with_torch_gives_what_numpy_does(way):
+    """Values that need a gradient take the way of those on a device."""
+    rng = np.random.default_rng(0)
+    for depth in (1, 2, 3) * 5:
+        levels, count = [], int(rng.integers(0, 5))
+        for _ in range(depth):
+            levels.append(np.append(0, rng.integers(0, 4, count).cumsum()))
+            count = levels[-1][-1]
+        values = rng.random((count, 2))
+        tensors = torch.tensor(values, requires_grad=True), list(map(torch.from_numpy, levels))
+        pairs = rf.Ragged(*tensors).pad(**way), rf.Ragged(values, levels).pad(**way)
+        for tensor, right in zip(*pairs, strict=True):
+            assert np.array_equal(tensor.detach(), right)
