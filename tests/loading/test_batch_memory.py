@@ -1,6 +1,8 @@
 """The memory of batches: it is filled once, reused, and never taken from a user who keeps it."""
 
 import gc
+import threading
+import time
 import tracemalloc
 from itertools import islice
 
@@ -13,6 +15,7 @@ import raydata_feed as rf
 from raydata_feed.primitives import batch_memory
 from raydata_feed.primitives.batch_memory import BatchMemory, address_of
 from raydata_feed.sources.arrays import Arrays
+from tests.processes import wait_until
 
 X = np.arange(512 * 4096, dtype=np.int32).reshape(512, 4096)
 FEED = rf.from_arrays({"x": X, "ids": rf.Ragged(X.reshape(-1), np.arange(513) * 4096)})
@@ -86,3 +89,21 @@ def test_kept_batches_hold_a_bounded_amount_beside_their_own_bytes(monkeypatch):
     finally:
         tracemalloc.stop()
     assert len(kept) == 32 and held < 20 * 2**20  # A block for each would be 128 MiB.
+
+
+def test_rows_from_a_reader_are_copied_out_during_the_trainers_step(monkeypatch):
+    def noted(memory, shape, dtype):
+        threads.add(threading.current_thread().name)
+        return empty(memory, shape, dtype)
+
+    def is_copied_ahead():
+        batch = next(batches)
+        time.sleep(0.005)
+        assert np.array_equal(batch["x"], X[batch.row_ids])
+        return "raydata_feed prefetcher" in threads
+
+    threads, empty = set(), BatchMemory.empty
+    monkeypatch.setattr(BatchMemory, "empty", noted)
+    with FEED.select("x").shuffle().batch(64).loader(1) as loader:
+        batches = loader.cycle()
+        wait_until(is_copied_ahead)
