@@ -1,8 +1,8 @@
-"""Train a small network on scikit-learn's handwritten digits, from batches that Ray readers make.
+"""Train a small network on scikit-learn's handwritten digits, and distil it through Ray.
 
-Two writers scale the digits and store them as RecordIO shards. Two readers decode, shuffle and
-augment those. Half-way the run moves to a new loader with one reader, and gets the batches that it
-would have got anyway. Then the trained network teaches a student that never sees a label.
+The digits are in memory, so threads gather the first epochs and Ray is not needed. Half-way the run
+moves to a Ray reader, and gets the batches that it would have got anyway. Then two writers store
+the digits as RecordIO shards, and the network teaches a student that never sees a label.
 """
 
 import json
@@ -19,45 +19,32 @@ import raydata_feed as rf
 EPOCHS = 20
 
 
-def scale(batch: rf.Batch) -> dict:
-    return {"pixels": batch["pixels"] / 16, "label": batch["label"]}
-
-
-def add_noise(sample: dict, rng: np.random.Generator) -> dict:
-    return {**sample, "pixels": sample["pixels"] + rng.normal(0, 0.1, 64).astype("float32")}
-
-
 def accuracy(model: MLPClassifier, loader: rf.Loader) -> float:
     right = [model.predict(batch["pixels"]) == batch["label"] for batch in loader]
     return float(np.concatenate(right).mean())
 
 
-def convert(folder: Path) -> None:
-    pixels, labels = load_digits(return_X_y=True)
-    digits = rf.from_arrays({"pixels": pixels.astype("float32"), "label": labels})
-    print("starting Ray")
-    written = digits.map_batches(scale).write_recordio(folder, num_workers=2, rows_per_shard=500)
-    print(f"wrote {written.num_rows} rows to {len(written.shards)} shards")
-
-
-def train(folder: Path) -> MLPClassifier:
-    training, held_out = rf.read_recordio(folder).split([0.8, 0.2])
-    feed = training.shuffle(seed=0).random_map(add_noise).batch(32)
+def train(digits: rf.Feed) -> MLPClassifier:
+    training, held_out = digits.split([0.8, 0.2])
+    feed = training.shuffle(seed=0).batch(32)
     model = MLPClassifier(learning_rate_init=0.003, random_state=0)
     print(f"{training.num_rows} training rows of {feed.schema}")
 
-    with held_out.batch(256).loader(num_workers=1) as validation:
-        saved = None
-        for readers, last_epoch in ((2, EPOCHS // 2), (1, EPOCHS)):
-            with feed.loader(num_workers=readers) as loader:
-                if saved:
-                    loader.load_state_dict(json.loads(saved))
-                while loader.epoch < last_epoch:
-                    for batch in loader:
-                        model.partial_fit(batch["pixels"], batch["label"], classes=range(10))
-                saved = json.dumps(loader.state_dict())
-            score = accuracy(model, validation)
-            print(f"epoch {last_epoch}, {readers} reader(s): held-out accuracy {score:.1%}")
+    saved = None
+    for readers, last_epoch in ((None, EPOCHS // 2), (1, EPOCHS)):
+        print("starting Ray, for one reader" if readers else "gathering on threads")
+        with feed.loader(num_workers=readers) as loader:
+            if saved:
+                loader.load_state_dict(json.loads(saved))
+            while loader.epoch < last_epoch:
+                for batch in loader:
+                    noise = np.random.default_rng([batch.epoch, batch.step]).normal
+                    pixels = batch["pixels"] + noise(0, 0.1, batch["pixels"].shape).astype("f4")
+                    model.partial_fit(pixels, batch["label"], classes=range(10))
+            saved = json.dumps(loader.state_dict())
+            waited = loader.stats(show=False)["wait_share"]
+        score = accuracy(model, held_out.batch(256).loader())
+        print(f"epoch {last_epoch}: held-out accuracy {score:.1%}, waited {waited:.1%} of the time")
 
     again = feed.batch_at(batch.step, batch.epoch)
     same = np.array_equal(again["pixels"], batch["pixels"])
@@ -88,7 +75,11 @@ def distil(folder: Path, trained: MLPClassifier, cache: Path) -> None:
 
 
 if __name__ == "__main__":
+    pixels, labels = load_digits(return_X_y=True)
+    digits = rf.from_arrays({"pixels": (pixels / 16).astype("float32"), "label": labels})
+    model = train(digits)
     with tempfile.TemporaryDirectory() as folder:
         shards = Path(folder, "shards")
-        convert(shards)
-        distil(shards, train(shards), Path(folder, "cache"))
+        written = digits.write_recordio(shards, num_workers=2, rows_per_shard=500)
+        print(f"wrote {written.num_rows} rows to {len(written.shards)} shards")
+        distil(shards, model, Path(folder, "cache"))

@@ -11,8 +11,18 @@ Example:
     [32, 32, 32, 4]
 """
 
+import gc
 import importlib
 from typing import TYPE_CHECKING
+
+# New classes set off a collection of all objects, which after `import torch` takes nearly as long
+# as the rest of this import.
+if gc.isenabled():
+    gc.disable()
+    try:
+        importlib.import_module("raydata_feed.inputs.objects")
+    finally:
+        gc.enable()
 
 from raydata_feed.columns.batch import Batch
 from raydata_feed.columns.graph import Graph
@@ -33,19 +43,9 @@ from raydata_feed.errors import (
     TeacherError,
 )
 from raydata_feed.feed import Feed, mix
-from raydata_feed.inputs.arrow_files import read_arrow
-from raydata_feed.inputs.chunked_source import ChunkedSource
-from raydata_feed.inputs.files import read_files, read_graphs, read_recordio, read_webdataset
-from raydata_feed.inputs.hugging_face import from_huggingface
-from raydata_feed.inputs.json_files import read_json, read_jsonl
 from raydata_feed.inputs.objects import from_arrays, from_generator, from_items
-from raydata_feed.inputs.tables import read_csv, read_parquet
-from raydata_feed.inputs.token_files import read_tokens
 from raydata_feed.loading.loader import Loader
-from raydata_feed.maintenance import Verified, index_recordio, verify_recordio
 from raydata_feed.service import Service, connect
-from raydata_feed.teachers.teacher import Serving, Teacher
-from raydata_feed.teachers.topk import TopK
 from raydata_feed.version import __version__ as __version__
 from raydata_feed.writing.written import Written
 
@@ -107,10 +107,46 @@ __all__ = [
 
 if TYPE_CHECKING:
     from raydata_feed import huggingface, losses, recordio
+    from raydata_feed.inputs.arrow_files import read_arrow
+    from raydata_feed.inputs.chunked_source import ChunkedSource
+    from raydata_feed.inputs.files import read_files, read_graphs, read_recordio, read_webdataset
+    from raydata_feed.inputs.hugging_face import from_huggingface
+    from raydata_feed.inputs.json_files import read_json, read_jsonl
+    from raydata_feed.inputs.tables import read_csv, read_parquet
+    from raydata_feed.inputs.token_files import read_tokens
+    from raydata_feed.maintenance import Verified, index_recordio, verify_recordio
+    from raydata_feed.teachers.teacher import Serving, Teacher
+    from raydata_feed.teachers.topk import TopK
 else:
+    _LATE_NAMES = {
+        "read_arrow": "inputs.arrow_files",
+        "ChunkedSource": "inputs.chunked_source",
+        "read_files": "inputs.files",
+        "read_graphs": "inputs.files",
+        "read_recordio": "inputs.files",
+        "read_webdataset": "inputs.files",
+        "from_huggingface": "inputs.hugging_face",
+        "read_json": "inputs.json_files",
+        "read_jsonl": "inputs.json_files",
+        "read_csv": "inputs.tables",
+        "read_parquet": "inputs.tables",
+        "read_tokens": "inputs.token_files",
+        "Verified": "maintenance",
+        "index_recordio": "maintenance",
+        "verify_recordio": "maintenance",
+        "Serving": "teachers.teacher",
+        "Teacher": "teachers.teacher",
+        "TopK": "teachers.topk",
+    }
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
 
     def __getattr__(name):
-        """Import a public module on its first use, since most programs need none of them."""
+        """Import a module or a name on its first use, since most programs need few of them."""
+        if name in _LATE_NAMES:
+            module = importlib.import_module(f"raydata_feed.{_LATE_NAMES[name]}")
+            return globals().setdefault(name, getattr(module, name))
         if name in ("huggingface", "losses", "recordio"):
             return importlib.import_module(f"raydata_feed.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

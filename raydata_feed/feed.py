@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from raydata_feed.columns.batch import Batch
 from raydata_feed.columns.fit import Declared
+from raydata_feed.columns.padding import require_paddable
 from raydata_feed.columns.types import FieldType, Schema
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, FeedWarning, OutOfRangeError
 from raydata_feed.loading.config import private_config, shared_config
@@ -41,8 +42,6 @@ from raydata_feed.steps.pack import Packing
 from raydata_feed.steps.protocol import GroupStep, Step
 from raydata_feed.steps.select import Select
 from raydata_feed.storage.listing import PathLike
-from raydata_feed.teachers.distill import Distill
-from raydata_feed.teachers.teacher import Teacher
 from raydata_feed.usercode.function import UserCode
 from raydata_feed.worker.compiler import compile_recipe
 from raydata_feed.worker.context import ProbeResult, WorkerCache
@@ -57,6 +56,8 @@ if TYPE_CHECKING:
     import torch
     from pyarrow.fs import FileSystem
     from torch.distributed import ProcessGroup
+
+    from raydata_feed.teachers.teacher import Teacher
 
 
 @private_constructor
@@ -564,6 +565,8 @@ class Feed:
             >>> feed.batch(2).batch_at(0)["score"]
             array([0.5, 1. ])
         """
+        from raydata_feed.teachers.distill import Distill
+
         step = Distill.of(teachers, cache, merge, filesystem, packed, cache_bytes)
         step.check(self._recipe.steps, self._recipe.plain_schema())
         return self._then(step)
@@ -676,6 +679,7 @@ class Feed:
         rank: int | None = None,
         world_size: int | None = None,
         group: ProcessGroup | None = None,
+        pad: Mapping[str, float] | None = None,
         collate: Callable[[Batch], Any] | type | None = None,
         micro_batch_size: int | None = None,
         shared: bool | str = False,
@@ -691,6 +695,8 @@ class Feed:
         The work is done ahead of the loop by readers, which are Ray actors that start with the
         first batch. They send rows in blocks of one or more batches. If the program has no Ray
         cluster, it starts an embedded one, which runs on this machine and ends with the program.
+        By default, a feed with nothing to decode and no user code needs no Ray: its rows are
+        gathered on threads of this process.
 
         Args:
             num_workers: The number of readers. With 0 the work runs in this process, with no Ray.
@@ -706,6 +712,9 @@ class Feed:
                 `torch.distributed` when the loop starts, or else 1.
             group: The `torch.distributed` process group whose ranks divide the batches. By default
                 it is the whole job.
+            pad: The number with which to pad each of some sequence fields, as in `{"ids": 0}`.
+                Such a field becomes an array as wide as the batch's longest sequence, and the
+                batch gets a field such as "ids_mask", which is True for the real items.
             collate: A function that turns this rank's batch into whatever the loop should get. It
                 runs in the readers. `Loader.last` keeps the batch's attributes.
             micro_batch_size: If given, each step is a list of batches of at most this many rows,
@@ -735,6 +744,7 @@ class Feed:
                 value, or `shuffle(full=True)` has data that may not fit one window. When the loop
                 starts, it means that the rank cannot be found, or that ranks share a loader but
                 have different feeds.
+            SchemaError: A field of `pad` is missing, or is no sequence of numbers.
             ResourceError: torch or the device is not available. When the loop starts, it means that
                 Ray cannot start or has no room for the readers.
             pickle.PicklingError: A function of the feed, or `collate`, cannot be sent to readers.
@@ -764,12 +774,18 @@ class Feed:
             timeout,
             pool_config.size != 0,
             prefetch_steps,
+            pad,
         )
+        if pad and (schema := recipe.plain_schema()):
+            require_paddable(schema, pad)
         if (shared or shared == "") and not (ranks.known and ranks.known[1] == 1):
             return Loader(
                 shared_config(recipe, pool_config, prefetch_bytes, ranks, shared), ranks, options
             )
-        return Loader(private_config(recipe, pool_config, prefetch_bytes), ranks, options)
+        config = private_config(
+            recipe, pool_config, prefetch_bytes, bool(shared or options.collate)
+        )
+        return Loader(config, ranks, options)
 
     def serve(
         self,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -123,6 +123,7 @@ def connect(
     framework: Literal["numpy", "torch", "arrow"] = "numpy",
     device: torch.device | str | int | Sequence[torch.device | str | int] | None = None,
     group: ProcessGroup | None = None,
+    pad: Mapping[str, float] | None = None,
     collate: Callable[[Batch], Any] | type | None = None,
     micro_batch_size: int | None = None,
     timeout: float | None = None,
@@ -141,6 +142,9 @@ def connect(
             device.
         group: The `torch.distributed` process group whose ranks divide the batches. By default it
             is the whole job.
+        pad: The number with which to pad each of some sequence fields, as in `{"ids": 0}`.
+            Such a field becomes an array as wide as the batch's longest sequence, and the
+            batch gets a field such as "ids_mask", which is True for the real items.
         collate: A function that turns this rank's batch into whatever the loop should get. It runs
             in the readers. `Loader.last` keeps the batch's attributes.
         micro_batch_size: If given, each step is a list of batches of at most this many rows, for
@@ -159,7 +163,9 @@ def connect(
         ResourceError: torch, the device or the Ray cluster is not available.
         pickle.PicklingError: `collate` cannot be sent to the readers.
     """
-    options = BatchOptions.of(framework, device, collate, micro_batch_size, timeout, is_remote=True)
+    options = BatchOptions.of(
+        framework, device, collate, micro_batch_size, timeout, is_remote=True, pad=pad
+    )
     name, seconds = _name(name), amount("wait", wait) or 0
     from raydata_feed.runtime.sharing.connection import Connection
 

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import raydata_feed as rf
+from raydata_feed.loading.config import only_copies
 from raydata_feed.plan.position import Position
 from raydata_feed.recipe.windows import is_at_step
 
@@ -92,7 +93,8 @@ def check_promises(feed, readers=(1,), rows=None, repeats=False):
     _check_resumes(feed, expected, states[:: len(states) // 3 + 1] if IS_QUICK else states, 0)
     for epoch, step, *rest in expected[:: max(1, len(expected) // 4)]:
         assert record(feed.batch_at(step, epoch)) == (epoch, step, *rest)
-    for count in () if IS_QUICK else readers:
+    # By default a feed that only copies rows is gathered on threads.
+    for count in (None,) * only_copies(feed._recipe) + (() if IS_QUICK else tuple(readers)):
         _check_resumes(feed, expected, [states[0], states[len(states) // 3]], count)
     return expected
 
@@ -106,7 +108,7 @@ def _check_ranks(feed, expected, world_size):
 
 def _check_resumes(feed, expected, states, readers):
     """In process each resume has a new loader. Readers are slow to start, so they serve all."""
-    for some in [states[::-1]] if readers else [[one] for one in states]:
+    for some in [states[::-1]] if readers != 0 else [[one] for one in states]:
         with feed.loader(readers) as loader:
             for done, state in some:
                 saved = json.dumps(state)

@@ -29,7 +29,8 @@ def with_nones(value: Any) -> Any:
 
     NumPy would unmask the missing values, or turn them into NaN.
     """
-    if isinstance(value, np.ma.MaskedArray):
+    is_plain = type(value).__name__ == "ndarray"  # This spares it the import of `np.ma`.
+    if not is_plain and isinstance(value, np.ma.MaskedArray):
         return value.tolist() if np.ma.is_masked(value) else value
     array = pa.array(value) if is_pandas_with_nulls(value) else value
     has_nulls = isinstance(array, pa.Array | pa.ChunkedArray) and array.null_count

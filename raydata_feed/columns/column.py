@@ -16,7 +16,8 @@ import numpy as np
 import pyarrow as pa
 
 from raydata_feed.columns.arrays import Array
-from raydata_feed.columns.buffers import Picks, as_buffer, rows_of, stretches_of
+from raydata_feed.columns.buffers import Picks, as_buffer, rows_of, stretches_of, take_rows
+from raydata_feed.primitives.batch_memory import adopted
 
 _TINY = 16
 """Rows that average fewer bytes than this are gathered fastest by three plain copies."""
@@ -137,7 +138,7 @@ def take(column: Column, rows: Array) -> Column:
     if isinstance(column, Compound):
         return column.each(lambda part: take(part, rows))
     if not isinstance(column, Nested):
-        return column.take(rows, axis=0)
+        return take_rows(column, rows)
     starts = column.offsets[rows]
     offsets = offsets_of(column.offsets[rows + 1] - starts)
     items = column.items
@@ -147,7 +148,7 @@ def take(column: Column, rows: Array) -> Column:
     buffers = [None, as_buffer(column.byte_offsets), as_buffer(items)]
     strings = pa.Array.from_buffers(pa.large_binary(), len(column), buffers)
     index = pa.Array.from_buffers(pa.int64(), len(rows), [None, as_buffer(rows.astype(np.int64))])
-    taken = np.frombuffer(strings.take(index).buffers()[2], items.dtype)
+    taken = adopted(np.frombuffer(strings.take(index).buffers()[2], items.dtype))
     return Nested(column.kind, offsets, taken.reshape(-1, *items.shape[1:]))
 
 

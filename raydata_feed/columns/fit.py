@@ -173,7 +173,8 @@ def _as_column(name: str, values: Any, holder: str) -> Any:
     for cls in FIELD_TYPES.values():
         if (column := cls.from_batch(values, what)) is not None:
             return column
-    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+    is_masked = type(values) is not np.ndarray and isinstance(values, np.ma.MaskedArray)
+    if is_masked and np.ma.is_masked(values):
         return values.tolist()
     values = as_array(values)
     if isinstance(values, list | tuple | range):

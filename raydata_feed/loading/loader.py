@@ -59,14 +59,13 @@ class Loader:
 
     def __init__(self, config: LoaderConfig, ranks: RankFinder, options: BatchOptions) -> None:
         self._ranks = ranks
-        self._to_device = options.to_device
         share = Share(0, 1, options.devices or 1, options.micro_batch_size, options.most_ahead)
         self._epoch_reader = EpochReader(
             config.start,
             share,
             config.name_row,
-            options.framework,
-            bool(options.devices),
+            options.form,
+            options.copier,
             options.timeout,
             options.collate,
         )
@@ -275,6 +274,8 @@ class Loader:
     def resize(self, num_workers: int) -> None:
         """Change the number of readers, which is allowed in mid-epoch and changes no batch.
 
+        In a loader that gathers on threads, it changes the number of those.
+
         Args:
             num_workers: The new number of readers.
 
@@ -394,7 +395,7 @@ class Loader:
             self._position, endless or self._has_run or self._prefetches_next_epoch
         )
         self._has_run = True
-        return self._to_device(steps, self._epoch_reader.counters)
+        return steps
 
 
 @dataclass(frozen=True)

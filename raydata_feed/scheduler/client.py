@@ -5,6 +5,7 @@ from typing import Any, Protocol
 from raydata_feed.errors import FeedTimeoutError
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
+from raydata_feed.primitives.batch_memory import BatchMemory
 from raydata_feed.scheduler.planners.batch import ReadyBlock
 from raydata_feed.scheduler.prefetch import EpochEnd
 from raydata_feed.scheduler.stats import StatsReport
@@ -16,6 +17,8 @@ class SchedulerClient(Protocol):
 
     is_inline: bool = False
     """Whether the consumer's own thread runs the tasks."""
+    is_threaded: bool = False
+    """Whether other threads of the consumer's process run them."""
 
     def open(
         self,
@@ -37,6 +40,10 @@ class SchedulerClient(Protocol):
 
     def fetch(self, handle: Any, timeout: float | None) -> Any:
         """Bring a finished block to this process, or raise `BlockLostError`."""
+
+    def gather_into(self, memory: BatchMemory) -> None:
+        """Have tasks that run in this process put the rows of batches into that memory."""
+        return None
 
     def leave(self, consumer: int) -> None:
         """End the consumer. It takes no lock, since a finaliser may call it from any thread."""

@@ -32,6 +32,8 @@ class StatsReport:
     readers: int = 0
     loaders: int = 0
     bytes_ahead: int = 0
+    threads: int = 0
+    """This many threads of the trainer's process do the work, in place of readers."""
 
 
 class SchedulerStats:

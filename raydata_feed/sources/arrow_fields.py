@@ -16,7 +16,7 @@ from raydata_feed.columns.arrow import is_list
 from raydata_feed.columns.column import offsets_of
 from raydata_feed.columns.fit import Declared, NameRow
 from raydata_feed.columns.mismatch import InvalidValue
-from raydata_feed.columns.types import Array, Json
+from raydata_feed.columns.types import Array, Binary, Dense, Json, Schema, Text, innermost
 from raydata_feed.errors import DataError, SchemaError
 
 ReadPath = Callable[[str], bytes]
@@ -134,6 +134,11 @@ class ArrowFields:
                     found = f"only the path {path!r:.300}, which cannot be read: {error}"
                     raise InvalidValue(row, found) from error
         return pa.array(values, pa.large_binary())
+
+
+def are_stored_plainly(schema: Schema) -> bool:
+    """Tell whether Arrow holds these fields as blocks do, so that no row needs converting."""
+    return all(isinstance(innermost(kind), Dense | Text | Binary) for kind in schema.values())
 
 
 def features_in(schema: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The source of `read_arrow`."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from raydata_feed.columns.types import Schema
 from raydata_feed.errors import DataError, SchemaError
 from raydata_feed.formats.ipc import read_index, schema_in
 from raydata_feed.sources.arrow_chunks import ArrowChunk, chunks_of, read_chunk
-from raydata_feed.sources.arrow_fields import ArrowFields, features_in
+from raydata_feed.sources.arrow_fields import ArrowFields, are_stored_plainly, features_in
 from raydata_feed.sources.common_schema import common_schema
 from raydata_feed.sources.protocol import Chunked, Chunks, first_of
 from raydata_feed.storage.file import File, each_of
@@ -30,6 +31,10 @@ class _Form:
         self.schema = schema
         self.fields = ArrowFields(features_in(schema_in(schema)), declared, columns, read_path)
         self.stored_as = {name: column for name, (column, _) in self.empty(file).items()}
+
+    def holds_files(self, names: Iterable[str]) -> bool:
+        columns = (self.stored_as[name] for name in names if name in self.stored_as)
+        return self.fields.holds_files(schema_in(self.schema), columns)
 
     def empty(self, file: File) -> dict[str, tuple[str, Any]]:
         return self.fields.empty(schema_in(self.schema), file.path)
@@ -71,6 +76,12 @@ class ArrowFiles(Chunked):
         self.num_rows = self.id_range = int(offsets[-1])
         self._offsets = offsets
         self.chunks = Chunks(offsets[:-1], offsets[1:], self._decoded_sizes())
+        self.only_copies = (
+            are_stored_plainly(self.schema)
+            and not any(file.is_remote for file in files)
+            and not any(chunk.is_compressed for _, chunk in self._chunks)
+            and not any(form.holds_files(names) for form in forms.values())
+        )
         self._identity = [(file.name, file.size) for file in files], names, repr(declared)
 
     def __str__(self) -> str:

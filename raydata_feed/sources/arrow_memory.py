@@ -15,6 +15,9 @@ import pyarrow as pa
 from raydata_feed.columns.block import by_part
 from raydata_feed.columns.buffers import Picks, stretches_of
 from raydata_feed.columns.types import Array
+from raydata_feed.errors import DataError
+from raydata_feed.primitives.batch_memory import address_of, new_array
+from raydata_feed.storage import guarded_copy
 from raydata_feed.storage.file import File
 from raydata_feed.storage.listing import naming_failures
 
@@ -71,11 +74,15 @@ class Memory:
 
     def __init__(self, regions: Sequence[Array | MappedFile], bases: Array) -> None:
         self.regions, self._bases = regions, bases
+        has_files = any(isinstance(region, MappedFile) for region in regions)
+        self._is_guarded = has_files and guarded_copy.IS_AVAILABLE
 
     def values(self, starts: Array, dtype: Any) -> Array:
         found = np.empty(len(starts), dtype)
         if not len(starts):
             return found
+        if self._is_guarded:
+            return self._copied(starts, np.full(len(starts), found.itemsize)).view(found.dtype)
         arrays, picks = self._located(starts)
         done, width = 0, found.itemsize
         for data, (_, own) in zip(arrays, picks.parts, strict=True):
@@ -91,6 +98,8 @@ class Memory:
             starts, sizes = starts[sizes > 0], sizes[sizes > 0]
         if not len(starts):
             return np.zeros(0, np.uint8)
+        if self._is_guarded:
+            return self._copied(starts, sizes)
         arrays, picks = self._located(starts)
         owners = np.repeat(np.arange(len(arrays)), [len(own) for _, own in picks.parts])
         firsts = np.concatenate([own for _, own in picks.parts])
@@ -98,6 +107,31 @@ class Memory:
         if ((stops < firsts) | (stops > np.array(list(map(len, arrays)))[owners])).any():
             raise OutOfBounds
         return stretches_of(arrays, owners, firsts, stops, picks.targets)
+
+    def _copied(self, starts: Array, sizes: Array) -> Array:
+        """Return these ranges joined, or raise if a file has changed, even during the copy."""
+        if starts.min() < self._bases[0] or starts.max() >= self._bases[-1]:
+            raise OutOfBounds
+        numbers = self._bases.searchsorted(starts, "right") - 1
+        used = {n: self.regions[n] for n in np.flatnonzero(np.bincount(numbers)).tolist()}
+        pointers, lengths = np.zeros((2, len(self.regions)), np.int64)
+        for number, region in used.items():
+            data = region.array() if isinstance(region, MappedFile) else region
+            pointers[number], lengths[number] = address_of(data), len(data)
+        firsts = starts - self._bases[numbers]
+        if ((sizes < 0) | (sizes > lengths[numbers] - firsts)).any():
+            raise OutOfBounds
+        out = new_array((int(sizes.sum()),), np.dtype(np.uint8))
+        files = [region for region in used.values() if isinstance(region, MappedFile)]
+        try:
+            guarded_copy.copy_ranges(pointers[numbers] + firsts, sizes, out.dtype, out)
+        except OSError as error:
+            paths = ", ".join(each.file.path for each in files[:3])
+            raise DataError(f"{paths} was cut, or cannot be read: {error}") from None
+        finally:  # This names a file that has changed, whose last page may have given zeros.
+            for each in files:
+                each.array()
+        return out
 
     def _located(self, starts: Array) -> tuple[list[Array], Picks]:
         """Return the regions that hold these addresses, and the offsets in each."""

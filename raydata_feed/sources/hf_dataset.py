@@ -14,11 +14,17 @@ from raydata_feed.columns.column import Columns
 from raydata_feed.columns.fit import Declared, fit_columns, schema_of_columns, wanted_fields
 from raydata_feed.columns.types import Array, Binary, Dense, FieldType, Schema, Sequence, Text
 from raydata_feed.errors import DataError, SchemaError
-from raydata_feed.sources.arrow_fields import ArrowFields, items_of, read_any_path
+from raydata_feed.sources.arrow_fields import (
+    ArrowFields,
+    are_stored_plainly,
+    items_of,
+    read_any_path,
+)
 from raydata_feed.sources.hf_table import DatasetTable, shown_columns
 from raydata_feed.sources.outlines import blank_rows
 from raydata_feed.sources.protocol import Indexed
 from raydata_feed.sources.value_sample import sampled_indices
+from raydata_feed.storage import guarded_copy
 
 _SAMPLED_ROWS, _SAMPLED_BYTES = 1024, 4 * 2**20
 
@@ -45,6 +51,8 @@ class StoredDataset(Indexed):
         self._identity = self.num_rows, repr(self.schema), repr(declared)
         self._sample = self._sampled()
         self.has_outline = self._can_outline()
+        is_safe = guarded_copy.IS_AVAILABLE or not self.files
+        self.only_copies = is_safe and not self._holds_files and are_stored_plainly(self.schema)
 
     def __str__(self) -> str:
         return "from_huggingface"

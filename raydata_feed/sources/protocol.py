@@ -62,6 +62,11 @@ class Source:
     """It is set if all rows are in memory."""
     has_outline: bool = False
     """Whether `outline` tells the sizes of rows that are not in memory, without reading them."""
+    only_copies: bool = False
+    """Whether reading its rows only copies local bytes, which several threads may do at once.
+
+    A file that is cut meanwhile must then be an exception, since a crash would end the trainer.
+    """
     row_bytes: Array | None = None
     """It has the size of each row, where the source knows that without reading."""
     files: Sequence[File] = ()

@@ -16,6 +16,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from raydata_feed.errors import DataError
+from raydata_feed.primitives.batch_memory import new_array
 from raydata_feed.primitives.timing import STORAGE, meter
 from raydata_feed.storage import guarded_copy
 from raydata_feed.storage.file import File, each_of
@@ -86,10 +87,11 @@ class RangeReader:
             return np.zeros(0, dtype)
         ranges = _joined(numbers, offsets, counts * stored.itemsize)
         if self._holds_files is None:
+            self._holds_files = False  # Or another thread could claim the room a second time.
             self._holds_files = self._claim_room()
         if self._holds_files and not self._is_remote:
             with meter().timed(STORAGE):
-                if self._copy_mapped(*ranges, stored, out := np.empty(total, dtype)):
+                if self._copy_mapped(*ranges, stored, out := new_array((total,), dtype)):
                     return out
         data = np.empty(total * stored.itemsize, np.uint8)
         requests = _requests(*ranges, _REMOTE_GAP if self._is_remote else _LOCAL_GAP)

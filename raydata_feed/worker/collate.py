@@ -1,7 +1,7 @@
 """A rank's block as batches: their attributes, and what the rank's `collate` makes of them."""
 
 import pickle
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.output import BatchSlice, batch_slicer
+from raydata_feed.columns.padding import PadValues, pad_fields, require_paddable_block
 from raydata_feed.columns.samples import detached
 from raydata_feed.columns.types import Array
 from raydata_feed.plan.batches import Layout, Share
@@ -63,11 +64,12 @@ class CollateFunction:
     code: UserCode | Shipment
     framework: str
     key: str = ""
+    pad: PadValues = field(default_factory=dict)
 
     def shipped(self) -> "CollateFunction":
         """Return it in the form in which it can be sent to readers."""
         shipment = Shipment.of(self.code, str(self.code))
-        return replace(self, code=shipment, key=f"{self.framework} {shipment.digest()}")
+        return replace(self, code=shipment, key=f"{self.framework} {self.pad} {shipment.digest()}")
 
     def apply(
         self, block: Block, ids: Array, slices: list[BatchSlice], context: Context
@@ -77,6 +79,7 @@ class CollateFunction:
         # Each result is copied at once, since the function may fill the same buffer again.
         keep = partial(dumps, what=f"the result of {code}") if travels else detached
         fn = context.function(code, _COLLATE, self.key)
+        require_paddable_block(block, self.pad)
         slice_batch = batch_slicer(block, self.framework, name_row=context.source.name_row)
         label = code.label
 
@@ -84,7 +87,7 @@ class CollateFunction:
             values = []
             for batch_slice in slices:
                 seed(context.key(_COLLATE, None, batch_slice.step, ids[batch_slice.start]))
-                batch = slice_batch(batch_slice)
+                batch = pad_fields(slice_batch(batch_slice), self.pad)
                 try:
                     with meter().timed(label):
                         made = fn(batch)

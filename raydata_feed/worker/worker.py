@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raydata_feed.columns.types import Array
-from raydata_feed.formats.manifest import Shard
 from raydata_feed.primitives.timing import GATHERING, Spent, meter
 from raydata_feed.worker.compiler import Program
 from raydata_feed.worker.context import Context, ProbeResult, WorkerCache
+
+if TYPE_CHECKING:
+    from raydata_feed.formats.manifest import Shard
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Summary:
     """This is what a `Probe` has found."""
     replicas: int = 0
     """A remote call tells here how many replicas its backend has."""
-    file: Shard | None = None
+    file: "Shard | None" = None
     """This describes the file that the task has written, if a planner needs to know."""
 
 

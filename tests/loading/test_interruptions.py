@@ -54,15 +54,16 @@ def shard(number):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("kind", ["readers", "served", "cached", "generator"])
+@pytest.mark.parametrize("kind", ["readers", "threads", "served", "cached", "generator"])
 def test_ctrl_c_at_any_point_arrives_as_itself_and_the_loader_goes_on(kind, request):
     feed = rf.from_generator(shard, range(3)) if kind == "generator" else numbers(30)
-    feed = feed.filter(lambda row: row["n"] % 7)
+    feed = feed if kind == "threads" else feed.filter(lambda row: row["n"] % 7)
     feed = (feed.cache() if kind == "cached" else feed).batch(8)
     expected, rng, points, interrupts = epochs(feed), random.Random(0), 0, 0
     if kind == "served":
         request.addfinalizer(feed.serve("interrupted", 1, 1).close)
-    loader = rf.connect("interrupted") if kind == "served" else feed.loader(int(kind == "readers"))
+    readers = None if kind == "threads" else int(kind == "readers")
+    loader = rf.connect("interrupted") if kind == "served" else feed.loader(readers)
     turns = 50 if kind in ("readers", "served") else 150
     for turn in range(turns):
         if kind in ("cached", "generator"):  # Only a new loader does its first epoch's work.

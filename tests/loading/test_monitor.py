@@ -50,7 +50,11 @@ def test_a_stall_names_the_rank_the_steps_and_the_function(stalls):
 
 
 def test_a_stall_in_the_device_copy_is_not_blamed_on_readers(stalls, monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "to", lambda *_: wait_for("copied to the device", stalls))
+    def stuck(tensor, *arguments, **options):
+        wait_for("copied to the device", stalls)
+        return tensor
+
+    monkeypatch.setattr(torch.Tensor, "to", stuck)
     list(rows().batch(64).loader(0, framework="torch", device="meta"))
 
 

@@ -104,10 +104,11 @@ def _for_advice(report: StatsReport) -> dict[str, Any]:
 
 def _pool_figures(report: StatsReport, last_epoch: float) -> dict[str, Any]:
     counts = report.counts
-    busy = sum(report.seconds.values()) / max(report.readers, 1)
+    busy = sum(report.seconds.values()) / max(report.readers, report.threads, 1)
     fields = [name.removeprefix("items of ") for name in counts if name.startswith("items of ")]
     return {
         "readers": report.readers,
+        "threads": report.threads,
         "reader_seconds": _largest_first(report.seconds),
         "reader_busy_share": min(busy / report.active_seconds, 1.0)
         if report.active_seconds

@@ -58,7 +58,7 @@ def _judge_waits(figures: Figures, active_seconds: float) -> Verdict:
         advice = _advice_on_padding(figures["padding_share"])
         return "trainer", f"The feed keeps up, and the trainer sets the pace. {advice}."
     waits, stages = dict(figures["trainer_seconds"]), figures["reader_seconds"]
-    if figures["readers"]:
+    if figures["readers"] or figures.get("threads"):
         early = min(max(active_seconds - figures["seconds"], 0), figures["start_seconds"])
         waits[BLOCKS] = waits.get(BLOCKS, 0) + early
     else:
@@ -109,6 +109,8 @@ def _advice_on_teacher(teacher: str, first: str, figures: Figures) -> str:
 
 def _advice_on_readers(stage: str, figures: Figures) -> str:
     readers, busy = figures["readers"], figures["reader_busy_share"]
+    if threads := figures.get("threads"):
+        return f"add threads with loader.resize (now {threads}) if cores are free"
     if not readers:
         return "set num_workers, so that readers do it while the trainer works"
     if busy < _IDLE and readers > 1:
