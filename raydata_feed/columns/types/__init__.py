@@ -10,6 +10,7 @@ from raydata_feed.columns.types.decimal_type import DecimalType, decimal
 from raydata_feed.columns.types.dense_type import Dense, declared_schema, dense
 from raydata_feed.columns.types.graph_type import GraphType, graph
 from raydata_feed.columns.types.json_type import Json, json
+from raydata_feed.columns.types.pixels_type import Pixels, pixels
 from raydata_feed.columns.types.sequence_type import Sequence, sequence
 from raydata_feed.columns.types.sparse_type import SparseType, sparse
 from raydata_feed.columns.types.string_types import Binary, Text, binary, text
@@ -24,6 +25,7 @@ _ALL: list[type[FieldType]] = [
     Sequence,
     GraphType,
     DecimalType,
+    Pixels,
     Json,
 ]
 FIELD_TYPES.update({cls.tag: cls for cls in _ALL})
@@ -38,6 +40,7 @@ __all__ = [
     "FieldType",
     "GraphType",
     "Json",
+    "Pixels",
     "Schema",
     "Sequence",
     "SparseType",
@@ -49,6 +52,7 @@ __all__ = [
     "graph",
     "innermost",
     "json",
+    "pixels",
     "sequence",
     "sparse",
     "text",
