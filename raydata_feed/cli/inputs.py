@@ -86,7 +86,7 @@ def add_input_flags(parser: argparse.ArgumentParser) -> None:
     add("--skip-rows", type=int, metavar="N", help="of CSV: lines above the header")
     add("--header", action="store_true", help="of CSV: the first row is one, however it looks")
     add("--multiline", action="store_true", help="of CSV: values hold line breaks")
-    add("--on-error", choices=("raise", "skip"), help="of JSON: what to do with a broken line")
+    add("--on-error", choices=("raise", "skip"), help="for a broken line of JSON, or image")
     add("--length", type=int, metavar="N", help="of token files: the ids in each row")
     add("--dtype", help="of raw token files: the type of an id, such as uint16")
     add("--cache-dir", metavar="FOLDER", help="of remote files: keep what is fetched there")

@@ -68,7 +68,13 @@ def _shard_sizes(files: list[File]) -> dict[str, int]:
 
 def _first_rows(feed: rf.Feed, count: int) -> list[dict[str, Any]]:
     """Return the rows as samples show them, since a batch could not hold every null."""
-    shown = feed.take(count).map(lambda sample: {"row": json.dumps(_plain(sample))})
+    images = [name for name, kind in feed.schema.items() if kind == rf.pixels()]
+
+    def as_text(sample: dict[str, Any]) -> dict[str, str]:
+        shapes = {n: f"pixels of shape {sample[n].shape}" for n in images if sample[n] is not None}
+        return {"row": json.dumps(_plain(sample | shapes))}
+
+    shown = feed.take(count).map(as_text)
     try:
         return list(map(json.loads, shown.batch(count).batch_at(0)["row"])) if count else []
     except OutOfRangeError:

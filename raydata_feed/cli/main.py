@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import raydata_feed as rf
-from raydata_feed.cli import inputs, teaching
+from raydata_feed.cli import images, inputs, teaching
 from raydata_feed.cli.inspecting import inspect, size_text
 from raydata_feed.cli.spelling import printable, with_flags
 from raydata_feed.storage.clutter import CLUTTER
@@ -17,16 +17,17 @@ from raydata_feed.storage.listing import list_files, resolve
 BAD_DATA, BAD_USE = 1, 2
 _PROGRAM = "raydata-feed"
 _NOT_WRITTEN = (".csv", ".tsv", ".json", ".jsonl", ".tar", ".gz", ".rec")
-_SMALL_INPUT = 256 * 2**20
+_SMALL_INPUT, _SMALL_IMAGE_INPUT = 256 * 2**20, 128 * 2**20
 """An input below this size is converted in less time than Ray takes to start."""
 
 
 def convert(args: argparse.Namespace) -> int:
     _check_output(args)
     kind, files = inputs.find_input(args)
-    feed = inputs.READERS[kind](args.paths, **inputs.options_of(args, kind))
+    feed = images.read(args, kind)
     feed = feed if args.shuffle is None else feed.shuffle(args.shuffle, full=True)
-    is_small = sum(file.size for file in files) < _SMALL_INPUT
+    small = _SMALL_INPUT if args.max_side is None else _SMALL_IMAGE_INPUT
+    is_small = sum(file.size for file in files) < small
     workers = 0 if args.num_workers is None and is_small else args.num_workers
     options = {"num_workers": workers, "overwrite": args.overwrite}
     path, mark, query = (
@@ -34,9 +35,10 @@ def convert(args: argparse.Namespace) -> int:
     )
     is_file = path.lower().endswith(".parquet")
     if (args.to or ("parquet" if is_file else "recordio")) == "recordio":
-        compressor: Any = args.compressor or "snappy"
+        if args.max_side is not None:
+            options["version"] = images.version()
         written = feed.write_recordio(
-            args.output, rows_per_shard=args.rows_per_shard, compressor=compressor, **options
+            args.output, rows_per_shard=args.rows_per_shard, compressor=args.compressor, **options
         )
     elif args.rows_per_shard is not None or args.compressor:
         raise rf.ArgumentError("--rows-per-shard and --compressor do not apply to Parquet output")
@@ -116,8 +118,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--shuffle", type=int, metavar="SEED", help="store the rows in a uniformly random order")
     add("--num-workers", "--workers", type=int, metavar="N", help="Ray actors; 0 uses no Ray")
     add("--rows-per-shard", type=int, metavar="N", help="by default, about 32 MiB of rows")
-    add("--compressor", choices=("snappy", "none"), help="by default snappy")
+    add("--compressor", choices=("snappy", "none"), help="by default snappy, but not for pixels")
     add("--overwrite", action="store_true", help="replace the data set that OUTPUT holds")
+    images.add_flags(converting)
     inputs.add_input_flags(converting)
 
     inspecting = command(inspect, "PATH", "show the schema, rows, sizes and first rows")

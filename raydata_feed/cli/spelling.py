@@ -12,7 +12,8 @@ import raydata_feed as rf
 
 TYPES = "int32, text, binary, json, 'dense(float32, (3, 8))', 'sequence(int32)' or 'sparse(1000)'"
 _MAKERS: dict[str, Any] = {
-    n: getattr(rf, n) for n in ("dense", "sequence", "sparse", "text", "binary", "json", "decimal")
+    name: getattr(rf, name)
+    for name in ("dense", "sequence", "sparse", "text", "binary", "json", "decimal", "pixels")
 }
 _FLAGS = (
     "columns|names|schema|fill_null|delimiter|quote|skip_rows|header|multiline|decimal|encoding"
@@ -23,7 +24,7 @@ _ADVICE = re.compile(
     rf"""(?<![\w'"/=.-])({_FLAGS})=(?:(\{{(?:{_STRING}|\{{\}}|[^{{}}"])+\}})"""
     rf"""|(\[[^\]]*\]|{_STRING}|'[^']*'|None|True|\d+\b)|(?![\w/]))"""
 )
-_SUBJECT = re.compile(rf"^({_FLAGS}|rows_per_shard|num_workers|seed)(?= must )")
+_SUBJECT = re.compile(rf"^({_FLAGS}|rows_per_shard|num_workers|seed|max_side|max_pixels)(?= must )")
 
 
 def names(text: str) -> list[str]:
@@ -85,6 +86,7 @@ def with_flags(message: str) -> str:
         lambda m: "--" + m[0].replace("_", "-").replace("seed", "shuffle"), message
     )
     message = message.replace("with rf.read_json", "with --from json")
+    message = message.replace("raise max_pixels", "raise --max-pixels")
     return _ADVICE.sub(_as_flag, message)
 
 
