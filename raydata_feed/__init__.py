@@ -19,7 +19,17 @@ from raydata_feed.columns.graph import Graph
 from raydata_feed.columns.graph_batch import GraphBatch
 from raydata_feed.columns.ragged import Ragged
 from raydata_feed.columns.sparse import Sparse
-from raydata_feed.columns.types import binary, decimal, dense, graph, json, sequence, sparse, text
+from raydata_feed.columns.types import (
+    binary,
+    decimal,
+    dense,
+    graph,
+    json,
+    pixels,
+    sequence,
+    sparse,
+    text,
+)
 from raydata_feed.errors import (
     ArgumentError,
     DataError,
@@ -84,10 +94,12 @@ __all__ = [
     "from_items",
     "graph",
     "huggingface",
+    "image",
     "index_recordio",
     "json",
     "losses",
     "mix",
+    "pixels",
     "read_arrow",
     "read_csv",
     "read_files",
@@ -106,11 +118,11 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from raydata_feed import huggingface, losses, recordio
+    from raydata_feed import huggingface, image, losses, recordio
 else:
 
     def __getattr__(name):
         """Import a public module on its first use, since most programs need none of them."""
-        if name in ("huggingface", "losses", "recordio"):
+        if name in ("huggingface", "image", "losses", "recordio"):
             return importlib.import_module(f"raydata_feed.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -36,6 +36,7 @@ from raydata_feed.service import Service
 from raydata_feed.steps.batch import batch_settings
 from raydata_feed.steps.filter import Filter
 from raydata_feed.steps.flat_map import FlatMap
+from raydata_feed.steps.image_function import with_image_type
 from raydata_feed.steps.map import Map
 from raydata_feed.steps.pack import Packing
 from raydata_feed.steps.protocol import GroupStep, Step
@@ -320,6 +321,7 @@ class Feed:
             array([2, 3])
         """
         code, declared = UserCode(fn, "map"), Declared.of(schema, fill_null)
+        declared = with_image_type(declared, fn, self._recipe.source.schema, self._recipe.steps)
         return self._then(Map(code=code, declared=declared, skips_errors=_skips(on_error)))
 
     def random_map(
@@ -367,6 +369,7 @@ class Feed:
             [ True] [False]
         """
         code, declared = UserCode(fn, "random_map"), Declared.of(schema, fill_null)
+        declared = with_image_type(declared, fn, self._recipe.source.schema, self._recipe.steps)
         seed = whole_number("seed", seed, bits=64)
         return self._then(
             Map(code=code, seed=seed, declared=declared, skips_errors=_skips(on_error))
@@ -867,7 +870,7 @@ class Feed:
         *,
         num_workers: int | None = None,
         rows_per_shard: int | None = None,
-        compressor: Literal["snappy", "none"] = "snappy",
+        compressor: Literal["snappy", "none"] | None = None,
         overwrite: bool = False,
         version: str | int | None = None,
         filesystem: FileSystem | None = None,
@@ -890,7 +893,8 @@ class Feed:
                 program.
             rows_per_shard: The number of rows in each shard. By default a shard ends at about 32
                 MiB.
-            compressor: Whether the shards are compressed with "snappy", or with "none".
+            compressor: Whether the shards are compressed with "snappy", or with "none". By default
+                they are, unless a field is `rf.pixels()`.
             overwrite: Whether to replace a data set in the folder, which stays readable until the
                 new one is complete.
             version: A name for the state of the feed's functions and of all that they read. A feed

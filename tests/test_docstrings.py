@@ -18,6 +18,7 @@ import raydata_feed as rf
 MODULES = {
     "rf": rf,
     "rf.recordio": rf.recordio,
+    "rf.image": rf.image,
     "rf.losses": rf.losses,
     "rf.huggingface": rf.huggingface,
 }
@@ -27,7 +28,7 @@ NEED_AN_EXAMPLE = re.compile(
         (from|read)_\w+ | mix | Feed | Loader | Teacher | TopK | \w+_recordio
         | Feed\.(?!serve$|num_rows$|label_names$|__)\w+
         | Loader\.(load_)?state_dict
-        | losses\.\w+
+        | (image|losses)\.\w+
         | recordio\.(?!ImageRecord$)\w+
     )""",
     re.VERBOSE,

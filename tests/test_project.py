@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from tests.processes import run_python
 from tests.promises import write_parquet
@@ -57,7 +58,7 @@ def test_the_manuals_code_runs(page, tmp_path, same_cluster):
     )
     for folder in ("train/cat", "train/dog", "valid/dog"):
         (tmp_path / folder).mkdir(parents=True)
-        (tmp_path / folder / "a.jpg").write_bytes(b"pixels")
+        Image.new("RGB", (40, 30), "teal").save(tmp_path / folder / "a.jpg")
     run_python(
         "-c", "\n".join(blocks), cwd=tmp_path, env=None if page == "README.md" else same_cluster
     )

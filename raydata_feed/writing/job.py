@@ -5,7 +5,7 @@ from dataclasses import astuple, dataclass, replace
 from functools import partial
 from typing import Any
 
-from raydata_feed.columns.types import Schema
+from raydata_feed.columns.types import Pixels, Schema
 from raydata_feed.errors import ArgumentTypeError, FeedWarning
 from raydata_feed.formats.fluid import COMPRESSORS
 from raydata_feed.formats.layouts import COLUMNS, RecordLayout
@@ -36,7 +36,8 @@ class ShardSettings:
     """The arguments that, together with the feed, decide the shards' bytes."""
 
     rows_per_shard: int | None
-    compressor: str
+    compressor: str | None
+    """If it is None, the types of the fields decide."""
     version: str | int | None
 
     @classmethod
@@ -45,7 +46,9 @@ class ShardSettings:
             raise ArgumentTypeError(f"version must be a str or an int, not {version!r}")
         if rows_per_shard is not None:
             rows_per_shard = whole_number("rows_per_shard", rows_per_shard, 1)
-        return cls(rows_per_shard, one_of("compressor", compressor, COMPRESSORS), version)
+        if compressor is not None:
+            compressor = one_of("compressor", compressor, COMPRESSORS)
+        return cls(rows_per_shard, compressor, version)
 
 
 def write_data_set(
@@ -70,8 +73,9 @@ def write_data_set(
             layout = *astuple(settings), planner.SHARD_BYTES
             identity = identity_of(recipe, settings.version, layout)
             destination.begin(identity)
+            compressor = settings.compressor or "snappy"
             series = FileSeries(
-                destination.folder, destination.attempt, SHARDS, settings.compressor, bool(identity)
+                destination.folder, destination.attempt, SHARDS, compressor, bool(identity)
             )
             writer = FileWriter(host, program, destination.check_turn, destination.earlier)
             schema, receipts, kept = _write_shards(
@@ -105,6 +109,9 @@ def _write_shards(
     probe, chain, rows = writer.probe(), PlannerChain(), recipe.num_rows
     schema = final_schema(program, probe)
     require_storable(schema)
+    if settings.compressor is None and Pixels() in schema.values():
+        # Snappy saves about a seventh of a photograph's bytes, and makes them far slower to read.
+        series = replace(series, compressor="none")
     basis = digest(schema)
     if early_phases is not None and recipe.shuffle:
         spilling = replace(series, kind=SPILLS)
