@@ -29,7 +29,17 @@ from raydata_feed.columns.graph import Graph
 from raydata_feed.columns.graph_batch import GraphBatch
 from raydata_feed.columns.ragged import Ragged
 from raydata_feed.columns.sparse import Sparse
-from raydata_feed.columns.types import binary, decimal, dense, graph, json, sequence, sparse, text
+from raydata_feed.columns.types import (
+    binary,
+    decimal,
+    dense,
+    graph,
+    json,
+    pixels,
+    sequence,
+    sparse,
+    text,
+)
 from raydata_feed.errors import (
     ArgumentError,
     DataError,
@@ -84,10 +94,12 @@ __all__ = [
     "from_items",
     "graph",
     "huggingface",
+    "image",
     "index_recordio",
     "json",
     "losses",
     "mix",
+    "pixels",
     "read_arrow",
     "read_csv",
     "read_files",
@@ -106,7 +118,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from raydata_feed import huggingface, losses, recordio
+    from raydata_feed import huggingface, image, losses, recordio
     from raydata_feed.inputs.arrow_files import read_arrow
     from raydata_feed.inputs.chunked_source import ChunkedSource
     from raydata_feed.inputs.files import read_files, read_graphs, read_recordio, read_webdataset
@@ -147,6 +159,6 @@ else:
         if name in _LATE_NAMES:
             module = importlib.import_module(f"raydata_feed.{_LATE_NAMES[name]}")
             return globals().setdefault(name, getattr(module, name))
-        if name in ("huggingface", "losses", "recordio"):
+        if name in ("huggingface", "image", "losses", "recordio"):
             return importlib.import_module(f"raydata_feed.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
