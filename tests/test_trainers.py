@@ -1,5 +1,6 @@
 """The examples under torchrun, Ray Train and Lightning end with the weights of a plain loop."""
 
+import json
 import os
 import re
 import secrets
@@ -42,12 +43,12 @@ def unbroken(monkeypatch):
     return model.state_dict(), results
 
 
-def torchrun(ranks, *arguments):
+def torchrun(ranks, script, *arguments):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         meeting = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *meeting]
-    return [*launcher, str(TRAINERS / "ddp.py"), *map(str, arguments)]
+    return [*launcher, str(TRAINERS / script), *map(str, arguments)]
 
 
 def names_of_processes_with(mark):
@@ -65,7 +66,7 @@ def test_ddp_shares_one_cluster_and_resumes_on_one_rank_after_a_kill(tmp_path, u
     mark, seen = f"MARK_{secrets.token_hex(4)}", {}
     with open(tmp_path / "output", "w") as output:
         job = subprocess.Popen(
-            [sys.executable, *torchrun(2, checkpoint, "--crash-at", 41)],
+            [sys.executable, *torchrun(2, "ddp.py", checkpoint, "--crash-at", 41)],
             env=os.environ | ON_LOOPBACK | {mark: "1"},
             stdout=output,
             stderr=output,
@@ -81,11 +82,58 @@ def test_ddp_shares_one_cluster_and_resumes_on_one_rank_after_a_kill(tmp_path, u
     assert list(map(len, own)) == [1, 1, 2, 1]
 
     output = run_python(
-        *torchrun(1, checkpoint, "--readers", 0), env=os.environ | ON_LOOPBACK
+        *torchrun(1, "ddp.py", checkpoint, "--readers", 0), env=os.environ | ON_LOOPBACK
     ).stdout
     assert output.splitlines() == ["resuming in epoch 1, after 15 steps", *results[1:]]
     torch.testing.assert_close(torch.load(checkpoint)["model"], weights, atol=1e-5, rtol=0)
     wait_until(lambda: not any(is_running(pid) for pids in own for pid in pids))
+
+
+def test_the_ranks_of_a_model_parallel_group_get_the_same_rows(same_cluster):
+    command = torchrun(4, "model_parallel.py", "--tensor=2", "--readers=1")
+    lines = run_python(*command, env=same_cluster | ON_LOOPBACK).stdout.splitlines()
+    first, beside_first, second, beside_second = (
+        json.loads(line)["rows"] for line in lines if line.startswith("{")
+    )
+    assert first == beside_first and second == beside_second
+    whole = rf.from_arrays({"x": range(20)}).shuffle(seed=0).batch(8).loader(0)
+    assert list(map(list.__add__, first, second)) == [batch["x"].tolist() for batch in whole]
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+def test_a_loader_refuses_to_be_sharded_or_repeated_by_what_wraps_it():
+    import datasets.distributed
+
+    feed = rf.from_arrays({"x": np.arange(8)}).batch(4)
+
+    def rows(**ranks):
+        yield from ({"x": int(x)} for batch in feed.loader(0, **ranks) for x in batch["x"])
+
+    class Wrapped(torch.utils.data.IterableDataset):
+        def __init__(self, **ranks):
+            self.ranks = ranks
+
+        def __iter__(self):
+            try:
+                yield from rows(**self.ranks)
+            except rf.ArgumentError as error:  # After an error, torch waits 5 s for each worker.
+                yield str(error)
+
+    def in_workers(workers, **ranks):
+        return list(torch.utils.data.DataLoader(Wrapped(**ranks), None, num_workers=workers))
+
+    half = {"rank": 0, "world_size": 2}
+    assert re.search("sharded twice.*DataLoader's worker", in_workers(1, **half)[0])
+    assert "2 workers would yield all" in in_workers(2)[0]
+    assert [len(in_workers(0, **half)), len(in_workers(1))] == [4, 8]
+    stream = datasets.IterableDataset.from_generator(rows, gen_kwargs=half)
+    for twice in (
+        datasets.distributed.split_dataset_by_node(stream, 0, 2),
+        torch.utils.data.datapipes.iter.IterableWrapper(rows(**half), False).sharding_filter(),
+        rf.from_generator(lambda: rows(**half)).batch(2).loader(0, **half),
+    ):
+        with pytest.raises(rf.ArgumentError, match="sharded twice"):
+            list(twice)
 
 
 def test_ray_train(tmp_path, unbroken):

@@ -1,9 +1,13 @@
-"""These functions make a Hugging Face model the `load` of an `rf.Teacher`.
+"""These functions join feeds to Hugging Face's trainers and models.
 
-They need `pip install "raydata-feed[huggingface]"`. The teacher's inputs are one or two texts,
-which the model's own tokenizer cuts into tokens, or they are token ids, perhaps with their
-attention mask and `token_type_ids`. Each row, and each segment of a packed row, scores as it does
-alone. The model runs on a GPU if its process has one.
+`with_feeds` lets a `Trainer` take feeds, and needs `pip install "raydata-feed[trainer]"`.
+`lm_inputs` turns a batch into the arguments of a causal language model.
+
+`classifier` and `causal_lm` make a model the `load` of an `rf.Teacher`, and need the extra
+`huggingface`. The teacher's inputs are one or two texts, which the model's own tokenizer cuts into
+tokens, or they are token ids, perhaps with their attention mask and `token_type_ids`. Each row, and
+each segment of a packed row, scores as it does alone. The model runs on a GPU if its process has
+one.
 """
 
 from __future__ import annotations
@@ -13,9 +17,11 @@ from collections.abc import Callable
 from typing import Any
 
 from raydata_feed.columns.batch import Batch
+from raydata_feed.huggingface._lm_inputs import lm_inputs
 from raydata_feed.huggingface._loading import Load
+from raydata_feed.huggingface._with_feeds import with_feeds
 
-__all__ = ["causal_lm", "classifier"]
+__all__ = ["causal_lm", "classifier", "lm_inputs", "with_feeds"]
 
 
 def classifier(

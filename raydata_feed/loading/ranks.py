@@ -5,6 +5,7 @@ import os
 import secrets
 import socket
 import sys
+import traceback
 from typing import Any
 
 from raydata_feed.errors import ArgumentError
@@ -13,6 +14,13 @@ from raydata_feed.primitives.arguments import whole_number
 _log = logging.getLogger("raydata_feed")
 _PROCESS_COUNTS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 """These are set by torchrun, Accelerate and DeepSpeed; by srun; and by two kinds of mpirun."""
+_SHARDERS = {
+    "IterableDatasetShard.__iter__": "Accelerate, as in a Trainer, keeps only a part of them",
+    "DataLoaderDispatcher._fetch_batches": "Accelerate, as in a Trainer, reads only rank 0's",
+    "StepExamplesIterable.__iter__": "split_dataset_by_node keeps only a part of them",
+    "ShardingFilterIterDataPipe.__iter__": "sharding_filter keeps only a part of them",
+}
+"""These functions of other libraries divide among the ranks whatever they iterate over."""
 
 
 class RankFinder:
@@ -42,6 +50,29 @@ class RankFinder:
                 "before the loop, or pass rank= and world_size=; world_size=1 gives all rows"
             )
         return find_rank(*self._given)
+
+    def for_loop(self) -> tuple[int, int]:
+        """Return what `find` does, or raise if the caller would lose rows or repeat them."""
+        rank, world_size = self.find()
+        data = sys.modules.get("torch.utils.data")
+        worker = data and data.get_worker_info()
+        fix = (
+            "Loop over the loader itself, which has its own workers; for a Trainer, pass the feed "
+            "to rf.huggingface.with_feeds(Trainer)"
+        )
+        if world_size > 1:
+            sharder = "a DataLoader's worker is reading them" if worker else _calling_sharder()
+            if sharder:
+                raise ArgumentError(
+                    f"the rows would be sharded twice: this loader yields only those of rank {rank} "
+                    f"of {world_size}, and {sharder}. {fix}"
+                )
+        elif worker and worker.num_workers > 1 and self._given[1] is None:
+            raise ArgumentError(
+                f"each of the DataLoader's {worker.num_workers} workers would yield all of this "
+                f"loader's rows. {fix}. If you divide the rows yourself, pass world_size=1"
+            )
+        return rank, world_size
 
     def _is_settled(self) -> bool:
         rank, world_size, _ = self._given
@@ -81,6 +112,16 @@ def find_rank(
             f"{world_size - 1}"
         )
     return rank, world_size
+
+
+def _calling_sharder() -> str | None:
+    """Return what a caller does that divides the loader's rows among the ranks again, if any."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_qualname in _SHARDERS:
+            return _SHARDERS[frame.f_code.co_qualname]
+        if str(frame.f_globals.get("__name__")).startswith("raydata_feed.worker."):
+            return "another feed reads them as if they were all"
+    return None
 
 
 def _launcher() -> str | None:

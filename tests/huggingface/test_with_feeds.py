@@ -1,0 +1,172 @@
+"""`with_feeds` in one process. `test_two_processes.py` has what needs several."""
+
+import json
+
+import datasets
+import pytest
+import torch
+import transformers
+from transformers import Trainer, TrainerCallback
+
+import raydata_feed as rf
+from tests.huggingface import tiny
+
+FeedTrainer = rf.huggingface.with_feeds(Trainer)
+SPLIT = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3}
+
+
+def trained(folder, data, model=None, resume=None, callbacks=None, **options):
+    args = tiny.arguments(folder, **SPLIT | options)
+    model = model or tiny.Regression()
+    trainer = FeedTrainer(model, args, train_dataset=data, callbacks=callbacks)
+    trainer.train(resume_from_checkpoint=resume and str(resume))
+    return trainer
+
+
+def test_a_feed_trains_as_a_data_set_does_and_a_data_set_as_before(tmp_path):
+    feed = tiny.points(16)
+    dataset = datasets.Dataset.from_dict(dict(feed.batch(16).batch_at(0)))
+    options = {"num_train_epochs": 2.5, "train_sampling_strategy": "sequential"}
+    plain = Trainer(tiny.Regression(), tiny.arguments(tmp_path, **SPLIT | options), None, dataset)
+    plain.train()
+    for data in (feed, feed.batch(2), dataset):
+        trainer = trained(tmp_path, data, **options)
+        assert trainer.model.seen == plain.model.seen and trainer.state.max_steps == 8
+        assert len(trainer.get_train_dataloader()) == 8
+        tiny.assert_same_weights(trainer.model, plain.model)
+        assert trainer.evaluate(data)["eval_loss"] == pytest.approx(
+            plain.evaluate(dataset)["eval_loss"], rel=1e-4
+        )
+
+
+FEEDS = {
+    "rows": (lambda feed: feed, {"num_train_epochs": 3}),
+    "no len": (lambda feed: feed.filter(lambda row: row["n"] != 4), {"max_steps": 7}),
+    "budget": (lambda feed: feed.batch(budget=24, weight="n"), {"num_train_epochs": 4}),
+    "by epoch": (lambda feed: feed.filter(bool), {"max_steps": 8, "save_strategy": "epoch"}),
+}
+
+
+@pytest.mark.parametrize("kind", FEEDS)
+def test_a_run_resumes_from_each_checkpoint_with_the_same_rows_and_dropout(tmp_path, kind):
+    change, options = FEEDS[kind]
+    feed = change(tiny.points(13).shuffle(seed=1))
+    options = {"save_strategy": "steps", "save_steps": 1} | options
+    passes = {}
+
+    class Note(TrainerCallback):
+        def on_step_end(self, args, state, control, model, **others):
+            passes[state.global_step] = len(model.seen)
+
+    whole = trained(tmp_path / "whole", feed, tiny.Regression(0.3), callbacks=[Note], **options)
+    loader = (feed if kind == "budget" else feed.batch(1)).loader(0)
+    epochs = [[int(n) for batch in loader for n in batch["n"]] for _ in range(4)]
+    rows = [n for each in whole.model.seen for n in each]
+    assert rows == [n for epoch in epochs for n in epoch][: len(rows)] and len(rows) > 26
+    assert whole.state.global_step == whole.state.max_steps
+    if "num_train_epochs" in options:
+        assert len(rows) == 13 * options["num_train_epochs"] == 13 * whole.state.epoch
+    checkpoints = list((tmp_path / "whole").glob("checkpoint-*"))
+    assert len(checkpoints) >= 3
+    for checkpoint in checkpoints:
+        step = int(checkpoint.name.rpartition("-")[2])
+        again = trained(tmp_path / "again", feed, tiny.Regression(0.3), checkpoint, **options)
+        assert again.model.seen == whole.model.seen[passes[step] :]
+        tiny.assert_same_weights(again.model, whole.model, atol=0)
+
+
+def test_a_checkpoint_in_the_middle_of_a_step_has_the_position_before_it(tmp_path):
+    class Signal(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, **others):
+            if state.global_step == 1:
+                whole._save_checkpoint(whole.model, None)
+
+    feed = tiny.points(13).shuffle()
+    args = tiny.arguments(tmp_path, **SPLIT)
+    whole = FeedTrainer(tiny.Regression(), args, None, feed, callbacks=[Signal])
+    whole.train()
+    again = trained(tmp_path, feed, resume=tmp_path / "checkpoint-1")
+    assert again.model.seen == whole.model.seen[3:]
+
+
+def test_a_checkpoint_that_does_not_fit_is_refused_with_a_way_on(tmp_path):
+    feed, checkpoint = tiny.points(13).shuffle(), tmp_path / "checkpoint-4"
+    whole = trained(tmp_path, feed, save_strategy="steps", save_steps=4)
+    with pytest.raises(rf.StateError, match=r"(?s)size=9.*was size=6.*times the processes"):
+        trained(tmp_path, feed, resume=checkpoint, per_device_train_batch_size=3)
+    again = trained(tmp_path, feed, resume=checkpoint, ignore_data_skip=True)
+    assert again.model.seen[0] == whole.model.seen[7]
+
+    columns = dict(tiny.points(13).batch(13).batch_at(0))
+    other = rf.from_arrays(columns | {"unused": ["tent"] * 13}).shuffle()
+    trainer = FeedTrainer(tiny.Regression(), tiny.arguments(tmp_path, **SPLIT), None, other)
+    with pytest.raises(rf.StateError, match="same_feed"):
+        trainer.train(str(checkpoint))
+    trainer.same_feed = True
+    trainer.train(str(checkpoint))
+    assert trainer.model.seen == whole.model.seen[10:]
+    assert trainer.feed_loader.stats(show=False)["steps"] == 5
+
+    state = json.loads((checkpoint / "trainer_state.json").read_text())
+    del state["stateful_callbacks"]["raydata_feed"]
+    (checkpoint / "trainer_state.json").write_text(json.dumps(state))
+    with pytest.raises(rf.StateError, match="run with no feed"):
+        trained(tmp_path, feed, resume=checkpoint)
+
+
+def test_evaluation_during_training_keeps_its_loaders_and_changes_no_batch(tmp_path):
+    def count(prediction, compute_result):
+        counted.append((len(prediction.label_ids), compute_result))
+        return {"done": compute_result}
+
+    counted, feed = [], tiny.points(13).shuffle()
+    options = {"eval_strategy": "epoch", "batch_eval_metrics": True, "num_train_epochs": 2}
+    args = tiny.arguments(tmp_path, **SPLIT | options)
+    held_out = {"a": tiny.points(11), "b": tiny.points(3).filter(bool)}
+    trainer = FeedTrainer(tiny.Regression(), args, None, feed, held_out, compute_metrics=count)
+    trainer.train()
+    assert counted == [(8, False), (3, True), (3, True)] * 2
+    assert [log["epoch"] for log in trainer.state.log_history if "eval_b_loss" in log] == [1, 2]
+    assert trainer.model.seen == trained(tmp_path, feed, num_train_epochs=2).model.seen
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_teachers_fields_reach_compute_loss_beside_the_tokens(tmp_path, is_packed):
+    def load():
+        def score(batch):
+            ids = batch["input_ids"]
+            return {"logits": rf.Ragged(torch.eye(32)[ids.values], ids.offsets)}
+
+        return score
+
+    class Student(FeedTrainer):
+        loss_is_scaled_for_ga = False
+
+        def compute_loss(self, model, inputs, **others):
+            ids, logits = inputs["input_ids"], inputs["logits_ids"]
+            liked = (logits if is_packed else logits.pad()[0])[..., 0]
+            assert torch.equal(liked.long(), ids) and "text" not in inputs
+            own = {name: value for name, value in inputs.items() if "logits" not in name}
+            return rf.losses.topk_kl_loss(model(**own).logits, inputs, "logits")
+
+    outputs = {"logits": rf.TopK(2)}
+    teacher = rf.Teacher(load, ["input_ids"], version=1, outputs=outputs, framework="torch")
+    feed = rf.from_arrays({"input_ids": tiny.documents(9), "text": ["a"] * 9}).distill(teacher)
+    feed = feed.pack("input_ids", 16) if is_packed else feed
+    args = tiny.arguments(tmp_path, max_steps=2, **SPLIT)
+    student = Student(tiny.llama(), args, None, feed, processing_class=tiny.tokenizer())
+    assert student.train().training_loss > 0
+
+
+def test_wrong_uses_are_refused(tmp_path):
+    with pytest.raises(rf.ArgumentError, match="takes the class Trainer"):
+        rf.huggingface.with_feeds(dict)
+    with pytest.raises(rf.ArgumentError, match="pass the feed"):
+        trained(tmp_path, tiny.points(4).batch(2).loader(0))
+    with pytest.raises(rf.ArgumentError, match="set max_steps"):
+        trained(tmp_path, tiny.points(4).filter(bool))
+    with pytest.raises(rf.SchemaError, match="takes none of the feed's fields"):
+        trained(tmp_path, tiny.points(4).select("unused"))
+    bloom = transformers.BloomForCausalLM(transformers.BloomConfig(vocab_size=32, n_layer=1))
+    with pytest.raises(rf.ArgumentError, match="takes position_ids"):
+        trained(tmp_path, rf.from_arrays({"ids": tiny.documents(4)}).pack("ids", 16), bloom)
