@@ -89,9 +89,9 @@ def test_ddp_shares_one_cluster_and_resumes_on_one_rank_after_a_kill(tmp_path, u
     wait_until(lambda: not any(is_running(pid) for pids in own for pid in pids))
 
 
-def test_the_ranks_of_a_model_parallel_group_get_the_same_rows(same_cluster):
-    command = torchrun(4, "model_parallel.py", "--tensor=2", "--readers=1")
-    lines = run_python(*command, env=same_cluster | ON_LOOPBACK).stdout.splitlines()
+def test_the_ranks_of_a_model_parallel_group_get_the_same_rows():
+    command = torchrun(4, "model_parallel.py", "--tensor=2", "--readers=0")
+    lines = run_python(*command, env=os.environ | ON_LOOPBACK).stdout.splitlines()
     first, beside_first, second, beside_second = (
         json.loads(line)["rows"] for line in lines if line.startswith("{")
     )

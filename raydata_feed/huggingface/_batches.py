@@ -25,7 +25,7 @@ class Inputs(dict[str, Any]):
 class Batches:
     """It yields one rank's inputs for each forward pass of an epoch.
 
-    A feed that is not batched gets batches of `passes` forward passes on all ranks, which is a whole
+    A feed that is not batched gets batches of `passes` forward passes on all ranks, which is one
     optimizer step. So its saved state does not depend on how a step is divided.
     """
 
@@ -40,7 +40,7 @@ class Batches:
         replicas: int,
         drop_last: bool,
     ) -> None:
-        rank, ranks = args.process_index // replicas, args.world_size // replicas
+        ranks: int = args.world_size // replicas
         self.feed, self._ranks = feed, ranks
         self._size = None if feed._recipe.batching else size
         self.passes = passes if self._size else 1
@@ -59,7 +59,7 @@ class Batches:
             readers,
             framework="torch",
             device=args.device if args.device.type == "cuda" and not self._collate else None,
-            rank=rank,
+            rank=args.process_index // replicas,
             world_size=ranks,
             collate=None if self._collate else collate,
             micro_batch_size=self._size,

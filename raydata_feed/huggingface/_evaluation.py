@@ -1,4 +1,4 @@
-"""Counting each row once in a `Trainer`'s evaluation, although the ranks' batches differ in size."""
+"""Counting each row once in a `Trainer`'s evaluation, though the ranks' batches differ in size."""
 
 from collections.abc import Callable, Iterator
 from itertools import chain, pairwise
@@ -78,7 +78,7 @@ class Evaluation:
         return labels_in(inputs, self._shifts_labels)
 
     def _gather_rows(self, tensor: torch.Tensor) -> torch.Tensor:
-        own = torch.atleast_1d(tensor)
+        own = tensor if tensor.ndim else tensor[None]
         if self._inputs.is_padding or self._is_replica:
             own = own[:0]
         if self._accelerator.num_processes == 1:

@@ -6,7 +6,8 @@ Readers import this module, so it imports neither TRL nor torch.
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from os.path import commonprefix
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,8 @@ class Tokenize:
             return row
         kept = slice(-self.max_length, None) if self.keeps_end else slice(self.max_length)
         for name, value in row.items():  # A teacher's output for each token is cut too.
-            if (isinstance(value, list) or getattr(value, "ndim", 0)) and len(value) == len(ids):
+            dimensions: int = getattr(value, "ndim", isinstance(value, list))
+            if dimensions and len(value) == len(ids):
                 row[name] = value[kept]
         return row
 
@@ -57,7 +59,7 @@ class Tokenize:
             alone = self._encode(prompt, sample, is_prompt=True)["input_ids"]
             whole = self._encode(prompt + self._ended(completion), sample)
             # Tokens may merge where the two meet, so the prompt's own need not all be there.
-            start = len(commonprefix([alone, whole["input_ids"]]))
+            start = sum(takewhile(bool, map(eq, alone, whole["input_ids"])))
             return whole | {"completion_mask": np.arange(len(whole["input_ids"])) >= start}
         for name in ("messages", "conversations", self.text_field):
             if name in sample:

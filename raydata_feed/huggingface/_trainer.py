@@ -39,10 +39,12 @@ class FeedTrainer(Trainer):  # type: ignore[misc]
     """During training, these evaluation feeds keep their readers."""
     _saved_position: Any = None
 
-    def _validate_args(self) -> None:
+    def _held_out(self) -> list[Any]:
         held_out = self.eval_dataset
-        named = held_out.values() if isinstance(held_out, dict) else [held_out]
-        for dataset in (self.train_dataset, *named):
+        return list(held_out.values()) if isinstance(held_out, dict) else [held_out]
+
+    def _validate_args(self) -> None:
+        for dataset in (self.train_dataset, *self._held_out()):
             refuse_loader(dataset)
         # A feed's length is checked when training starts, since it follows from the batch size.
         train_dataset = None if isinstance(self.train_dataset, Feed) else self.train_dataset
@@ -63,7 +65,7 @@ class FeedTrainer(Trainer):  # type: ignore[misc]
         feed = self.eval_dataset[feed] if isinstance(feed, str) else feed
         if not isinstance(feed, Feed):
             return super().get_eval_dataloader(refuse_loader(eval_dataset))
-        if self._kept_batches is None or not isinstance(eval_dataset, str | None):
+        if self._kept_batches is None or not any(each is feed for each in self._held_out()):
             return self._batches_of(feed, self.args.eval_batch_size)
         if not any(batches.feed is feed for batches in self._kept_batches):
             self._kept_batches.append(self._batches_of(feed, self.args.eval_batch_size))
@@ -150,7 +152,8 @@ class FeedTrainer(Trainer):  # type: ignore[misc]
                 f"only reading {self._feed_batches.feed!r} can tell how many steps an epoch has, "
                 "and the learning rate's schedule needs their number; set max_steps"
             )
-        return math.ceil(steps * self._feed_batches.passes / self.args.gradient_accumulation_steps)
+        passes: int = self.args.gradient_accumulation_steps
+        return math.ceil(steps * self._feed_batches.passes / passes)
 
     def _load_callback_state(self) -> None:
         self._saved_position = self.state.stateful_callbacks.pop(_KEY, None)

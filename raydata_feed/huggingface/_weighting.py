@@ -1,4 +1,4 @@
-"""Weighting each forward pass's loss, so that a step's gradient is the same however it is divided."""
+"""Weighting each forward pass's loss, so that a step's gradient is the same for any division."""
 
 import functools
 import inspect
@@ -29,7 +29,7 @@ def weighted_loss(trainer: Any, model: Any, inputs: Inputs, items: Any) -> Calla
         and trainer.compute_loss_func is None
         and trainer.label_smoother is None
     )
-    if is_counted and is_share_of_step and is_models_own and _ignores_count(type(model)):
+    if is_counted and is_share_of_step and is_models_own and _ignores_count(model.__class__):
         args, changes = trainer.args, {"num_items_in_batch": None}
         ranks = args.world_size // trainer.get_tp_size()
         parts = ranks if args.average_tokens_across_devices else 1 / max(args.n_gpu, 1)

@@ -64,7 +64,7 @@ class RankFinder:
             sharder = "a DataLoader's worker is reading them" if worker else _calling_sharder()
             if sharder:
                 raise ArgumentError(
-                    f"the rows would be sharded twice: this loader yields only those of rank {rank} "
+                    f"the rows would be sharded twice: this loader yields those of rank {rank} "
                     f"of {world_size}, and {sharder}. {fix}"
                 )
         elif worker and worker.num_workers > 1 and self._given[1] is None:

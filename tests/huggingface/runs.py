@@ -109,12 +109,12 @@ def refuse_to_shard_twice(folder):
                 yield from ({name: batch[name][row] for name in batch} for row in range(2))
 
     args = tiny.arguments(folder, max_steps=1, accelerator_config={"dispatch_batches": False})
-    with pytest.raises(rf.ArgumentError, match="sharded twice.*keeps only a part"):
+    with pytest.raises(rf.ArgumentError, match=r"sharded twice.*keeps only a part"):
         Trainer(tiny.Regression(), args, None, Wrapped()).train()
     accelerator = Accelerator(cpu=True)
     dispatched = accelerator.prepare(DataLoader(Wrapped()))
     if accelerator.is_main_process:  # The other rank would wait for this one's batch.
-        with pytest.raises(rf.ArgumentError, match="sharded twice.*only rank 0's"):
+        with pytest.raises(rf.ArgumentError, match=r"sharded twice.*only rank 0's"):
             next(iter(dispatched))
     with pytest.raises(rf.ArgumentError, match="world_size is 1, but there are 2"):
         accelerator.prepare(feed.loader(0, world_size=1))
@@ -125,13 +125,14 @@ def refuse_to_shard_twice(folder):
 
 
 if __name__ == "__main__":
-    from accelerate_loop import main
+    import accelerate_loop
+    import sft
 
     folder = Path(sys.argv[1])
     results = {run.__name__: outcome(run, folder, 2, 3) for run in RUNS}
     results["teacher"] = with_a_teacher(folder)
     results["tensor parallel"] = in_one_tensor_parallel_group(folder)
     refuse_to_shard_twice(folder)
-    main([str(folder / "accelerate"), "--readers=0", "--stop-at=30"])
+    accelerate_loop.main([str(folder / "accelerate"), "--readers=0", "--stop-at=30"])
     torch.save(results, folder / f"rank{os.environ['RANK']}.pt")
-    torch.distributed.destroy_process_group()
+    sft.main([*sys.argv[2:], str(folder / "sft"), "--crash-at=5"])

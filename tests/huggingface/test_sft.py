@@ -1,9 +1,4 @@
-"""`SFTTrainer` makes the same tokens and labels of a feed as of a data set, and its example."""
-
-import json
-import re
-import subprocess
-import sys
+"""`SFTTrainer` makes the same tokens and labels of a feed as of a data set."""
 
 import datasets
 import pytest
@@ -12,7 +7,6 @@ from trl import DPOTrainer, SFTConfig, SFTTrainer
 
 import raydata_feed as rf
 from tests.huggingface import tiny
-from tests.test_trainers import TRAINERS, torchrun
 
 FeedTrainer = rf.huggingface.with_feeds(SFTTrainer)
 CHATS = tiny.chats(6)
@@ -53,33 +47,27 @@ def test_a_step_on_a_feed_is_the_step_on_a_data_set(tmp_path, kind):
     torch.testing.assert_close(*results, atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("packing", [False, True])
+def test_a_teachers_fields_are_cut_and_packed_with_the_tokens(tmp_path, packing):
+    class Student(SFTTrainer):
+        def compute_loss(self, model, inputs, **others):
+            echo = inputs.pop("echo")
+            assert torch.equal(echo if packing else echo.pad()[0], inputs["input_ids"])
+            widths.append(inputs["input_ids"].shape[1])
+            return super().compute_loss(model, inputs, **others)
+
+    teacher = rf.Teacher(lambda: lambda rows: {"echo": rows["input_ids"]}, ["input_ids"], version=1)
+    feed, widths = rf.from_arrays({"input_ids": IDS}).distill(teacher), []
+    args = tiny.arguments(tmp_path, SFTConfig, max_steps=1, max_length=5, packing=packing)
+    rf.huggingface.with_feeds(Student)(
+        tiny.llama(), args, None, feed, None, tiny.tokenizer()
+    ).train()
+    assert widths == [5]
+
+
 def test_what_it_cannot_train_on_is_refused(tmp_path):
     with pytest.raises(rf.ArgumentError, match="takes the class"):
         rf.huggingface.with_feeds(DPOTrainer)
     args, feed = tiny.arguments(tmp_path, SFTConfig), rf.from_arrays({"question": ASKED})
     with pytest.raises(rf.SchemaError, match="set dataset_text_field"):
         FeedTrainer(tiny.llama(), args, None, feed, None, tiny.tokenizer()).train()
-
-
-def test_the_example_is_killed_on_two_processes_and_resumes_on_one(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(TRAINERS)
-    from sft import main
-
-    chats, model = tmp_path / "chats.jsonl", tmp_path / "model"
-    chats.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in tiny.chats(50)))
-    tiny.llama().save_pretrained(model)
-    tiny.tokenizer().save_pretrained(model)
-    options = f"--model={model} --length=48 --steps=9 --save-every=2 --readers=0".split()
-    options += ["--learning-rate=0.01", str(chats)]
-
-    command = torchrun(2, "sft.py", *options, tmp_path / "broken", "--crash-at=5")
-    killed = subprocess.run([sys.executable, *command], capture_output=True, text=True, timeout=240)
-    assert re.search("SIGKILL", killed.stderr), killed.stderr
-    state = json.loads((tmp_path / "broken/checkpoint-4/trainer_state.json").read_text())
-    position = state["stateful_callbacks"]["raydata_feed"]
-    assert (position["epoch"], position["step"]) == (1, 1)
-
-    resumed, whole = (main([*options, str(tmp_path / name)]) for name in ("broken", "whole"))
-    assert resumed.feed_loader.stats(show=False)["steps"] == 5
-    tiny.assert_same_weights(resumed.model, whole.model, atol=1e-4)
-    assert (whole.model.lm_head.weight - tiny.llama().lm_head.weight).abs().max() > 1e-2

@@ -1,21 +1,32 @@
 """One launch of two processes, whose results are compared with those of this one."""
 
+import json
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
 
 import raydata_feed as rf
 from tests.huggingface import runs, tiny
-from tests.processes import run_python
 from tests.test_trainers import ON_LOOPBACK, TRAINERS, torchrun
 
 
 def test_trainers_and_accelerate_end_as_on_one_process(tmp_path, monkeypatch, same_cluster):
-    two = tmp_path / "two"
+    """The launch ends with the SFT example, which kills itself in its second epoch."""
+    two, chats, model = tmp_path / "two", tmp_path / "chats.jsonl", tmp_path / "model"
+    chats.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in tiny.chats(50)))
+    tiny.llama().save_pretrained(model)
+    tiny.tokenizer().save_pretrained(model)
+    options = [f"--model={model}", "--length=48", "--steps=9", "--save-every=2", "--readers=0"]
+    options += ["--learning-rate=0.01", str(chats)]
+
     paths = os.pathsep.join(map(str, [TRAINERS.parents[1], TRAINERS]))
     environment = same_cluster | ON_LOOPBACK | {"PYTHONPATH": paths, "ACCELERATE_USE_CPU": "true"}
-    run_python(*torchrun(2, runs.__file__, two), env=environment)
+    command = [sys.executable, *torchrun(2, runs.__file__, two, *options)]
+    killed = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
+    assert "SIGKILL" in killed.stderr and (two / "sft").exists(), killed.stderr
     first, second = (torch.load(two / f"rank{rank}.pt", weights_only=False) for rank in (0, 1))
 
     for run in runs.RUNS:
@@ -29,10 +40,20 @@ def test_trainers_and_accelerate_end_as_on_one_process(tmp_path, monkeypatch, sa
     assert first["tensor parallel"] == second["tensor parallel"] == ([[0, 1, 2, 3], [4, 5]], 6)
 
     monkeypatch.syspath_prepend(TRAINERS)
-    from accelerate_loop import main
+    import accelerate_loop
+    import sft
 
-    ends = [main([str(folder / "accelerate"), "--readers=0"]) for folder in (two, tmp_path)]
-    tiny.assert_same_weights(*ends)
+    tiny.assert_same_weights(
+        *(accelerate_loop.main([str(at / "accelerate"), "--readers=0"]) for at in (two, tmp_path))
+    )
+
+    state = json.loads((two / "sft/checkpoint-4/trainer_state.json").read_text())
+    position = state["stateful_callbacks"]["raydata_feed"]
+    assert (position["epoch"], position["step"]) == (1, 1)
+    resumed, whole = (sft.main([*options, str(at / "sft")]) for at in (two, tmp_path))
+    assert resumed.feed_loader.stats(show=False)["steps"] == 5
+    tiny.assert_same_weights(resumed.model, whole.model, atol=1e-4)
+    assert (whole.model.lm_head.weight - tiny.llama().lm_head.weight).abs().max() > 1e-2
 
 
 def test_accelerate_saves_a_prepared_loaders_position_and_skips_no_batch(tmp_path):

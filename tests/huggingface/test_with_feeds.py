@@ -75,6 +75,26 @@ def test_a_run_resumes_from_each_checkpoint_with_the_same_rows_and_dropout(tmp_p
         tiny.assert_same_weights(again.model, whole.model, atol=0)
 
 
+def test_a_collators_draws_are_the_same_after_a_resume_and_in_an_epoch_cut_short(tmp_path):
+    class Cut(TrainerCallback):
+        def on_step_end(self, args, state, control, **others):
+            control.should_epoch_stop = state.global_step == 2
+
+    def noisy(rows):
+        batch = transformers.default_data_collator(rows)
+        return batch | {"x": batch["x"] + torch.randn(len(rows), 3)}
+
+    def train(resume):
+        args = tiny.arguments(tmp_path, save_strategy="epoch", **SPLIT)
+        trainer = FeedTrainer(tiny.Regression(), args, noisy, tiny.points(19), callbacks=[Cut])
+        trainer.train(resume)
+        return trainer.model
+
+    whole, again = train(None), train(str(tmp_path / "checkpoint-2"))
+    assert again.seen == whole.seen[6:] and len(again.seen) == 20
+    tiny.assert_same_weights(again, whole, atol=0)
+
+
 def test_a_checkpoint_in_the_middle_of_a_step_has_the_position_before_it(tmp_path):
     class Signal(TrainerCallback):
         def on_pre_optimizer_step(self, args, state, control, **others):
@@ -114,7 +134,8 @@ def test_a_checkpoint_that_does_not_fit_is_refused_with_a_way_on(tmp_path):
         trained(tmp_path, feed, resume=checkpoint)
 
 
-def test_evaluation_during_training_keeps_its_loaders_and_changes_no_batch(tmp_path):
+@pytest.mark.parametrize("is_named", [False, True])
+def test_evaluation_keeps_its_loaders_and_changes_no_batch(tmp_path, monkeypatch, is_named):
     def count(prediction, compute_result):
         counted.append((len(prediction.label_ids), compute_result))
         return {"done": compute_result}
@@ -122,11 +143,19 @@ def test_evaluation_during_training_keeps_its_loaders_and_changes_no_batch(tmp_p
     counted, feed = [], tiny.points(13).shuffle()
     options = {"eval_strategy": "epoch", "batch_eval_metrics": True, "num_train_epochs": 2}
     args = tiny.arguments(tmp_path, **SPLIT | options)
-    held_out = {"a": tiny.points(11), "b": tiny.points(3).filter(bool)}
+    held_out = tiny.points(11).filter(bool)
+    held_out = {"a": held_out, "b": tiny.points(3)} if is_named else held_out
+    made, make = [], rf.Feed.loader
+    monkeypatch.setattr(rf.Feed, "loader", lambda *a, **k: made.append(make(*a, **k)) or made[-1])
     trainer = FeedTrainer(tiny.Regression(), args, None, feed, held_out, compute_metrics=count)
     trainer.train()
-    assert counted == [(8, False), (3, True), (3, True)] * 2
-    assert [log["epoch"] for log in trainer.state.log_history if "eval_b_loss" in log] == [1, 2]
+    assert counted == [(8, False), (3, True), *[(3, True)] * is_named] * 2
+    name = "eval_b_loss" if is_named else "eval_loss"
+    assert [log["epoch"] for log in trainer.state.log_history if name in log] == [1, 2]
+    assert len(made) == 2 + is_named
+    for loader in made:
+        with pytest.raises(rf.ReaderError, match="closed"):
+            list(loader)
     assert trainer.model.seen == trained(tmp_path, feed, num_train_epochs=2).model.seen
 
 
