@@ -13,6 +13,7 @@ from raydata_feed.errors import (
     ReaderError,
     StateError,
 )
+from raydata_feed.loading.accelerate import Preparable
 from raydata_feed.loading.config import LoaderConfig
 from raydata_feed.loading.epoch_reader import EpochReader
 from raydata_feed.loading.lightning import LookAhead, begin_epoch_anew
@@ -31,7 +32,7 @@ _numbers = itertools.count()
 
 
 @private_constructor
-class Loader:
+class Loader(Preparable):
     """A loader yields one rank's batches of a feed, one epoch for each `for` loop.
 
     Get one from `Feed.loader` or `rf.connect`, and not by calling this class. Its readers, which
@@ -385,7 +386,7 @@ class Loader:
         self._require_open()
         if self._is_outdated():
             self._epoch_reader.restart()
-        self._epoch_reader.set_rank(*self._ranks.find())
+        self._epoch_reader.set_rank(*self._ranks.for_loop())
         self._is_begun, self._is_restored, self._is_cycling = True, False, endless
         if not self._has_run:
             watch(self._epoch_reader, {**self._tags, "rank": str(self.rank)})
