@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from raydata_feed.columns.block import Block, join
+from raydata_feed.columns.block import Block
+from raydata_feed.columns.column import Columns
 from raydata_feed.columns.fit import Declared, NameRow, Sample, as_columns, fit_columns, fit_samples
 from raydata_feed.columns.output import BatchSlice, batch_slicer
 from raydata_feed.columns.types import Array, Schema
@@ -17,9 +18,13 @@ from raydata_feed.steps.chain import SOURCE
 from raydata_feed.steps.protocol import GroupStep, RowStep, Step
 from raydata_feed.usercode.function import blame
 from raydata_feed.usercode.seeding import Seed
+from raydata_feed.worker.column_writer import ColumnWriter, dense_row_bytes
 from raydata_feed.worker.context import Context, ProbeResult
 from raydata_feed.worker.placed_rows import Rows
 from raydata_feed.worker.row_loop import RowLoop
+
+_MOST_RESERVED_BYTES = 2**28
+"""At most this much is set aside for the results of rows that may yet be dropped."""
 
 
 class Operation:
@@ -99,19 +104,28 @@ class RowOperation(Operation):
         if (looked_up := self._looked_up(block.ids, context)) is not None:
             return rows.replaced(looked_up)
 
+        writer = self._writer(len(block), context)
+
         def finish(samples: list[Sample], kept: Array) -> tuple[Block, Array]:
             ids, origin = block.ids[kept], str(self)
             if self.output == "columns":
-                typed = typed_block(samples, ids, self.schema_key, self.declared, origin, context)
-                return typed, kept
+                key, built = self.schema_key, writer.take_written()
+                return typed_block(samples, ids, key, self.declared, origin, context, built), kept
             is_samples = self.output == "samples"
             return Block.of_samples(samples, ids, origin) if is_samples else Block({}, ids), kept
 
-        made = RowLoop(self.chain, rows, context).run(self.schema_key, self._origin.label, finish)
+        loop = RowLoop(self.chain, rows, context, writer)
+        made = loop.run(self.schema_key, self._origin.label, finish)
         kept = np.concatenate([kept for _, kept in made])
         if self.output == "input":
             return rows.replaced(block.take(kept) if len(kept) < len(block) else block, kept)
-        return rows.replaced(join([part for part, _ in made]), kept)
+        return rows.replaced(writer.joined([part for part, _ in made]), kept)
+
+    def _writer(self, rows: int, context: Context) -> ColumnWriter:
+        schema = context.probe.schemas.get(self.schema_key, {}) if self.output == "columns" else {}
+        may_drop = any(step.changes_row_count for step in self.steps)
+        is_too_large = may_drop and rows * dense_row_bytes(schema) > _MOST_RESERVED_BYTES
+        return ColumnWriter({} if is_too_large else schema, rows)
 
     def samples(self, rows: Rows, context: Context) -> tuple[list[Sample], Array]:
         """Return the samples that come out, and the input row from which each was made."""
@@ -142,12 +156,13 @@ class GroupOperation(StepOperation):
 
     def apply(self, rows: Rows, context: Context) -> Rows:
         schema, blocks = probed_schema(self.schema_key, str(self), context), []
+        writer = ColumnWriter(schema, len(rows))
         for columns, ids in self.groups(rows, context):
             name_row = row_namer(ids, str(self), context)
             fitted = fit_columns(columns, schema, self.step.declared, name_row)
             # This makes a copy, since the function may fill the same array again.
-            blocks.append(Block(fitted, ids).take(np.arange(len(ids))))
-        return rows.replaced(join(blocks))
+            blocks.append(writer.add_columns(fitted, ids))
+        return rows.replaced(writer.joined(blocks))
 
     def groups(self, rows: Rows, context: Context) -> Iterator[tuple[dict[str, Any], Array]]:
         """Yield the function's result for each group, with the ids of the group's rows."""
@@ -205,12 +220,14 @@ def typed_block(
     declared: Declared,
     origin: str,
     context: Context,
+    built: Columns | None = None,
 ) -> Block:
-    """Return the samples as columns of the types that the probe has found."""
+    """Return the samples as columns of the types that the probe has found, beside those `built`."""
     if not samples:
         return Block({}, ids)
     schema = probed_schema(schema_key, origin, context)
-    return Block(fit_samples(samples, schema, declared, row_namer(ids, origin, context)), ids)
+    name_row = row_namer(ids, origin, context)
+    return Block(fit_samples(samples, schema, declared, name_row, built), ids)
 
 
 def probed_schema(schema_key: int, origin: str, context: Context) -> Schema:

@@ -1,6 +1,6 @@
 """The one loop over rows, which calls users' per-row functions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain, count, repeat
 from time import perf_counter
@@ -19,6 +19,7 @@ from raydata_feed.usercode.draw_detector import DrawDetector
 from raydata_feed.usercode.function import blame
 from raydata_feed.usercode.seeding import Seed
 from raydata_feed.usercode.threads import own_turn
+from raydata_feed.worker.column_writer import ColumnWriter
 from raydata_feed.worker.context import Context
 from raydata_feed.worker.placed_rows import Rows
 
@@ -27,15 +28,29 @@ _Call = tuple[RowStep, RowCall, list[int]]
 
 _AT_ONCE = 512
 """More samples would not stay in the CPU's cache until they are columns again."""
+_CACHED_BYTES = 2**19
+"""About this much for each column is copied out for the functions at a time."""
 _CHEAP_SECONDS, _CLOCKED_ONE_IN = 25e-6, 64
 
 
 class RowLoop:
     """A loop over one block, in which each row passes all the steps before the next one starts."""
 
-    def __init__(self, steps: Sequence[tuple[int, RowStep]], rows: Rows, context: Context) -> None:
-        """`steps` has each step with its code index. Only the last may expand rows."""
+    def __init__(
+        self,
+        steps: Sequence[tuple[int, RowStep]],
+        rows: Rows,
+        context: Context,
+        writer: ColumnWriter | None = None,
+    ) -> None:
+        """`steps` has each step with its code index. Only the last may expand rows.
+
+        Each sample that comes out is added to the `writer`.
+        """
+        self._writer = writer
         self._block, self._ids, self._context = rows.block, rows.block.ids.tolist(), context
+        room = _CACHED_BYTES * max(len(rows.block.columns), 1)
+        self._inputs_at_once = max(room * len(rows) // max(rows.block.nbytes, 1), 1)
         self._code_indices = [index for index, _ in steps]
         numbers = context.draw_numbers(rows)
         self._calls: list[_Call] = [
@@ -65,6 +80,8 @@ class RowLoop:
 
         def work(seed: Seed) -> list[T]:
             self._skipped = []
+            if self._writer:
+                self._writer.restart()
             plans = chain(repeat(clocked, clocked_rows), repeat(self._calls))
             finished = []
             for start in range(0, max(rows, 1), _AT_ONCE):
@@ -113,14 +130,26 @@ class RowLoop:
         return made, rows
 
     def _one(self, row: int, seed: Seed) -> Sample | None:
-        return next(iter(self._some(range(row, row + 1), [self._calls], seed)[0]), None)
+        writer, self._writer = self._writer, self._writer and self._writer.spare()
+        try:
+            return next(iter(self._some(range(row, row + 1), [self._calls], seed)[0]), None)
+        finally:
+            self._writer = writer
+
+    def _inputs(self, start: int, stop: int) -> Iterator[Sample]:
+        """Return the samples of these rows. Large ones are made just before they are used."""
+        block, at_once = self._block, self._inputs_at_once
+        parts = (block.cut(at, min(at + at_once, stop)) for at in range(start, stop, at_once))
+        return chain.from_iterable(part.samples() for part in parts)
 
     def _some(self, some: range, plans: Any, seed: Seed | None) -> tuple[list[Sample], Array]:
         ids, may_reuse, made, dropped = self._ids, self._may_reuse, [], []
         start, stop = some.start, some.stop
-        copy = detached if self._expands else detached_sample
+        copy: Callable[[Any], Any] = detached if self._expands else detached_sample
+        if self._writer:
+            copy, may_reuse = self._writer.add_sample, True
         sample: Any
-        for row, sample, plan in zip(count(start), self._block.cut(start, stop).samples(), plans):
+        for row, sample, plan in zip(count(start), self._inputs(start, stop), plans):
             for step, call, keys in plan:
                 if seed:
                     seed(keys[row])

@@ -35,6 +35,8 @@ class Summary:
     seconds: float = 0.0
     remote_seconds: float = 0.0
     """This is the time that backends took for its remote calls."""
+    reader_bytes: int = 0
+    """A reader actor tells here how much memory of its own it has."""
     spent: Spent = field(default_factory=Spent)
     skipped: int = 0
     first_skip: str = ""
