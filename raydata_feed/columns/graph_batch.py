@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -237,8 +238,26 @@ class GraphBatch:
         batch._inc_dict["edge_index"] = graphs.node_offsets[:-1]
         if "x" not in graphs.node_feat:
             batch.num_nodes = self.num_nodes
-            batch._store._num_nodes = graphs.node_offsets.diff().tolist()
+            batch._store._num_nodes = _NodeCounts(graphs.node_offsets)
         return batch
+
+
+class _NodeCounts:
+    """Each graph's number of nodes. They are read from the device only if PyG splits the batch."""
+
+    def __init__(self, node_offsets: Any) -> None:
+        self._node_offsets = node_offsets
+
+    def __getitem__(self, row: int) -> int:
+        return self._counts[row]
+
+    def __len__(self) -> int:
+        return len(self._node_offsets) - 1
+
+    @cached_property
+    def _counts(self) -> list[int]:
+        counts: list[int] = self._node_offsets.diff().tolist()
+        return counts
 
 
 def map_graphs(graphs: GraphBatch, move: Callable[[Any], Any]) -> GraphBatch:

@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 
 from raydata_feed.columns.arrays import are_offsets, as_array
+from raydata_feed.columns.device_checks import is_found
 from raydata_feed.columns.field_type import FieldType
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, ResourceError
 from raydata_feed.primitives.arguments import whole_number
+
+_OUTSIDE = "a Sparse has an id that is negative, or not below its dim"
 
 
 class SparseRow(list[Any]):
@@ -52,17 +55,19 @@ class Sparse:
         [[1.0, 0.0, 1.0], [0.0, 1.0, 0.0]]
     """
 
-    __slots__ = ("dim", "indices", "indptr", "values")
+    __slots__ = ("_on_host", "dim", "indices", "indptr", "values")
 
     def __init__(self, indptr: Any, indices: Any, values: Any = None, *, dim: int) -> None:
         self.dim = whole_number("dim", dim, 1)
         self.indptr: Any = _array(indptr)
         self.indices: Any = _array(indices) if len(indices) else np.zeros(0, np.int64)
         self.values: Any = None if values is None else _array(values)
-        if not are_offsets(host := as_array(self.indptr), len(indices)):
+        self._on_host: tuple[Any, Any] | None = None
+        """This is an `indptr` that lies on a device, and a copy of it which the host can read."""
+        if not _are_offsets(self.indptr, len(indices)):
             raise ArgumentError(
                 f"indptr must be whole numbers that rise from 0 to the {len(indices)} indices, "
-                f"not {host}"
+                f"not {as_array(self.indptr)}"
             )
         if values is not None and len(values) != len(indices):
             raise ArgumentError(f"there are {len(values)} values for {len(indices)} indices")
@@ -89,10 +94,14 @@ class Sparse:
         if not isinstance(rows, slice) or rows.step not in (None, 1):
             raise ArgumentTypeError(f"a Sparse takes one row number or a plain slice, not {rows!r}")
         start, stop, _ = rows.indices(len(self))
-        indptr = self.indptr[start : max(start, stop) + 1]
-        part = slice(int(indptr[0]), int(indptr[-1]))
+        bounds = slice(start, max(start, stop) + 1)
+        readable = self._readable_indptr()[bounds]
+        part = slice(int(readable[0]), int(readable[-1]))
         values = None if self.values is None else self.values[part]
-        return unchecked_sparse(indptr - part.start, self.indices[part], values, self.dim)
+        indptr = self.indptr[bounds] - part.start
+        cut = unchecked_sparse(indptr, self.indices[part], values, self.dim)
+        cut._remember(readable - part.start)
+        return cut
 
     def __repr__(self) -> str:
         return (
@@ -172,16 +181,51 @@ class Sparse:
 
         Returns:
             A tensor with the layout `torch.sparse_csr`, in which each row's ids are sorted and
-            distinct.
+            distinct. On a GPU, each repeat of an id leaves a stored zero in some empty place, since
+            the host would have to wait to learn the number of entries.
         """
         import torch
 
         rows = map_sparse(self, torch.as_tensor)
-        index = torch.stack([rows._torch_rows(), rows.indices])
-        matrix = torch.sparse_coo_tensor(index, rows._values(), self.shape, check_invariants=False)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+            if not rows.indices.is_cpu and len(self) * self.dim < 2**63:
+                return rows._csr_of_known_size()
+            index, values = torch.stack([rows._torch_rows(), rows.indices]), rows._values()
+            matrix = torch.sparse_coo_tensor(index, values, self.shape, check_invariants=False)
             return matrix.coalesce().to_sparse_csr()
+
+    def _csr_of_known_size(self) -> Any:
+        """Return a CSR tensor with as many entries as there are ids, unless it has fewer places."""
+        import torch
+
+        values, ids, given = self._values(), self.indices.long(), len(self.indices)
+        size = min(given, len(self) * self.dim)
+        if is_found((ids < 0) | (ids >= self.dim), _OUTSIDE):
+            raise ArgumentError(_OUTSIDE)
+        numbers = torch.arange(size, device=values.device)
+        # Enough of the matrix's first `size` places are empty to take a zero for each repeat.
+        own = self._torch_rows().long() * self.dim + ids
+        places, order = torch.cat([own, numbers]).sort(stable=True)
+        is_first = places.diff(prepend=places[:1] - 1) != 0
+        is_own, is_empty = is_first & (order < given), is_first & (order >= given)
+        entries = (is_own | is_empty & (is_empty.cumsum(0) <= size - is_own.sum())).cumsum(0)
+        terms = torch.cat([values, values.new_zeros(size)])[order]
+        sums = values.new_zeros(size).index_add_(0, (entries - 1).clamp(min=0), terms)
+        places = places[torch.searchsorted(entries, numbers + 1)]
+        starts = torch.arange(len(self) + 1, device=values.device) * self.dim
+        indptr, indices = torch.searchsorted(places, starts), places % self.dim
+        return torch.sparse_csr_tensor(indptr, indices, sums, self.shape, check_invariants=False)
+
+    def _readable_indptr(self) -> Any:
+        """Return `indptr`, or its copy on the host, which is read with no wait for a device."""
+        known = self._on_host
+        return known[1] if known and known[0] is self.indptr else self.indptr
+
+    def _remember(self, indptr: Any) -> None:
+        """Keep a copy of these offsets, if they are on the host and its own are not."""
+        if getattr(indptr, "is_cpu", True) and not getattr(self.indptr, "is_cpu", True):
+            self._on_host = self.indptr, np.array(as_array(indptr))
 
     def _values(self) -> Any:
         if self.values is not None:
@@ -201,13 +245,16 @@ def unchecked_sparse(indptr: Any, indices: Any, values: Any, dim: int) -> Sparse
     """Return a `Sparse` of arrays that are known to agree, without checking them."""
     rows = Sparse.__new__(Sparse)
     rows.indptr, rows.indices, rows.values, rows.dim = indptr, indices, values, dim
+    rows._on_host = None
     return rows
 
 
 def map_sparse(rows: Sparse, move: Callable[[Any], Any]) -> Sparse:
     """Return the rows with `move` applied to each of their arrays."""
     values = None if rows.values is None else move(rows.values)
-    return unchecked_sparse(move(rows.indptr), move(rows.indices), values, rows.dim)
+    moved = unchecked_sparse(move(rows.indptr), move(rows.indices), values, rows.dim)
+    moved._remember(rows._readable_indptr())
+    return moved
 
 
 def from_foreign(matrix: Any) -> Sparse | None:
@@ -229,6 +276,15 @@ def from_foreign(matrix: Any) -> Sparse | None:
     order = np.argsort(row, kind="stable")
     indptr = np.searchsorted(row[order], np.arange((rows[0] if rows else 1) + 1))
     return unchecked_sparse(indptr, axes[-1][order], values[order], dim)
+
+
+def _are_offsets(indptr: Any, total: int) -> bool:
+    if getattr(indptr, "is_cpu", True):
+        return are_offsets(as_array(indptr), total)
+    if indptr.ndim != 1 or not len(indptr) or indptr.is_floating_point():
+        return False
+    fault = (indptr[0] != 0) | (indptr[-1] != total) | (indptr[1:] < indptr[:-1]).any()
+    return not is_found(fault, "the indptr of a Sparse must rise from 0 to the number of ids")
 
 
 def _array(values: Any) -> Any:

@@ -6,6 +6,9 @@ type of the logits.
 
 Each takes a batch and the name of an output, as in `topk_kl_loss(student_logits, batch, "logits")`,
 and then leaves out all padding by itself. Each also takes the teacher's tensors instead.
+
+Neither makes the host wait for a GPU. So a CUDA device itself checks the values that lie on it, and
+a fault in those is a device-side assertion in place of an error of this library.
 """
 
 from __future__ import annotations
@@ -14,6 +17,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
+from raydata_feed.columns.device_checks import is_found
 from raydata_feed.columns.ragged import Ragged
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, SchemaError
 from raydata_feed.losses._targets import Targets, require_output
@@ -168,7 +172,8 @@ def topk_kl_loss(
     counted = counted if given is None else counted & given
     student = _log_softmax(logits, scale[..., None] if torch.is_tensor(scale) else scale, counted)
     chosen = _masked(chosen, counted).long()
-    if chosen.numel() and (largest := int(chosen.max())) >= student.shape[-1]:
+    if is_found(chosen >= student.shape[-1], "the teacher names a class that the student lacks"):
+        largest = int(chosen.max())
         raise SchemaError(
             f"the student has {student.shape[-1]} classes, but the teacher names class {largest}, "
             f"so has {largest + 1} or more; they need one vocabulary"

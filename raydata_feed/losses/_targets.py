@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from raydata_feed.columns.batch import BatchInfo
+from raydata_feed.columns.device_checks import is_found
 from raydata_feed.columns.ragged import Ragged, unchecked
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, SchemaError
 from raydata_feed.primitives.arguments import require_fields
@@ -50,7 +51,7 @@ class Targets:
         self._is_item: Tensor | None = None
         """This is True where the padded rows of a sequence field have their items."""
         self._sources: Tensor | None = None
-        """If rows are not padded on the right, this has the index of the item at each place."""
+        """Given a mask, this has the index in its row of the item at each place."""
         self._places = self.student.shape[:-1]
         self._require_places(student)
         self._mask = None if mask is None else self._own_mask(mask)
@@ -91,13 +92,17 @@ class Targets:
                     "keep it through each select and map, or pass that temperature as temperature="
                 )
             return given
-        values = self._tensor(column.values if isinstance(column, Ragged) else column)
-        if given is not None and (values != torch.tensor(given, dtype=values.dtype)).any():
+        values = torch.as_tensor(column.values if isinstance(column, Ragged) else column)
+        if given is not None and is_found(
+            values != torch.tensor(given, dtype=values.dtype),
+            "temperature= is not that of the TopK",
+        ):
             own = ", ".join(f"{value:g}" for value in sorted(set(values.tolist())))
             raise ArgumentError(
                 f"temperature={given!r} is not that of the TopK, which is {own}; leave it out, or "
                 f"give the teacher rf.TopK(k, temperature={given!r})"
             )
+        values = self._tensor(values)
         if not isinstance(column, Ragged):
             each = self._of_rows(values)
         elif self._is_ragged:
@@ -125,7 +130,8 @@ class Targets:
             )
         if isinstance(student, Ragged) and self._is_ragged:
             own, other = (self._tensor(each.offsets[-1]) for each in (student, column))
-            if own.shape != other.shape or (own != other).any():
+            text = "the student's rows have other lengths than the teacher's"
+            if own.shape != other.shape or is_found(own != other, text):
                 raise SchemaError(
                     f"the student's rows have other lengths than those of {self._name!r}; give "
                     "both the same tokens"
@@ -139,21 +145,36 @@ class Targets:
                 f"the student has logits for places of shape {tuple(self._places)}, but mask is "
                 f"for {tuple(own.shape)}"
             )
-        own, is_item = own.bool(), self._is_item
-        if is_item is not None and (own & ~is_item).any() and not own.all():
-            if (own.sum(-1) != is_item.sum(-1)).any():
-                raise SchemaError(
-                    f"mask is set past the end of a row of {self._name!r}; pad the student's rows "
-                    "on the right and clear the mask there, or pass its logits and the mask as "
-                    "rf.Ragged.from_padded(padded, attention_mask)"
-                )
-            self._is_item, self._sources = own, (own.cumsum(-1) - 1).clamp(min=0)
+        own = own.bool()
+        if self._is_item is not None:
+            self._follow(own, self._is_item)
         return own
+
+    def _follow(self, mask: Tensor, is_item: Tensor) -> None:
+        """Move the items to where the mask is set, if it is set past their end but not everywhere.
+
+        That is decided on the device, since a branch would make the host wait for it.
+        """
+        import torch
+
+        is_moved = (mask & ~is_item).any() & ~mask.all()
+        text = "mask is set past the end of a row"
+        if is_found(is_moved & (mask.sum(-1) != is_item.sum(-1)), text):
+            raise SchemaError(
+                f"{text} of {self._name!r}; pad the student's rows on the right and clear the mask "
+                "there, or pass its logits and the mask as "
+                "rf.Ragged.from_padded(padded, attention_mask)"
+            )
+        self._is_item = torch.where(is_moved, mask, is_item)
+        self._sources = ((mask | ~is_moved).cumsum(-1) - 1).clamp(min=0)
 
     def _tensor(self, values: Any) -> Tensor:
         import torch
 
-        return torch.as_tensor(values).to(self.student.device)
+        tensor, device = torch.as_tensor(values), self.student.device
+        if tensor.is_cpu and device.type == "cuda":  # Any other copy makes the host wait.
+            return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+        return tensor.to(device)
 
     def _padded(self, values: Any) -> tuple[Any, Any]:
         # A copy keeps the lengths that the column holds on the host, so no device is waited for.
@@ -197,7 +218,7 @@ class Targets:
         """Give each place of packed rows its segment's value."""
         if (numbers := self._of_tokens("segment_ids")) is not None:
             return values[self._expanded(offsets[:-1]) + (numbers - 1).clamp(min=0)]
-        if (values != values[:1]).any():
+        if is_found(values != values[:1], "temperatures differ, but the batch has no segment_ids"):
             raise SchemaError(
                 f"{name!r} differs between segments, so the batch needs its 'segment_ids'; keep "
                 "them through each select and map"
