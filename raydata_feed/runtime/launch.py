@@ -58,16 +58,19 @@ def start_pools(
     pool_config: PoolConfig,
     acquire: Acquire,
     wake: Callable[[], None],
+    ranks: int = 1,
 ) -> Pools:
-    """Start the readers, and acquire the teachers. The pools call `wake` when a job ends."""
+    """Start readers for that many ranks, and acquire the teachers.
+
+    The pools call `wake` when a job ends.
+    """
     from raydata_feed.runtime.readers.pool import ActorPool
     from raydata_feed.runtime.replicas.handle import RouterPool
 
     with ExitStack() as on_failure:
         acquired = acquire_backends(program, acquire, on_failure)
-        pool = ActorPool(
-            shipment, {key: router for key, (router, _) in acquired.items()}, pool_config, wake
-        )
+        routers = {key: router for key, (router, _) in acquired.items()}
+        pool = ActorPool(shipment, routers, pool_config, wake, ranks)
         on_failure.pop_all()
     return pool, {
         key: RouterPool(router, wake, release) for key, (router, release) in acquired.items()

@@ -1,31 +1,44 @@
 """`Budget`, which divides a scheduler's bytes among the prefetch queues of a program."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from raydata_feed.worker.compiler import Program
 
+RANK_BUDGET = 256 * 2**20
+"""This is the default for one rank that has few readers."""
 _MANY_QUEUES = 8
+_WHOLE = 2**40
 
 
 @dataclass(frozen=True)
 class Budget:
     """Each queue of a program may have `each` bytes under way, and its parts have their own."""
 
-    each: int
+    total: Callable[[], int]
+    """It returns the scheduler's bytes, which may follow the number of readers."""
+    share: int
+    """Each queue has this part of them, out of `_WHOLE`."""
     parts: tuple["Budget", ...] = ()
 
+    @property
+    def each(self) -> int:
+        return self.total() * self.share // _WHOLE
+
     @classmethod
-    def of(cls, program: Program, nbytes: int, is_part: bool = False) -> "Budget":
+    def of(
+        cls, program: Program, total: Callable[[], int], share: int = _WHOLE, is_part: bool = False
+    ) -> "Budget":
         """Divide the bytes equally, but leave half to the queues that all rows of a mix pass."""
         own, counts = _own_queues(program, is_part), list(map(_all_queues, program.parts))
         of_parts = sum(counts)
-        each = nbytes // max(own + of_parts, 1)
+        each = share // max(own + of_parts, 1)
         if own and of_parts > _MANY_QUEUES:
-            each = max(each, nbytes // (2 * own))
-        rest = nbytes - own * each
+            each = max(each, share // (2 * own))
+        rest = share - own * each
         shares = (rest * count // max(of_parts, 1) for count in counts)
         parts = zip(program.parts, shares, strict=True)
-        return cls(each, tuple(cls.of(part, share, is_part=True) for part, share in parts))
+        return cls(total, each, tuple(cls.of(part, total, its, True) for part, its in parts))
 
 
 def _own_queues(program: Program, is_part: bool) -> int:

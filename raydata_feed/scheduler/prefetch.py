@@ -49,10 +49,14 @@ def wait_for(jobs: Iterable[Job]) -> Generator[None, None, None]:
 
 
 class PrefetchQueue:
-    """It keeps as many results under way as `depth()` and `budget` bytes allow, and always one."""
+    """It keeps as many results under way as `depth()` and `budget()` bytes allow, or else one."""
 
     def __init__(
-        self, planner: Planner, depth: Callable[[], int], budget: int, on_demand: bool = False
+        self,
+        planner: Planner,
+        depth: Callable[[], int],
+        budget: Callable[[], int],
+        on_demand: bool = False,
     ) -> None:
         """A planner that posts no job runs `on_demand`, or it would only hold blocks longer."""
         self._planner, self._depth, self._budget = planner, depth, budget
@@ -74,7 +78,7 @@ class PrefetchQueue:
         if not pending:
             return True
         next_bytes = sum(job.nbytes for job in pending[-1].jobs)
-        is_full = len(pending) >= self._depth() or self.nbytes + next_bytes > self._budget
+        is_full = len(pending) >= self._depth() or self.nbytes + next_bytes > self._budget()
         return not is_full and not pending[-1].is_window
 
     def fill(self) -> None:

@@ -23,13 +23,13 @@ def planner(jobs, nbytes=10, is_window=False):
 )
 def test_depth_and_bytes_bound_the_work_ahead_but_never_stop_it(depth, budget, is_window, ahead):
     jobs = []
-    PrefetchQueue(planner(jobs, is_window=is_window), lambda: depth, budget).fill()
+    PrefetchQueue(planner(jobs, is_window=is_window), lambda: depth, lambda: budget).fill()
     assert len(jobs) == ahead
 
 
 def test_results_come_in_order_whichever_job_ends_first():
     jobs = []
-    queue = PrefetchQueue(planner(jobs), lambda: 2, 1000)
+    queue = PrefetchQueue(planner(jobs), lambda: 2, lambda: 1000)
     assert queue.poll() is None
     jobs[1].done = True
     assert queue.poll() is None
@@ -42,7 +42,7 @@ def test_a_planners_error_comes_after_the_results_before_it_and_stays():
         yield PendingResult((), lambda: "first")
         raise KeyError("late")
 
-    queue = PrefetchQueue(failing(), lambda: 5, 1000)
+    queue = PrefetchQueue(failing(), lambda: 5, lambda: 1000)
     assert queue.poll() == "first"
     for _ in range(2):
         with pytest.raises(PlanFailure) as caught:

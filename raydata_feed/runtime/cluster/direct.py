@@ -21,11 +21,12 @@ class DirectSession(Session):
     def __init__(self) -> None:
         super().__init__()
         self.identity, self.cluster = driver.identity(), driver.cluster()
+        self._may_shut_down = ray_internals.is_driver()
         self._start_watching()
 
     @property
     def is_alive(self) -> bool:
-        if not self.failure and driver.identity() != self.identity:
+        if not self.failure and self._may_shut_down and driver.identity() != self.identity:
             self.failure = "Ray was shut down while it was in use; make a new loader"
         return not self.failure
 

@@ -39,6 +39,19 @@ class Serialized:
 
 
 @dataclass(frozen=True)
+class PlainlyPickled:
+    """Unpickling this gives its value, which holds no reference and no class of the user's.
+
+    Python's own pickler is several times as fast as Ray's, which runs Python code for each object.
+    """
+
+    value: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (pickle.dumps(self.value, 5),)
+
+
+@dataclass(frozen=True)
 class SerializedInFile:
     """A pickled value whose buffers lie in a file, which each process that unpickles it maps."""
 

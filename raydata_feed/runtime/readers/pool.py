@@ -9,13 +9,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raydata_feed.errors import PathNotFoundError, ReaderError, ResourceError
-from raydata_feed.primitives.memory import Memory, machine_memory
+from raydata_feed.primitives.memory import Memory, local_ranks, machine_memory
 from raydata_feed.primitives.waiting import Promise
 from raydata_feed.runtime.actor import Actor
 from raydata_feed.runtime.cluster import placement
 from raydata_feed.runtime.cluster.calls import ActorDiedError, ObjectLostError, brief
-from raydata_feed.runtime.cluster.protocol import Session, full_shared_memory
-from raydata_feed.runtime.cluster.resources import PoolConfig, Resources
+from raydata_feed.runtime.cluster.protocol import full_shared_memory
+from raydata_feed.runtime.cluster.resources import PoolConfig
+from raydata_feed.runtime.gateway.serialized import PlainlyPickled
+from raydata_feed.runtime.readers import sizing
 from raydata_feed.runtime.session import connect
 from raydata_feed.scheduler.jobs import Job, Outcome, WorkerDeath
 from raydata_feed.scheduler.retry import BlockLostError
@@ -23,9 +25,13 @@ from raydata_feed.shipping import Shipment
 from raydata_feed.shipping.settings import Settings
 from raydata_feed.usercode.pickling import CarriedError
 from raydata_feed.worker.collate import CollateFunction
-from raydata_feed.worker.tasks import Assemble
+from raydata_feed.worker.tasks import Assemble, LoadChunks, Transform
+from raydata_feed.worker.worker import Summary
 
-_MOST_DEFAULT_READERS = 8
+_BLOCK_BYTES = 32 * 2**20
+"""Whatever its size, an object costs Ray as much CPU time as copying about this much does."""
+_SHARED_BLOCK_BYTES = 80 * 2**20
+"""All ranks' blocks pass one scheduler, which takes a few milliseconds for each."""
 _MOST_FAILED_STARTS = 4
 
 
@@ -56,8 +62,6 @@ class ActorPool:
     """
 
     is_remote = True
-    block_bytes = 32 * 2**20
-    """Whatever its size, an object costs Ray as much CPU time as copying about this much does."""
 
     def __init__(
         self,
@@ -65,10 +69,11 @@ class ActorPool:
         routers: dict[str, Any],
         pool_config: PoolConfig,
         wake: Callable[[], None],
+        ranks: int = 1,
     ) -> None:
         """`shipment` is the program's `Shipment`, or a reference to it.
 
-        `routers` holds the `RouterHandle` of each teacher, by its key.
+        `routers` holds the `RouterHandle` of each teacher, by its key. `ranks` share the pool.
         """
         self._session, self._routers, self._wake = connect(), routers, wake
         default_cpus = 0 if self._session.cluster.is_embedded else 1
@@ -83,7 +88,14 @@ class ActorPool:
         self.size, self.warning, self._awaits_autoscaler = 0, "", False
         self._settings, self._changes = Settings(), Settings()
         self._stored_changes: Any = None
-        self.resize(pool_config.size or _default_size(self._session, self._resources))
+        self.block_bytes = _BLOCK_BYTES if ranks == 1 else _SHARED_BLOCK_BYTES
+        self._ranks, self._pools_here = ranks, local_ranks() if ranks == 1 else 1
+        self._nodes = placement.matching_nodes(self._session, self._resources)
+        self._growth: sizing.Growth | None = None
+        if pool_config.size:
+            self.resize(pool_config.size)
+        else:
+            self._choose_size()
         self._match_size()
         try:
             # The program may be large, so it is stored while the readers start.
@@ -113,7 +125,8 @@ class ActorPool:
                 self._session, more, actors, self._resources, advice
             )
             self._awaits_autoscaler = bool(short)
-        self.size = size
+        self._growth = None
+        self._set_size(size)
         self._wake()
 
     def refresh(self, collate: CollateFunction | None) -> bool:
@@ -149,9 +162,11 @@ class ActorPool:
         reader.blocks.update(new)
         job.node = reader.node
         numbers = [given.number for given in job.inputs], [given.number for given in kept]
-        job.handle, summary = reader.actor.call(
-            "run", (job.task, job.path, *numbers), *(given.handle for given in new), returns=2
-        )
+        assignment: Any = (job.task, job.path, *numbers)
+        if isinstance(job.task, Assemble | LoadChunks | Transform):
+            assignment = PlainlyPickled(assignment)
+        handles = (given.handle for given in new)
+        job.handle, summary = reader.actor.call("run", assignment, *handles, returns=2)
         if isinstance(job.task, Assemble):
             self._session.prefetch(job.handle)
         self._track(reader, job, summary)
@@ -166,7 +181,8 @@ class ActorPool:
             if isinstance(call, Job):
                 if answer.error:  # The block has the same error, which Ray logs if nobody looks.
                     self._session.fetch(call.handle)
-                finished.append((call, self._outcome(reader, answer)))
+                finished.append((call, outcome := self._outcome(reader, answer)))
+                self._grow_after(outcome)
             elif reader.number in self._readers:
                 self._on_start_up(reader, call, answer)
         for reader in list(self._readers.values()):
@@ -187,6 +203,30 @@ class ActorPool:
         self._stored_changes = None
         for reader in readers.values():
             reader.actor.kill()
+
+    def _choose_size(self) -> None:
+        cluster, pools = self._session.cluster, self._pools_here
+        most = sizing.most_readers(cluster, self._nodes, self._resources, pools)
+        self.resize(min(most, sizing.FIRST_READERS))
+        if most > self.size:
+            memory = self.memory(pools)
+            self._growth = sizing.Growth(most, memory.nbytes if memory else None)
+
+    def _set_size(self, size: int) -> None:
+        store = sizing.store_bytes(self._session.cluster, self._nodes, size) // self._pools_here
+        self.size, self.budget = size, sizing.default_budget(size, self._ranks, store)
+
+    def _grow_after(self, outcome: Outcome) -> None:
+        """Add readers to a pool of the default size if those that it has are all busy."""
+        if (growth := self._growth) is None or not isinstance(outcome, Summary):
+            return
+        if outcome.probe or sum(each.is_loaded for each in self._readers.values()) < self.size:
+            growth.restart()
+        elif more := growth.size_after(outcome, self.size) - self.size:
+            # Others may have taken the room since the pool started.
+            is_short = placement.shortfall(self._session, more, self._role, self._resources)
+            if not is_short and self._growth:
+                self._set_size(self.size + more)
 
     def _track(self, reader: _ReaderState, call: Job | str, reference: Any) -> None:
         def on_answer(answer: Promise) -> None:
@@ -295,12 +335,3 @@ def _cause(reader: _ReaderState, death: BaseException) -> str:
     if reader.actor.silence:
         return f"The last one {reader.actor.silence}."
     return full_shared_memory().strip() or f"Ray said: {brief(death)}"
-
-
-def _default_size(session: Session, resources: Resources) -> int:
-    """Return one reader for each core or, if readers hold resources, half as many as fit."""
-    nodes = placement.matching_nodes(session, resources)
-    count = sum(node.total.get("CPU", 0) for node in nodes)
-    if resources.held:
-        count = sum(placement.room(resources, node.free) for node in nodes) / 2
-    return max(1, min(int(count), _MOST_DEFAULT_READERS))

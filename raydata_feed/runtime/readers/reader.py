@@ -10,6 +10,7 @@ from raydata_feed.columns.block import Block
 from raydata_feed.errors import FeedTimeoutError, ResourceError, TeacherError
 from raydata_feed.runtime.cluster.supervisor import unblock_job_signals
 from raydata_feed.runtime.gateway.serialized import Serialized
+from raydata_feed.runtime.readers.sizing import private_bytes
 from raydata_feed.shipping import Shipment, apply_changes
 from raydata_feed.shipping.settings import Settings
 from raydata_feed.usercode.pickling import CarriedError
@@ -65,6 +66,7 @@ class Reader:
                 apply_changes(self._changes)
                 self._changes = None
             block, summary = self._worker.run(task, [self._blocks[n] for n in inputs], path)
+            summary.reader_bytes = private_bytes()
             # Returned, not put: the block must outlive this actor.
             return Serialized.of(block), Serialized.of(summary)
         except (ResourceError, TeacherError, FeedTimeoutError) as error:
@@ -78,4 +80,5 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
-        mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)
+        mallopt(_M_MMAP_THRESHOLD, 192 * 2**20)  # Before version 2.35, it refuses this much.
+        mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)

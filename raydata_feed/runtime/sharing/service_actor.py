@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,11 +11,13 @@ import ray
 
 from raydata_feed.recipe.fingerprint import Fingerprint
 from raydata_feed.runtime import ray_internals
+from raydata_feed.runtime.gateway.serialized import PlainlyPickled
 from raydata_feed.runtime.launch import start_pools
 from raydata_feed.runtime.sharing.feed_service import FeedService, RunningFeed
 from raydata_feed.runtime.sharing.service_config import ServiceConfig, ServiceInfo
 from raydata_feed.scheduler.hosts import SharedHost
 from raydata_feed.scheduler.length import StepCounter
+from raydata_feed.scheduler.planners.batch import ReadyBlock
 from raydata_feed.worker.remote_step import RemoteBackend
 
 
@@ -27,6 +30,14 @@ class ServiceActor(FeedService):
         super().__init__(lease_seconds, is_detached, start_feed, _kill_own_actor)
         # Ray would also warn of calls on other threads, which do not hold up the event loop.
         os.environ[ray_internals.BLOCKING_GET_WARNING] = "0"
+
+    async def next(self, key: str, client: str, consumer: int, last_epoch: int) -> tuple[Any, Any]:
+        item, report = await super().next(key, client, consumer, last_epoch)
+        if isinstance(item, ReadyBlock):  # Ray's slow pickler then sees only the reference.
+            batches: Any = PlainlyPickled(item.batches)
+            points: Any = PlainlyPickled(item.resume_points)
+            item = replace(item, batches=batches, resume_points=points)
+        return item, PlainlyPickled(report)
 
 
 def _start_feed(
@@ -43,8 +54,9 @@ def _start_feed(
     if is_detached:  # The rank's copy would be lost with the rank.
         shipment = ray.put(ray.get(shipment))
     program = ray.get(shipment).unpack()
-    pools = partial(start_pools, program, shipment, config.pool_config, acquire)
-    host = SharedHost(program, pools, config.budget, config.world_size)
+    ranks = config.world_size
+    pools = partial(start_pools, program, shipment, config.pool_config, acquire, ranks=ranks)
+    host = SharedHost(program, pools, config.budget, ranks)
     try:  # This reads a sample of the data, so it runs while the readers start.
         info = ServiceInfo(config.world_size, Fingerprint.of(program.recipe))
         return RunningFeed(host, info, StepCounter(program.recipe))
