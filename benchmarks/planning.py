@@ -74,7 +74,7 @@ def measure(folder: str, share: str) -> dict:
     recipe = rf.read_recordio(folder).shuffle().batch(BATCH)._recipe
     step = int(float(share) * recipe.num_rows / BATCH)
     start = position_of(recipe, 0, step * BATCH, step)  # As saved state has it.
-    program, budget = compile_recipe(recipe), budget_for(None, RANKS)
+    program, budget = compile_recipe(recipe), budget_for(32 * 2**20 * RANKS)
     host = SharedHost(program, lambda wake: (FakeReaders(wake), {}), budget, RANKS)
     asked = [host.ask(host.open(start, Share(rank, RANKS), 0, None), 0) for rank in range(RANKS)]
     assert {answer.result().batches.first_step for answer in asked} == {step}

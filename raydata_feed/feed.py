@@ -694,7 +694,7 @@ class Feed:
 
         Args:
             num_workers: The number of readers. With 0 the work runs in this process, with no Ray.
-                None picks up to 8, by the CPUs.
+                None starts up to 8, and more while those are all busy and there are CPUs.
             framework: The form of a batch's columns: "numpy" arrays, "torch" tensors or "arrow"
                 arrays.
             device: The torch device to copy each batch to, which needs `framework="torch"`. A list
@@ -714,9 +714,10 @@ class Feed:
                 each row is read once. True matches the ranks' shared loaders by the order in which
                 each rank creates them, and a name by that name. With True, a rank whose functions
                 hold other values gets a pool of its own.
-            prefetch_bytes: The memory for blocks that are made ahead: by default 256 MiB, and at
-                least 32 MiB for each rank that shares the readers. A shuffle also holds two windows
-                of rows, each of up to its `window_bytes`.
+            prefetch_bytes: The memory for blocks that are made ahead: by default 256 MiB for each
+                rank that shares the readers and 128 MiB for each reader beyond two, but at most a
+                quarter of Ray's object store. A shuffle also holds two windows of rows, each of up
+                to its `window_bytes`.
             prefetch_steps: The most steps to assemble and collate ahead. By default only
                 `prefetch_bytes` limits them. A small number makes the loader slow.
             reader_cpus: The CPUs that Ray reserves for each reader: by default 1, or 0 on an
@@ -791,10 +792,10 @@ class Feed:
         Args:
             name: The name by which ranks find the service.
             world_size: The number of ranks that divide each batch.
-            num_workers: The number of readers, which must be at least 1. None picks up to 8, by the
-                CPUs.
-            prefetch_bytes: The memory for rows that are made ahead: by default 256 MiB, and at
-                least 32 MiB for each rank. As much again may be kept for ranks that are behind.
+            num_workers: The number of readers, which must be at least 1. None starts up to 8, and
+                more while those are all busy and there are CPUs.
+            prefetch_bytes: The memory for rows that are made ahead, with the default of a shared
+                loader. As much again may be kept for ranks that are behind.
             reader_cpus: The CPUs that Ray reserves for each reader: by default 1, or 0 on an
                 embedded cluster.
             reader_resources: Other Ray resources to reserve for each reader, as in
@@ -885,7 +886,7 @@ class Feed:
         Args:
             folder: The folder's path or URL, which every node of the cluster must see.
             num_workers: The number of workers, which are Ray actors. With 0 the work runs in this
-                process, with no Ray. None picks up to 8, by the CPUs. If the program has no Ray
+                process, with no Ray. None picks them by the CPUs. If the program has no Ray
                 cluster, it starts an embedded one, which runs on this machine and ends with the
                 program.
             rows_per_shard: The number of rows in each shard. By default a shard ends at about 32
@@ -953,7 +954,7 @@ class Feed:
         Args:
             path: The path or URL of the file.
             num_workers: The number of workers, which are Ray actors. With 0 the work runs in this
-                process, with no Ray. None picks up to 8, by the CPUs. If the program has no Ray
+                process, with no Ray. None picks them by the CPUs. If the program has no Ray
                 cluster, it starts an embedded one, which runs on this machine and ends with the
                 program.
             overwrite: Whether to replace a file that is there.

@@ -57,7 +57,7 @@ class Service:
         self.name, self.world_size = _name(name), whole_number("world_size", world_size, 1)
         require_readers(pool_config, "serve")
         warn_of_shuffle(recipe)
-        budget, program = budget_for(prefetch_bytes, self.world_size), compile_recipe(recipe)
+        budget, program = budget_for(prefetch_bytes), compile_recipe(recipe)
         shipment = shipped(program)
         from raydata_feed.runtime.sharing.connection import Connection
 

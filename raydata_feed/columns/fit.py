@@ -117,8 +117,17 @@ def schema_of_samples(
     return {name: declared.types.get(name) or seen[name] for name in names}
 
 
-def fit_samples(samples: list[Sample], schema: Schema, declared: Declared, row: NameRow) -> Columns:
-    """Return the samples as columns of `schema`, with a null for each missing key."""
+def fit_samples(
+    samples: list[Sample],
+    schema: Schema,
+    declared: Declared,
+    row: NameRow,
+    built: Columns | None = None,
+) -> Columns:
+    """Return the samples as columns of `schema`, with a null for each missing key.
+
+    `built` has the columns of those fields that need no more work.
+    """
     is_whole = set(map(len, samples)) <= {len(schema)}
     try:
         fields = {name: list(map(itemgetter(name), samples)) for name in schema}
@@ -128,7 +137,8 @@ def fit_samples(samples: list[Sample], schema: Schema, declared: Declared, row: 
         if not sample.keys() <= schema.keys():
             name = next(name for name in sample if name not in schema)
             raise late_field_error(name, sample[name], row(index), list(schema))
-    return {name: _fit(name, fields[name], kind, declared, row) for name, kind in schema.items()}
+    given = fields | (built or {})
+    return {name: _fit(name, given[name], kind, declared, row) for name, kind in schema.items()}
 
 
 def as_columns(table: Any, holder: str, declared: Declared | None = None) -> dict[str, Any]:

@@ -26,8 +26,6 @@ from raydata_feed.scheduler.scheduler import DEFAULT_BUDGET
 from raydata_feed.shipping.own_code import body_of
 from raydata_feed.worker.compiler import Program, compile_recipe
 
-_RANK_BUDGET = 32 * 2**20
-
 _UNNAMED = "unnamed"
 _DECLARED_LOADERS = 16
 """A starting loader also declares the latest loaders before it, which may never have started."""
@@ -78,7 +76,7 @@ def private_config(
 def _private_config(
     recipe: Recipe, pool_config: PoolConfig, prefetch_bytes: int | None
 ) -> LoaderConfig:
-    program, budget = compile_recipe(recipe), budget_for(prefetch_bytes, 1)
+    program, budget = compile_recipe(recipe), budget_for(prefetch_bytes)
     if pool_config.size == 0:
         return _config(recipe, host_starter(program, pool_config, budget), Fingerprint.of(recipe))
     readers = _OwnReaders(program, pool_config, budget)
@@ -137,7 +135,7 @@ def shared_config(
         require_readers(pool_config, use)
     warn_of_shuffle(recipe)
     program, fingerprint = compile_recipe(recipe), Fingerprint.of(recipe)
-    early_job, own_budget = ranks.known and job_name(), budget_for(prefetch_bytes, 1)
+    early_job, own_budget = ranks.known and job_name(), budget_for(prefetch_bytes)
     start_alone = None if ranks.known else host_starter(program, pool_config, own_budget)
     shipment = shipped(program) if pool_config.size != 0 else None
     teachers = _teacher_names(program)
@@ -153,9 +151,7 @@ def shared_config(
         require_readers(pool_config, use)
         from raydata_feed.runtime.sharing.connection import Connection
 
-        service_config = ServiceConfig(
-            shipment, pool_config, budget_for(prefetch_bytes, world_size), world_size, teachers
-        )
+        service_config = ServiceConfig(shipment, pool_config, own_budget, world_size, teachers)
         declarations = [
             Declaration(f"{key} {world_size}", name, rank, settings) for key, settings in declared
         ]
@@ -239,10 +235,10 @@ def _prefetches_next_epoch(recipe: Recipe) -> bool:
     )
 
 
-def budget_for(prefetch_bytes: int | None, ranks: int) -> int:
-    """Return how many bytes a scheduler for that many ranks may prefetch."""
+def budget_for(prefetch_bytes: int | None) -> int:
+    """Return the `budget` of a scheduler that may prefetch so much."""
     if prefetch_bytes is None:
-        return max(DEFAULT_BUDGET, _RANK_BUDGET * ranks)
+        return DEFAULT_BUDGET
     return whole_number("prefetch_bytes", prefetch_bytes, 1)
 
 

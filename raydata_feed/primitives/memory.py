@@ -18,6 +18,12 @@ class Memory(NamedTuple):
     """This says who has that much, as the subject of a sentence."""
 
 
+def local_ranks() -> int:
+    """Return how many ranks the launcher has started on this machine, or 1 without one."""
+    counts = (os.environ.get(name, "") for name in _LOCAL_RANKS)
+    return next((int(count) for count in counts if count.isdecimal()), 1) or 1
+
+
 def machine_memory(loaders: int = 1) -> Memory | None:
     """Return the machine's memory or its cgroup's limit, or None if the system does not tell.
 
@@ -30,8 +36,7 @@ def machine_memory(loaders: int = 1) -> Memory | None:
         )
     if (least := min((limit for limit in limits if limit.nbytes > 0), default=None)) is None:
         return None
-    counts = (os.environ.get(name, "") for name in _LOCAL_RANKS)
-    ranks = min(loaders, next((int(count) for count in counts if count.isdecimal()), 1))
+    ranks = min(loaders, local_ranks())
     if ranks < 2:
         return least
     return Memory(least.nbytes // ranks, f"each of the {ranks} ranks on {least.owner}")

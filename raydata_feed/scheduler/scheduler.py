@@ -7,7 +7,7 @@ from functools import partial, reduce
 
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
-from raydata_feed.scheduler.budgets import Budget
+from raydata_feed.scheduler.budgets import RANK_BUDGET, Budget
 from raydata_feed.scheduler.cursor import Cursor
 from raydata_feed.scheduler.job_queue import JobQueue
 from raydata_feed.scheduler.jobs import Job
@@ -23,7 +23,8 @@ from raydata_feed.worker.collate import CollateFunction
 from raydata_feed.worker.compiler import Program
 from raydata_feed.worker.context import ProbeResult
 
-DEFAULT_BUDGET = 256 * 2**20
+DEFAULT_BUDGET = 0
+"""With this, the pool's own `budget` holds, if it has one, or else that for one rank."""
 _DESCRIBED_JOBS = 3
 
 
@@ -59,10 +60,14 @@ class Scheduler:
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         """`ranks` is how many share it and its `budget` of bytes. `probe` spares it the probe."""
-        self.readers = pools[0]
+        self.readers = readers = pools[0]
+
+        def total() -> int:
+            return budget or getattr(readers, "budget", RANK_BUDGET)
+
         self._stats = SchedulerStats(self.readers.is_remote)
-        self._queue = JobQueue(pools, self._stats, ranks, budget, clock)
-        self._state = ProgramState(program, Budget.of(program, budget), probe=probe)
+        self._queue = JobQueue(pools, self._stats, ranks, total(), clock)
+        self._state = ProgramState(program, Budget.of(program, total), probe=probe)
         self._cursors: dict[int, Cursor] = {}
         self._memories: dict[int, MixMemory] = {}
 
@@ -173,7 +178,7 @@ class Scheduler:
 
 
 def _start(cursor: Cursor, chain: PlannerChain) -> None:
-    queues, budget = cursor.chain, cursor.budget
+    queues, budget = cursor.chain, lambda: cursor.budget
     is_composed = chain.first is plan_source and bool(cursor.program.parts)
     of_readers = partial(_depth, [cursor.queue.readers])
     of_all = partial(_depth, cursor.queue.pools.values())
@@ -184,7 +189,7 @@ def _start(cursor: Cursor, chain: PlannerChain) -> None:
         queues.append(PrefetchQueue(plan_phase(cursor, number, queues[-1]), depth, budget))
     if chain.last:
         planner = chain.last(cursor, queues[-1])
-        queues.append(PrefetchQueue(planner, lambda: cursor.depth, cursor.rank_budget))
+        queues.append(PrefetchQueue(planner, lambda: cursor.depth, lambda: cursor.rank_budget))
 
 
 def _phase_depth(cursor: Cursor) -> int:
