@@ -117,7 +117,9 @@ def dumps(value: Any, what: str, pickler: type[Pickler] = Pickler) -> bytes:
     return file.getvalue()
 
 
-def dumps_apart(value: Any, what: str) -> tuple[bytes, list[Any]]:
+def dumps_apart(
+    value: Any, what: str, pickler: type[Pickler] = SharingPickler
+) -> tuple[bytes, list[Any]]:
     """Return a pickle and its large buffers, which the object store can share without a copy."""
     file, buffers = io.BytesIO(), []
 
@@ -127,8 +129,29 @@ def dumps_apart(value: Any, what: str) -> tuple[bytes, list[Any]]:
         buffers.append(np.frombuffer(buffer.raw(), np.uint8))
         return False
 
-    _dump(SharingPickler(file, protocol=5, buffer_callback=in_band), value, what)
+    _dump(pickler(file, protocol=5, buffer_callback=in_band), value, what)
     return file.getvalue(), buffers
+
+
+@dataclass(frozen=True)
+class PickledValue:
+    """A value on its way to a consumer. Its large buffers are not copied into the pickle."""
+
+    data: bytes
+    buffers: list[Any]
+
+    @classmethod
+    def of(cls, value: Any, what: str, may_change: bool = True) -> "PickledValue":
+        """Pickle the value. If it `may_change` before it is sent, its buffers are copied now."""
+        data, buffers = dumps_apart(value, what, Pickler)
+        return cls(data, [buffer.copy() for buffer in buffers] if may_change else buffers)
+
+    def __len__(self) -> int:
+        return len(self.data) + sum(map(len, self.buffers))
+
+    def load(self) -> Any:
+        """Return a copy of the value, which may be written to and keeps no block alive."""
+        return pickle.loads(self.data, buffers=[buffer.copy() for buffer in self.buffers])
 
 
 def dumps_each(values: Iterable[Any], what: str) -> tuple[bytes, list[int]]:

@@ -60,6 +60,12 @@ def seed_all(key: int) -> None:
         generator.seed(key)
 
 
+def seed_each(keys: dict[str, int]) -> None:
+    """Seed each library's global generator with the key that has its name."""
+    for name, generator in _loaded().items():
+        generator.seed(keys[name])
+
+
 @contextmanager
 def states_kept() -> Iterator[None]:
     """Restore the states of the global generators when the `with` block ends."""

@@ -1,6 +1,5 @@
 """A rank's block as batches: their attributes, and what the rank's `collate` makes of them."""
 
-import pickle
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,7 +14,7 @@ from raydata_feed.plan.batches import Layout, Share
 from raydata_feed.primitives.timing import TRANSFER, meter
 from raydata_feed.shipping import Shipment
 from raydata_feed.usercode.function import UserCode, blame
-from raydata_feed.usercode.pickling import dumps
+from raydata_feed.usercode.pickling import PickledValue
 from raydata_feed.usercode.seeding import Seed
 from raydata_feed.worker.context import Context
 
@@ -53,7 +52,7 @@ class Collated:
     is_pickled: bool
 
     def value(self, number: int) -> Any:
-        return pickle.loads(self.values[number]) if self.is_pickled else self.values[number]
+        return self.values[number].load() if self.is_pickled else self.values[number]
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ class CollateFunction:
         """Collate each batch. In `ids`, a padding row has the id of the row that it copies."""
         code, travels = self._code(context), isinstance(self.code, Shipment)
         # Each result is copied at once, since the function may fill the same buffer again.
-        keep = partial(dumps, what=f"the result of {code}") if travels else detached
+        keep = partial(PickledValue.of, what=f"the result of {code}") if travels else detached
         fn = context.function(code, _COLLATE, self.key)
         slice_batch = batch_slicer(block, self.framework, name_row=context.source.name_row)
         label = code.label

@@ -1,0 +1,1 @@
+"""`DataLoader`, which takes the place of torch's. Its modules import torch."""

@@ -1,0 +1,23 @@
+import pytest
+
+import raydata_feed as rf
+from raydata_feed.dataloader.iterator import WorkerSets
+
+
+@pytest.fixture(scope="package")
+def two_workers():
+    """It makes loaders that share two readers, since each reader takes seconds to import torch."""
+    worker_sets = WorkerSets()
+
+    def make(*arguments, **options):
+        loader = rf.DataLoader(*arguments, **options, num_workers=2)
+        loader._DataLoader__worker_sets = worker_sets
+        return loader
+
+    yield make
+    worker_sets.close()
+
+
+@pytest.fixture(params=[0, pytest.param(2, marks=pytest.mark.slow)], ids="{} workers".format)
+def make(request):
+    return request.getfixturevalue("two_workers") if request.param else rf.DataLoader

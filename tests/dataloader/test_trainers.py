@@ -1,0 +1,149 @@
+"""Trainers that take `rf.DataLoader` for torch's use it rightly, or are refused."""
+
+import json
+import os
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import lightning
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils import data
+
+import raydata_feed as rf
+from tests.dataloader.data_sets import Augmented, AugmentedStream
+from tests.processes import run_python
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning:lightning", "ignore::FutureWarning:lightning"
+)
+EXAMPLE = Path(__file__).parents[2] / "examples" / "image_classifier.py"
+
+
+class Recorder(lightning.LightningModule):
+    def __init__(self, make_loader, log):
+        super().__init__()
+        self.weight, self.make_loader = torch.nn.Parameter(torch.ones(())), make_loader
+        self.folder = log
+
+    def train_dataloader(self):
+        return self.make_loader()
+
+    def training_step(self, batch):
+        assert type(self.trainer.train_dataloader) is rf.DataLoader
+        with open(self.folder / f"rank {self.global_rank}", "a") as file:
+            print(json.dumps([x.tolist() for x in batch]), file=file)
+        return self.weight * batch[1].mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def fit(make_loader, folder, options, saving=None, checkpoint=None):
+    """Return each rank's steps."""
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    saving = saving and ModelCheckpoint(folder / "saved", "{step}", save_top_k=-1, **saving)
+    trainer = lightning.Trainer(
+        accelerator="cpu", callbacks=saving, enable_checkpointing=bool(saving), **quiet, **options
+    )
+    trainer.fit(Recorder(make_loader, folder), ckpt_path=checkpoint)
+    steps = []
+    for path in sorted(folder.glob("rank *")):
+        steps.append(list(map(json.loads, path.read_text().splitlines())))
+        path.unlink()
+    return steps
+
+
+def shuffled():
+    return rf.DataLoader(Augmented(12), 4, True, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize(
+    "make_loader", [shuffled, lambda: rf.DataLoader(AugmentedStream(12), 4)], ids=["len", "no len"]
+)
+@pytest.mark.parametrize(
+    ("saving", "options"),
+    [
+        ({"every_n_train_steps": 1}, {"max_steps": 7}),
+        ({"every_n_train_steps": 1}, {"max_epochs": 2, "limit_train_batches": 2}),
+        ({"save_on_train_epoch_end": True}, {"max_epochs": 3}),
+        ({"save_on_train_epoch_end": True}, {"max_steps": 9}),
+    ],
+    ids=str,
+)
+def test_each_checkpoint_of_lightning_resumes(tmp_path, make_loader, saving, options):
+    (unbroken,) = fit(make_loader, tmp_path, options, saving)
+    assert len({str(step) for step in unbroken}) == len(unbroken) >= 4
+    for path in sorted((tmp_path / "saved").iterdir())[:-1]:
+        done = int(path.stem.removeprefix("step="))
+        assert fit(make_loader, tmp_path, options, checkpoint=path) == [unbroken[done:]], done
+
+
+def fit_on_two_ranks(folder):
+    def make_loader():
+        """Its class is first imported here, inside a hook of Lightning's."""
+        return rf.DataLoader(Augmented(12), 2, shuffle=True, seed=3)
+
+    options = {"max_epochs": 2, "devices": 2, "strategy": "ddp_fork"}
+    ranks = fit(make_loader, folder, options, {"every_n_train_steps": 4})
+    orders = [[r for rank in ranks for rows, _ in rank[n : n + 3] for r in rows] for n in (0, 3)]
+    assert sorted(orders[0]) == sorted(orders[1]) == list(range(12)) and orders[0] != orders[1]
+    resumed = fit(make_loader, folder, options, checkpoint=folder / "saved" / "step=4.ckpt")
+    assert resumed == [rank[4:] for rank in ranks]
+
+
+def test_lightning_shards_it_and_resumes_all_ranks(tmp_path):
+    # A process of its own may fork, since it has no threads yet.
+    code = f"import pathlib, sys, {__name__} as t; t.fit_on_two_ranks(pathlib.Path(sys.argv[1]))"
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    run_python("-c", code, tmp_path, cwd=EXAMPLE.parents[1], env=environment)
+
+
+def test_accelerate_shards_it_once_or_refuses():
+    from accelerate import Accelerator, skip_first_batches
+    from accelerate.data_loader import prepare_data_loader
+
+    rows = []
+    for rank in range(2):
+        torch.manual_seed(0)
+        loader = rf.DataLoader(range(12), 2, shuffle=True)
+        with pytest.warns(rf.FeedWarning, match="Accelerate replaces"):
+            rows += prepare_data_loader(loader, num_processes=2, process_index=rank)
+    assert sorted(torch.cat(rows).tolist()) == list(range(12))
+    sharded = rf.DataLoader(range(12), sampler=data.DistributedSampler(range(12), 2, 0))
+    with pytest.raises(rf.ArgumentError, match="divide them again"):
+        Accelerator(cpu=True).prepare(sharded)
+    with pytest.raises(rf.ArgumentError, match="load_state_dict"):
+        skip_first_batches(sharded, 1)
+
+
+def test_hugging_faces_trainer_is_refused(tmp_path):
+    from transformers import Trainer, TrainingArguments
+
+    class WithOurLoader(Trainer):
+        def get_train_dataloader(self):
+            return rf.DataLoader(self.train_dataset)
+
+    arguments = TrainingArguments(tmp_path, use_cpu=True, report_to=[])
+    trainer = WithOurLoader(torch.nn.Linear(1, 1), arguments, train_dataset=[{"input": [1.0]}])
+    with pytest.raises(rf.ArgumentError, match="with_feeds"):
+        trainer.train()
+
+
+@pytest.mark.slow
+def test_the_example_changes_only_its_import(tmp_path, monkeypatch, capsys):
+    def run(script, workers):
+        monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "shapes"), f"--workers={workers}", "--epochs=3"])
+        runpy.run_path(str(script), run_name="__main__")
+        output = capsys.readouterr().out
+        assert float(re.findall(r"accuracy ([\d.]+)%", output)[-1]) >= 90
+        return output
+
+    plain = EXAMPLE.read_text().replace("from raydata_feed import", "from torch.utils.data import")
+    assert "raydata_feed" not in plain
+    (tmp_path / "plain.py").write_text(plain)
+    run(tmp_path / "plain.py", 0)
+    run(EXAMPLE, 2)
