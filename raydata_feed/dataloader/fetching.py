@@ -1,4 +1,4 @@
-"""What runs in a reader: the task that looks samples up and collates them, as torch's workers do."""
+"""The tasks that look samples up and collate them, as torch's workers do."""
 
 import hashlib
 import pickle

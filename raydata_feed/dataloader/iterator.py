@@ -13,22 +13,23 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from raydata_feed.dataloader.epochs import Epoch, Epochs, samplers_of
 from raydata_feed.dataloader.fetching import Fetching
-from raydata_feed.dataloader.workers import Loop, Workers
+from raydata_feed.dataloader.turns import Loop
+from raydata_feed.dataloader.workers import Workers
 from raydata_feed.errors import ReaderError
-from raydata_feed.loading.device import DeviceCopier
 from raydata_feed.loading.loaded_steps import LoadedStep
 
 
 class WorkerSets:
     """A loader's sets of workers. As in torch, loops that overlap each have a set of their own."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device | None = None) -> None:
+        self.device = device
         self._users: dict[Workers, weakref.ref[BatchIterator] | None] = {}
         self._closed: list[Workers] = []
         weakref.finalize(self, _close_all, self._users)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return WorkerSets, ()
+        return WorkerSets, (self.device,)
 
     def figures(self, loader: DataLoader[Any]) -> dict[str, Any]:
         """Return the figures of the set that has made the most steps, even if it is closed."""
@@ -58,7 +59,7 @@ class WorkerSets:
         is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         rank = torch.distributed.get_rank() if is_distributed else 0
         tags = {"feed": type(loader.dataset).__name__, "rank": str(rank)}
-        self._users[workers := Workers(loader.num_workers, tags)] = None
+        self._users[workers := Workers(loader.num_workers, tags, self.device)] = None
         return workers
 
 
@@ -70,15 +71,8 @@ def _close_all(users: dict[Workers, Any]) -> None:
 class BatchIterator:
     """It begins an epoch at its first step. After an exception it can go on, like torch's."""
 
-    def __init__(
-        self,
-        loader: DataLoader[Any],
-        epochs: Epochs,
-        worker_sets: WorkerSets,
-        device: torch.device | None,
-    ) -> None:
+    def __init__(self, loader: DataLoader[Any], epochs: Epochs, worker_sets: WorkerSets) -> None:
         self._loader, self._epochs, self._worker_sets = loader, epochs, worker_sets
-        self._copier = None if device is None else DeviceCopier([device], False, False)
         self._epoch: Epoch | None = None
         self._workers: Workers | None = None
         self._steps: Iterator[LoadedStep] | None = None
@@ -106,7 +100,7 @@ class BatchIterator:
         counters.train_seconds += self._given and asked - self._given
         counters.waiting_since = asked
         try:
-            self._steps = self._steps or self._open(epoch, workers)
+            self._steps = self._steps or workers.steps(epoch.position)
             step = next(self._steps, None)
         except BaseException:
             self._steps = None
@@ -153,7 +147,7 @@ class BatchIterator:
             loader.persistent_workers,
             loader.prefetch_factor or 1,
             loader.timeout or None,
-            _pinner() if loader.pin_memory and self._copier is None else None,
+            _pinner() if loader.pin_memory and self._worker_sets.device is None else None,
         )
         workers = self._worker_sets.take(loader, self)
         try:
@@ -163,10 +157,6 @@ class BatchIterator:
             raise
         self._workers = workers
         return self._epoch, workers
-
-    def _open(self, epoch: Epoch, workers: Workers) -> Iterator[LoadedStep]:
-        steps = workers.steps(epoch.position)
-        return self._copier.ahead_of(steps, workers.counters) if self._copier else steps
 
     def _advance(self, epoch: Epoch, step: LoadedStep) -> None:
         if epoch.look_ahead:

@@ -122,9 +122,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         )
         # Lightning makes a loader anew from the attributes that are named like its arguments.
         self.in_order, self.seed, self.device = in_order, seed, device
-        self.__device = None if device is None else find_device(device)
         self.__epochs = Epochs(None if seed is None else whole_number("seed", seed))
-        self.__worker_sets = WorkerSets()
+        self.__worker_sets = WorkerSets(None if device is None else find_device(device))
 
     if not TYPE_CHECKING:
 
@@ -165,7 +164,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             TimeoutError: The `timeout` has passed.
         """
         refuse_hugging_face_trainer(sys._getframe(1))
-        return BatchIterator(self, self.__epochs, self.__worker_sets, self.__device)
+        return BatchIterator(self, self.__epochs, self.__worker_sets)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that the next loop yields, and tell the samplers and the data set.

@@ -30,6 +30,7 @@ class ReadyBatches:
     tasks: list[Any]
     handles: list[Any]
     nbytes: int
+    consumer: int
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,8 @@ class _EpochPlanner:
     def _take(self) -> ReadyBatches:
         jobs = self._untaken.popleft()
         nbytes = sum(job.nbytes for job in jobs)
-        return ReadyBatches([job.task for job in jobs], [job.handle for job in jobs], nbytes)
+        tasks, handles = [job.task for job in jobs], [job.handle for job in jobs]
+        return ReadyBatches(tasks, handles, nbytes, self._cursor.number)
 
 
 def _record(

@@ -72,5 +72,5 @@ class SentValue:
         value, settings, dtype = replace(self.shipment, buffers=buffers).unpack()
         for (module, name), setting in settings.items():
             setattr(importlib.import_module(module), name, setting)
-        torch.set_default_dtype(dtype)  # type: ignore[no-untyped-call]
+        torch.set_default_dtype(dtype)
         return value

@@ -64,7 +64,7 @@ class EpochSetter:
     loop: Any
 
     def set_epoch(self, epoch: int) -> None:
-        ahead = self.epochs.current and self.epochs.current.look_ahead
+        ahead = self.epochs.current.look_ahead if self.epochs.current else None
         # Without a length, Lightning takes a batch before it says which epoch it wants.
         is_unused = ahead is not None and ahead.is_unused
         has_loaded = self._load_ignored_state()

@@ -1,18 +1,18 @@
 """A `DataLoader`'s workers, which are the readers of a feed that has no rows of its own."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import partial
 from typing import IO, Any, cast
 
+import torch
+
 from raydata_feed.dataloader.changes import checksum_of
-from raydata_feed.dataloader.draws import Seeds
-from raydata_feed.dataloader.fetching import EpochSetup, Failure, Fetched, Fetching, LookUp
-from raydata_feed.dataloader.planner import EpochPlan, ReadyBatches
-from raydata_feed.dataloader.sampling import SampledSteps
+from raydata_feed.dataloader.fetching import EpochSetup
+from raydata_feed.dataloader.planner import EpochPlan
 from raydata_feed.dataloader.sending import SentValue, shipment_of, with_library_settings
-from raydata_feed.errors import DataError
+from raydata_feed.dataloader.turns import Loop, Turns
+from raydata_feed.loading.device import DeviceCopier
 from raydata_feed.loading.epoch_reader import EpochReader
 from raydata_feed.loading.loaded_steps import LoadedStep
 from raydata_feed.loading.monitor import watch
@@ -37,38 +37,22 @@ _STANDARD_STEPS = 256
 _numbers = itertools.count()
 
 
-@dataclass(frozen=True)
-class Loop:
-    """What the workers need to know for one loop over a loader."""
-
-    fetching: Fetching
-    seeds: Seeds
-    sampled: SampledSteps | None
-    has_standard_sampler: bool
-    first_batches: dict[str, str]
-    """For an iterable data set, this gathers a digest of each worker's first batch."""
-    is_persistent: bool
-    prefetch_factor: int
-    timeout: float | None
-    finish: Callable[[Any], Any] | None
-    """It is applied to each batch, beside the trainer's step where that is possible."""
-
-
 class Workers(EpochReader):
     """It serves one loop at a time, and keeps its readers from loop to loop."""
 
     _loop: Loop
     _plan: EpochPlan
+    _turns: Turns
 
-    def __init__(self, size: int, tags: dict[str, str]) -> None:
+    def __init__(self, size: int, tags: dict[str, str], device: torch.device | None) -> None:
         super().__init__(partial(_start_host, size), Share(), str)
+        self._copier = None if device is None else DeviceCopier([device], False, False)
         self.size = size
         self._sizer = BlockSizer(1, _MOST_BLOCK_BATCHES, _BLOCK_BYTES)
         self._sent = Job(Task(), BEFORE_ALL_EPOCHS)
         self._checksum: str | None = None
         self._settings = Settings()
         self._file: IO[bytes] | None = None
-        self._start = Position()
         watch(self, {**tags, "loader": f"DataLoader {next(_numbers)}"})
 
     def begin(self, loop: Loop, epoch: int) -> None:
@@ -85,11 +69,12 @@ class Workers(EpochReader):
 
     def steps(self, start: Position) -> Iterator[LoadedStep]:
         """Yield the loop's steps from there on. A step's `info` is a `Failure`, or else False."""
-        self._resting_at = None
-        self._read_sampler(start.step)
-        for step in self.epoch(start, repeats=False):
+        self._resting_at, self._turns = None, Turns(self._loop, start)
+        self._read_sampler()
+        steps = self.epoch(start, repeats=False)
+        for step in self._copier.ahead_of(steps, self.counters) if self._copier else steps:
             yield step
-            self._read_sampler(step.position.step)
+            self._read_sampler()
 
     def close(self) -> None:
         super().close()
@@ -113,78 +98,37 @@ class Workers(EpochReader):
         self._sent = Job(Task(), BEFORE_ALL_EPOCHS, handle=handle, done=True)
         self._checksum, self._settings, self._file = checksum, shipment.settings, file
 
-    def _read_sampler(self, step: int) -> None:
+    def _read_sampler(self) -> None:
         """Keep the sampler ahead of the planner. With no reader, a user's is not read ahead."""
         if (sampled := self._loop.sampled) is None:
             return
         block, least = self._sizer.rows, _STANDARD_STEPS * self._loop.has_standard_sampler
-        ahead = (self._loop.prefetch_factor * self.size + 2) * block if self.size else 1
-        if sampled.stop < step + ahead:
-            sampled.read_to(step + ahead + max(block - 1, least))
+        needed = self._turns.position.step + (self._loop.prefetch_factor * self.size + 1) * block
+        if sampled.stop < needed:
+            sampled.read_to(needed + max(block - 1, least))
 
     def _open(self, start: Position, first_step: int) -> int:
         (host := cast(Host, self.host())).leave(self._consumer)
-        chain, self._start = PlannerChain(self._plan.planner, last=None), start
+        chain = PlannerChain(self._plan.planner, last=None)
         self._consumer = host.open(start, self._share, first_step, None, chain)
+        self._turns = Turns(self._loop, start, self._consumer)
         return self._consumer
 
     def _fetch(
         self, host: SchedulerClient, ready: Any, timeout: float | None
     ) -> Iterator[LoadedStep]:
-        self._is_fetching = True
+        turns, self._is_fetching = self._turns, True
         try:
             results = [host.fetch(handle, timeout) for handle in ready.handles]
         finally:
             self._is_fetching = False
         self.counters.fetched_rows += sum(sum(result.rows) for result in results)
         self.counters.fetched_bytes += ready.nbytes
-        return self._sliced(ready, results, self._loop)
-
-    def _sliced(
-        self, ready: ReadyBatches, results: list[Fetched], loop: Loop
-    ) -> Iterator[LoadedStep]:
-        for position, batch, rows in self._in_turns(ready, results, loop):
-            if isinstance(batch, Failure):
-                yield LoadedStep(None, batch, position, 0)
-            else:
-                value = batch.load() if self.size else batch
-                yield LoadedStep(
-                    loop.finish(value) if loop.finish else value, False, position, rows
-                )
-
-    def _in_turns(
-        self, ready: ReadyBatches, results: list[Fetched], loop: Loop
-    ) -> Iterator[tuple[Position, Any, int]]:
-        """Yield each batch with the position after it, and its number of rows.
-
-        For a map-style data set, the position's place is the checksum of the indices so far. For an
-        iterable one, the window is a round of the workers, and the place is whose turn it is.
-        """
-        first, start = ready.tasks[0].first, self._start
-        if isinstance(ready.tasks[0], LookUp) and loop.sampled:
-            batches, rows, _ = results[0]
-            for step, batch, size in zip(itertools.count(first), batches, rows):
-                checksum = loop.sampled.steps[step].checksum
-                yield Position(start.epoch, step + 1, 0, checksum), batch, size
-            return
-        for task, result in zip(ready.tasks, results, strict=True):
-            _require_same_start(loop, task.worker, result.first_batch)
-        for at in range(ready.tasks[0].count):
-            for task, result in zip(ready.tasks, results, strict=True):
-                if at < len(result.batches) and (first + at, task.worker) >= start[2:4]:
-                    start = Position(start.epoch, start.step + 1, first + at, task.worker + 1)
-                    self._start = start
-                    yield start, result.batches[at], result.rows[at]
-
-
-def _require_same_start(loop: Loop, worker: int, first_batch: str) -> None:
-    if first_batch and loop.first_batches.setdefault(str(worker), first_batch) != first_batch:
-        raise DataError(
-            f"worker {worker} of {loop.fetching} began with another batch when it was read again, "
-            "after a crash or to resume, so rows would be lost or repeated. An iterable data set "
-            "must draw only from the global generators, or from the seed in get_worker_info(). To "
-            "go on from the start of an epoch, call set_epoch"
-        )
+        # The prefetching thread may come with a block of a loop that has been left.
+        steps = turns.steps(ready, results) if turns.consumer == ready.consumer else iter(())
+        if self._copier:  # It asks for the next block before the trainer has had this one.
+            self._read_sampler()
+        return steps
 
 
 def _start_host(size: int) -> Host:

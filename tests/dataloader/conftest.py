@@ -1,7 +1,17 @@
 import pytest
+import torch
 
 import raydata_feed as rf
 from raydata_feed.dataloader.iterator import WorkerSets
+
+
+@pytest.fixture(scope="package", autouse=True)
+def one_thread():
+    """Torch's threads take far longer to wake than these small batches take to stack."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="package")

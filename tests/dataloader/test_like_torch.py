@@ -253,7 +253,7 @@ def test_workers_own_their_batches_and_report_what_they_cannot_do(two_workers, t
 
 
 def test_device_and_stats():
-    loader = rf.DataLoader(Augmented(10), 4, device="meta")
+    loader = rf.DataLoader(Augmented(10), 4, sampler=iter(range(10)), device="meta")
     assert [(x.device.type, y.shape[0]) for x, y in loader] == [("meta", n) for n in (4, 4, 2)]
     loader.close()
     figures = loader.stats(show=False)

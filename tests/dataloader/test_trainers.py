@@ -136,7 +136,9 @@ def test_hugging_faces_trainer_is_refused(tmp_path):
 @pytest.mark.slow
 def test_the_example_changes_only_its_import(tmp_path, monkeypatch, capsys):
     def run(script, workers):
-        monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "shapes"), f"--workers={workers}", "--epochs=3"])
+        monkeypatch.setattr(
+            sys, "argv", ["", str(tmp_path / "shapes"), f"--workers={workers}", "--epochs=3"]
+        )
         runpy.run_path(str(script), run_name="__main__")
         output = capsys.readouterr().out
         assert float(re.findall(r"accuracy ([\d.]+)%", output)[-1]) >= 90
