@@ -252,6 +252,23 @@ def test_workers_own_their_batches_and_report_what_they_cannot_do(two_workers, t
     assert list(batches) == [1, 2, 3]
 
 
+@pytest.mark.slow
+def test_workers_have_the_settings_of_libraries_that_a_fork_would_have(two_workers, monkeypatch):
+    def settings(row):
+        from PIL import ImageFile
+
+        return ImageFile.LOAD_TRUNCATED_IMAGES, torch.zeros(1).dtype
+
+    loader = two_workers([0], collate_fn=settings)
+    monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert list(loader) == [(True, torch.float64)]
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert list(loader) == [(True, torch.float32)]
+
+
 def test_device_and_stats():
     loader = rf.DataLoader(Augmented(10), 4, sampler=iter(range(10)), device="meta")
     assert [(x.device.type, y.shape[0]) for x, y in loader] == [("meta", n) for n in (4, 4, 2)]

@@ -102,7 +102,7 @@ def test_lightning_shards_it_and_resumes_all_ranks(tmp_path):
     run_python("-c", code, tmp_path, cwd=EXAMPLE.parents[1], env=environment)
 
 
-def test_accelerate_shards_it_once_or_refuses():
+def test_accelerate_shards_it_once_or_refuses(tmp_path):
     from accelerate import Accelerator, skip_first_batches
     from accelerate.data_loader import prepare_data_loader
 
@@ -118,6 +118,13 @@ def test_accelerate_shards_it_once_or_refuses():
         Accelerator(cpu=True).prepare(sharded)
     with pytest.raises(rf.ArgumentError, match="load_state_dict"):
         skip_first_batches(sharded, 1)
+
+    (accelerator := Accelerator(cpu=True)).register_for_checkpointing(sharded)
+    next(batches := iter(sharded))
+    accelerator.save_state(tmp_path)
+    rest = torch.cat(list(batches))
+    accelerator.load_state(tmp_path)
+    assert torch.equal(torch.cat(list(sharded)), rest) and len(rest) == 5
 
 
 def test_hugging_faces_trainer_is_refused(tmp_path):
