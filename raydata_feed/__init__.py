@@ -54,6 +54,7 @@ __all__ = [
     "Batch",
     "ChunkedSource",
     "DataError",
+    "DataLoader",
     "Feed",
     "FeedError",
     "FeedWarning",
@@ -107,10 +108,13 @@ __all__ = [
 
 if TYPE_CHECKING:
     from raydata_feed import huggingface, losses, recordio
+    from raydata_feed.dataloader.loader import DataLoader
 else:
 
     def __getattr__(name):
         """Import a public module on its first use, since most programs need none of them."""
         if name in ("huggingface", "losses", "recordio"):
             return importlib.import_module(f"raydata_feed.{name}")
+        if name == "DataLoader":  # It derives from torch's.
+            return importlib.import_module("raydata_feed.dataloader.loader").DataLoader
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -48,6 +48,8 @@ def members_of(cls):
             continue
         if isinstance(member, classmethod | staticmethod):
             member = member.__func__
+        if isinstance(member, property) and not is_ours(member.fget):
+            continue
         if isinstance(member, property | functools.cached_property) or (
             inspect.isfunction(member) and is_ours(member)
         ):

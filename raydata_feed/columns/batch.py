@@ -1,7 +1,10 @@
 """`Batch`, which a training loop gets, and `BatchInfo`, which holds its attributes."""
 
 import copy
-from typing import TYPE_CHECKING, Any
+import dis
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +16,9 @@ from raydata_feed.columns.fit import (
     fit_inferred,
 )
 from raydata_feed.columns.null_times import exported_field, with_nat
+from raydata_feed.errors import ArgumentTypeError, UnknownFieldError
+
+_UNPACKING = dis.opmap["UNPACK_SEQUENCE"], dis.opmap["UNPACK_EX"]
 
 
 class BatchInfo:
@@ -80,6 +86,27 @@ class Batch(BatchInfo, dict[str, Any]):
                     f'make it a field with collate=lambda b: {{**b, "{name}": b.{name}}}'
                 )
             return super().__getattribute__(name)
+
+    def __iter__(self) -> Iterator[str]:
+        # Only the caller's instruction tells `x, y = batch` from `for name in batch`.
+        caller = sys._getframe().f_back
+        if caller and caller.f_code.co_code[caller.f_lasti] in _UNPACKING:
+            columns = ", ".join(f"batch[{name!r}]" for name in self.keys())
+            raise ArgumentTypeError(
+                "a batch is a dict of columns, so unpacking it would give the fields' names. Write "
+                f"`for batch in loader` and take {columns}, or pass the loader "
+                f"collate=lambda batch: ({columns},)"
+            )
+        return super().__iter__()
+
+    def __missing__(self, name: object) -> NoReturn:
+        if not isinstance(name, int):
+            raise KeyError(name)
+        raise UnknownFieldError(
+            f"a batch is a dict of the columns {list(self.keys())}, and has no item {name}. It is "
+            'collated already, so pass framework="torch" in place of collate=default_collate. For '
+            "a collate_fn that takes a list of samples, use rf.DataLoader"
+        )
 
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}: {_outline(column)}" for name, column in self.items())

@@ -185,7 +185,7 @@ class EpochReader:
             if unfetched or (item := host.ready(consumer)) is None:
                 return None
             self._update_report(host)
-            if isinstance(item, ReadyBlock):
+            if not isinstance(item, EpochEnd):
                 with suppress(FeedTimeoutError):
                     return self._fetch(host, item, _POLL_FETCH_SECONDS)
             unfetched.append(item)

@@ -131,7 +131,10 @@ class JobQueue:
             free = idle[pool]
             worker = self._workers_by_affinity.get(job.affinity)
             if worker is None or not self.readers.has(worker):
-                worker = free[0] if free else None
+                # After a warning that some readers find no room, the others must do their work.
+                is_exclusive = job.is_exclusive and not self.readers.warning
+                taken = self._workers_by_affinity.values() if is_exclusive else ()
+                worker = next((each for each in free if each not in taken), None)
             if worker is None or worker not in free or not all(c.done for c in job.remote_calls):
                 number += 1
                 continue

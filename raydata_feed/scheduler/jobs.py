@@ -29,6 +29,8 @@ class Job:
     """These bytes count against the budget until the job is done."""
     affinity: Hashable = None
     """Jobs with equal values go to one worker, which keeps something that helps the next."""
+    is_exclusive: bool = False
+    """Whether its affinity should have a worker to itself."""
     path: tuple[int, ...] = ()
     """It leads to the part of the program to which the task belongs."""
     on_done: Callable[[Summary], None] | None = None
