@@ -64,6 +64,7 @@ __all__ = [
     "Batch",
     "ChunkedSource",
     "DataError",
+    "DataLoader",
     "Feed",
     "FeedError",
     "FeedWarning",
@@ -119,6 +120,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from raydata_feed import huggingface, image, losses, recordio
+    from raydata_feed.dataloader.loader import DataLoader
     from raydata_feed.inputs.arrow_files import read_arrow
     from raydata_feed.inputs.chunked_source import ChunkedSource
     from raydata_feed.inputs.files import read_files, read_graphs, read_recordio, read_webdataset
@@ -131,6 +133,7 @@ if TYPE_CHECKING:
     from raydata_feed.teachers.topk import TopK
 else:
     _LATE_NAMES = {
+        "DataLoader": "dataloader.loader",
         "read_arrow": "inputs.arrow_files",
         "ChunkedSource": "inputs.chunked_source",
         "read_files": "inputs.files",
