@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from raydata_feed.columns.batch import Batch
 from raydata_feed.columns.fit import Declared
+from raydata_feed.columns.padding import require_paddable
 from raydata_feed.columns.types import FieldType, Schema
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, FeedWarning, OutOfRangeError
 from raydata_feed.loading.config import private_config, shared_config
@@ -40,13 +41,12 @@ from raydata_feed.service import Service
 from raydata_feed.steps.batch import batch_settings
 from raydata_feed.steps.filter import Filter
 from raydata_feed.steps.flat_map import FlatMap
+from raydata_feed.steps.image_function import with_image_type
 from raydata_feed.steps.map import Map
 from raydata_feed.steps.pack import Packing
 from raydata_feed.steps.protocol import GroupStep, Step
 from raydata_feed.steps.select import Select
 from raydata_feed.storage.listing import PathLike
-from raydata_feed.teachers.distill import Distill
-from raydata_feed.teachers.teacher import Teacher
 from raydata_feed.usercode.function import UserCode
 from raydata_feed.worker.compiler import compile_recipe
 from raydata_feed.worker.context import ProbeResult, WorkerCache
@@ -62,6 +62,8 @@ if TYPE_CHECKING:
     import torch
     from pyarrow.fs import FileSystem
     from torch.distributed import ProcessGroup
+
+    from raydata_feed.teachers.teacher import Teacher
 
 
 @private_constructor
@@ -367,6 +369,7 @@ class Feed:
             array([2, 3])
         """
         code, declared = UserCode(fn, "map"), Declared.of(schema, fill_null)
+        declared = with_image_type(declared, fn, self._recipe.source.schema, self._recipe.steps)
         return self._then(Map(code=code, declared=declared, skips_errors=_skips(on_error)))
 
     def random_map(
@@ -414,6 +417,7 @@ class Feed:
             [ True] [False]
         """
         code, declared = UserCode(fn, "random_map"), Declared.of(schema, fill_null)
+        declared = with_image_type(declared, fn, self._recipe.source.schema, self._recipe.steps)
         seed = whole_number("seed", seed, bits=64)
         return self._then(
             Map(code=code, seed=seed, declared=declared, skips_errors=_skips(on_error))
@@ -611,6 +615,8 @@ class Feed:
             >>> feed.batch(2).batch_at(0)["score"]
             array([0.5, 1. ])
         """
+        from raydata_feed.teachers.distill import Distill
+
         step = Distill.of(teachers, cache, merge, filesystem, packed, cache_bytes)
         step.check(self._recipe.steps, self._recipe.plain_schema())
         return self._then(step)
@@ -734,6 +740,7 @@ class Feed:
         rank: int | None = None,
         world_size: int | None = None,
         group: ProcessGroup | None = None,
+        pad: Mapping[str, float] | None = None,
         collate: Callable[[Batch], Any] | type | None = None,
         micro_batch_size: int | None = None,
         shared: bool | str = False,
@@ -749,10 +756,12 @@ class Feed:
         The work is done ahead of the loop by readers, which are Ray actors that start with the
         first batch. They send rows in blocks of one or more batches. If the program has no Ray
         cluster, it starts an embedded one, which runs on this machine and ends with the program.
+        By default, a feed with nothing to decode and no user code needs no Ray: its rows are
+        gathered on threads of this process.
 
         Args:
             num_workers: The number of readers. With 0 the work runs in this process, with no Ray.
-                None picks up to 8, by the CPUs.
+                None starts up to 8, and more while those are all busy and there are CPUs.
             framework: The form of a batch's columns: "numpy" arrays, "torch" tensors or "arrow"
                 arrays.
             device: The torch device to copy each batch to, which needs `framework="torch"`. A list
@@ -764,6 +773,9 @@ class Feed:
                 `torch.distributed` when the loop starts, or else 1.
             group: The `torch.distributed` process group whose ranks divide the batches. By default
                 it is the whole job.
+            pad: The number with which to pad each of some sequence fields, as in `{"ids": 0}`.
+                Such a field becomes an array as wide as the batch's longest sequence, and the
+                batch gets a field such as "ids_mask", which is True for the real items.
             collate: A function that turns this rank's batch into whatever the loop should get. It
                 runs in the readers. `Loader.last` keeps the batch's attributes.
             micro_batch_size: If given, each step is a list of batches of at most this many rows,
@@ -772,9 +784,10 @@ class Feed:
                 each row is read once. True matches the ranks' shared loaders by the order in which
                 each rank creates them, and a name by that name. With True, a rank whose functions
                 hold other values gets a pool of its own.
-            prefetch_bytes: The memory for blocks that are made ahead: by default 256 MiB, and at
-                least 32 MiB for each rank that shares the readers. A shuffle also holds two windows
-                of rows, each of up to its `window_bytes`.
+            prefetch_bytes: The memory for blocks that are made ahead: by default 256 MiB for each
+                rank that shares the readers and 128 MiB for each reader beyond two, but at most a
+                quarter of Ray's object store. A shuffle also holds two windows of rows, each of up
+                to its `window_bytes`.
             prefetch_steps: The most steps to assemble and collate ahead. By default only
                 `prefetch_bytes` limits them. A small number makes the loader slow.
             reader_cpus: The CPUs that Ray reserves for each reader: by default 1, or 0 on an
@@ -793,6 +806,7 @@ class Feed:
                 value, or `shuffle(full=True)` has data that may not fit one window. When the loop
                 starts, it means that the rank cannot be found, or that ranks share a loader but
                 have different feeds.
+            SchemaError: A field of `pad` is missing, or is no sequence of numbers.
             ResourceError: torch or the device is not available. When the loop starts, it means that
                 Ray cannot start or has no room for the readers.
             pickle.PicklingError: A function of the feed, or `collate`, cannot be sent to readers.
@@ -822,12 +836,18 @@ class Feed:
             timeout,
             pool_config.size != 0,
             prefetch_steps,
+            pad,
         )
+        if pad and (schema := recipe.plain_schema()):
+            require_paddable(schema, pad)
         if (shared or shared == "") and not (ranks.known and ranks.known[1] == 1):
             return Loader(
                 shared_config(recipe, pool_config, prefetch_bytes, ranks, shared), ranks, options
             )
-        return Loader(private_config(recipe, pool_config, prefetch_bytes), ranks, options)
+        config = private_config(
+            recipe, pool_config, prefetch_bytes, bool(shared or options.collate)
+        )
+        return Loader(config, ranks, options)
 
     def serve(
         self,
@@ -849,10 +869,10 @@ class Feed:
         Args:
             name: The name by which ranks find the service.
             world_size: The number of ranks that divide each batch.
-            num_workers: The number of readers, which must be at least 1. None picks up to 8, by the
-                CPUs.
-            prefetch_bytes: The memory for rows that are made ahead: by default 256 MiB, and at
-                least 32 MiB for each rank. As much again may be kept for ranks that are behind.
+            num_workers: The number of readers, which must be at least 1. None starts up to 8, and
+                more while those are all busy and there are CPUs.
+            prefetch_bytes: The memory for rows that are made ahead, with the default of a shared
+                loader. As much again may be kept for ranks that are behind.
             reader_cpus: The CPUs that Ray reserves for each reader: by default 1, or 0 on an
                 embedded cluster.
             reader_resources: Other Ray resources to reserve for each reader, as in
@@ -931,7 +951,7 @@ class Feed:
         *,
         num_workers: int | None = None,
         rows_per_shard: int | None = None,
-        compressor: Literal["snappy", "none"] = "snappy",
+        compressor: Literal["snappy", "none"] | None = None,
         overwrite: bool = False,
         version: str | int | None = None,
         filesystem: FileSystem | None = None,
@@ -949,12 +969,13 @@ class Feed:
         Args:
             folder: The folder's path or URL, which every node of the cluster must see.
             num_workers: The number of workers, which are Ray actors. With 0 the work runs in this
-                process, with no Ray. None picks up to 8, by the CPUs. If the program has no Ray
+                process, with no Ray. None picks them by the CPUs. If the program has no Ray
                 cluster, it starts an embedded one, which runs on this machine and ends with the
                 program.
             rows_per_shard: The number of rows in each shard. By default a shard ends at about 32
                 MiB.
-            compressor: Whether the shards are compressed with "snappy", or with "none".
+            compressor: Whether the shards are compressed with "snappy", or with "none". By default
+                they are, unless a field is `rf.pixels()`.
             overwrite: Whether to replace a data set in the folder, which stays readable until the
                 new one is complete.
             version: A name for the state of the feed's functions and of all that they read. A feed
@@ -1017,7 +1038,7 @@ class Feed:
         Args:
             path: The path or URL of the file.
             num_workers: The number of workers, which are Ray actors. With 0 the work runs in this
-                process, with no Ray. None picks up to 8, by the CPUs. If the program has no Ray
+                process, with no Ray. None picks them by the CPUs. If the program has no Ray
                 cluster, it starts an embedded one, which runs on this machine and ends with the
                 program.
             overwrite: Whether to replace a file that is there.

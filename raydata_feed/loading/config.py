@@ -21,12 +21,11 @@ from raydata_feed.runtime.launch import host_starter, shipped
 from raydata_feed.runtime.sharing.declarations import FUNCTIONS, Declaration
 from raydata_feed.runtime.sharing.service_config import ServiceConfig
 from raydata_feed.scheduler.client import SchedulerClient
+from raydata_feed.scheduler.hosts import LocalHost
 from raydata_feed.scheduler.length import StepCounter
 from raydata_feed.scheduler.scheduler import DEFAULT_BUDGET
 from raydata_feed.shipping.own_code import body_of
 from raydata_feed.worker.compiler import Program, compile_recipe
-
-_RANK_BUDGET = 32 * 2**20
 
 _UNNAMED = "unnamed"
 _DECLARED_LOADERS = 16
@@ -62,23 +61,47 @@ class LoaderConfig:
 
 
 def private_config(
-    recipe: Recipe, pool_config: PoolConfig, prefetch_bytes: int | None
+    recipe: Recipe, pool_config: PoolConfig, prefetch_bytes: int | None, wants_readers: bool = True
 ) -> LoaderConfig:
-    """Return the config of a loader that has readers of its own, or none."""
+    """Return the config of a loader that has readers or threads of its own, or neither.
+
+    It has threads if the feed only copies rows, unless `pool_config` says anything about readers or
+    the loader `wants_readers` for another reason.
+    """
     warn_of_shuffle(recipe)
+    is_open = pool_config == PoolConfig(None) and not wants_readers
+    config_of = partial(
+        _private_config,
+        pool_config=None if is_open and only_copies(recipe) else pool_config,
+        prefetch_bytes=prefetch_bytes,
+    )
 
     def with_chunks_as_before() -> LoaderConfig | None:
         former = with_former_chunks(recipe)
-        return None if former is recipe else _private_config(former, pool_config, prefetch_bytes)
+        return None if former is recipe else config_of(former)
 
-    config = _private_config(recipe, pool_config, prefetch_bytes)
-    return replace(config, with_former_chunks=with_chunks_as_before)
+    return replace(config_of(recipe), with_former_chunks=with_chunks_as_before)
+
+
+def only_copies(recipe: Recipe) -> bool:
+    """Tell whether the feed has nothing to decode and no user code.
+
+    Sending its rows from another process would then cost more than gathering them.
+    """
+    return all(
+        (part.composed or part.source.only_copies)
+        and not (part.weigher and part.weigher.code)
+        and not any(step.runs_code for step in part.steps)
+        for part in recipe.family()
+    )
 
 
 def _private_config(
-    recipe: Recipe, pool_config: PoolConfig, prefetch_bytes: int | None
+    recipe: Recipe, pool_config: PoolConfig | None, prefetch_bytes: int | None
 ) -> LoaderConfig:
-    program, budget = compile_recipe(recipe), budget_for(prefetch_bytes, 1)
+    program, budget = compile_recipe(recipe), budget_for(prefetch_bytes)
+    if pool_config is None:
+        return _config(recipe, partial(LocalHost, program, budget), Fingerprint.of(recipe))
     if pool_config.size == 0:
         return _config(recipe, host_starter(program, pool_config, budget), Fingerprint.of(recipe))
     readers = _OwnReaders(program, pool_config, budget)
@@ -137,7 +160,7 @@ def shared_config(
         require_readers(pool_config, use)
     warn_of_shuffle(recipe)
     program, fingerprint = compile_recipe(recipe), Fingerprint.of(recipe)
-    early_job, own_budget = ranks.known and job_name(), budget_for(prefetch_bytes, 1)
+    early_job, own_budget = ranks.known and job_name(), budget_for(prefetch_bytes)
     start_alone = None if ranks.known else host_starter(program, pool_config, own_budget)
     shipment = shipped(program) if pool_config.size != 0 else None
     teachers = _teacher_names(program)
@@ -153,9 +176,7 @@ def shared_config(
         require_readers(pool_config, use)
         from raydata_feed.runtime.sharing.connection import Connection
 
-        service_config = ServiceConfig(
-            shipment, pool_config, budget_for(prefetch_bytes, world_size), world_size, teachers
-        )
+        service_config = ServiceConfig(shipment, pool_config, own_budget, world_size, teachers)
         declarations = [
             Declaration(f"{key} {world_size}", name, rank, settings) for key, settings in declared
         ]
@@ -239,10 +260,10 @@ def _prefetches_next_epoch(recipe: Recipe) -> bool:
     )
 
 
-def budget_for(prefetch_bytes: int | None, ranks: int) -> int:
-    """Return how many bytes a scheduler for that many ranks may prefetch."""
+def budget_for(prefetch_bytes: int | None) -> int:
+    """Return the `budget` of a scheduler that may prefetch so much."""
     if prefetch_bytes is None:
-        return max(DEFAULT_BUDGET, _RANK_BUDGET * ranks)
+        return DEFAULT_BUDGET
     return whole_number("prefetch_bytes", prefetch_bytes, 1)
 
 

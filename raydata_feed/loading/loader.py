@@ -13,6 +13,7 @@ from raydata_feed.errors import (
     ReaderError,
     StateError,
 )
+from raydata_feed.loading.accelerate import Preparable
 from raydata_feed.loading.config import LoaderConfig
 from raydata_feed.loading.epoch_reader import EpochReader
 from raydata_feed.loading.lightning import LookAhead, begin_epoch_anew
@@ -36,7 +37,7 @@ _numbers = itertools.count()
 
 
 @private_constructor
-class Loader:
+class Loader(Preparable):
     """A loader yields one rank's batches of a feed, one epoch for each `for` loop.
 
     Get one from `Feed.loader` or `rf.connect`, and not by calling this class. Its readers, which
@@ -66,14 +67,13 @@ class Loader:
 
     def __init__(self, config: LoaderConfig, ranks: RankFinder, options: BatchOptions) -> None:
         self._ranks = ranks
-        self._to_device = options.to_device
         share = Share(0, 1, options.devices or 1, options.micro_batch_size, options.most_ahead)
         self._epoch_reader = EpochReader(
             config.start,
             share,
             config.name_row,
-            options.framework,
-            bool(options.devices),
+            options.form,
+            options.copier,
             options.timeout,
             options.collate,
         )
@@ -339,6 +339,8 @@ class Loader:
     def resize(self, num_workers: int) -> None:
         """Change the number of readers, which is allowed in mid-epoch and changes no batch.
 
+        In a loader that gathers on threads, it changes the number of those.
+
         Args:
             num_workers: The new number of readers.
 
@@ -452,7 +454,7 @@ class Loader:
         self._require_open()
         if self._is_outdated():
             self._epoch_reader.restart()
-        self._epoch_reader.set_rank(*self._ranks.find())
+        self._epoch_reader.set_rank(*self._ranks.for_loop())
         self._is_begun, self._is_restored, self._is_cycling = True, False, endless
         if not self._has_run:
             watch(self._epoch_reader, {**self._tags, "rank": str(self.rank)})
@@ -461,7 +463,7 @@ class Loader:
             self._position, endless or self._has_run or self._prefetches_next_epoch
         )
         self._has_run = True
-        return self._to_device(steps, self._epoch_reader.counters)
+        return steps
 
 
 @dataclass(frozen=True)
