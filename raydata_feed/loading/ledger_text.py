@@ -63,7 +63,7 @@ class Coder:
         return [*own, level.share, level.weigher, *map(self.outline, level.parts)]
 
     def mark(self, mark: Mark) -> list[Any]:
-        flags = mark.is_rough + 2 * mark.is_mix
+        flags = mark.is_rough + 2 * mark.is_mix + 4 * mark.begun
         own = part_to_json(mark.at), self._table(mark.used), mark.rows, flags, mark.ahead
         return [*own, *map(self.mark, mark.parts)]
 
@@ -102,7 +102,7 @@ class Decoder:
     def mark(self, plain: list[Any]) -> Mark:
         at, table, rows, flags, ahead, *parts = plain
         own = part_from_json(at), self._tables[table], rows, bool(flags & 1), bool(flags & 2)
-        return Mark(*own, tuple(map(self.mark, parts)), ahead)
+        return Mark(*own, tuple(map(self.mark, parts)), ahead, flags >> 2)
 
     def origin(self, plain: list[Any]) -> Origin:
         at, table, rows, seeds, first_pass, (epoch, place), *parts = plain

@@ -18,6 +18,7 @@ from raydata_feed.loading.config import LoaderConfig
 from raydata_feed.loading.epoch_reader import EpochReader
 from raydata_feed.loading.lightning import LookAhead, begin_epoch_anew
 from raydata_feed.loading.loaded_steps import LoadedStep
+from raydata_feed.loading.migration import start_in_version_1
 from raydata_feed.loading.monitor import watch
 from raydata_feed.loading.options import BatchOptions
 from raydata_feed.loading.ranks import RankFinder
@@ -62,8 +63,7 @@ class Loader(Preparable):
 
     last: Any
     batch_sampler = None
-    _is_skipping_in_loop = False
-    """Whether the latest skip was made in a loop, which an epoch's last step must still end."""
+    _skipped_to: Position | None = None
 
     def __init__(self, config: LoaderConfig, ranks: RankFinder, options: BatchOptions) -> None:
         self._ranks = ranks
@@ -146,6 +146,8 @@ class Loader(Preparable):
         Raises:
             TypeError: Only running the feed can tell, as after a `filter` or for a CSV file.
         """
+        if self._position.is_migrated:
+            return self._steps_of(start_in_version_1(self.epoch, self._fingerprint.nesting))
         return self._steps_of(epoch_start(self._position))
 
     def __reduce__(self) -> NoReturn:
@@ -218,7 +220,7 @@ class Loader(Preparable):
         """
         epoch = whole_number("epoch", epoch)
         require_since_change(self._position, epoch)
-        if not (self._is_restored and epoch == self.epoch):
+        if not ((self._is_restored or self._has_just_skipped) and epoch == self.epoch):
             self._iterator += self._is_begun and not self._is_cycling
             self._position = self._position.start_of(epoch)
             self._is_begun, self._is_restored, self._look_ahead = False, False, None
@@ -227,9 +229,9 @@ class Loader(Preparable):
         """Pass over the next `n` steps, so that later batches are those of an unbroken run.
 
         It goes on into later epochs if it must. A loop that is under way jumps there at its next
-        step, and otherwise the next `for` loop starts there. Every rank must skip the same steps.
-        If the feed knows its length, nothing is read. Otherwise it runs only the steps that decide
-        where batches end.
+        step, but a `for` loop ends if that is in another epoch. The next `for` loop then starts
+        there. Every rank must skip the same steps. If the feed knows its length, nothing is read.
+        Otherwise it runs only the steps that decide where batches end.
 
         Args:
             n: The number of steps.
@@ -245,17 +247,18 @@ class Loader(Preparable):
             [(1, [2, 3]), (1, [4, 5])]
         """
         self._require_open()
-        if not (n := whole_number("n", n, bits=48)):
-            return
-        if self._is_outdated():
-            self._epoch_reader.restart()
-        # A loop that is under way must begin anew even if this fails, since its consumer is gone.
-        is_in_loop = self._is_begun or (self._is_restored and self._is_skipping_in_loop)
-        self._is_begun, self._is_restored, self._is_skipping_in_loop = False, True, is_in_loop
-        position, ends_epoch = skipped(self._trained, n, self._epoch_reader.ask)
-        if ends_epoch and not is_in_loop:
-            position = position.start_of(position.epoch + 1)
-        self._position, self._look_ahead = position, None
+        if n := whole_number("n", n, bits=48):
+            if self._is_outdated():
+                self._epoch_reader.restart()
+            # A loop that is under way must begin anew even if this fails, as its consumer is gone.
+            self._is_begun, self._is_restored = False, True
+            self._position = skipped(self._trained, n, self._epoch_reader.ask)
+            self._look_ahead = None
+        self._skipped_to = self._position
+
+    @property
+    def _has_just_skipped(self) -> bool:
+        return self._position is self._skipped_to
 
     @property
     def _trained(self) -> Position:
@@ -331,7 +334,6 @@ class Loader(Preparable):
         except StateError as error:
             self._position, stop, changes = self._load_with_other_chunks(state, load, error)
         self._is_begun, self._is_restored, self._look_ahead = False, True, None
-        self._is_skipping_in_loop = False
         if self._epoch_reader.stop is None:
             self._epoch_reader.stop = stop
         return changes if allow_changes else None
@@ -425,6 +427,8 @@ class Loader(Preparable):
                     self._end_epoch(start, endless)
                     if not endless:
                         return
+                if self._has_just_skipped and self.epoch != start.epoch and not endless:
+                    return
         finally:
             # The two differ if the caller left the loop, or if a newer loop has begun.
             if counters.waiting_since == asked:
@@ -435,7 +439,7 @@ class Loader(Preparable):
         earlier = self._look_ahead
         if earlier and earlier.is_unused:
             self._position = earlier.start
-        elif self._is_begun:
+        elif self._is_begun and not self._has_just_skipped:
             self._position = self._position.start_of(self.epoch + 1)
         self._look_ahead = LookAhead.of_caller(self._position)
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from raydata_feed.errors import StateError
+from raydata_feed.plan.position import Position
 from raydata_feed.recipe.fingerprint import Fingerprint, Nesting
 from raydata_feed.recipe.recipe import shortened
 
@@ -35,6 +36,11 @@ def from_version_1(state: Mapping[str, Any], fingerprint: Fingerprint) -> dict[s
             break
     bookmark = _bookmark(state.get("bookmark"), fingerprint.nesting)
     return {**state, "feed": entries, "bookmark": bookmark}
+
+
+def start_in_version_1(epoch: int, nesting: Nesting) -> Position:
+    """Return the start of an epoch that has the rows of version 1."""
+    return Position.from_json({**Position(epoch).to_json(), "bookmark": _bookmark(None, nesting)})
 
 
 def needs_upgrade(problem: str, fingerprint: Fingerprint) -> StateError:

@@ -10,8 +10,8 @@ from raydata_feed.plan.position import Position
 from raydata_feed.scheduler.planners.skip import Skipped
 
 
-def skipped(start: Position, steps: int, ask: Callable[[Position], Any]) -> tuple[Position, bool]:
-    """Return the position that many steps on, and whether it is at the end of its epoch.
+def skipped(start: Position, steps: int, ask: Callable[[Position], Any]) -> Position:
+    """Return the position that many steps on. After an epoch's last, that is the next one's start.
 
     `ask` returns the scheduler's first answer to a consumer at the position that it is given.
     """
@@ -21,7 +21,8 @@ def skipped(start: Position, steps: int, ask: Callable[[Position], Any]) -> tupl
         )
         at, steps = answer.position, steps - answer.steps
         if not steps:
-            return at._replace(history=replace(ledger_of(at), follows_skip=True)), answer.ends_epoch
+            at = at._replace(history=replace(ledger_of(at), follows_skip=True))
+            return at.start_of(at.epoch + 1) if answer.ends_epoch else at
         if not at.step:
             raise ArgumentError(f"skip() cannot go on, since epoch {at.epoch} has no batch")
         start = at.start_of(at.epoch + 1)

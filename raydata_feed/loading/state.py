@@ -11,6 +11,7 @@ from raydata_feed.loading.matching import refusal
 from raydata_feed.loading.migration import from_version_1, needs_upgrade
 from raydata_feed.loading.steering import changed
 from raydata_feed.plan.ledger import Ledger, ledger_of
+from raydata_feed.plan.marks import Mark
 from raydata_feed.plan.position import PLAN_VERSION, Bookmark, MixBookmark, PackBookmark, Position
 from raydata_feed.recipe.fingerprint import BOUND_VALUES, CONTENT, Fingerprint, Nesting
 from raydata_feed.recipe.recipe import digest
@@ -55,18 +56,13 @@ def load_changed_state(
     _require_state(state)
     run = _run_in(state)
     if run is None or not run.ledger.is_known:
-        try:
-            load_state(state, fingerprint, same_feed, lambda position: None)
-        except StateError as error:
-            raise refusal(
-                "the state is of a run that an earlier release began, and does not say what each "
-                "feed has given. Resume it with the feed that saved it, and save it again after a "
-                f"step, or in the next epoch if it mixes or packs. As it is, {error}"
-            ) from None
-        return None
-    position, stop = _position_in(state)
-    if not run.check == state.get("check") == _check_of(position.to_json(), stop):
-        raise _edited(position)
+        if (early := _early_run(state, fingerprint, same_feed)) is None:
+            return None
+        position, run = early
+    else:
+        position, stop = _position_in(state)
+        if not run.check == state.get("check") == _check_of(position.to_json(), stop):
+            raise _edited(position)
     start, notes = changed(run.outline, run.ledger, position, fingerprint.outline, same_feed)
     if (batch := state["feed"].get("batch")) != fingerprint["batch"]:
         notes.insert(0, f"the batch is {fingerprint['batch']}, was {batch}")
@@ -76,6 +72,32 @@ def load_changed_state(
         return None
     _log.warning("The run changes at step %d of epoch %d: %s.", *position[1::-1], "; ".join(notes))
     return start, notes
+
+
+def _early_run(
+    state: Mapping[str, Any], fingerprint: Fingerprint, same_feed: bool
+) -> tuple[Position, SavedRun] | None:
+    """Return the position and the run of a state with no marks, or None if nothing has changed.
+
+    Such a state can take other batches if its position alone says which rows are used.
+    """
+    outline, batch = fingerprint.outline, fingerprint["batch"]
+    rebatches = not (outline.parts or state.get("emitted") or state["feed"].get("batch") == batch)
+    if rebatches:
+        state = {**state, "feed": {**state["feed"], "batch": batch}}
+    try:
+        position = load_state(state, fingerprint, same_feed, lambda position: None)[0]
+    except StateError as error:
+        raise refusal(
+            "the state is of a run that an earlier release began, and does not say what each "
+            "feed has given. Resume it with the feed that saved it, and save it again after a "
+            f"step, or in the next epoch if it mixes or packs. As it is, {error}"
+        ) from None
+    if not rebatches:
+        return None
+    at = position._replace(step=0, history=None)
+    rows = at.epoch * (outline.rows or 0) + at.place
+    return position, SavedRun(outline, Ledger(outline.blank(), Mark(at), rows), "")
 
 
 def load_state(

@@ -7,7 +7,7 @@ from typing import Any
 
 from raydata_feed.loading.ledger_text import Coder, Decoder
 from raydata_feed.loading.matching import Member, matched, refusal
-from raydata_feed.plan.ledger import Change, Ledger, Origin
+from raydata_feed.plan.ledger import UNCOUNTED, Change, Ledger, Origin
 from raydata_feed.plan.marks import Mark, without_pieces
 from raydata_feed.plan.position import PackBookmark, Position
 from raydata_feed.plan.provenance import Path
@@ -45,6 +45,12 @@ class _Past(Member):
     level: _Level
     tokens: int
 
+    def tokens_as(self, feed: Outline) -> int:
+        """Return the count from which the tokens of that feed, which continues it, go on."""
+        if self.tokens or not (rows := self.level.mark.rows):
+            return self.tokens
+        return rows * feed.width if feed.width else UNCOUNTED
+
 
 def changed(
     old: Outline, ledger: Ledger, at: Position, new: Outline, same_feed: bool
@@ -59,7 +65,9 @@ def changed(
     key = digest([start.to_json(), coder.origin(origin), list(coder.tables)])
     change = Change(start, origin, marks, key, _retired_text(plan.retired))
     tokens = {
-        path: plan.pairs[feed].tokens for path, feed in plan.feeds.items() if feed in plan.pairs
+        path: plan.pairs[feed].tokens_as(feed.outline)
+        for path, feed in plan.feeds.items()
+        if feed in plan.pairs and new.counts_tokens
     }
     rows = ledger.rows if new.has_mix or not old.has_mix else marks.rows
     notes = list(plan.notes(old, new))

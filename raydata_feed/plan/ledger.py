@@ -19,6 +19,9 @@ from raydata_feed.plan.permutation import Ints
 from raydata_feed.plan.position import Position
 from raydata_feed.plan.provenance import Path, Taken, Use, count_tokens, mark_of
 
+UNCOUNTED = -(2**62)
+"""A feed's count of tokens goes on from this if those of its earlier rows are unknown."""
+
 
 class Seeds(NamedTuple):
     """What keys a feed's order and draws. A mix derives both from the feed's name or number."""

@@ -16,6 +16,7 @@ from raydata_feed.plan.permutation import Ints
 from raydata_feed.plan.position import PackBookmark, Position
 
 WHOLE = 2**41
+PARTS = 2**12
 ADDRESS = 3
 """In a mark's table, this many columns name a row: its pass, its window and its place."""
 NO_ROWS, NOTHING = np.zeros((0, 3), np.int64), np.zeros((0, ADDRESS + 2), np.int64)
@@ -37,6 +38,8 @@ class Mark(NamedTuple):
     parts: tuple["Mark", ...] = ()
     ahead: int = 0
     """This many whole rows of its epoch are used from `at` on."""
+    begun: int = 0
+    """It adds up the used parts of the rows that `pack` has begun, in units of `1 / PARTS` rows."""
 
     def moved_to(self, at: Position) -> "Mark":
         """Return the mark for a place that was not reached by reading. A mix's feeds stay."""

@@ -11,7 +11,8 @@ from raydata_feed.plan.weights import heaviest_first, span_rows, stretches
 
 _SPAN_TOKENS = 2**21
 _SPAN_ROWS, _FEWEST_ROWS = (256, 4096), 16
-_MOST_PARTED_ROWS = 2**16
+_MOST_PARTED_ROWS = 2**14
+"""Saved state lists the used pieces of a span, and has 64 KB for them."""
 _CHANGED_PARTED_ROWS = 2**12
 """A change within a span shortens the later ones, since state lists the pieces of two."""
 

@@ -17,6 +17,7 @@ from raydata_feed.plan.marks import (
     ADDRESS,
     NO_ROWS,
     NOTHING,
+    PARTS,
     WHOLE,
     Mark,
     address,
@@ -142,11 +143,16 @@ class MixRecord(Record):
         )
 
     def count_tokens(self, rows: Ints, tokens: Ints | None, path: Path, out: Counter[Path]) -> None:
+        for number, lines, own in self.by_feed(rows):
+            known = None if tokens is None else tokens[lines]
+            count_tokens(self.feeds[number], own, known, (*path, number), out)
+
+    def by_feed(self, rows: Ints) -> Iterator[tuple[int, Ints, Ints]]:
+        """Yield each feed that has some of the rows, which these are, and their indices in it."""
         turns, own = self._own_rows(rows)
         order, slices = by_feed(turns)
         for number, lines in slices.items():
-            known = None if tokens is None else tokens[order[lines]]
-            count_tokens(self.feeds[number], own[order[lines]], known, (*path, number), out)
+            yield number, order[lines], own[order[lines]]
 
     def _own_rows(self, rows: Ints) -> tuple[Ints, Ints]:
         """Return the feed of each of these rows, and its index among the rows of that feed."""
@@ -403,4 +409,32 @@ def _marks_of_parts(
             counts = (use.count + int(is_whole(use.table).sum()) for use in own_uses)
             part = part._replace(rows=first.given[number] + sum(counts))
         parts[number] = part
+    if records and isinstance(last := records[-1], PackRecord):
+        table = uses[0][-1].table
+        rows, starts, stops = table[~is_whole(table)][:, [0, -2, -1]].T
+        ends = last.ends[rows]
+        shares = (np.minimum(stops, ends) - starts).clip(0) * PARTS // ends.clip(1)
+        parts[0] = _with_begun(parts[0], [(last.sequences, rows, shares)])
     return tuple(parts)
+
+
+def _with_begun(mark: Mark, begun: Sequence[tuple[Taken, Ints, Ints]]) -> Mark:
+    """Return the mark with the used shares of these rows, which a mix hands on to its feeds."""
+    if not mark.is_mix:
+        return mark._replace(begun=sum(int(shares.sum()) for *_, shares in begun))
+    feeds: list[list[tuple[Taken, Ints, Ints]]] = [[] for _ in mark.parts]
+    for taken, rows, shares in begun:
+        for record, lines, own in _by_record(taken, rows):
+            assert isinstance(record, MixRecord)
+            for number, some, in_feed in record.by_feed(own):
+                feeds[number].append((record.feeds[number], in_feed, shares[lines[some]]))
+    return mark._replace(parts=tuple(map(_with_begun, mark.parts, feeds)))
+
+
+def _by_record(taken: Taken, rows: Ints) -> Iterator[tuple[Record, Ints, Ints]]:
+    """Yield each record that has some of the rows, which these are, and their indices in it."""
+    for stretch, lines, own in _by_stretch(taken.stretches, rows):
+        places = stretch.places_of(own)
+        for record in stretch.records:
+            if (here := (places >= record.places.start) & (places < record.places.stop)).any():
+                yield record, lines[here], places[here] - record.places.start

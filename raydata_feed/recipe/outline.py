@@ -11,6 +11,7 @@ from raydata_feed.plan.marks import Mark
 from raydata_feed.plan.provenance import Path
 from raydata_feed.recipe.mix import Mixed
 from raydata_feed.recipe.recipe import Recipe, digest
+from raydata_feed.recipe.windows import ChunkPlan
 from raydata_feed.shipping.own_code import body_of
 from raydata_feed.steps.chain import cached_count
 from raydata_feed.steps.protocol import Step
@@ -39,9 +40,12 @@ class Outline(NamedTuple):
     """This is a digest of any function that weighs the rows for their batches."""
     parts: tuple["Outline", ...] = ()
     length: int | None = None
-    """If a source is one window, this is its number of rows. Saved state lacks it."""
+    """This is a source's number of rows, if known. Saved state lacks it and all that follows."""
+    windows: int = 1
     width: int | None = None
-    """This is the number of tokens in each row, if that is fixed. Saved state lacks it."""
+    """This is the number of tokens in each row, if that is fixed."""
+    counts_tokens: bool = False
+    """Whether the planners of its batches know each row's tokens."""
 
     @property
     def has_mix(self) -> bool:
@@ -95,15 +99,16 @@ def outline_of(
         level = Outline(
             "source", settings, (), seeds=Seeds(shuffle.seed if shuffle else None, salt)
         )
-        if source.chunks is None:
-            level = level._replace(length=replace(recipe, steps=()).num_rows)
+        windows = 1 if source.chunks is None else len(ChunkPlan(recipe).windows(0))
+        level = level._replace(length=replace(recipe, steps=()).num_rows, windows=max(windows, 1))
     levels = list(pairwise([0, *recipe.expansion_ends(), len(steps)]))
     for number, (start, stop) in enumerate(levels):
         level = Outline("siblings", (), (), parts=(level,)) if number else level
         level = level._replace(steps=tuple(map(_digest_of, steps[start:stop])))
     if recipe.weigher and recipe.weigher.code:
         level = level._replace(weigher=_digest_of(recipe.weigher))
-    return level._replace(rows=recipe.num_rows, width=_width(recipe))
+    counts_tokens = bool(recipe.weigher) or recipe.has_packed_rows
+    return level._replace(rows=recipe.num_rows, width=_width(recipe), counts_tokens=counts_tokens)
 
 
 def _digest_of(step: Step) -> str:

@@ -31,11 +31,10 @@ class StepCounter:
                 passed = passed_rows(seeded, origin) // rows + origin.at.epoch
                 rows -= row_at(seeded, start) + int((passed == epoch).sum())
             return start.step + recipe.batching.steps(rows)
-        if self._latest[0] != (key := (epoch, change and change.key)):
+        if self._latest[0] != (key := (epoch, change and change.key, start.is_migrated)):
             self._sizes = self._sizes or sizes_only(
                 recipe, recipe.weigher if recipe.batching.budget else None
             )
-            start = start if change else Position(epoch)
             host = InlineHost(compile_recipe(self._sizes), holds_rows=False)
             try:
                 end = host.next(host.open(start, Share(), NO_STOP, None), epoch, None)

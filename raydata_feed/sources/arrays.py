@@ -20,7 +20,7 @@ from raydata_feed.columns.column import (
 )
 from raydata_feed.columns.fit import Declared, as_columns, fit_columns, schema_of_columns
 from raydata_feed.columns.segments import PACK_FIELDS
-from raydata_feed.columns.types import Array, Schema
+from raydata_feed.columns.types import Array, Schema, Sequence
 from raydata_feed.sources.guarded_columns import file_ranges, take_guarded
 from raydata_feed.sources.mapped_columns import converted_bytes, mapped_columns, take_mapped
 from raydata_feed.sources.outlines import blank_rows, plain_item
@@ -126,6 +126,28 @@ class Arrays(Indexed):
             first, stop = int(ids[0]), int(ids[-1]) + 1
             return Block({n: cut(column, first, stop) for n, column in self._ready.items()}, ids)
         return Block({name: self._rows_of(name, ids) for name in self.schema}, ids)
+
+    def take_pieces(self, ids: Array, starts: Array, lengths: Array) -> Block | None:
+        self._require_uncut()
+        stored, cut, sizes = self._ready | self._mapped, Columns(), None
+        for name, kind in self.schema.items():
+            if not isinstance(kind, Sequence):
+                cut[name] = self._rows_of(name, ids)
+                continue
+            column = stored[name]
+            if not (isinstance(column, Nested) and isinstance(column.items, np.ndarray)):
+                return None
+            firsts, stops = np.split(self._take(name, column.offsets, np.append(ids, ids + 1)), 2)
+            if sizes is not None and not np.array_equal(sizes, stops - firsts):
+                return None
+            sizes, firsts = stops - firsts, firsts + starts
+            # Every other row of these offsets is a piece.
+            offsets = np.stack([firsts, np.minimum(firsts + lengths, stops)], axis=1).reshape(-1)
+            pieces, rows = Nested("sequence", offsets, column.items), np.arange(len(ids)) * 2
+            is_guarded = name in self._files
+            cut[name] = self._take(name, pieces, rows) if is_guarded else take_mapped(pieces, rows)
+        fitted = fit_columns(cut, self.schema, Declared(), lambda row: self.name_row(int(ids[row])))
+        return Block(fitted, ids)
 
     def outline(self, ids: Array) -> Columns:
         self._require_uncut()

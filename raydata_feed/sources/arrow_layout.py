@@ -66,6 +66,14 @@ class Layout:
         assert isinstance(self._root, _WithOffsets)
         return np.diff(self._root.items(self._located(rows), memory)[1])
 
+    def pieces(self, rows: Array, memory: Bytes, starts: Array, lengths: Array) -> Any:
+        """Return each row's items from `starts` on, up to `lengths`, if it holds such lists."""
+        assert isinstance(self._root, _Lists)
+        runs, offsets = self._root.items(self._located(rows), memory)
+        counts = np.clip(np.diff(offsets) - starts, 0, lengths)
+        items = self._root._item.gather(_Ranges(runs.chunks, runs.starts + starts, counts), memory)
+        return _array(pa.large_list(items.type), len(rows), None, offsets_of(counts), inner=[items])
+
     def _located(self, rows: Array) -> _Ranges:
         if len(rows) and not 0 <= rows.min() <= rows.max() < self._bounds[-1]:
             raise OutOfBounds

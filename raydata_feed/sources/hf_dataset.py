@@ -96,10 +96,23 @@ class StoredDataset(Indexed):
         return columns
 
     def take(self, ids: Array) -> Block:
+        return self._block(self._table.take(ids), ids)
+
+    def take_pieces(self, ids: Array, starts: Array, lengths: Array) -> Block | None:
+        if not self.has_outline:
+            return None
+        names = [name for name, kind in self.schema.items() if isinstance(kind, Sequence)]
+        lists = self._table.only(names)
+        others = self._table.only(name for name in self._table.names if name not in names)
+        if len(names) > 1 and np.ptp(list(lists.lengths(ids).values()), axis=0).any():
+            return None
+        return self._block(others.take(ids) | lists.pieces(ids, starts, lengths), ids)
+
+    def _block(self, arrays: dict[str, Any], ids: Array) -> Block:
         def name_row(row: int) -> str:
             return self.name_row(ids[row])
 
-        fields = self._fields.of(self._table.take(ids), self.schema, name_row)
+        fields = self._fields.of(arrays, self.schema, name_row)
         return Block(fit_columns(fields, self.schema, self._fields.declared, name_row), ids)
 
     def _can_outline(self) -> bool:

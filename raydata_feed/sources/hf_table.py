@@ -100,6 +100,10 @@ class DatasetTable:
         """Return the lengths of these rows for each column, all of which must have them."""
         return self._gathered(Layout.lengths, rows)
 
+    def pieces(self, rows: Array, starts: Array, lengths: Array) -> dict[str, Any]:
+        """Return a piece of each of these rows for each column, all of which must be flat lists."""
+        return self._gathered(lambda *where: Layout.pieces(*where, starts, lengths), rows)
+
     def _gathered(self, gather: Callable[[Layout, Array, Any], Any], rows: Array) -> dict[str, Any]:
         try:
             if self._indices is not None:

@@ -193,7 +193,10 @@ class Indexed(Source):
         raise NotImplementedError
 
     def take_pieces(self, ids: Array, starts: Array, lengths: Array) -> Block | None:
-        """Return each row's items from `starts` on, up to `lengths`, if it can read just those."""
+        """Return the rows with each sequence's items from `starts` on, up to `lengths`.
+
+        It returns None if it cannot read just those, or if a row's sequences differ in length.
+        """
         return None
 
     def scan(self, selection: Selection, first_rows: int, most_rows: int) -> Iterator[Block]:

@@ -49,15 +49,14 @@ class MixBuilder:
                 if len(self.feeds) > _FEW_FEEDS:
                     feed = _with_kept_orders(feed, part)
                 block = feed.finish(in_feed[own], part, inputs[first:stop])
-                blocks.append(Block(block.columns, mix.ids_of(number, block.ids)))
+                columns = {name: block.columns[name] for name in self.names}
+                blocks.append(Block(columns, mix.ids_of(number, block.ids)))
             first = stop
         order = np.empty_like(targets)
         order[targets] = np.arange(len(targets))
         if len(blocks) > _FEW_FEEDS and sum(b.nbytes for b in blocks) < _SMALL_BYTES * len(blocks):
-            mixed = join(blocks).take(order)
-        else:
-            mixed = gather(blocks, offsets_of(list(map(len, blocks))), order)
-        return Block({name: mixed.columns[name] for name in self.names}, mixed.ids)
+            return join(blocks).take(order)
+        return gather(blocks, offsets_of(list(map(len, blocks))), order)
 
     def _in_feed(self, indices: Array, targets: Array) -> Array:
         """Return how many rows its feed has given in this run before each of `indices[targets]`.
@@ -142,14 +141,14 @@ class PackBuilder:
             stored = self._stored_indices(wanted)
             if not part.program.phases[-1].weighs_in_place:
                 return self._cut_blocks(replace(pieces, sequences=stored), inputs, source)
-            ids = recipe.selection.at(stored)
-            if (cut := source.take_pieces(ids, pieces.starts, pieces.lengths)) is not None:
-                return cut
+            ids, names = recipe.selection.at(stored), recipe.plain_schema() or ()
             if source.columns is not None:
-                columns = {name: source.columns[name] for name in recipe.plain_schema() or ()}
+                columns = {name: source.columns[name] for name in names}
                 return self.packing.cut(
                     columns, replace(pieces, sequences=ids), ids, source.name_row
                 )
+            if (cut := source.take_pieces(ids, pieces.starts, pieces.lengths)) is not None:
+                return Block({name: cut.columns[name] for name in names}, ids)
             wanted, numbers = np.unique(wanted, return_inverse=True)
         block = self.sequences.finish(wanted, part, inputs)
         pieces = replace(pieces, sequences=numbers)

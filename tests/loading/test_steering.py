@@ -146,9 +146,12 @@ def test_damaged_edited_and_early_states_are_refused():
         loader.set_epoch(0)
     early = json.loads((STORED / "state_v1.json").read_text())["large arrays"]["state"]
     with pytest.raises(rf.StateError, match="earlier release"):
-        changes_of(numbers(100_000).shuffle(2).batch(6), early)
-    state = run(numbers(100_000).shuffle(2).batch(5), 1, early)[1]
-    assert changes_of(numbers(100_000).shuffle(2).batch(6), state)
+        changes_of(numbers(100_000).shuffle(2).map(dict).batch(5), early)
+    records, state = run(numbers(100_000).shuffle(2).batch(5), 2, early)
+    assert changes_of(numbers(100_000).shuffle(2).map(dict).batch(5), state)
+    # Another batch size needs no such step.
+    doubled = run(feed := numbers(100_000).shuffle(2).batch(10), 1, early)
+    assert doubled[0][0][3] == records[0][3] + records[1][3] and not changes_of(feed, doubled[1])
 
 
 @pytest.mark.parametrize("seed", [None, 1])
@@ -186,25 +189,52 @@ def test_state_does_not_grow_with_changes_and_holds_a_large_span_in_64_kb():
             loader.skip(32 if state else 64)
             state = saved(loader)
         assert 10_000 < len(json.dumps(state)) < 64_000
+    offsets = np.append(0, rng.integers(300, 900, 1000).cumsum())
+    books = rf.from_arrays({"ids": rf.Ragged(np.ones(offsets[-1], np.uint8), offsets)})
+    with books.shuffle(1).pack("ids", 9, whole=False).batch(1000).loader(0) as loader:
+        for _ in range(4):
+            loader.skip(9)
+            assert len(json.dumps(saved(loader))) < 32_000  # A change may leave two such spans.
 
 
 def test_a_skip_in_a_loop_or_before_one_goes_on_as_an_unbroken_run():
     for feed in (A.shuffle(1).batch(7), A.filter(len).batch(7, drop_last=True)):
         expected, each = epochs(feed, 4), len(epochs(feed))
-        for steps in range(2 * each + 2):
+        for steps in (0, 1, each - 2, each - 1, each, each + 1, 2 * each):
+            rest = expected[steps + 1 :]
             with feed.loader(0) as loader:
                 loader.skip(steps)
                 assert record(next(iter(loader))) == expected[steps]
             with feed.loader(0) as loader:
-                batches = iter(loader)
-                next(batches)
+                next(iter(loader))  # That loop is left.
                 loader.skip(steps)
-                rest = expected[steps + 1 : (steps // each + 1) * each]
-                assert list(map(record, batches)) == rest
+                assert record(next(iter(loader))) == rest[0]
+            with feed.loader(0) as loader:
+                next(batches := loader.cycle())
+                loader.skip(steps)
+                assert record(next(batches)) == rest[0]
+            with feed.loader(0 if "filter" in str(feed) else None) as loader:
+                records = []
+                while (epoch := loader.epoch) < 4:
+                    loader.set_epoch(epoch)
+                    for batch in loader:
+                        assert batch.epoch == epoch
+                        records.append(record(batch))
+                        loader.skip(steps * (len(records) == 1))
+                assert records[1:] == rest
     with pytest.raises(rf.ArgumentError, match="n must"):
         A.batch(1).loader(0).skip(-1)
     with pytest.raises(rf.ArgumentError, match="no batch"):
         A.batch(99, drop_last=True).loader(0).skip(1)
+
+
+def test_a_skip_by_weight_passes_over_a_mix_of_a_feed_and_a_mix():
+    a, b, c = (feed.pack("ids", 9) for feed in (A, B, C))
+    feed = named({"a": 1, "b": 1}, a=a, b=named({"b": 1, "c": 1}, b=b, c=c))
+    feed = feed.batch(budget=20, weight="ids")
+    with feed.loader(0) as loader:
+        loader.skip(7)
+        assert record(next(iter(loader))) == run(feed, 8)[0][-1]
 
 
 def test_a_skip_reads_nothing_where_lengths_are_known(tmp_path):
@@ -262,6 +292,30 @@ def test_the_figures_of_each_feed_cover_the_whole_run(capsys):
     with rf.mix([windows], [1], 25).batch(5).loader(0) as loader:
         list(loader)
         assert loader.stats()["feeds"] == {"0": {"rows": 25, "tokens": 100, "passes": 2.5}}
+
+
+def test_tokens_are_unknown_once_some_were_not_counted():
+    mixed, state, tokens = named({"a": 1}), None, []
+    for weight in ("ids", None, "ids"):
+        state = run(feed := mixed.batch(2, weight=weight), 3, state)[1]
+        with feed.loader(0) as loader:
+            loader.load_state_dict(state)
+            tokens.append(loader.stats(show=False)["feeds"]["a"]["tokens"])
+    assert tokens == [sum(len(row["ids"]) for row in documents(0, 40)[:6]), None, None]
+
+
+def test_passes_count_the_used_parts_of_long_documents_and_of_files(tmp_path):
+    books = {"ids": list(np.ones((40, 200), int))}
+    held = rf.from_arrays(books, schema={"ids": rf.sequence("int64")})
+    stored = rf.read_parquet(write_parquet(tmp_path / "a.parquet", books, 1))
+    for feed in (
+        rf.mix([held.pack("ids", 10, whole=False)], [1], 9000).shuffle(1),
+        rf.mix([held], [1], 40).shuffle(1).pack("ids", 10),
+        rf.mix([stored.pack("ids", 10)], [1], 9000).shuffle(1),
+    ):
+        with feed.batch(80).loader(0) as loader:
+            for step, _ in zip(range(1, 14), loader.cycle(), strict=False):
+                assert abs(loader.stats(show=False)["feeds"]["0"]["passes"] - step / 10) < 0.01
 
 
 @pytest.mark.parametrize("name", STEERED)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import raydata_feed as rf
-from tests.loading.long_documents import packed_feeds
+from tests.loading.long_documents import documents, packed_feeds
 from tests.loading.stored_feeds import STORED, checksum_of, later_feeds, mixed_feeds, plain_feeds
 from tests.processes import run_python
 from tests.promises import numbers, record, rows_of
@@ -49,6 +49,15 @@ def test_a_mix_ends_the_epoch_of_a_version_1_state_as_it_began_and_then_is_like_
 @pytest.mark.parametrize("stored", PACKS, ids=lambda stored: stored["name"])
 def test_pack_parts_long_sequences_only_after_the_epoch_of_a_version_1_state(stored):
     check_rest_of_epoch(packed_feeds()[stored["name"]], stored)
+
+
+def test_the_length_of_a_version_1_epoch_is_that_of_its_own_spans():
+    state = next(stored["state"] for stored in PACKS if stored["name"] == "packed")
+    state = state | {"feed": state["feed"] | {"batch": "size=1 drop_last=False"}}
+    with documents(700).shuffle(1).pack("ids", 8).batch(1).loader(0) as loader:
+        unbroken = len(loader)
+        loader.load_state_dict(state | {"step": state["place"]})
+        assert unbroken != len(loader) == loader.step + sum(1 for _ in loader)
 
 
 def check_rest_of_epoch(feed, stored):

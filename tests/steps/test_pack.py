@@ -1,10 +1,11 @@
 import json
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import raydata_feed as rf
-from tests.promises import check_promises, epochs, read
+from tests.promises import check_promises, epochs, read, record
 from tests.samples import lengths_of, random_graphs, sources_of_tokens, tokens
 from tests.sources.token_files import write_megatron
 
@@ -121,6 +122,43 @@ def test_a_shuffle_parts_the_rows_of_long_documents_from_any_source(whole, tmp_p
     )
     assert np.mean([len(set(ids[:, 8] // 1000)) for ids in first]) > 7.9
     assert all(np.array_equal(np.concatenate(first), np.concatenate(other)) for other in others)
+
+
+@pytest.mark.parametrize("kind", ["memmap", "converted", "datasets"])
+def test_only_the_pieces_of_mapped_documents_are_copied(kind, tmp_path, monkeypatch):
+    offsets, kinds = np.append(0, np.arange(3000, 3100).cumsum()), {"ids": rf.sequence("int64")}
+    values = np.arange(offsets[-1], dtype=np.int32)
+    values.tofile(tmp_path / "ids")
+
+    def mapped(label_offsets):
+        ids, labels = rf.Ragged(values, offsets), rf.Ragged(-values, label_offsets)
+        if kind == "datasets":
+            datasets = pytest.importorskip("datasets")
+            lists = (pa.LargeListArray.from_arrays(c.offsets[0], c.values) for c in (ids, labels))
+            table = pa.table([*lists, np.arange(100)], ["ids", "labels", "n"])
+            return rf.from_huggingface(datasets.Dataset(table))
+        ids = rf.Ragged(np.memmap(tmp_path / "ids", np.int32, "r"), offsets)
+        columns = {"ids": ids, "labels": labels, "n": np.arange(100)}
+        return rf.from_arrays(columns, schema=kinds if kind == "converted" else None)
+
+    def first_batch(feed):
+        with feed.shuffle().pack("ids", 25, whole=False, separator=1).batch(99).loader() as loader:
+            return record(next(iter(loader)))
+
+    feed = mapped(offsets)
+    columns = {"ids": rf.Ragged(values, offsets), "labels": rf.Ragged(-values, offsets)}
+    expected = first_batch(rf.from_arrays({**columns, "n": np.arange(100)}))
+    with pytest.raises(rf.SchemaError, match="give them one length"):
+        first_batch(mapped(np.append(0, np.arange(3099, 2999, -1).cumsum())))
+    source, taken = type(feed._recipe.source), []
+    take = source.take
+
+    def counted(own, ids):
+        taken.append(len(ids) * ("ids" in own.schema))
+        return take(own, ids)
+
+    monkeypatch.setattr(source, "take", counted)
+    assert first_batch(feed) == expected and max(taken, default=0) < 50
 
 
 def test_shares_of_joined_rows_are_shares_of_tokens():
