@@ -112,8 +112,10 @@ class JobQueue:
     def forget(self, is_gone: Callable[[Job], bool]) -> None:
         """Have those jobs run again for whoever asks for them next."""
         self._kept = {key: job for key, job in self._kept.items() if not is_gone(job)}
-        for key in [key for key, job in self._by_key.items() if is_gone(job)]:
-            del self._by_key[key]
+        # The list holds the jobs too, or a collection could remove their keys meanwhile.
+        for key, job in list(self._by_key.items()):
+            if is_gone(job):
+                del self._by_key[key]
         for job in filter(is_gone, self.shared_results):
             self.shared_results.remove(job)
 

@@ -52,10 +52,10 @@ def assert_verdict(figures, stage, *settings):
 
 
 def napping(name, seconds, result=lambda given, *_: given):
-    def function(*given):
+    def function(*given, **options):
         if seconds:
             time.sleep(seconds)
-        return result(*given)
+        return result(*given, **options)
 
     function.__name__ = name
     return function
