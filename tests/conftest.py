@@ -40,6 +40,7 @@ def private_ray(tmp_path_factory):
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="skip what is slow or starts a process")
+    parser.addoption("--all-readers", action="store_true", help="start a reader for every case")
 
 
 def pytest_configure(config):
@@ -67,6 +68,32 @@ def no_process_if_quick(pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
         if pytestconfig.getoption("quick"):
             patch.setattr(subprocess.Popen, "__init__", start_unless_python)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def reader_for_the_first_case(request):
+    """A reader takes seconds to start, and the cases of one test travel to it in the same way."""
+    from tests import promises
+
+    case = getattr(request.node, "callspec", None)
+    is_later = case and any(case.indices.values()) and not request.config.getoption("all_readers")
+    promises.DEFAULT_READERS = () if is_later else (1,)
+
+
+@pytest.fixture(autouse=True)
+def no_other_test_module(request):
+    """Other test files count as installed, or each pool would be sent the globals of them all."""
+    from raydata_feed.shipping import own_code
+
+    is_own_file, tests = own_code._is_own_file, str(Path(__file__).parent)
+
+    def is_own_and_no_other_test(file):
+        is_test = file.startswith(tests) and os.path.basename(file).startswith("test_")
+        return file == str(request.path) if is_test else is_own_file(file)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(own_code, "_is_own_file", is_own_and_no_other_test)
         yield
 
 

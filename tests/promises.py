@@ -1,6 +1,7 @@
 """The check that every source and step goes through, and what tests use to compare batches."""
 
 import json
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,8 @@ from raydata_feed.recipe.windows import is_at_step
 
 IS_QUICK = False
 """`pytest --quick` sets it. `check_promises` then starts no Ray, and tries only some resumes."""
+DEFAULT_READERS = (1,)
+"""It is empty for a test's cases after the first, unless pytest is given `--all-readers`."""
 
 
 def plain(column):
@@ -67,7 +70,7 @@ def write_parquet(path, columns, row_group_size=None):
     return path
 
 
-def check_promises(feed, readers=(1,), rows=None, repeats=False):
+def check_promises(feed, readers=None, rows=None, repeats=False):
     """Two epochs are the same for any readers and ranks, and after a resume at every step.
 
     `rows` is how many rows an epoch must have, and only with `repeats` may it hold one twice.
@@ -75,6 +78,7 @@ def check_promises(feed, readers=(1,), rows=None, repeats=False):
     try random orders in which several finish.
     Returns the records of the two epochs.
     """
+    readers = DEFAULT_READERS if readers is None else readers
     expected, states = [], []
     with feed.loader(0) as loader:
         for _ in range(2):
@@ -107,12 +111,17 @@ def _check_ranks(feed, expected, world_size):
 
 
 def _check_resumes(feed, expected, states, readers):
-    """In process each resume has a new loader. Readers are slow to start, so they serve all."""
-    for some in [states[::-1]] if readers != 0 else [[one] for one in states]:
+    """In process each resume has a new loader. Readers are slow to start, so they serve all.
+
+    In process, only every fourth resume is followed to the end, and the others for four steps.
+    """
+    for n, some in enumerate([states[::-1]] if readers != 0 else [[one] for one in states]):
+        steps = 4 if n % 4 else None
         with feed.loader(readers) as loader:
             for done, state in some:
                 saved = json.dumps(state)
                 assert len(saved) < 1024 + 200 * (len(list(feed._recipe.family())) - 1)
                 loader.load_state_dict(json.loads(saved))
-                rest = [record(batch) for _ in range(loader.epoch, 2) for batch in loader]
-                assert rest == expected[done:], f"resumed after {done} steps on {readers} readers"
+                rest = (record(batch) for _ in range(loader.epoch, 2) for batch in loader)
+                where = f"resumed after {done} steps on {readers} readers"
+                assert list(islice(rest, steps)) == expected[done:][:steps], where

@@ -41,10 +41,6 @@ def by_field(rows):
     return {name: [row[name] for row in rows] for name in rows[0]}
 
 
-def echo():
-    return lambda batch: {f"{name} again": column for name, column in batch.items()}
-
-
 @pytest.mark.parametrize("framework", ["numpy", "torch"])
 def test_the_csr_form_and_its_conversions(framework):
     rows = {"pairs": [[(3, 0.5), (1, 2), (3, 1)], [], {0: 4}], "ids": [[2, 0], np.array([1]), {3}]}
@@ -82,6 +78,9 @@ def test_sequences_of_sparse_rows_are_ragged_over_a_sparse():
 
 
 def test_sparse_fields_survive_every_step_undeclared_with_the_promises(tmp_path):
+    def echo():  # It travels by value, so that no actor imports this module, and torch with it.
+        return lambda batch: {f"{name} again": column for name, column in batch.items()}
+
     rows = samples(40)
     rf.from_items(rows, schema=SCHEMA).write_recordio(
         tmp_path / "a", num_workers=0, rows_per_shard=9

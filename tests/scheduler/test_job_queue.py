@@ -62,6 +62,16 @@ def test_a_kept_result_outlives_its_holders_until_it_is_forgotten():
     assert not s.post(key="rows").done
 
 
+def test_a_job_may_lose_its_last_holder_while_jobs_are_being_forgotten():
+    s = Setup()
+    held = [s.post(key=key) for key in "ab"]
+    for job in held:
+        s.end(job)
+    del job
+    s.queue.forget(lambda job: held.clear() or True)
+    assert s.queue.find("a") is None and s.queue.find("b") is None
+
+
 def test_a_failed_job_is_not_shared():
     s, error = Setup(), ValueError()
     s.end(failed := s.post(key="rows"), error)

@@ -397,7 +397,7 @@ def test_what_is_not_ours_is_never_replaced_or_deleted(tmp_path):
     rf.index_recordio(tmp_path, names="data")
     assert_only(tmp_path, numbers(3).write_recordio(tmp_path, **options), ["a.recordio"])
     path = tmp_path / "manifest.json"
-    for text in ('{"app": 1}', "", json.dumps(json.loads(path.read_text()) | {"version": 2})):
+    for text in ('{"app": 1}', "", json.dumps(json.loads(path.read_text()) | {"version": 9})):
         path.write_text(text)
         with pytest.raises(FileExistsError, match="never replaced"):
             numbers(3).write_recordio(tmp_path, **options)
