@@ -3,10 +3,11 @@
 from pathlib import Path
 
 import matplotlib
+from contenders import OURS, TUNED
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-OURS, PEER, BY_HAND = "#1f6fb2", "#9aa0a6", "#e0a030"
+BLUE, GREY, ORANGE = "#1f6fb2", "#9aa0a6", "#e0a030"
 
 
 def draw(rates: dict[str, dict[str, float]], path: Path) -> None:
@@ -15,7 +16,8 @@ def draw(rates: dict[str, dict[str, float]], path: Path) -> None:
     panels = figure.subplots(len(bars), squeeze=False, height_ratios=bars)[:, 0]
     for panel, (workload, each) in zip(panels, rates.items(), strict=True):
         names = sorted(each, key=each.get)
-        drawn = panel.barh(names, [each[name] for name in names], color=list(map(_colour, names)))
+        labels = [name.replace("`", "") for name in names]
+        drawn = panel.barh(labels, [each[name] for name in names], color=list(map(_colour, names)))
         panel.bar_label(drawn, fmt=EngFormatter(places=1, sep=" "), padding=3, fontsize=8)
         panel.set_title(f"{workload}, rows per second", loc="left", fontsize=10, weight="bold")
         panel.margins(x=0.12, y=0.02)
@@ -27,4 +29,4 @@ def draw(rates: dict[str, dict[str, float]], path: Path) -> None:
 
 
 def _colour(name: str) -> str:
-    return OURS if name.startswith("raydata_feed") else BY_HAND if "by hand" in name else PEER
+    return BLUE if name in OURS else ORANGE if name.startswith(TUNED) else GREY

@@ -1,252 +1,206 @@
 """The loaders that are compared.
 
-Each contender loads a workload's data and returns its start-up: a function that returns an `Epoch`,
-which in turn yields one shuffled epoch of (x, y) tensors on each call.
+A contender takes a workload and the folder of its files, loads what it keeps in memory, and returns
+an `Epoch`. Each call of that yields one shuffled epoch of tensors, of which the first is x and the
+second has an item for each row.
 """
 
 import logging
+import os
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
-from itertools import count, pairwise
+from functools import cache, partial
+from itertools import count
 from pathlib import Path
 
 import numpy as np
 import torch
 import workloads
-from workloads import BATCH, FUNCTIONS, ROWS, decode, pad
+from row_by_row import Rows, collated, stacked, tensors
+from tuned import padded_table, tuned_loader
+from workloads import BATCH, ROWS, WINDOW_TOKENS
 
 import raydata_feed as rf
 
 Epoch = Callable[[], Iterable]
-READERS = 2
+Contender = Callable[[str, Path], Epoch]
 SMALL_WINDOW = 64 * 2**20
-"""Less than any of the data sets, so that every epoch decodes the files again."""
+"""The dense, tokens and graphs workloads are larger, so every epoch decodes their files again."""
 
 
-def start_ray() -> None:
-    """Ray as a loader would start it, so that the time to the first batch leaves that out."""
-    from raydata_feed.runtime.session import connect
+def saved_dataset(folder: Path):
+    import datasets
 
-    connect()
+    return datasets.load_from_disk(folder / "hub")
 
 
-def _feed_epochs(
-    workload: str, feed: rf.Feed, readers: int = READERS, as_pyg: bool = False, **shuffle: int
-) -> Epoch:
-    if function := FUNCTIONS.get(workload):
-        feed = feed.map(lambda row: {"x": function(row["x"]), "y": row["y"]})
-    loader = feed.shuffle(**shuffle).batch(BATCH[workload]).loader(readers, framework="torch")
-    if workload == "tokens":
-        return lambda: ((batch["x"].pad()[0], batch["y"]) for batch in loader)
+def source(workload: str, folder: Path) -> rf.Feed:
+    if workload == "hub":
+        return rf.from_huggingface(saved_dataset(folder))
+    if workload == "windows":
+        return rf.read_tokens(folder / "tokens.bin", WINDOW_TOKENS, "uint16")
+    if workload == "images":
+        return workloads.jpegs(folder)
+    if workload == "made pixels":
+        return rf.from_arrays({"y": np.arange(ROWS[workload])}).map(workloads.with_made_pixels)
+    return rf.from_arrays(dict(zip("xy", workloads.columns(workload), strict=True)))
+
+
+def loader_of(workload: str, shuffled: rf.Feed, **options: object) -> rf.Loader:
+    feed = workloads.augmented(shuffled) if workload == "images" else shuffled
+    pad = {"x": 0} if workload in ("tokens", "hub") else None
+    return feed.batch(BATCH[workload]).loader(framework="torch", pad=pad, **options)
+
+
+def _epochs(workload: str, shuffled: rf.Feed) -> Epoch:
+    loader = cache(partial(loader_of, workload, shuffled))  # Making it is part of the start-up.
     if workload == "graphs":
-        joined = (lambda x: x.to_pyg().edge_index) if as_pyg else (lambda x: x.edges)
-        return lambda: ((joined(batch["x"]), batch["y"]) for batch in loader)
-    return lambda: ((batch["x"], batch["y"]) for batch in loader)
+        return lambda: ((batch["x"].edges, batch["y"]) for batch in loader())
+    x, y = {"windows": ("ids", "ids"), "images": ("data", "label")}.get(workload, "xy")
+    return lambda: ((batch[x], batch[y]) for batch in loader())
 
 
-def feed_from_memory(
-    workload: str, folder: Path, readers: int = READERS, as_pyg: bool = False
-) -> Callable[[], Epoch]:
-    if readers:
-        start_ray()
-    if workload == "items":
-        items = workloads.items()
-        return lambda: _feed_epochs(workload, rf.from_items(items, ["x", "y"]), readers)
-    if workload == "tokens":
-        ids, offsets, y = workloads.tokens()
-        x = rf.Ragged(ids, offsets)
-    elif workload == "graphs":
-        x, y = workloads.graphs()
-    else:
-        x, y = workloads.images(folder) if workload == "images" else workloads.dense(ROWS[workload])
-    return lambda: _feed_epochs(workload, rf.from_arrays({"x": x, "y": y}), readers, as_pyg)
+def feed(workload: str, folder: Path) -> Epoch:
+    return _epochs(workload, source(workload, folder).shuffle())
 
 
-def feed_from_parquet(workload: str, folder: Path, **shuffle: int) -> Callable[[], Epoch]:
-    start_ray()
-    return lambda: _feed_epochs(workload, rf.read_parquet(folder / workload), **shuffle)
+def feed_from_shards(workload: str, folder: Path) -> Epoch:
+    window = {} if workload == "images" else {"window_bytes": SMALL_WINDOW}
+    return _epochs(workload, rf.read_recordio(folder / "shards").shuffle(**window))
 
 
-def feed_from_shards(workload: str, folder: Path, **shuffle: int) -> Callable[[], Epoch]:
-    start_ray()
-    path = folder / f"{workload} shards"
-    return lambda: _feed_epochs(workload, rf.read_recordio(path), **shuffle)
+def feed_from_parquet(workload: str, folder: Path) -> Epoch:
+    return _epochs(workload, rf.read_parquet(folder / "parquet").shuffle(window_bytes=SMALL_WINDOW))
 
 
-class _Rows:
-    """The workload as a data set with `len` and `[i]`."""
-
-    def __init__(self, workload: str, folder: Path) -> None:
-        self.function = FUNCTIONS.get(workload)
-        if workload == "tokens":
-            ids, offsets, self.y = workloads.tokens()
-            self.x = [ids[start:stop] for start, stop in pairwise(offsets.tolist())]
-        elif workload == "images":
-            self.x, self.y = workloads.images(folder)
-        else:
-            self.x, self.y = workloads.dense(ROWS[workload])
-
-    def __len__(self) -> int:
-        return len(self.y)
-
-    def __getitem__(self, index: int) -> tuple:
-        return self.function(self.x[index]) if self.function else self.x[index], self.y[index]
+def feed_with_map(workload: str, folder: Path) -> Epoch:
+    return _epochs(workload, source(workload, folder).map(workloads.doubled).shuffle())
 
 
-def _stack(workload: str, rows: list[tuple]) -> tuple[np.ndarray, np.ndarray]:
-    x, y = zip(*rows, strict=True)
-    return pad(x) if workload == "tokens" else np.array(x), np.array(y)
+def feed_to_pyg(workload: str, folder: Path) -> Epoch:
+    import torch_geometric  # noqa: F401, since the import is no part of PyG's start-up either.
+
+    loader = loader_of(workload, source(workload, folder).shuffle())
+    return lambda: ((batch["x"].to_pyg().edge_index, batch["y"]) for batch in loader)
 
 
-def _tensors(arrays: Iterable[np.ndarray]) -> tuple:
-    return tuple(map(torch.from_numpy, arrays))
-
-
-def _collate(workload: str, rows: list[tuple]) -> tuple:
-    return _tensors(_stack(workload, rows))
+def tuned(workload: str, folder: Path, workers: int) -> Epoch:
+    return tuned_loader(workload, folder, workers).__iter__
 
 
 def dataloader(
-    workload: str, folder: Path, workers: int, numpy_collate: bool = True
-) -> Callable[[], Epoch]:
-    rows = workloads.items() if workload == "items" else _Rows(workload, folder)
-    if not numpy_collate and workload == "dense":
-        rows = torch.utils.data.TensorDataset(*_tensors((rows.x, rows.y)))
-    loader = torch.utils.data.DataLoader(
-        rows,
+    workload: str, folder: Path, workers: int, kind: type = torch.utils.data.DataLoader
+) -> Epoch:
+    """It collates with NumPy, which is faster than torch's default but for large rows."""
+    loader = kind(
+        saved_dataset(folder) if workload == "hub" else Rows(workload, folder),
         BATCH[workload],
         shuffle=True,
         num_workers=workers,
         persistent_workers=workers > 0,
-        collate_fn=partial(_collate, workload) if numpy_collate else None,
+        collate_fn=None if workload in ("images", "made pixels") else partial(collated, workload),
     )
-    return lambda: lambda: loader
+    return loader.__iter__
 
 
-def pyg_loader(workload: str, folder: Path, workers: int) -> Callable[[], Epoch]:
-    """From a list of `Data`, which is faster than the slicing of an `InMemoryDataset`."""
+def pyg(workload: str, folder: Path) -> Epoch:
+    """It reads a list of `Data` with no worker, which is faster than an `InMemoryDataset`."""
     from torch_geometric.data import Data
     from torch_geometric.loader import DataLoader
 
     items = [
         Data(torch.tensor(g.node_feat["x"]), torch.tensor(g.edges.T.copy()), y=torch.tensor([y]))
-        for g, y in zip(*workloads.graphs(), strict=True)
+        for g, y in zip(*workloads.columns(workload), strict=True)
     ]
-    options = {"shuffle": True, "num_workers": workers, "persistent_workers": workers > 0}
-    loader = DataLoader(items, BATCH[workload], **options)
-    return lambda: lambda: ((batch.edge_index, batch.y) for batch in loader)
+    loader = DataLoader(items, BATCH[workload], shuffle=True)
+    return lambda: ((batch.edge_index, batch.y) for batch in loader)
 
 
-def grain_dataset(workload: str, folder: Path) -> Callable[[], Epoch]:
+def grain_dataset(workload: str, folder: Path) -> Epoch:
     import grain
 
-    rows, seeds = _Rows(workload, folder), count()
+    rows, seeds = Rows(workload, folder), count()
     # Threads only help where the work releases the GIL.
     options = grain.ReadOptions(2, 8) if workload == "images" else grain.ReadOptions(0, 0)
 
     def epoch() -> Iterator:
         shuffled = grain.MapDataset.source(rows).shuffle(next(seeds))
-        batches = shuffled.batch(BATCH[workload], batch_fn=partial(_stack, workload))
-        return map(_tensors, batches.to_iter_dataset(options))
+        batches = shuffled.batch(BATCH[workload], batch_fn=partial(stacked, workload))
+        return map(tensors, batches.to_iter_dataset(options))
 
-    return lambda: epoch
+    return epoch
 
 
-def ray_data(workload: str, folder: Path) -> Callable[[], Epoch]:
+def ray_data(workload: str, folder: Path) -> Epoch:
     import ray.data
 
-    start_ray()
-    ray.data.DataContext.get_current().enable_progress_bars = False
-    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    def dense_table(table) -> tuple:
+        values = table["x"].combine_chunks().flatten().to_numpy()
+        return values.reshape(len(table), -1).copy(), np.array(table["y"])
 
-    def tensors(table) -> tuple:
-        x, y = table["x"].combine_chunks(), np.array(table["y"])
-        values = x.flatten().to_numpy()
-        if workload == "dense":
-            return _tensors((values.reshape(len(y), -1).copy(), y))
-        lengths = x.value_lengths().to_numpy()
-        padded = np.zeros((len(y), lengths.max()), np.int32)
-        padded[np.arange(lengths.max()) < lengths[:, None]] = values
-        return _tensors((padded, y))
-
-    def start() -> Epoch:
-        data, size = ray.data.read_parquet(str(folder / workload), shuffle="files"), BATCH[workload]
-        if workload == "images":
-            data = data.map(lambda row: {"x": decode(row["x"]), "y": row["y"]})
-            batches = partial(data.iter_batches, batch_size=size, local_shuffle_buffer_size=512)
-            return lambda: (_tensors((b["x"].copy(), b["y"].copy())) for b in batches())
-        options = {
-            "batch_size": size,
-            "batch_format": "pyarrow",
-            "local_shuffle_buffer_size": 65536,
-        }
-        return lambda: map(tensors, data.iter_batches(**options))
-
-    return start
-
-
-def numpy_by_hand(workload: str, folder: Path) -> Callable[[], Epoch]:
-    rows, size = _Rows(workload, folder), BATCH[workload]
+    @cache
+    def dataset() -> ray.data.Dataset:
+        here = {"env_vars": {"PYTHONPATH": str(Path(__file__).resolve().parent)}}
+        ray.init("local", include_dashboard=False, logging_level="ERROR", runtime_env=here)
+        ray.data.DataContext.get_current().enable_progress_bars = False
+        logging.getLogger("ray.data").setLevel(logging.ERROR)
+        if workload != "images":
+            return ray.data.read_parquet(str(folder / "parquet"), shuffle="files")
+        files = ray.data.read_binary_files(str(folder / "jpegs"), shuffle="files")
+        return files.map(lambda row: {"x": workloads.crop_with_pillow(row["bytes"]), "y": 0})
 
     def epoch() -> Iterator:
-        order = np.random.default_rng().permutation(len(rows))
-        for start in range(0, len(order), size):
-            index = order[start : start + size]
-            if workload == "dense":
-                yield _tensors((rows.x.take(index, axis=0), rows.y[index]))
-            else:
-                yield _collate(workload, [rows[row] for row in index.tolist()])
+        batches = partial(dataset().iter_batches, batch_size=BATCH[workload])
+        if workload == "images":  # Each file is a row, so shuffling the files is enough.
+            return (tensors((batch["x"].copy(), batch["y"].copy())) for batch in batches())
+        tables = batches(batch_format="pyarrow", local_shuffle_buffer_size=65536)
+        return map(tensors, map(dense_table if workload == "dense" else padded_table, tables))
 
-    return lambda: epoch
+    return epoch
 
 
-def graphs_by_hand(workload: str, folder: Path) -> Callable[[], Epoch]:
-    (graphs, y), size = workloads.graphs(), BATCH[workload]
-    nodes, counts = np.diff(graphs.node_offsets), np.diff(graphs.edge_offsets)
-    own = graphs.edges - graphs.node_offsets[:-1].repeat(counts)[:, None]
-    edges = np.split(own, graphs.edge_offsets[1:-1])
-    features = np.split(graphs.node_feat["x"], graphs.node_offsets[1:-1])
+def litdata_tokens(workload: str, folder: Path) -> Epoch:
+    """It first copies the tokens into chunks of its own format."""
+    os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
+    import litdata
 
-    def epoch() -> Iterator:
-        order = np.random.default_rng().permutation(len(y))
-        for start in range(0, len(order), size):
-            index = order[start : start + size]
-            rows, sizes = index.tolist(), nodes[index]
-            joined = np.concatenate([edges[row] for row in rows])
-            joined += (sizes.cumsum() - sizes).repeat(2 * counts[index]).reshape(-1, 2)
-            x = np.concatenate([features[row] for row in rows])
-            yield _tensors((joined, y[index], x, np.arange(len(rows)).repeat(sizes)))[:2]
-
-    return lambda: epoch
-
-
-def by_hand(workload: str, folder: Path) -> Callable[[], Epoch]:
-    return (graphs_by_hand if workload == "graphs" else numpy_by_hand)(workload, folder)
+    (chunks := folder / "litdata").mkdir()
+    writer = litdata.streaming.Cache(
+        str(chunks), chunk_bytes="64MB", item_loader=litdata.TokensLoader()
+    )
+    ids = np.fromfile(folder / "tokens.bin", np.uint16)
+    for number, document in enumerate(ids.reshape(-1, BATCH[workload] * WINDOW_TOKENS)):
+        writer[number] = document
+    writer.done()
+    writer.merge()
+    windows = litdata.TokensLoader(WINDOW_TOKENS)
+    data = litdata.StreamingDataset(str(chunks), item_loader=windows, shuffle=True)
+    loader = litdata.StreamingDataLoader(data, batch_size=BATCH[workload])
+    return lambda: ((batch.int(), batch) for batch in loader)
 
 
-EVERY = tuple(ROWS)
-TABLES, STORED, PER_ROW = ("dense", "tokens"), ("dense", "tokens", "graphs"), ("map", "items")
-MEMORY, SHARDS, PARQUET = (f"raydata_feed, {place}" for place in ("memory", "shards", "Parquet"))
-TUNED, LIMIT = "DataLoader, 0 workers, NumPy collate", "NumPy by hand"
-CONTENDERS = {
-    MEMORY: (feed_from_memory, EVERY),
-    SHARDS: (partial(feed_from_shards, window_bytes=SMALL_WINDOW), STORED),
-    "raydata_feed, shards in one window": (feed_from_shards, STORED),
-    PARQUET: (partial(feed_from_parquet, window_bytes=SMALL_WINDOW), TABLES),
-    "raydata_feed, memory, no reader": (partial(feed_from_memory, readers=0), STORED + PER_ROW),
-    "raydata_feed, memory, to_pyg()": (partial(feed_from_memory, as_pyg=True), ("graphs",)),
-    "DataLoader, 0 workers": (
-        partial(dataloader, workers=0, numpy_collate=False),
-        ("dense", *PER_ROW),
-    ),
-    TUNED: (partial(dataloader, workers=0), TABLES + PER_ROW),
-    "DataLoader, 2 workers, NumPy collate": (
-        partial(dataloader, workers=2),
-        (*TABLES, "images", *PER_ROW),
-    ),
-    "PyG, 0 workers": (partial(pyg_loader, workers=0), ("graphs",)),
-    "PyG, 2 workers": (partial(pyg_loader, workers=2), ("graphs",)),
-    "Grain": (grain_dataset, (*TABLES, "images")),
-    "Ray Data": (ray_data, (*TABLES, "images")),
-    LIMIT: (by_hand, (*STORED, "images")),
+FEED, TUNED = "Feed", "Tuned DataLoader"
+SHARDS, PARQUET = "Feed from shards", "Feed from Parquet"
+WITH_MAP, TO_PYG = "Feed with a `map`", "Feed with `to_pyg()`"
+TUNED_0, TUNED_2 = f"{TUNED}, 0 workers", f"{TUNED}, 2 workers"
+TORCH_0, TORCH_2 = "DataLoader, 0 workers", "DataLoader, 2 workers"
+DROP_IN_0, DROP_IN_2 = "`rf.DataLoader`, 0 workers", "`rf.DataLoader`, 2 workers"
+PYG, GRAIN, RAY_DATA, LITDATA = "PyG's DataLoader", "Grain", "Ray Data", "LitData"
+OURS: dict[str, Contender] = {
+    FEED: feed,
+    SHARDS: feed_from_shards,
+    PARQUET: feed_from_parquet,
+    WITH_MAP: feed_with_map,
+    TO_PYG: feed_to_pyg,
+    DROP_IN_0: partial(dataloader, workers=0, kind=rf.DataLoader),
+    DROP_IN_2: partial(dataloader, workers=2, kind=rf.DataLoader),
+}
+CONTENDERS: dict[str, Contender] = OURS | {
+    TUNED_0: partial(tuned, workers=0),
+    TUNED_2: partial(tuned, workers=2),
+    TORCH_0: partial(dataloader, workers=0),
+    TORCH_2: partial(dataloader, workers=2),
+    PYG: pyg,
+    GRAIN: grain_dataset,
+    RAY_DATA: ray_data,
+    LITDATA: litdata_tokens,
 }

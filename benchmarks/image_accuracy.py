@@ -55,16 +55,16 @@ def main() -> None:
     crops = parser.parse_args().crops
     model = ResNetForImageClassification.from_pretrained("microsoft/resnet-18").eval()
     files = list(map(as_jpeg, photographs()))
-    print(
-        f"| Crops of {len(files)} photographs | Same top-1 | Mean difference of a value, of 255 |"
-    )
-    print("|---|---|---|")
+    results = []
     for make, count in ((random_crops, crops), (central_crops, crops // 5)):
         pairs = map(make, itertools.cycle(files), range(count))
         ours, theirs = map(np.stack, zip(*pairs, strict=True))
         same = (top_1(model, ours) == top_1(model, theirs)).sum()
-        difference = np.abs(ours.astype(np.int16) - theirs).mean()
-        print(f"| {make.__name__} | {same} of {count}, {same / count:.1%} | {difference:.2f} |")
+        results.append(f"{same} of {count}")
+    print(
+        f"Of {len(files)} photographs, ResNet-18 gives the same top-1 class for {results[0]} "
+        f"random crops, and for {results[1]} central ones."
+    )
 
 
 if __name__ == "__main__":

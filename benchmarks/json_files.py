@@ -1,26 +1,22 @@
 """Reading JSON beside pyarrow and Python's `json`, and how the time grows with files and keys.
 
-    python benchmarks/json_files.py [--rounds 2]
-
 Each time is the CPU time of one process, from building the feed to the end of an epoch with no
 readers, and the best of the rounds. The peers only parse, and make no batches.
 """
 
-import argparse
 import json
 import random
 import tempfile
 import time
 from pathlib import Path
 
-from measuring import judged
+from measuring import IS_SMALL, parser_of
 from pyarrow import json as arrow_json
 
 import raydata_feed as rf
-from raydata_feed.recipe.windows import ChunkPlan
 
-MEGABYTES, MOST_GROWTH = 64, 12
-FILES, KEYS, WIDE_ROWS = (10_000, 100_000), (200, 2_000), 1_000
+MEGABYTES, FILES, KEYS = (3, 10, (2, 20)) if IS_SMALL else (64, 100_000, (200, 2_000))
+WIDE_ROWS = 1_000
 WORDS = [f"word{n}" for n in range(1000)]
 
 
@@ -76,7 +72,6 @@ def seconds(rounds: int, work, *arguments) -> float:
 
 
 def compare_speed(folder: Path, rounds: int) -> None:
-    print("| File | MB/s | pyarrow, MB/s | Python's `json`, MB/s |\n|---|---|---|---|")
     for name, make_row, is_array in [
         ("Flat JSON Lines", flat, False),
         ("Chats with tool calls", chat, False),
@@ -86,43 +81,33 @@ def compare_speed(folder: Path, rounds: int) -> None:
         path.write_text("[" + ",\n".join(lines) + "]" if is_array else "\n".join(lines))
         size = path.stat().st_size / 1e6
         ours = size / seconds(rounds, read, rf.read_json if is_array else rf.read_jsonl, path)
-        arrow = "refuses it"
+        arrow = "pyarrow refuses it"
         if make_row is flat and not is_array:
-            arrow = f"{size / seconds(rounds, with_pyarrow, path):.0f}"
+            arrow = f"pyarrow at {size / seconds(rounds, with_pyarrow, path):.0f}"
         python = size / seconds(rounds, with_python, path)
-        print(f"| {name} | {ours:.0f} | {arrow} | {python:.0f} |")
-
-
-def growth_row(name: str, few: float, many: float) -> str:
-    ratio = judged(f"{many / few:.1f}", many / few <= MOST_GROWTH)
-    return f"| {name} | {few:.2f} s | {many:.2f} s | {ratio} |"
+        print(f"- {name}: {ours:.0f} MB/s. Python's `json` parses it at {python:.0f}, and {arrow}.")
 
 
 def measure_growth(folder: Path, rounds: int) -> None:
-    print(f"\n| Input | Small | Large | Ratio (target: {MOST_GROWTH} at most) |\n|---|---|---|---|")
-    rng, small, times = random.Random(0), folder / "small", []
+    rng, small, path, times = random.Random(0), folder / "small", folder / "wide.jsonl", []
     small.mkdir()
-    for start, stop in zip((0, *FILES), FILES, strict=False):
-        for number in range(start, stop):
-            (small / f"{number}.jsonl").write_text(json.dumps(flat(rng)) + "\n")
-        times.append(seconds(1, read, rf.read_jsonl, small))
-    plan = ChunkPlan(rf.read_jsonl(small)._recipe)
-    tasks = sum(len(plan.loads(0, window, False)) for window in range(len(plan.windows(0))))
-    print(growth_row(f"{FILES[0]:,} files of one line, then {FILES[1]:,} in {tasks} tasks", *times))
-    path, times = folder / "wide.jsonl", []
+    for number in range(FILES):
+        (small / f"{number}.jsonl").write_text(json.dumps(flat(rng)) + "\n")
     for keys in KEYS:
         rows = (
             {f"k{key:04}": rng.randrange(1000) for key in range(keys)} for _ in range(WIDE_ROWS)
         )
         path.write_text("\n".join(map(json.dumps, rows)))
         times.append(seconds(rounds, read, rf.read_jsonl, path))
-    print(growth_row(f"{WIDE_ROWS:,} lines of {KEYS[0]:,} keys, then of {KEYS[1]:,}", *times))
+    print(
+        f"- {FILES:,} JSON files of one line take {seconds(1, read, rf.read_jsonl, small):.0f} s. "
+        f"{WIDE_ROWS:,} lines take {times[0]:.2f} s with {KEYS[0]:,} keys each, and "
+        f"{times[1]:.2f} s with {KEYS[1]:,}."
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=2)
-    rounds = parser.parse_args().rounds
+    rounds = parser_of(__doc__, rounds=2).parse_args().rounds
     with tempfile.TemporaryDirectory() as folder:
         compare_speed(Path(folder), rounds)
         measure_growth(Path(folder), rounds)

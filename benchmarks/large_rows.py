@@ -10,12 +10,10 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from measuring import in_fresh_process, judged
+from measuring import IS_SMALL, in_fresh_process, parser_of
 
-ROW_BYTES, ROWS = 50 * 10**6, 36
-CLIP_BYTES, CLIPS = 10**6, 2000
-MOST_ROWS, MOST_OF_RECORDING = 16, 0.5
-"""The targets: half of the 32 rows that decide the types, and half of one row's clips."""
+ROW_BYTES, CLIPS = (10**5, 4) if IS_SMALL else (50 * 10**6, 2000)
+ROWS, CLIP_BYTES = 36, 10**6
 
 
 def large(number):
@@ -59,10 +57,9 @@ def child(name, folder):
 
     feed, before = feeds(rf, folder)[name], peak_bytes()
     assert "data" in feed.schema
-    probe = peak_bytes() - before
     with feed.batch(1 if name.startswith("`") else 8).loader(0) as loader:
         rows = sum(batch.num_rows for batch in loader)
-    print(json.dumps({"probe": probe, "epoch": peak_bytes() - before, "rows": rows}))
+    print(json.dumps({"epoch": peak_bytes() - before, "rows": rows}))
 
 
 def documents_in_a_batch(is_shuffled):
@@ -76,23 +73,23 @@ def documents_in_a_batch(is_shuffled):
 def main():
     import raydata_feed as rf
 
+    parser_of(__doc__).parse_args()
     with tempfile.TemporaryDirectory() as folder:
         for number in range(ROWS):
             with Path(folder, f"{number}.bin").open("wb") as file:
                 file.truncate(ROW_BYTES)
         peaks = {name: in_fresh_process(__file__, name, folder) for name in feeds(rf, folder)}
-    print("| Rows of 50 MB from | Peak of `feed.schema`, in rows | Peak of an epoch, in rows |")
-    print("|---|--:|--:|")
-    for name in (name for name in peaks if name.startswith("`")):
-        held = (peaks[name][part] / ROW_BYTES for part in ("probe", "epoch"))
-        print(f"| {name} | {' | '.join(judged(f'{n:.1f}', n <= MOST_ROWS) for n in held)} |")
-    print("\n| `flat_map` | Peak when a row becomes 2,000 MB | Documents in a batch of 8 |")
-    print("|---|--:|--:|")
-    for name, is_shuffled in ("In order", False), ("Shuffled", True):
-        peak, documents = peaks[name]["epoch"], documents_in_a_batch(is_shuffled)
-        memory = judged(f"{peak / 1e6:,.0f} MB", peak <= MOST_OF_RECORDING * CLIPS * CLIP_BYTES)
-        mixing = judged(f"{documents:.2f}", documents >= 7.5 or not is_shuffled)
-        print(f"| {name} | {memory} | {mixing} |")
+    held = [peak["epoch"] / ROW_BYTES for name, peak in peaks.items() if name.startswith("`")]
+    print(
+        f"- With rows of 50 MB, the peak is {min(held):.1f} to {max(held):.1f} rows, from a data "
+        "set, a generator, files or a function."
+    )
+    ordered, shuffled = (peaks[name]["epoch"] / 1e6 for name in ("In order", "Shuffled"))
+    print(
+        f"- A `flat_map` that makes 2 GB of one row takes {ordered:.0f} MB, or {shuffled:.0f} MB "
+        f"shuffled. A batch of 8 then holds {documents_in_a_batch(True):.1f} documents of 20 rows, "
+        f"and {documents_in_a_batch(False):.1f} in order."
+    )
 
 
 if __name__ == "__main__":

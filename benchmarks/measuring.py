@@ -1,44 +1,77 @@
-"""What the benchmarks share: a fresh process for each measurement, and its peak memory."""
+"""What the benchmarks share: their options, fresh processes, memory, and Markdown tables."""
 
+import argparse
 import json
+import os
+import statistics
 import subprocess
 import sys
-import tempfile
 import threading
-from contextlib import nullcontext
-from pathlib import Path
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext, suppress
 
 import psutil
 
+IS_SMALL = "--small" in sys.argv or "SMALL_BENCHMARKS" in os.environ
+"""The workloads take their sizes from it when they are imported, also in child processes."""
+README = "<!-- README -->"
+"""`publish.py` writes what a benchmark prints after this line into the README."""
+
+
+def parser_of(description: str, rounds: int = 3) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--rounds", type=int, default=1 if IS_SMALL else rounds)
+    parser.add_argument("--small", action="store_true", help="tiny sizes, to see that it runs")
+    return parser
+
+
+def start_child(script: str, *arguments: object) -> subprocess.Popen:
+    """Start `script --child ARGUMENTS`, which answers with lines of JSON."""
+    return subprocess.Popen(
+        [sys.executable, script, "--child", *map(str, arguments)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env=os.environ | ({"SMALL_BENCHMARKS": "1"} if IS_SMALL else {}),
+    )
+
+
+def answer_of(child: subprocess.Popen) -> dict:
+    for line in child.stdout:
+        if line.startswith("{"):
+            return json.loads(line)
+    raise subprocess.CalledProcessError(child.wait(), child.args)
+
 
 def in_fresh_process(script: str, *arguments: object, watch_memory: bool = False) -> dict:
-    """Run `script --child ARGUMENTS`, which prints a line of JSON last.
-
-    Watching memory takes CPU time, so a run either watches or is timed.
-    """
-    command = [sys.executable, script, "--child", *map(str, arguments)]
-    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
-        child = subprocess.Popen(command, stdout=out, stderr=err, cwd=Path(script).parent)
+    """Return a child's one answer. Watching memory takes CPU time, so a timed run does not."""
+    with start_child(script, *arguments) as child:
         memory = PeakMemory(child.pid)
         with memory if watch_memory else nullcontext():
-            child.wait()
-        if child.returncode:
-            err.seek(0)
-            raise subprocess.CalledProcessError(child.returncode, command, stderr=err.read())
-        out.seek(0)
-        result = json.loads(next(line for line in out if line.startswith("{")))
-    return {**result, "peak_bytes": memory.peak}
+            answer = answer_of(child)
+        child.communicate()
+    return {**answer, "peak_bytes": memory.peak}
 
 
-def judged(figure: str, is_met: bool) -> str:
-    return figure if is_met else f"**{figure}, missed**"
+def family(pid: int) -> list[psutil.Process]:
+    """Return a process and its descendants, or nothing if it has ended."""
+    with suppress(psutil.NoSuchProcess):
+        return [(process := psutil.Process(pid)), *process.children(recursive=True)]
+    return []
 
 
 class PeakMemory:
-    """Watches a process and its descendants, for as long as a `with` block lasts."""
+    """Watches a process and its descendants, for as long as a `with` block lasts.
+
+    It adds up their proportional set sizes, so that shared pages count once.
+    """
 
     def __init__(self, pid: int) -> None:
-        self.peak, self._process, self._ended = 0, psutil.Process(pid), threading.Event()
+        self.peak, self._pid, self._ended = 0, pid, threading.Event()
         self._thread = threading.Thread(target=self._watch)
 
     def __enter__(self) -> "PeakMemory":
@@ -51,15 +84,24 @@ class PeakMemory:
 
     def _watch(self) -> None:
         while not self._ended.wait(0.01):
-            self.peak = max(self.peak, tree_memory(self._process))
+            with suppress(psutil.Error):
+                total = sum(member.memory_full_info().pss for member in family(self._pid))
+                self.peak = max(self.peak, total)
 
 
-def tree_memory(process: psutil.Process) -> int:
-    """The proportional set size of a process and its descendants: shared pages count once."""
-    total = 0
-    try:
-        for member in [process, *process.children(recursive=True)]:
-            total += member.memory_full_info().pss
-    except psutil.Error:
-        pass
-    return total
+def rounded(figure: float) -> str:
+    """Keep three digits, which is more than a rate's noise leaves."""
+    return f"{float(f'{figure:.3g}'):,.10g}"
+
+
+def with_spread(figures: Sequence[float]) -> str:
+    """Return the median, and the lowest and highest if there are several."""
+    spread = f" ({rounded(min(figures))} to {rounded(max(figures))})"
+    return rounded(statistics.median(figures)) + spread * (len(figures) > 1)
+
+
+def print_table(heads: Sequence[str], rows: Iterable[Sequence], labels: int = 1) -> None:
+    """The first `labels` columns are text, and the others are figures."""
+    print("|", " | ".join(heads), "|\n|" + "---|" * labels + "--:|" * (len(heads) - labels))
+    for row in rows:
+        print("|", " | ".join(map(str, row)), "|", flush=True)

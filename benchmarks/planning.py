@@ -1,13 +1,10 @@
 """What planning costs at a size that cannot be read here: a billion rows, for 1,024 ranks.
 
-    python benchmarks/planning.py [--rounds 3]
-
 The manifest is real, and lists 100,000 chunks in 1,000 empty, sparse files. A pool that reads
 nothing answers each task at once with its counts. The time runs from `read_recordio` until every
 rank has been handed its first block, and memory is the growth of the process's peak.
 """
 
-import argparse
 import json
 import resource
 import statistics
@@ -16,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from measuring import in_fresh_process, judged
+from measuring import in_fresh_process, parser_of
 
 import raydata_feed as rf
 from raydata_feed.formats.layouts import COLUMNS, RecordLayout
@@ -31,7 +28,6 @@ from raydata_feed.worker.worker import Summary
 
 SHARDS, CHUNKS, CHUNK_ROWS, ROW_BYTES = 1000, 100, 10_000, 256
 RANKS, BATCH, READERS = 1024, 32 * 1024, 64
-MOST_SECONDS, MOST_MB = 2, 200
 
 
 class FakeReaders:
@@ -83,22 +79,22 @@ def measure(folder: str, share: str) -> dict:
     return {"seconds": seconds, "mb": (after - before) / 1000, "rows": recipe.num_rows}
 
 
+def planned(folder: str, share: float, rounds: int) -> str:
+    runs = [in_fresh_process(__file__, folder, share) for _ in range(rounds)]
+    assert runs[0]["rows"] == 10**9
+    seconds, mb = statistics.median(r["seconds"] for r in runs), max(r["mb"] for r in runs)
+    return f"{seconds:.1f} s and {mb:.0f} MB"
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=3)
-    args = parser.parse_args()
-    print("| Until all ranks have a block | seconds | lowest, highest | MB |")
-    print("|---|--:|--:|--:|")
+    rounds = parser_of(__doc__).parse_args().rounds
     with tempfile.TemporaryDirectory() as folder:
         write_manifest(Path(folder))
-        for name, share in {"First step": 0, "Resume at 90%": 0.9}.items():
-            runs = [in_fresh_process(__file__, folder, share) for _ in range(args.rounds)]
-            assert runs[0]["rows"] == 10**9
-            times, mb = [run["seconds"] for run in runs], max(run["mb"] for run in runs)
-            seconds = statistics.median(times)
-            spread = f"{min(times):.2f}, {max(times):.2f}"
-            took = judged(f"{seconds:.2f}", seconds < MOST_SECONDS)
-            print(f"| {name} | {took} | {spread} | {judged(f'{mb:.0f}', mb < MOST_MB)} |")
+        first, resumed = (planned(folder, share, rounds) for share in (0, 0.9))
+    print(
+        f"Planning a billion rows in 100,000 chunks for 1,024 ranks takes {first}, or {resumed} "
+        "to resume at 90%, with readers that read nothing."
+    )
 
 
 if __name__ == "__main__":

@@ -1,116 +1,75 @@
-"""How a service scales with its readers and ranks, and what its scheduler costs for each block.
+"""The rate at which one service would take a whole core, from its CPU time for each block.
 
-    python benchmarks/serving.py [--rounds 3]
-
-Each rank is a process of its own, except where the scheduler is measured. Timing starts once all
-readers and ranks are at work.
+Eight ranks read batches of 64 images from two readers, with default settings otherwise. Rows never
+pass through the service, so its cost for a block does not depend on the rate that is reached here.
 """
 
-import argparse
-import json
 import os
 import statistics
-import sys
 import tempfile
-import threading
 import time
+from collections.abc import Iterator
 from itertools import islice
+from unittest import mock
 
 import numpy as np
-import psutil
-from measuring import in_fresh_process, judged
+import workloads
+from measuring import IS_SMALL, family, parser_of, print_table, with_spread
 
 import raydata_feed as rf
+from raydata_feed.runtime.sharing.connection import Connection
 
-PAUSE, BATCH, SECONDS = 0.005, 64, 20
-
-
-def nap(sample: dict) -> dict:
-    time.sleep(PAUSE)
-    return {**sample, "reader": os.getpid()}
+RANKS, READERS = 8, 2
+BATCH, STORED_ROWS, FIRST_STEPS, SECONDS = (2, 64, 2, 0.5) if IS_SMALL else (64, 6144, 30, 3)
 
 
-class Rank:
-    def __init__(self, rank: int) -> None:
-        self.rows, self.readers = 0, set()
-        threading.Thread(target=self._read, args=(rank,), daemon=True).start()
-
-    def _read(self, rank: int) -> None:
-        for batch in rf.connect("feed", rank).cycle():
-            self.rows += batch.num_rows
-            self.readers.update(batch["reader"].tolist())
-
-    def seen(self) -> tuple[int, set[int]]:
-        return self.rows, set(self.readers)
+def service_seconds() -> float:
+    services = (p for p in family(os.getpid()) if "ray::Service" in " ".join(p.cmdline()))
+    return sum(max(services, key=lambda process: process.create_time()).cpu_times()[:2])
 
 
-def rate(readers: int, ranks: int) -> dict:
-    import ray
+def cost(steps: Iterator[tuple[rf.Batch, ...]]) -> tuple[float, float]:
+    """Return the MB of a block, and the service's milliseconds for each."""
+    fetch, blocks, size = Connection.fetch, 0, 0
 
-    feed = rf.from_arrays({"x": np.ones((100_000, 64), "float32")}).shuffle().map(nap)
-    with feed.batch(BATCH).serve("feed", ranks, readers):
-        actors = [ray.remote(num_cpus=0)(Rank).remote(rank) for rank in range(ranks)]
+    def counted(*arguments: object) -> object:
+        nonlocal blocks
+        blocks += 1
+        return fetch(*arguments)
 
-        def seen() -> tuple:
-            return tuple(zip(*ray.get([actor.seen.remote() for actor in actors]), strict=True))
-
-        while not all((now := seen())[0]) or len(set().union(*now[1])) < readers:
-            time.sleep(0.2)
-        time.sleep(3)
-        before, began = sum(seen()[0]), time.perf_counter()
-        time.sleep(SECONDS)
-        return {"figure": (sum(seen()[0]) - before) / (time.perf_counter() - began)}
+    with mock.patch.object(Connection, "fetch", counted):
+        before, began = service_seconds(), time.perf_counter()
+        while time.perf_counter() - began < SECONDS or blocks < 4 * RANKS:
+            size += sum(batch["x"].nbytes for batch in next(steps))
+        return size / blocks / 1e6, (service_seconds() - before) / blocks * 1e3
 
 
-def cost(ranks: int, shards: str) -> dict:
-    """With a budget of one byte, each block is one batch."""
-    rows = rf.from_arrays({"x": np.ones((200_000, 64), "float32")})
-    if shards:
-        rows.write_recordio(shards, num_workers=0, overwrite=True)
-        rows = rf.read_recordio(shards)
-    with rows.shuffle().batch(2 * ranks).serve("feed", ranks, 2, prefetch_bytes=1):
-        steps = zip(*(rf.connect("feed", rank) for rank in range(ranks)), strict=True)
-        list(islice(steps, 200 // ranks + 1))
-        family = psutil.Process().children(recursive=True)
-        (service,) = (p for p in family if "ray::Service" in " ".join(p.cmdline()))
-        before = sum(service.cpu_times()[:2])
-        blocks = len(list(islice(steps, 2048 // ranks))) * ranks
-        return {"figure": 1000 * (sum(service.cpu_times()[:2]) - before) / blocks}
-
-
-def figures(rounds: int, cases: list[tuple]) -> list[tuple[float, str]]:
-    runs = [[in_fresh_process(__file__, *case)["figure"] for case in cases] for _ in range(rounds)]
-    by_case = zip(*runs, strict=True)
-    return [(statistics.median(own), f"{min(own):.4g}, {max(own):.4g}") for own in by_case]
+def row(title: str, rows: rf.Feed, rounds: int) -> list[str]:
+    name = title.replace(" ", "-").replace("`", "")
+    with rows.shuffle().batch(RANKS * BATCH).serve(name, RANKS, READERS):
+        loaders = [rf.connect(name, rank) for rank in range(RANKS)]
+        steps = zip(*(loader.cycle() for loader in loaders), strict=True)
+        for _ in islice(steps, FIRST_STEPS):
+            pass
+        costs = [cost(steps) for _ in range(rounds)]
+        for loader in loaders:
+            loader.close()
+    megabytes, milliseconds = map(statistics.median, zip(*costs, strict=True))
+    limit = with_spread([size / took for size, took in costs])
+    return [title, f"{megabytes:.0f}", f"{milliseconds:.1f}", limit]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=3)
-    args = parser.parse_args()
-    print("| Readers | Ranks | rows/s | lowest, highest | Of the line above | Aim |")
-    print("|--:|--:|--:|--:|--:|--:|")
-    cases, above = [(1, 1), (8, 1), (8, 8)], None
-    measured = figures(args.rounds, [("rate", *case) for case in cases])
-    for (readers, ranks), (rows, spread), aim in zip(cases, measured, (0, 7, 0.9), strict=True):
-        ratio, above = rows / (above or rows), rows
-        verdict = f"{judged(f'{ratio:.2f}', ratio >= aim)} | {aim}" if aim else "|"
-        print(f"| {readers} | {ranks} | {rows:,.0f} | {spread} | {verdict} |", flush=True)
-
-    print("\n| Rows from | Ranks | the service's CPU, ms a block | lowest, highest |")
-    print("|---|--:|--:|--:|")
+    rounds = parser_of(__doc__).parse_args().rounds
+    made = rf.from_arrays({"y": np.arange(1_000_000)}).map(workloads.with_made_pixels)
     with tempfile.TemporaryDirectory() as folder:
-        cases = [(1, ""), (64, ""), (64, folder)]
-        measured = figures(args.rounds, [("cost", *case) for case in cases])
-    for (ranks, shards), (milliseconds, spread) in zip(cases, measured, strict=True):
-        print(f"| {'shards' if shards else 'memory'} | {ranks} | {milliseconds:.2f} | {spread} |")
+        made.take(STORED_ROWS).write_recordio(folder, num_workers=0, progress=False)
+        feeds = {"Made by a `map`": made, "From shuffled shards": rf.read_recordio(folder)}
+        print_table(
+            ["Pixels for 8 ranks", "MB a block", "The service's CPU, ms a block", "Limit, GB/s"],
+            (row(title, feed, rounds) for title, feed in feeds.items()),
+        )
 
 
 if __name__ == "__main__":
-    match sys.argv[1:]:
-        case ["--child", "rate", readers, ranks]:
-            print(json.dumps(rate(int(readers), int(ranks))))
-        case ["--child", "cost", ranks, shards]:
-            print(json.dumps(cost(int(ranks), shards)))
-        case _:
-            main()
+    main()

@@ -1,12 +1,9 @@
-"""How reading tables grows with their columns, and what a Parquet row group of 1 GB costs.
-
-    python benchmarks/tables.py [--group-mb 1000] [--rounds 3]
+"""What a table of 2,000 columns costs, and a Parquet row group of 1 GB.
 
 Each figure comes from a fresh process that reads in process, with `num_workers=0`. Times are CPU
 seconds from building the feed to its last batch, and memory is the growth of the process's peak.
 """
 
-import argparse
 import json
 import sys
 import tempfile
@@ -17,15 +14,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
-from measuring import in_fresh_process, judged
+from measuring import IS_SMALL, in_fresh_process, parser_of
 
 import raydata_feed as rf
 
-NARROW, WIDE, ROWS, MOST_GROWTH = 200, 2000, 5000, 12
-GROUP_ROWS = 10**6
-PREFETCH_MB = WINDOW_MB = 256 * 2**20 / 1e6
-BLOCKS_MB = 2 * 32 * 2**20 / 1e6
-"""This is the reader's current block and the trainer's."""
+COLUMNS, ROWS = (20, 50) if IS_SMALL else (2000, 5000)
+GROUP_ROWS, GROUP_MB = (10**4, 1) if IS_SMALL else (10**6, 1000)
 
 
 def wide_reader(kind: str, columns: int, folder: Path):
@@ -38,7 +32,7 @@ def wide_reader(kind: str, columns: int, folder: Path):
     if kind == "CSV":
         pyarrow.csv.write_csv(table, path)
         return lambda: rf.read_csv(path)
-    if kind == "Shards":
+    if kind == "shards":
         rf.from_arrays(table).write_recordio(path, num_workers=0, progress=False)
         return lambda: rf.read_recordio(path)
     return lambda: rf.from_arrays(table)
@@ -51,20 +45,16 @@ def epoch_seconds(make, rows: int) -> float:
     return time.process_time() - start
 
 
-def growth(kind: str, rounds: str) -> dict:
+def read_wide(kind: str, rounds: str) -> dict:
     with tempfile.TemporaryDirectory() as folder:
-        readers = [wide_reader(kind, columns, Path(folder)) for columns in (NARROW, WIDE)]
-        times = [
-            [epoch_seconds(lambda read=read: read().shuffle(), ROWS) for read in readers]
-            for _ in range(int(rounds) + 1)
-        ]
-    narrow, wide = np.median(times[1:], axis=0)
-    return {"narrow": narrow, "wide": wide}
+        read = wide_reader(kind, COLUMNS, Path(folder))
+        times = [epoch_seconds(lambda: read().shuffle(), ROWS) for _ in range(int(rounds) + 1)]
+    return {"seconds": np.median(times[1:])}
 
 
-def write_group(kind: str, megabytes: str, path: str) -> dict:
+def write_group(kind: str, path: str) -> dict:
     """Write one row group of a million rows, with pyarrow's defaults."""
-    random, row_bytes = np.random.default_rng(0), int(megabytes) * 10**6 // GROUP_ROWS
+    random, row_bytes = np.random.default_rng(0), GROUP_MB * 10**6 // GROUP_ROWS
     if kind == "Numbers":
         columns = {f"c{n}": random.random(GROUP_ROWS) for n in range(row_bytes // 8)}
     elif kind == "Lists":
@@ -92,47 +82,34 @@ def read_group(order: str, path: str) -> dict:
         return feed.shuffle() if order == "shuffled" else feed
 
     before = status_mb("VmRSS")
-    figures = {"seconds": epoch_seconds(make, GROUP_ROWS), "mb": status_mb("VmHWM") - before}
-    if order != "whole":
-        start = time.process_time()
-        make().batch(256).batch_at(GROUP_ROWS // 256 - 1)
-        figures["resume"] = time.process_time() - start
-    return figures
+    epoch_seconds(make, GROUP_ROWS)
+    return {"mb": status_mb("VmHWM") - before}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--group-mb", type=int, default=1000)
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    print(f"| {ROWS:,} rows, shuffled | {NARROW} columns | {WIDE:,} columns | Times (at most 12) |")
-    print("|---|---|---|---|")
-    for kind in ("Parquet", "CSV", "`from_arrays`", "Shards"):
-        found = in_fresh_process(__file__, "growth", kind, options.rounds)
-        ratio = found["wide"] / found["narrow"]
-        shown = judged(f"{ratio:.1f}", ratio <= MOST_GROWTH)
-        print(f"| {kind} | {found['narrow']:.2f} s | {found['wide']:.2f} s | {shown} |", flush=True)
-    title = f"One row group of {options.group_mb:,} MB"
-    print(f"\n| {title} | Memory | The loader's bound | Epoch | Resuming at the last step |")
-    print("|---|---|---|---|---|")
+    rounds = parser_of(__doc__).parse_args().rounds
+    wide = (
+        f"{in_fresh_process(__file__, 'read_wide', kind, rounds)['seconds']:.2f} s from {kind}"
+        for kind in ("Parquet", "CSV", "arrays", "shards")
+    )
+    print(f"- {ROWS:,} shuffled rows of {COLUMNS:,} columns take {', '.join(wide)}.")
+    peaks = {"in order": [], "shuffled": [], "whole": []}
     for kind in ("Numbers", "Lists", "Strings"):
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / "group.parquet"
-            in_fresh_process(__file__, "write_group", kind, options.group_mb, path)
-            for order in ("in order", "shuffled", "whole"):
-                found = in_fresh_process(__file__, "read_group", order, path)
-                memory, epoch = f"{found['mb']:,.0f} MB", f"{found['seconds']:.1f} s"
-                if order == "whole":
-                    print(f"| {kind}, `split_row_groups=False` | {memory} | | {epoch} | |")
-                    continue
-                bound = PREFETCH_MB + BLOCKS_MB + 2 * WINDOW_MB * (order == "shuffled")
-                cells = judged(memory, found["mb"] <= bound), f"{bound:,.0f} MB", epoch
-                print(f"| {kind}, {order} | {' | '.join(cells)} | {found['resume']:.1f} s |")
+            in_fresh_process(__file__, "write_group", kind, path)
+            for order, own in peaks.items():
+                own.append(in_fresh_process(__file__, "read_group", order, path)["mb"])
+    ordered, shuffled, whole = (f"{min(own):,.0f} to {max(own):,.0f} MB" for own in peaks.values())
+    print(
+        f"- A Parquet row group of {GROUP_MB:,} MB of numbers, lists or strings takes {ordered} in "
+        f"order, {shuffled} shuffled, and {whole} with `split_row_groups=False`."
+    )
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--child"]:
-        tasks = {task.__name__: task for task in (growth, write_group, read_group)}
+        tasks = {task.__name__: task for task in (read_wide, write_group, read_group)}
         print(json.dumps(tasks[sys.argv[2]](*sys.argv[3:])))
     else:
         main()

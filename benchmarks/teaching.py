@@ -1,31 +1,24 @@
-"""Teachers beside the bare model, the warm cache, and the decoding of a Slot.
-
-    python benchmarks/teaching.py [--sst2 TRAIN.tsv DEV.tsv]
+"""Teachers beside the bare model, and the warm cache.
 
 Each figure is the second epoch of a fresh process, so that loading the model is left out.
 """
 
-import argparse
 import json
 import statistics
-import struct
 import sys
 import tempfile
 import time
-import timeit
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import psutil
-from measuring import in_fresh_process, judged
+from measuring import IS_SMALL, in_fresh_process, parser_of, print_table, rounded
 
 import raydata_feed as rf
-from raydata_feed.formats.slots import decode_slots, encode_slots
-from raydata_feed.formats.slots_pb2 import Slots
 
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 READERS, BATCH = 2, 32
+ROWS, CACHED_ROWS = (64, [512]) if IS_SMALL else (16_384, [400_000, 4_000_000])
 
 
 def load_sleeper():
@@ -46,8 +39,9 @@ def load_instant():
 
 
 MODELS = {"sleeper": load_sleeper, "network": load_network, "one-thread": partial(load_network, 1)}
+WAYS = "in the loop", "1 replica", "2 replicas", "endpoint"
 TITLES = {
-    "sleeper": "A model that sleeps for 10 ms a call",
+    "sleeper": "Sleeps for 10 ms a call",
     "one-thread": "A network of fixed cost, on one thread",
     "network": "The same network on all cores",
 }
@@ -70,7 +64,7 @@ def second_epoch(loader: rf.Loader, step=len) -> float:
 def scoring(model: str, way: str) -> dict:
     """`model` is one of those here, or the path of texts for DistilBERT."""
     if model in MODELS:
-        load, field, rows = MODELS[model], "x", dense(16_384)
+        load, field, rows = MODELS[model], "x", dense(ROWS)
     else:
         load, field = rf.huggingface.classifier(DISTILBERT), "text"
         rows = rf.from_arrays(next(iter(rf.read_csv(model).batch(1536).loader(0)))).select(field)
@@ -88,101 +82,43 @@ def scoring(model: str, way: str) -> dict:
 
 
 def caching(rows: str, readers: str, cache: str) -> dict:
-    feed = dense(int(rows)).shuffle()
-    if cache:
-        feed = feed.distill(rf.Teacher(load_instant, "x", version=1, batch_size=512), cache)
-    loader = feed.batch(256).loader(int(readers), framework="torch")
-    peaks = [0]
-
-    def watch(batch: rf.Batch) -> None:
-        if batch.step % 1000 == 999:
-            family = psutil.Process().children(recursive=True)
-            members = [p.memory_info() for p in family if "Reader" in "".join(p.cmdline()[:1])]
-            peaks.extend(member.rss - member.shared for member in members)
-
-    return {"rate": second_epoch(loader, watch), "private": max(peaks)}
+    teacher = rf.Teacher(load_instant, "x", version=1, batch_size=512)
+    feed = dense(int(rows)).shuffle().distill(teacher, cache)
+    return {"rate": second_epoch(feed.batch(256).loader(int(readers), framework="torch"))}
 
 
-def medians(rounds: int, cases: dict[str, tuple]) -> dict[str, float]:
-    runs = {name: [] for name in cases}
-    for _ in range(rounds):
-        for name, arguments in cases.items():
-            runs[name].append(in_fresh_process(__file__, *arguments))
-    rates = {name: [run["rate"] for run in each] for name, each in runs.items()}
-    for name, each in rates.items():
-        private = max(run.get("private", 0) for run in runs[name])
-        memory = f"; a reader's private memory {private / 1e6:.0f} MB" * bool(private)
-        spread = f"{min(each):,.0f} to {max(each):,.0f}"
-        print(f"  - {name}: {statistics.median(each):,.0f} rows/s ({spread}){memory}", flush=True)
-    return {name: statistics.median(each) for name, each in rates.items()}
+def medians(rounds: int, *cases: tuple) -> list[float]:
+    runs = [[in_fresh_process(__file__, *case)["rate"] for case in cases] for _ in range(rounds)]
+    return list(map(statistics.median, zip(*runs, strict=True)))
 
 
-def judge(what: str, ratio: float, target: float) -> None:
-    print(f"  - Beside {what} (aim {target}): {judged(f'{ratio:.2f}', ratio >= target)}")
+def compare(model: str, rounds: int) -> list[str]:
+    """Only the model that sleeps leaves cores for a second replica."""
+    ways = WAYS if model == "sleeper" else WAYS[:2]
+    alone, *rates = medians(rounds, *(("scoring", model, way) for way in ways))
+    ratios = [f"{rate / alone:.2f}" for rate in rates] + [""] * (len(WAYS) - len(ways))
+    return [TITLES.get(model) or Path(model).name, rounded(alone), *ratios]
 
 
-def compare(model: str, ways: list[str], target: float, rounds: int) -> dict[str, float]:
-    print("-", TITLES.get(model) or Path(model).name)
-    rates = medians(rounds, {way: ("scoring", model, way) for way in ["in the loop", *ways]})
-    judge("the loop", rates["1 replica"] / rates["in the loop"], target)
-    return rates
-
-
-def warm_cache(rows: int, rounds: int) -> None:
+def warm_cache(rows: int, rounds: int) -> str:
     with tempfile.TemporaryDirectory() as cache:
         in_fresh_process(__file__, "caching", rows, 0, cache)
-        size = sum(path.stat().st_size for path in Path(cache).rglob("*.segment"))
-        print(f"- A warm cache of {rows:,} rows and {size / 1e6:.0f} MB")
-        cases = {
-            "no teacher": (READERS, ""),
-            "2 readers": (READERS, cache),
-            "in process": (0, cache),
-        }
-        rates = medians(rounds, {name: ("caching", rows, *case) for name, case in cases.items()})
-    floor = min(200_000, rates["no teacher"] / 2)
-    judge(f"{floor:,.0f} rows/s", rates["2 readers"] / floor, 1)
-
-
-def slots() -> None:
-    data = encode_slots([np.random.default_rng(0).random((512, 512), "float32")])
-
-    def unpack() -> np.ndarray:
-        (slot,) = Slots.FromString(data).slots
-        values = struct.unpack(f"{len(slot.data) // 4}f", slot.data)
-        return np.array(values, "float32").reshape(slot.dims)
-
-    def unpack_alone() -> tuple:
-        return struct.unpack(f"{2**18}f", data[-(2**20) :])
-
-    assert np.array_equal(unpack(), decode_slots(data)[0])
-    ways = (lambda: decode_slots(data), unpack, unpack_alone)
-    ours, theirs, alone = (statistics.median(timeit.repeat(f, number=20)) / 20 for f in ways)
-    print(f"- A Slot of 1 MiB: {ours * 1e3:.2f} ms; through struct.unpack {theirs * 1e3:.1f} ms")
-    judge("that", theirs / ours, 30)
-    judge("the call of struct.unpack alone", alone / ours, 30)
+        (rate,) = medians(rounds, ("caching", rows, READERS, cache))
+    return f"{rounded(rate)} rows/s if it holds {rows:,}"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = parser_of(__doc__)
     parser.add_argument(
-        "--sst2", nargs="*", default=[], type=Path, help="TSV files with a column `text`"
+        "--sst2", nargs="*", default=[], type=Path, help="for DistilBERT, TSV files with a `text`"
     )
-    parser.add_argument("--rounds", type=int, default=3)
-    parts = ["slots", *MODELS, "cache"]
-    parser.add_argument("--parts", nargs="*", choices=parts, default=parts)
     args = parser.parse_args()
-    if "slots" in args.parts:
-        slots()
-    if "sleeper" in args.parts:
-        rates = compare("sleeper", ["1 replica", "2 replicas", "endpoint"], 0.9, args.rounds)
-        judge("one replica, with two", rates["2 replicas"] / rates["1 replica"], 1.8)
-    for model in ("one-thread", "network"):
-        if model in args.parts:
-            compare(model, ["1 replica"], 0.9, args.rounds)
-    for rows in (400_000, 4_000_000) if "cache" in args.parts else ():
-        warm_cache(rows, args.rounds)
-    for path in args.sst2:
-        compare(str(path.resolve()), ["1 replica"], 1.3, args.rounds)
+    models = [str(path.resolve()) for path in args.sst2] or TITLES
+    heads = ["Model", "In the loop, rows/s", *(f"Ratio, {way}" for way in WAYS[1:])]
+    print_table(heads, (compare(model, args.rounds) for model in models))
+    if not args.sst2:
+        rates = (warm_cache(rows, args.rounds) for rows in CACHED_ROWS)
+        print(f"\nA warm cache serves {', and '.join(rates)}.")
 
 
 if __name__ == "__main__":

@@ -1,81 +1,61 @@
-"""How long a trainer with a step of 5 ms waits for its batches.
+"""The share of its time that a trainer with a step of 5 ms loses to its loader.
 
-    python benchmarks/waiting.py [--workloads dense ...] [--rounds 3] [--only TEXT]
-
-The step sleeps, as a host does while its GPU works. All other time counts as waiting, `pad()` too.
-The first 100 steps, during which readers start and blocks grow, are counted apart. The clock then
-runs for ten seconds, and at least until the second epoch is under way. A sleep may also end late,
-when a core or the interpreter is busy, so its length is compared with that in an empty loop.
+The step sleeps, as a host does while its GPU works. The loop is compared with one that has no
+loader, so a step that ends late, because a core or the interpreter is busy, counts as waiting too.
+Each figure is one fresh process, whose first 100 steps are left out.
 """
 
-import argparse
 import json
 import statistics
 import sys
 import tempfile
 import time
-import timeit
+from collections.abc import Iterator
+from itertools import chain, count, islice
 from pathlib import Path
 
+import torch
 import workloads
-from contenders import CONTENDERS, MEMORY, SHARDS, STORED
-from measuring import in_fresh_process, judged
+from contenders import CONTENDERS, FEED, SHARDS, TUNED_0, TUNED_2
+from measuring import IS_SMALL, in_fresh_process, parser_of, print_table
 
-STEP, LEAST_SECONDS, FIRST_STEPS, MOST_SHARE = 0.005, 10, 100, 0.02
-PEERS = ("DataLoader, 2 workers, NumPy collate", "PyG, 2 workers")
-
-
-def measure(workload: str, contender: str, folder: str) -> dict:
-    bare_step = timeit.timeit(lambda: time.sleep(STEP), number=100) / 100
-    epoch = CONTENDERS[contender][0](workload, Path(folder))()
-    least = max(workloads.ROWS[workload] // workloads.BATCH[workload], LEAST_SECONDS / STEP)
-    waits, steps, asked = [], [], 0.0
-    while True:
-        for _ in epoch():
-            given = time.perf_counter()
-            waits.append(given - (asked or given))
-            time.sleep(STEP)
-            asked = time.perf_counter()
-            steps.append(asked - given)
-            if len(steps) > least + FIRST_STEPS:
-                waited, trained = waits[FIRST_STEPS:], steps[FIRST_STEPS:]
-                return {
-                    "share": sum(waited) / sum(waited + trained),
-                    "longest": max(waited),
-                    "first": sum(waits[:FIRST_STEPS]),
-                    "late": statistics.mean(trained) / bare_step - 1,
-                }
+STEP = 0.005
+FIRST_STEPS, STEPS = (2, 10) if IS_SMALL else (100, 800)
+LOADERS = FEED, SHARDS, TUNED_0, TUNED_2
 
 
-def report(workload: str, name: str, runs: list[dict]) -> None:
-    figures = {key: statistics.median(run[key] for run in runs) for key in runs[0]}
-    share, shares = figures["share"], [run["share"] for run in runs]
-    cells = [workload, name, judged(f"{share:.1%}", name in PEERS or share < MOST_SHARE)]
-    cells += [f"{min(shares):.1%}, {max(shares):.1%}"]
-    cells += [f"{figures[key] * 1e3:,.0f}" for key in ("longest", "first")]
-    print("|", " | ".join(cells), f"| {figures['late']:.1%} |", flush=True)
+def seconds_a_step(batches: Iterator, steps: int) -> float:
+    began = time.perf_counter()
+    for _ in islice(batches, steps):
+        time.sleep(STEP)
+    return (time.perf_counter() - began) / steps
+
+
+def measure(workload: str, loader: str, folder: str) -> dict:
+    torch.set_num_threads(1)
+    alone = seconds_a_step(count(), FIRST_STEPS)
+    epoch = CONTENDERS[loader](workload, Path(folder))
+    batches = chain.from_iterable(epoch() for _ in count())
+    seconds_a_step(batches, FIRST_STEPS)
+    return {"share": 1 - alone / seconds_a_step(batches, STEPS)}
+
+
+def row(workload: str, rounds: int) -> list[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        workloads.write_shards(workload, Path(folder))
+        runs = [
+            [in_fresh_process(__file__, workload, name, folder)["share"] for name in LOADERS]
+            for _ in range(rounds)
+        ]
+    return [workload, *(f"{statistics.median(own):.1%}" for own in zip(*runs, strict=True))]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--workloads", nargs="+", choices=STORED, default=STORED)
-    parser.add_argument("--rounds", type=int, default=3, help="but one for each peer")
-    parser.add_argument("--only", default="", help="contenders whose name holds this text")
+    parser, names = parser_of(__doc__, rounds=1), ["dense", "tokens", "graphs"]
+    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     args = parser.parse_args()
-    print("| Workload | Loader | Waits | lowest, highest | Longest, ms |", end="")
-    print(" In the first 100 steps, ms | Steps longer by |\n|---|---|" + "--:|" * 5)
-    for workload in args.workloads:
-        with tempfile.TemporaryDirectory() as folder:
-            workloads.write_files(workload, Path(folder))
-            for name in (MEMORY, SHARDS, *PEERS):
-                if workload in CONTENDERS[name][1] and args.only in name:
-                    rounds = range(1 if name in PEERS else args.rounds)
-                    runs = [in_fresh_process(__file__, workload, name, folder) for _ in rounds]
-                    report(workload, name, runs)
+    print_table(["Time lost", *LOADERS], (row(name, args.rounds) for name in args.workloads))
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--child"]:
-        print(json.dumps(measure(*sys.argv[2:])))
-    else:
-        main()
+    print(json.dumps(measure(*sys.argv[2:]))) if sys.argv[1:2] == ["--child"] else main()

@@ -1,66 +1,47 @@
-"""Writing the tokens workload beside pyarrow's Parquet and ArrayRecord, and memory as data grows.
+"""Writing ten times the tokens workload beside pyarrow's Parquet and ArrayRecord.
 
-    python benchmarks/writing.py [--rounds 5] [--copies 1 10] [--only TEXT]
-
-Contenders take turns, each in a fresh process, with the data in memory and Ray up. None waits for
-the disk. Our start-up is starting the actors and putting the data in the object store; no task
-runs until it is over.
+Contenders take turns, each in a fresh process, with the data in memory and Ray up. Our time
+includes starting the writers, and flushing the files to disk. Last, Parquet files of four times
+that size are converted to shards, once for the time and once for the memory.
 """
 
-import argparse
 import json
 import os
-import statistics
 import sys
 import tempfile
 import time
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import workloads
-from measuring import in_fresh_process, judged
+from measuring import IS_SMALL, in_fresh_process, parser_of, print_table, with_spread
 
 import raydata_feed as rf
+from raydata_feed.runtime.session import connect
 
-OURS, ALONE = "raydata_feed, 2 writers", "raydata_feed, 1 writer"
-PARQUET, ARRAY_RECORD = "Parquet", "ArrayRecord"
-TARGETS = {PARQUET: 2, ARRAY_RECORD: 1, ALONE: 1.6}
+COPIES, WRITERS = 10, 0 if IS_SMALL else 2
 
 
-def shards(writers: int, folder: Path, ids, offsets, labels) -> tuple[float, float]:
-    """As the other contenders, it returns when it began and when its start-up was over."""
-    from raydata_feed.runtime.readers.pool import ActorPool
-    from raydata_feed.runtime.session import connect
-
+def shards(writers: int, folder: Path, ids, offsets, labels) -> float:
+    """As the other contenders, it returns when it began."""
     if writers:
         connect()
-    idle, ready = ActorPool.idle, []
-
-    def once_all_are_up(pool: ActorPool) -> list[int]:
-        if not ready and len(idle(pool)) == writers:
-            ready.append(time.perf_counter())
-        return idle(pool) if ready else []
-
-    feed = rf.from_arrays({"x": rf.Ragged(ids, offsets), "y": labels})
-    with mock.patch.object(ActorPool, "idle", once_all_are_up):
-        began = time.perf_counter()
-        written = feed.write_recordio(folder, num_workers=writers)
-    assert written.num_rows == len(labels)
-    return began, ready[0] if writers else began
+    feed, began = rf.from_arrays({"x": rf.Ragged(ids, offsets), "y": labels}), time.perf_counter()
+    assert feed.write_recordio(folder, num_workers=writers).num_rows == len(labels)
+    return began
 
 
-def parquet(folder: Path, ids, offsets, labels) -> tuple[float, float]:
+def parquet(folder: Path, ids, offsets, labels) -> float:
     table = pa.table({"x": pa.LargeListArray.from_arrays(offsets, ids), "y": labels})
     began = time.perf_counter()
     pq.write_table(table, folder / "a.parquet", compression="snappy")
-    return began, began
+    return began
 
 
-def array_record(folder: Path, ids, offsets, labels) -> tuple[float, float]:
+def array_record(folder: Path, ids, offsets, labels) -> float:
     """A record for each row's ids. It is spared the labels."""
     from array_record.python.array_record_module import ArrayRecordWriter
 
@@ -69,88 +50,54 @@ def array_record(folder: Path, ids, offsets, labels) -> tuple[float, float]:
     for start, stop in pairwise(offsets.tolist()):
         writer.write(ids[start:stop].tobytes())
     writer.close()
-    return began, began
+    return began
 
 
 CONTENDERS = {
-    OURS: partial(shards, 2),
-    ALONE: partial(shards, 1),
-    "raydata_feed, no writer": partial(shards, 0),
-    PARQUET: parquet,
-    ARRAY_RECORD: array_record,
+    "Shards, `num_workers=0`": partial(shards, 0),
+    "Shards, 2 writers": partial(shards, WRITERS),
+    "pyarrow's Parquet": parquet,
+    "ArrayRecord": array_record,
 }
 
 
-def measure(name: str, copies: str) -> dict:
-    data = workloads.tokens(int(copies) * workloads.ROWS["tokens"])
+def measure(name: str) -> dict:
+    data = workloads.tokens(COPIES * workloads.ROWS["tokens"])
     with tempfile.TemporaryDirectory() as folder:
         os.sync()
-        began, ready = CONTENDERS[name](Path(folder), *data)
-        ended, megabytes = time.perf_counter(), data[0].nbytes / 1e6
-    return {"rate": megabytes / (ended - ready), "whole": megabytes / (ended - began)}
+        began = CONTENDERS[name](Path(folder), *data)
+        return {"rate": data[0].nbytes / 1e6 / (time.perf_counter() - began)}
 
 
-def convert(source: str, copies: str, order: str) -> dict:
-    from raydata_feed.runtime.session import connect
-
-    connect()
-    feed = rf.read_parquet([source] * int(copies))
+def convert(source: str, order: str) -> dict:
+    if WRITERS:
+        connect()
+    feed = rf.read_parquet([source] * 4 * COPIES)
     feed = feed.shuffle(window_bytes=64 * 2**20, full=True) if order == "full" else feed
     with tempfile.TemporaryDirectory() as folder:
         began = time.perf_counter()
-        assert feed.write_recordio(folder, num_workers=2).num_rows == feed.num_rows
+        assert feed.write_recordio(folder, num_workers=WRITERS).num_rows == feed.num_rows
         return {"seconds": time.perf_counter() - began}
 
 
-def speed(names: list[str], copies: int, rounds: int) -> None:
-    runs = {name: [] for name in names}
-    for _ in range(rounds):
-        for name in names:
-            runs[name].append(in_fresh_process(__file__, "measure", name, copies))
-    print(f"\n| tokens, {copies} times 165 MB | MB/s | lowest, highest | MB/s with start-up |")
-    print("|---|--:|--:|--:|")
-    rates, whole = {}, {}
-    for name, results in runs.items():
-        each = [result["rate"] for result in results]
-        rates[name] = statistics.median(each)
-        whole[name] = statistics.median(result["whole"] for result in results)
-        spread = f"{min(each):,.0f}, {max(each):,.0f}"
-        print(f"| {name} | {rates[name]:,.0f} | {spread} | {whole[name]:,.0f} |")
-    print()
-    for peer, target in TARGETS.items():
-        if {OURS, peer} <= rates.keys():
-            ratio = rates[OURS] / rates[peer]
-            after = judged(f"{ratio:.2f}", ratio >= target)
-            with_start = judged(
-                f"{whole[OURS] / whole[peer]:.2f}", whole[OURS] >= target * whole[peer]
-            )
-            print(
-                f"- Beside {peer} (aim {target}): {after}; with start-up {with_start}", flush=True
-            )
-
-
-def growth() -> None:
-    print("\n| tokens, Parquet to shards | order | seconds | peak MB |\n|---|---|--:|--:|")
-    with tempfile.TemporaryDirectory() as folder:
-        workloads.write_files("tokens", Path(folder))
-        for order in ("stored", "full"):
-            for copies in (4, 40):
-                arguments = __file__, "convert", Path(folder) / "tokens", copies, order
-                seconds = in_fresh_process(*arguments)["seconds"]
-                peak = in_fresh_process(*arguments, watch_memory=True)["peak_bytes"] / 1e6
-                print(f"| {copies} times | {order} | {seconds:.1f} | {peak:,.0f} |", flush=True)
+def conversion(source: Path, order: str) -> str:
+    seconds = in_fresh_process(__file__, "convert", source, order)["seconds"]
+    peak = in_fresh_process(__file__, "convert", source, order, watch_memory=True)["peak_bytes"]
+    return f"{seconds:.0f} s and {peak / 1e6:,.0f} MB"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--copies", type=int, nargs="*", default=[1, 10])
-    parser.add_argument("--only", default="", help="contenders whose name holds this text")
-    args = parser.parse_args()
-    for copies in args.copies:
-        speed([name for name in CONTENDERS if args.only in name], copies, args.rounds)
-    if not args.only:
-        growth()
+    runs = {name: [] for name in CONTENDERS}
+    for name in [*runs] * parser_of(__doc__, rounds=5).parse_args().rounds:
+        runs[name].append(in_fresh_process(__file__, "measure", name)["rate"])
+    print_table(["1.65 GB of tokens", *runs], [["MB/s", *map(with_spread, runs.values())]])
+    with tempfile.TemporaryDirectory() as folder:
+        workloads.write_parquet("tokens", Path(folder))
+        stored, full = (conversion(Path(folder, "parquet"), order) for order in ("stored", "full"))
+    print(
+        f"\nTwo writers convert 6.6 GB of tokens from Parquet with {stored}, or {full} with "
+        "`shuffle(full=True)` and a window of 64 MiB."
+    )
 
 
 if __name__ == "__main__":
