@@ -139,8 +139,7 @@ def ray_data(workload: str, folder: Path) -> Epoch:
 
     @cache
     def dataset() -> ray.data.Dataset:
-        here = {"env_vars": {"PYTHONPATH": str(Path(__file__).resolve().parent)}}
-        ray.init("local", include_dashboard=False, logging_level="ERROR", runtime_env=here)
+        ray.init("local", include_dashboard=False, logging_level="ERROR")
         ray.data.DataContext.get_current().enable_progress_bars = False
         logging.getLogger("ray.data").setLevel(logging.ERROR)
         if workload != "images":

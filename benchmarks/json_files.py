@@ -15,7 +15,7 @@ from pyarrow import json as arrow_json
 
 import raydata_feed as rf
 
-MEGABYTES, FILES, KEYS = (3, 10, (2, 20)) if IS_SMALL else (64, 100_000, (200, 2_000))
+MEGABYTES, FILES, KEYS = (8, 10, (2, 20)) if IS_SMALL else (64, 100_000, (200, 2_000))
 WIDE_ROWS = 1_000
 WORDS = [f"word{n}" for n in range(1000)]
 

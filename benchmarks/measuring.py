@@ -12,6 +12,9 @@ from contextlib import nullcontext, suppress
 
 import psutil
 
+# Or a benchmark would attach to any cluster that happens to run on this machine.
+os.environ["RAY_ADDRESS"] = "local"
+
 IS_SMALL = "--small" in sys.argv or "SMALL_BENCHMARKS" in os.environ
 """The workloads take their sizes from it when they are imported, also in child processes."""
 README = "<!-- README -->"
@@ -53,7 +56,7 @@ def in_fresh_process(script: str, *arguments: object, watch_memory: bool = False
         memory = PeakMemory(child.pid)
         with memory if watch_memory else nullcontext():
             answer = answer_of(child)
-        child.communicate()
+        child.wait()
     return {**answer, "peak_bytes": memory.peak}
 
 

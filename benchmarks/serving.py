@@ -9,10 +9,12 @@ import statistics
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from unittest import mock
 
 import numpy as np
+import psutil
 import workloads
 from measuring import IS_SMALL, family, parser_of, print_table, with_spread
 
@@ -24,8 +26,13 @@ BATCH, STORED_ROWS, FIRST_STEPS, SECONDS = (2, 64, 2, 0.5) if IS_SMALL else (64,
 
 
 def service_seconds() -> float:
-    services = (p for p in family(os.getpid()) if "ray::Service" in " ".join(p.cmdline()))
-    return sum(max(services, key=lambda process: process.create_time()).cpu_times()[:2])
+    """Return the CPU time of the latest service, since an earlier one may still be ending."""
+    services = []
+    for process in family(os.getpid()):
+        with suppress(psutil.Error):
+            if "ray::Service" in " ".join(process.cmdline()):
+                services.append((process.create_time(), sum(process.cpu_times()[:2])))
+    return max(services)[1]
 
 
 def cost(steps: Iterator[tuple[rf.Batch, ...]]) -> tuple[float, float]:
@@ -59,12 +66,15 @@ def row(title: str, rows: rf.Feed, rounds: int) -> list[str]:
     return [title, f"{megabytes:.0f}", f"{milliseconds:.1f}", limit]
 
 
+def made(rows: int) -> rf.Feed:
+    return rf.from_arrays({"y": np.arange(rows)}).map(workloads.with_made_pixels)
+
+
 def main() -> None:
     rounds = parser_of(__doc__).parse_args().rounds
-    made = rf.from_arrays({"y": np.arange(1_000_000)}).map(workloads.with_made_pixels)
     with tempfile.TemporaryDirectory() as folder:
-        made.take(STORED_ROWS).write_recordio(folder, num_workers=0, progress=False)
-        feeds = {"Made by a `map`": made, "From shuffled shards": rf.read_recordio(folder)}
+        made(STORED_ROWS).write_recordio(folder, num_workers=0, progress=False)
+        feeds = {"Made by a `map`": made(10**6), "From shuffled shards": rf.read_recordio(folder)}
         print_table(
             ["Pixels for 8 ranks", "MB a block", "The service's CPU, ms a block", "Limit, GB/s"],
             (row(title, feed, rounds) for title, feed in feeds.items()),

@@ -110,7 +110,7 @@ def write_jpegs(workload: str, folder: Path) -> None:
     pictures = []
     for seed in range(64):
         coarse = np.random.default_rng(seed).integers(0, 256, (47, 63, 3), np.uint8)
-        Image.fromarray(coarse).resize((500, 375)).save(file := io.BytesIO(), "JPEG", quality=75)
+        Image.fromarray(coarse).resize((500, 375)).save(file := io.BytesIO(), "JPEG", quality=85)
         pictures.append(file.getvalue())
     for number in range(ROWS[workload]):
         path = folder / "jpegs" / str(number % CLASSES) / f"{number}.jpg"
