@@ -80,8 +80,7 @@ class Loader(Preparable):
         self._close = weakref.finalize(self, self._epoch_reader.close)
         if config.is_started:
             self._epoch_reader.host()
-        self._steps_of, self._fingerprint = config.steps, config.fingerprint
-        self._is_outdated = config.is_outdated
+        self._fingerprint, self._is_outdated = config.fingerprint, config.is_outdated
         self._config, self._other_config = config, config.with_former_chunks
         self._position = first_position(config.fingerprint)
         self._is_begun = False
@@ -146,9 +145,12 @@ class Loader(Preparable):
         Raises:
             TypeError: Only running the feed can tell, as after a `filter` or for a CSV file.
         """
-        if self._position.is_migrated:
-            return self._steps_of(start_in_version_1(self.epoch, self._fingerprint.nesting))
-        return self._steps_of(epoch_start(self._position))
+        return self._steps_of(self.epoch)
+
+    def _steps_of(self, epoch: int) -> int:
+        if self._position.is_migrated and epoch == self.epoch:
+            return self._config.steps(start_in_version_1(epoch, self._fingerprint.nesting))
+        return self._config.steps(epoch_start(self._position, epoch))
 
     def __reduce__(self) -> NoReturn:
         raise PicklingError("a loader cannot be pickled; pass on its feed and its state_dict()")
@@ -392,8 +394,7 @@ class Loader(Preparable):
             is_of_version_1 = isinstance(state, dict) and state.get("version") == 1
             raise (other if is_of_version_1 else error) from None
         self._epoch_reader.replace_host(config.start, config.name_row)
-        self._steps_of, self._fingerprint = config.steps, config.fingerprint
-        self._is_outdated = config.is_outdated
+        self._fingerprint, self._is_outdated = config.fingerprint, config.is_outdated
         self._config, left = config, self._config
         self._other_config = lambda: left
         return loaded

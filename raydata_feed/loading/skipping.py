@@ -28,10 +28,10 @@ def skipped(start: Position, steps: int, ask: Callable[[Position], Any]) -> Posi
         start = at.start_of(at.epoch + 1)
 
 
-def epoch_start(at: Position) -> Position:
+def epoch_start(at: Position, epoch: int) -> Position:
     """Return the first position of that epoch that the run can still reach."""
     change = at.history and at.history.base.change
-    return at.start_of(at.epoch) if change else Position(at.epoch)
+    return at.start_of(epoch) if change else Position(epoch)
 
 
 def require_since_change(at: Position, epoch: int, step: int | None = None) -> None:

@@ -40,6 +40,11 @@ class Permutation:
     def whole(self) -> Ints:
         return self[np.arange(self.size)]
 
+    @property
+    def _tables(self) -> list[Ints]:
+        bits = (self.size - 1).bit_length()
+        return _round_tables(bits - bits // 2, bits // 2, self.key)
+
     def _walk(self, values: Ints, backwards: bool) -> Ints:
         # The network permutes a power of two of values. Applying it again and again brings any
         # value back into range (cycle walking).
@@ -51,10 +56,9 @@ class Permutation:
         return values
 
     def _network(self, values: Ints, backwards: bool) -> Ints:
-        bits = (self.size - 1).bit_length()
-        low_bits = bits // 2
+        low_bits = (self.size - 1).bit_length() // 2
         halves = [values >> low_bits, values & (2**low_bits - 1)]
-        rounds = list(enumerate(_round_tables(bits - low_bits, low_bits, self.key)))
+        rounds = list(enumerate(self._tables))
         for number, table in reversed(rounds) if backwards else rounds:
             halves[number % 2] ^= table.take(halves[1 - number % 2])
         return halves[0] << low_bits | halves[1]

@@ -9,6 +9,7 @@ import bisect
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -214,11 +215,15 @@ class PackRecord(Record):
         return {0: Use(self.sequences, 0, union(tables))}
 
     def count_tokens(self, rows: Ints, tokens: Ints | None, path: Path, out: Counter[Path]) -> None:
-        used = self.pieces.of_rows(rows)
         if self.has_mix:
+            used = self.pieces.of_rows(rows)
             count_tokens(self.sequences, used.sequences, used.lengths, (*path, 0), out)
         else:
-            out[path] += int(used.lengths.sum())
+            out[path] += int(self._row_tokens[rows].sum())
+
+    @cached_property
+    def _row_tokens(self) -> Ints:
+        return np.add.reduceat(self.pieces.lengths, self.pieces.offsets[:-1], dtype=np.int64)
 
 
 def count_tokens(

@@ -9,6 +9,7 @@ import copy
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -102,7 +103,7 @@ class DatasetTable:
 
     def pieces(self, rows: Array, starts: Array, lengths: Array) -> dict[str, Any]:
         """Return a piece of each of these rows for each column, all of which must be flat lists."""
-        return self._gathered(lambda *where: Layout.pieces(*where, starts, lengths), rows)
+        return self._gathered(partial(Layout.pieces, starts=starts, lengths=lengths), rows)
 
     def _gathered(self, gather: Callable[[Layout, Array, Any], Any], rows: Array) -> dict[str, Any]:
         try:

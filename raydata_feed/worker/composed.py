@@ -6,6 +6,7 @@ them from the parts' blocks, and runs the parts' remaining steps on just the row
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import cast
 
 import numpy as np
@@ -85,6 +86,11 @@ class _KeptOrder(Permutation):
 
     kept: dict[int, Array] = field(default_factory=dict, compare=False)
     """Its one entry has a place, and the rows from there on."""
+
+    @cached_property
+    def _tables(self) -> list[Array]:
+        # A mix has more feeds than the cache that all orders share.
+        return super()._tables
 
     def __getitem__(self, places: Array) -> Array:
         start, stop = int(places.min()), int(places.max()) + 1

@@ -189,10 +189,10 @@ def test_state_does_not_grow_with_changes_and_holds_a_large_span_in_64_kb():
             loader.skip(32 if state else 64)
             state = saved(loader)
         assert 10_000 < len(json.dumps(state)) < 64_000
-    offsets = np.append(0, rng.integers(300, 900, 1000).cumsum())
+    offsets = np.append(0, rng.integers(3000, 9000, 1000).cumsum())
     books = rf.from_arrays({"ids": rf.Ragged(np.ones(offsets[-1], np.uint8), offsets)})
-    with books.shuffle(1).pack("ids", 9, whole=False).batch(1000).loader(0) as loader:
-        for _ in range(4):
+    with books.shuffle(1).pack("ids", 67, whole=False).batch(1000).loader(0) as loader:
+        for _ in range(5):
             loader.skip(9)
             assert len(json.dumps(saved(loader))) < 32_000  # A change may leave two such spans.
 
