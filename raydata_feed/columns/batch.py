@@ -130,11 +130,13 @@ class Batch(BatchInfo, dict[str, Any]):
             non_blocking: Whether the copy may be asynchronous, as in `torch.Tensor.to`.
 
         Returns:
-            A new `Batch` with the same attributes. Columns that are lists stay as they are.
+            A new `Batch` with the same attributes. Lists of text, bytes or JSON stay as they are.
         """
         import torch
 
         def moved(column: Any) -> Any:
+            if isinstance(column, list) and holds_pixels(column):
+                return list(map(moved, column))
             if isinstance(column, np.ndarray) and column.dtype.kind in "biufc":
                 column = torch.as_tensor(column)
             can_move = hasattr(column, "to")
@@ -163,6 +165,11 @@ class Batch(BatchInfo, dict[str, Any]):
         columns = fit_inferred(as_columns(given, "the batch"), "the batch", "row {}".format)
         schema = pa.schema([exported_field(n, type_of(column)) for n, column in columns.items()])
         return pa.Table.from_arrays(list(map(exported, columns, columns.values())), schema=schema)
+
+
+def holds_pixels(column: list[Any]) -> bool:
+    """Tell whether a batch's list has arrays or tensors, and not text, bytes or JSON."""
+    return bool(column) and hasattr(column[0], "dtype")
 
 
 def _outline(column: Any) -> str:

@@ -11,7 +11,7 @@ from raydata_feed.columns.block import Block
 from raydata_feed.columns.column import Column, Nested
 from raydata_feed.columns.field_type import innermost, type_of
 from raydata_feed.columns.ragged import Ragged, padding_value
-from raydata_feed.columns.segments import SEGMENTS
+from raydata_feed.columns.segments import PACK_FIELDS, SEGMENTS
 from raydata_feed.columns.types import Dense, Schema
 from raydata_feed.errors import ArgumentTypeError, SchemaError
 from raydata_feed.primitives.arguments import require_fields
@@ -110,11 +110,18 @@ def pad_fields(batch: Any, pad: PadValues) -> Any:
     for name, value in pad.items():
         if isinstance(column := batch[name], Ragged):
             batch[name], batch[f"{name}_mask"] = column.pad(value)
+        elif _is_packed(batch, column):
+            batch[f"{name}_mask"] = batch["segment_ids"] > 0
         elif isinstance(column, np.ndarray):  # Rows of equal length make a dense field.
             batch[f"{name}_mask"] = np.ones(column.shape[:2], bool)
         else:
             batch[f"{name}_mask"] = column.new_ones(column.shape[:2], dtype=bool)
     return batch
+
+
+def _is_packed(batch: Any, column: Any) -> bool:
+    """Tell whether a dense column is one that `pack` has filled, and so has padding already."""
+    return all(getattr(batch.get(name), "shape", None) == column.shape[:2] for name in PACK_FIELDS)
 
 
 def _widths(column: Nested, offsets: Array) -> Array:

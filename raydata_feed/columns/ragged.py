@@ -6,14 +6,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from raydata_feed.columns.arrays import Array, are_offsets, as_array
+from raydata_feed.columns.arrays import Array, as_array
 from raydata_feed.columns.cast import cast_numbers
+from raydata_feed.columns.device_checks import rise_to
 from raydata_feed.columns.mismatch import Mismatch
 from raydata_feed.columns.sparse import Sparse, map_sparse
 from raydata_feed.errors import ArgumentError, ArgumentTypeError
 from raydata_feed.primitives.arguments import one_of, whole_number
 
 _TABLED_WIDTH = 1024
+_NOT_RISING = "the offsets of a Ragged must rise from 0 to the number of items below them"
 Side = Literal["right", "left"]
 
 
@@ -47,10 +49,10 @@ class Ragged:
         for level, below in zip(
             levels, [*(len(o) - 1 for o in levels[1:]), len(values)], strict=True
         ):
-            if not are_offsets(host := as_array(level), below):
+            if not rise_to(level, below, _NOT_RISING):
                 raise ArgumentError(
                     f"offsets must be whole numbers that rise from 0 to the {below} items below "
-                    f"them, not {host}"
+                    f"them, not {as_array(level)}"
                 )
         is_numbers = isinstance(values, list) and values and not isinstance(values[0], str | bytes)
         self._values: Any = np.asarray(values) if is_numbers else values
@@ -173,7 +175,7 @@ class Ragged:
         return rows
 
     def to(self, device: Any, non_blocking: bool = False) -> "Ragged":
-        """Return the same sequences, which must be torch tensors, on a device.
+        """Return the same sequences as torch tensors on a device.
 
         Args:
             device: A torch device, or its name.
@@ -182,7 +184,9 @@ class Ragged:
         Returns:
             A new `Ragged`.
         """
-        return map_arrays(self, lambda tensor: tensor.to(device, non_blocking=non_blocking))
+        import torch
+
+        return map_arrays(self, lambda a: torch.as_tensor(a).to(device, non_blocking=non_blocking))
 
     def pad(
         self, value: Any = 0, *, multiple: int = 1, length: int | None = None, side: Side = "right"
@@ -324,6 +328,8 @@ def _pad_with_torch(
     """Pad on the values' device. The host knows each level's width, and so need not wait for it."""
     import torch
 
+    if not (values.is_floating_point() or values.is_complex()):  # Torch would round or wrap it.
+        value = padding_value(value, np.dtype(str(values.dtype).removeprefix("torch."))).item()
     # Each level's entries are numbered from 1, and number 0 stands for padding.
     device = values.device
     index = torch.arange(1, len(levels[0]), device=device)

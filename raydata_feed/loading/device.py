@@ -6,12 +6,14 @@ import dataclasses
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from itertools import pairwise
+from itertools import chain, pairwise
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
-from raydata_feed.columns.batch import Batch, BatchInfo
+from raydata_feed.columns.batch import Batch, BatchInfo, holds_pixels
 from raydata_feed.columns.graph_batch import GraphBatch, map_graphs
 from raydata_feed.columns.ragged import Ragged, map_arrays
 from raydata_feed.columns.sparse import Sparse, map_sparse
@@ -24,12 +26,17 @@ from raydata_feed.scheduler.retry import BlockLostError
 
 _GROUPS_AHEAD = 1
 _EXIT_SECONDS = 5
+_THREAD_SAFE = ("cuda", "cpu", "meta")
+"""Other kinds of device, such as Apple's, may crash if a second thread uses them."""
 _ATOMS = {str, bytes, int, float, bool, type(None)}
 Move = Callable[[torch.Tensor], torch.Tensor]
 
 
 def find_device(given: Any) -> torch.device:
-    """Return the torch device that `device=` names, or raise if it cannot be used."""
+    """Return the torch device that `device=` names, or raise if it cannot be used.
+
+    A CUDA device with no index stays so, since the program may not have chosen its GPU yet.
+    """
     try:
         device = torch.device("cuda", given) if isinstance(given, int) else torch.device(given)
     except (RuntimeError, TypeError) as error:
@@ -41,8 +48,7 @@ def find_device(given: Any) -> torch.device:
                 f"device={given!r} needs a CUDA GPU, but torch {torch.__version__} sees {count}; "
                 "check the driver, the build of torch and CUDA_VISIBLE_DEVICES, or leave device out"
             )
-        if device.index is None:
-            return torch.device("cuda", torch.cuda.current_device())
+        return device
     try:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -78,12 +84,38 @@ class DeviceCopier:
 
     def __init__(self, devices: list[torch.device], by_device: bool, by_micro_batch: bool) -> None:
         self._devices, self._by_device, self._by_micro_batch = devices, by_device, by_micro_batch
-        gpus = [device for device in dict.fromkeys(devices) if device.type == "cuda"]
-        self._streams = {gpu: torch.cuda.Stream(gpu) for gpu in gpus}  # type: ignore[no-untyped-call]
-        self.memory = StagingMemory(gpus[0] if gpus else None)
+        self._streams: dict[torch.device, Any] = {}
+        self.memory = StagingMemory()
+
+    def choose_gpus(self) -> None:
+        """Give each GPU its stream, unless it has one. "cuda" means this thread's current GPU."""
+        self._devices = [
+            torch.device("cuda", torch.cuda.current_device()) if d == torch.device("cuda") else d
+            for d in self._devices
+        ]
+        for device in self._devices:
+            if device.type == "cuda" and device not in self._streams:
+                self.memory.pinned_for = device
+                self._streams[device] = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
     def steps(self, groups: Iterator[Group], counters: LoaderStats) -> Iterator[LoadedStep]:
-        """Yield the steps on their devices. Each group is copied while the one before is in use."""
+        """Return the steps on their devices."""
+        self.choose_gpus()
+        if all(device.type in _THREAD_SAFE for device in self._devices):
+            return self._copied_ahead(groups, counters)
+        return self._copied_in_turn(groups, counters)
+
+    def _copied_in_turn(
+        self, groups: Iterator[Group], counters: LoaderStats
+    ) -> Iterator[LoadedStep]:
+        moves: list[Move] = [methodcaller("to", device) for device in self._devices]
+        for step in chain.from_iterable(groups):
+            with counters.timed(DEVICE):
+                moved = self._mapped(step, moves)
+            yield moved
+
+    def _copied_ahead(self, groups: Iterator[Group], counters: LoaderStats) -> Iterator[LoadedStep]:
+        """Copy each group on another thread, while the one before is in use."""
         ahead: deque[Promise] = deque()
         failure, pid = None, os.getpid()
         while True:
@@ -174,9 +206,9 @@ def _map_pair(value: Any, info: Any, move: Move) -> tuple[Any, Any]:
 
 
 def _map_batch(batch: Batch, move: Move) -> Batch:
-    """Move the loader's own batch in place. Its lists hold text or JSON, and are left alone."""
+    """Move the loader's own batch in place. Its lists of text or JSON are not looked into."""
     for name, column in batch.items():
-        if not isinstance(column, list):
+        if not isinstance(column, list) or holds_pixels(column):
             batch[name] = map_tensors(column, move)
     batch.row_ids = move(batch.row_ids)
     return batch
@@ -196,6 +228,9 @@ def map_tensors(value: Any, move: Move) -> Any:
         return map_sparse(value, move)
     if isinstance(value, GraphBatch):
         return map_graphs(value, move)
+    if isinstance(value, PackedSequence):  # Its `batch_sizes` must stay on the host.
+        data, *indices = map_tensors([value.data, *value[2:]], move)
+        return PackedSequence(data, value.batch_sizes, *indices)
     if isinstance(value, list | tuple):
         items = map_tensors(list(value), move)
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
@@ -213,7 +248,8 @@ def map_tensors(value: Any, move: Move) -> Any:
         and hasattr(value, "to_dict")
         and hasattr(value, "to")
     ):
-        return copy.copy(value).apply(move)  # This serves PyG's Data, and TensorDict.
+        # This serves PyG's Data, which also passes its numbers and text to the function.
+        return copy.copy(value).apply(lambda item: map_tensors(item, move))
     return _map_attributes(value, move)
 
 

@@ -107,6 +107,8 @@ class EpochReader:
 
     def epoch(self, start: Position, repeats: bool, first_step: int = 0) -> Iterator[LoadedStep]:
         """Yield the rest of an epoch. With `repeats`, the readers work ahead into the next one."""
+        if self._copier:
+            self._copier.choose_gpus()
         host, position, self._epoch = self.host(), start, start.epoch
         goes_on, self._resting_at, told = self._resting_at == start, None, None
         is_stale = host.refresh(self._collate)

@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -33,15 +32,15 @@ class StagingMemory(BatchMemory):
     With a CUDA device it is pinned. Torch's allocator then reuses it, once nothing refers to it.
     """
 
-    def __init__(self, pinned_for: torch.device | None) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._pinned_for = pinned_for
+        self.pinned_for: torch.device | None = None
         self._buffers: list[_Buffer] = []
 
     def allocate(self, nbytes: int) -> torch.Tensor:
-        if self._pinned_for is None:
+        if self.pinned_for is None:
             return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-        with torch.cuda.device(self._pinned_for):  # A new thread would start a context on GPU 0.
+        with torch.cuda.device(self.pinned_for):  # A new thread would start a context on GPU 0.
             return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -63,15 +62,18 @@ class StagingMemory(BatchMemory):
             return None
         return _array_at(address_of(array), array.shape, array.dtype, array)
 
-    def buffer_at(self, address: int, nbytes: int) -> tuple[torch.Tensor, int] | None:
-        """Return the buffer that holds these bytes, and the offset of its free part.
+    def parcel_of(self, stretch: "_Stretch") -> "_Parcel | None":
+        """Return a parcel of the stretch where it lies, if it is large and in this memory.
 
-        They must be over half of its rows, so that no other transfer can claim the free part.
+        Only a buffer's last rows get its free part, so that no two transfers write there.
         """
-        for buffer in self._buffers:
-            is_inside = 0 <= address - buffer.address <= buffer.used - nbytes < nbytes
-            if is_inside and (tensor := buffer.tensor()) is not None:
-                return tensor, buffer.used
+        for buffer in self._buffers if stretch.nbytes >= LEAST_BUFFER_BYTES else ():
+            start = stretch.address - buffer.address
+            stop = start + stretch.nbytes
+            if start >= 0 and stop <= buffer.used and (tensor := buffer.tensor()) is not None:
+                limit = len(tensor) if stop == buffer.used else stop
+                lead = start % _ALIGNMENT
+                return _Parcel(tensor, start - lead, stop, limit, [(stretch, lead)])
         return None
 
 
@@ -94,6 +96,31 @@ class _Stretch:
         rows = [tensor.shape[0] for tensor in self.tensors]
         split: Any = torch.split_with_sizes_copy  # Its annotation says that it returns None.
         return list(split(values.view(-1, *first.shape[1:]), rows))
+
+
+@dataclass
+class _Parcel:
+    """The bytes of a buffer from `start` to `stop`, which go to the device in one copy."""
+
+    buffer: torch.Tensor
+    start: int
+    """It is aligned, so that the contents are aligned both here and on the device."""
+    stop: int
+    limit: int
+    """It may grow up to this offset in the buffer."""
+    contents: list[tuple[_Stretch, int]] = field(default_factory=list)
+    """This has each stretch with its offset from `start`."""
+
+    @property
+    def room(self) -> int:
+        return self.limit - _aligned(self.stop)
+
+    def copy_in(self, stretch: _Stretch) -> None:
+        at = _aligned(self.stop)
+        # Torch's own copy would start a team of threads.
+        ctypes.memmove(self.buffer.data_ptr() + at, stretch.address, stretch.nbytes)
+        self.contents.append((stretch, at - self.start))
+        self.stop = at + stretch.nbytes
 
 
 class Transfer:
@@ -138,40 +165,40 @@ class Transfer:
 
         A CUDA device needs a side `stream`. It is done with the host's memory when this returns.
         """
-        if self._stretches:
-            staged, offsets = self._packed()
-            with _under(stream):
+        parcels = self._packed()
+        with _under(stream):
+            for parcel in parcels:
+                staged = parcel.buffer[parcel.start : parcel.stop]
                 arrived = staged.to(self._device, non_blocking=stream is not None)
-                for stretch, offset in zip(self._stretches, offsets, strict=True):
+                for stretch, offset in parcel.contents:
                     copies = stretch.copies(arrived, offset)
                     for number, tensor in zip(stretch.numbers, copies, strict=True):
                         self._moved[number] = tensor
-                if stream is not None:
-                    # A blocking event lets the thread sleep, where a plain one would spin.
-                    done = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
-                    stream.record_event(done).synchronize()
+            if stream is not None:
+                # A blocking event lets the thread sleep, where a plain one would spin.
+                done = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+                stream.record_event(done).synchronize()
         return self._moved
 
-    def _packed(self) -> tuple[torch.Tensor, list[int]]:
-        """Return one buffer with all the stretches, and the offset of each.
+    def _packed(self) -> list[_Parcel]:
+        """Return the parcels that hold all the stretches. There is usually one.
 
-        If the largest was gathered into staging memory it stays there, and the others follow it.
+        A large stretch that was gathered into staging memory goes from where it lies. The others
+        are copied behind one of those, or else into a new buffer.
         """
-        largest = max(self._stretches, key=attrgetter("nbytes"))
-        others = sum(_aligned(each.nbytes) for each in self._stretches if each is not largest)
-        buffer, used = self._memory.buffer_at(largest.address, largest.nbytes) or (None, 0)
-        if buffer is None or _aligned(used) + others > len(buffer):
-            buffer, used = self._memory.allocate(_aligned(largest.nbytes) + others), 0
-        address, offsets, end = buffer.data_ptr(), [], _aligned(used)
+        parcels, loose = [], []
         for stretch in self._stretches:
-            if used and stretch is largest:
-                offsets.append(stretch.address - address)
+            if parcel := self._memory.parcel_of(stretch):
+                parcels.append(parcel)
             else:
-                # Torch's own copy would start a team of threads.
-                ctypes.memmove(address + end, stretch.address, stretch.nbytes)
-                offsets.append(end)
-                end += _aligned(stretch.nbytes)
-        return buffer[:end], offsets
+                loose.append(stretch)
+        if nbytes := sum(_aligned(stretch.nbytes) for stretch in loose):
+            carrier = next((parcel for parcel in parcels if parcel.room >= nbytes), None)
+            if carrier is None:
+                parcels.append(carrier := _Parcel(self._memory.allocate(nbytes), 0, 0, nbytes))
+            for stretch in loose:
+                carrier.copy_in(stretch)
+        return parcels
 
 
 @contextmanager

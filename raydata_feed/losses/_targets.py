@@ -66,11 +66,12 @@ class Targets:
         counted = self._of_rows(self._valid_rows())
         masks = [self._is_item, self._mask]
         if not self._is_ragged and len(self._places) > 1:
-            masks.append(self._of_tokens("attention_mask"))
+            is_item = self._of_tokens(f"{self._name}_mask")  # A loader's `pad=` adds this.
+            masks += [is_item, self._of_tokens("attention_mask")]
             if (numbers := self._of_tokens("segment_ids")) is not None:
                 # BERT's token types go by this name too, but they count from 0.
                 masks.append((numbers != 0) | (numbers[:, :1] == 0))
-            elif logits is not None:
+            elif logits is not None and is_item is None:
                 masks.append(logits.any(-1))
         for mask in masks:
             counted = counted if mask is None else counted & mask.bool()

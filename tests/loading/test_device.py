@@ -1,12 +1,14 @@
-"""Nothing here needs Ray, so this file runs wherever there is a GPU."""
+"""With `--quick` nothing here needs Ray, so this file runs wherever there is a GPU."""
 
 import collections
 import dataclasses
 import threading
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils.rnn import pack_sequence
 
 import raydata_feed as rf
 from raydata_feed.loading import staging
@@ -89,6 +91,71 @@ def test_tensors_inside_a_collated_value_reach_the_device(device):
     tensors = [nested["a"][0], pair.x, frozen.x, other.x, mapping["x"], loader.last.row_ids]
     assert {tensor.device.type for tensor in tensors} == {device}
     assert pair.text == "kept"
+
+
+@pytest.mark.parametrize("device", ["meta", CUDA])
+def test_what_is_not_for_the_device_stays_as_it_is_in_a_collated_value(device):
+    def collate(batch):
+        packed = pack_sequence([batch["x"][:1], batch["x"]], enforce_sorted=False)
+        return Data(num_nodes=7, name="a", y=batch["x"], tags=["b", 1]), packed
+
+    Data = pytest.importorskip("torch_geometric.data").Data
+    data, packed = next(iter(FEED.loader(0, framework="torch", device=device, collate=collate)))
+    assert (data.num_nodes, data.name, data.tags) == (7, "a", ["b", 1])
+    moved = data.y, packed.data, packed.sorted_indices, packed.unsorted_indices
+    assert {tensor.device.type for tensor in moved} == {device}
+    assert packed.batch_sizes.tolist() == [2] + [1] * 8
+
+
+@pytest.mark.parametrize("device", ["meta", CUDA])
+def test_images_of_varying_size_and_numpy_batches_reach_the_device(device):
+    images = [np.zeros((2, 5, 3), "u1"), np.zeros((4, 1, 3), "u1")]
+    columns = {"data": images, "ids": [[1], [2, 3]]}
+    feed = rf.from_arrays(columns, schema={"data": rf.pixels()}).batch(2)
+    for batch in (*feed.loader(0, framework="torch", device=device), feed.batch_at(0).to(device)):
+        assert [image.shape for image in batch["data"]] == [image.shape for image in images]
+        assert {each.device.type for each in (*batch["data"], batch["ids"].values)} == {device}
+
+
+def test_cuda_means_the_gpu_that_is_current_when_the_first_loop_starts(monkeypatch):
+    """A program may make its loader before it sets its rank's GPU. Torch's CUDA calls are fakes."""
+
+    def pinning_for(device):
+        used.add(device)
+        return nullcontext()
+
+    def empty(*size, pin_memory=False, **options):
+        return plain_empty(*size, **options)
+
+    def send(transfer, stream):
+        raise LookupError(transfer._device, stream)
+
+    current, used, plain_empty = 0, set(), torch.empty
+    fakes = {"is_available": lambda: True, "device_count": lambda: 4, "device": pinning_for}
+    fakes |= {"current_device": lambda: current, "Stream": lambda gpu: used.add(gpu) or gpu.index}
+    for name, fake in fakes.items():
+        monkeypatch.setattr(torch.cuda, name, fake)
+    monkeypatch.setattr(torch, "empty", empty)
+    monkeypatch.setattr(staging.Transfer, "send", send)
+    feed = rf.from_arrays({"x": np.zeros((8, 2**17))}).shuffle().batch(4)
+    with feed.loader(framework="torch", device="cuda") as loader:
+        current = 3
+        with pytest.raises(LookupError) as sent:
+            next(iter(loader))
+    assert sent.value.args == (gpu := torch.device("cuda", 3), 3) and used == {gpu}
+
+
+def test_another_kind_of_device_is_used_only_by_the_loops_thread(monkeypatch):
+    def to(tensor, device):
+        threads.add(threading.get_ident())
+        return plain_to(tensor, device)
+
+    threads, plain_to = set(), torch.Tensor.to
+    monkeypatch.setattr("raydata_feed.loading.device._THREAD_SAFE", ())
+    monkeypatch.setattr(torch.Tensor, "to", to)
+    batches = list(FEED.loader(framework="torch", device="meta"))
+    assert [batch["x"].is_meta and batch.num_rows for batch in batches] == [9, 9, 2]
+    assert threads == {threading.get_ident()}
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
@@ -178,9 +245,10 @@ def transfers(monkeypatch):
 
     def noted(transfer):
         copied.nbytes = 0
-        buffer, offsets = packed(transfer)
-        seen.append((threading.get_ident(), buffer.nbytes, copied.nbytes))
-        return buffer, offsets
+        for parcel in (parcels := packed(transfer)):
+            seen.append((threading.get_ident(), parcel.stop - parcel.start, copied.nbytes))
+            copied.nbytes = 0
+        return parcels
 
     monkeypatch.setattr(staging.ctypes, "memmove", counted)
     monkeypatch.setattr(staging.Transfer, "_packed", noted)
@@ -207,6 +275,20 @@ def test_all_fields_go_in_one_transfer_from_another_thread_and_rows_are_copied_o
     assert x.nbytes < sum(sent) < 1.01 * x.nbytes
     # A thread has gathered the rows into the memory that is sent, but a reader cannot.
     assert round(sum(copied) / x.nbytes, 1) == (0 if readers is None else 1)
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.parametrize("devices", [1, 2])
+def test_several_large_fields_are_sent_from_where_they_were_gathered(device, devices, transfers):
+    a, b = np.random.default_rng(0).integers(0, 255, (2, 44, 2**16 + 1), np.uint8)
+    feed = rf.from_arrays({"a": a, "b": b, "y": np.arange(44)}).shuffle().batch(22)
+    with feed.loader(framework="torch", device=[device] * devices) as loader:
+        for batch in [batch for step in loader for batch in step]:
+            assert batch["y"].tolist() == (rows := batch.row_ids.tolist())
+            assert np.array_equal(batch["a"].cpu(), a[rows])
+            assert np.array_equal(batch["b"].cpu(), b[rows])
+    _, sent, copied = zip(*transfers, strict=True)
+    assert 2 * a.nbytes < sum(sent) < 2.01 * a.nbytes and sum(copied) == 44 * 16
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
@@ -238,6 +320,9 @@ def test_padding_and_attributes_do_not_wait_for_the_device(device, request):
     assert batch["b"].pad()[1].shape == (3, 2, 3) and batch["b"][0].pad()[0].shape == (2, 2)
     assert batch["a"][2].shape == (2,) and batch["a"].lengths.shape == batch.valid.shape == (3,)
     assert (batch.num_rows, batch.loss_scale) == (3, 1.0)
+    assert len(rf.Ragged(2 * batch["b"].values, batch["b"].offsets)) == 3
+    with pytest.raises(rf.ArgumentError, match="does not fit int64"):
+        batch["a"].pad(0.5)
 
 
 @pytest.mark.parametrize("way", [{}, {"value": 3, "side": "left"}, {"length": 7, "multiple": 2}])

@@ -78,6 +78,15 @@ def test_rows_of_one_length_have_a_full_mask(framework):
     assert batch["ids_mask"].tolist() == [[True] * 3] * 2 and batch["ids"].shape == (2, 3)
 
 
+@pytest.mark.parametrize("options", [{}, {"framework": "torch"}, {"collate": dict}])
+def test_the_mask_of_packed_rows_leaves_out_their_padding(options):
+    packed = rf.from_arrays({"ids": [[1, 2], [3, 4, 5]]}).pack("ids", 4)
+    for feed in (packed, packed.map(dict)):
+        (batch,) = feed.batch(2).loader(0, pad={"ids": 0}, **options)
+        assert batch["ids_mask"].tolist() == (batch["ids"] > 0).tolist()
+        assert batch["ids_mask"].sum() == 5
+
+
 @pytest.mark.parametrize(
     ("options", "error", "text"),
     [

@@ -66,6 +66,13 @@ def test_sequences_with_a_student_in_any_layout(framework, cache):
     )
 
 
+@pytest.mark.parametrize("value", [0, 1])
+def test_what_the_loader_has_padded_does_not_count(value):
+    names = ["ids", "dense", "small_ids", "small_logprobs", "small_tail"]
+    batch = whole(documents().distill(teacher()), pad=dict.fromkeys(names, value))
+    assert_both(OF_STUDENT[batch["ids"]], batch, expected(TOKENS).mean())
+
+
 PACKED = {
     "before pack": lambda _: documents().distill(teacher()).pack("ids", 9),
     "after pack": lambda _: documents().pack("ids", 9).distill(teacher()),
