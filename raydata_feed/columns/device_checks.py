@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from raydata_feed.columns.arrays import are_offsets, as_array
-
 _CHECKING_DEVICES = ("cuda", "meta")
 
 
@@ -19,13 +17,3 @@ def is_found(fault: Any, text: str) -> bool:
 
     torch._assert_async(~fault.any(), f"raydata_feed: {text}")
     return False
-
-
-def rise_to(offsets: Any, total: int, text: str) -> bool:
-    """Return whether an array or a tensor rises from 0 to `total`, as far as `is_found` tells."""
-    if getattr(offsets, "is_cpu", True):
-        return are_offsets(as_array(offsets), total)
-    if offsets.ndim != 1 or not len(offsets) or offsets.is_floating_point():
-        return False
-    fault = (offsets[0] != 0) | (offsets[-1] != total) | (offsets[1:] < offsets[:-1]).any()
-    return not is_found(fault, text)

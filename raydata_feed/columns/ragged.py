@@ -6,16 +6,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from raydata_feed.columns.arrays import Array, as_array
+from raydata_feed.columns.arrays import Array, are_offsets, as_array
 from raydata_feed.columns.cast import cast_numbers
-from raydata_feed.columns.device_checks import rise_to
 from raydata_feed.columns.mismatch import Mismatch
 from raydata_feed.columns.sparse import Sparse, map_sparse
 from raydata_feed.errors import ArgumentError, ArgumentTypeError
 from raydata_feed.primitives.arguments import one_of, whole_number
 
 _TABLED_WIDTH = 1024
-_NOT_RISING = "the offsets of a Ragged must rise from 0 to the number of items below them"
 Side = Literal["right", "left"]
 
 
@@ -49,10 +47,10 @@ class Ragged:
         for level, below in zip(
             levels, [*(len(o) - 1 for o in levels[1:]), len(values)], strict=True
         ):
-            if not rise_to(level, below, _NOT_RISING):
+            if not are_offsets(host := as_array(level), below):
                 raise ArgumentError(
                     f"offsets must be whole numbers that rise from 0 to the {below} items below "
-                    f"them, not {as_array(level)}"
+                    f"them, not {host}"
                 )
         is_numbers = isinstance(values, list) and values and not isinstance(values[0], str | bytes)
         self._values: Any = np.asarray(values) if is_numbers else values

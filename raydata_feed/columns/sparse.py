@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from raydata_feed.columns.arrays import as_array
-from raydata_feed.columns.device_checks import is_found, rise_to
+from raydata_feed.columns.arrays import are_offsets, as_array
+from raydata_feed.columns.device_checks import is_found
 from raydata_feed.columns.field_type import FieldType
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, ResourceError
 from raydata_feed.primitives.arguments import whole_number
 
 _OUTSIDE = "a Sparse has an id that is negative, or not below its dim"
-_NOT_RISING = "the indptr of a Sparse must rise from 0 to the number of ids"
 
 
 class SparseRow(list[Any]):
@@ -65,7 +64,7 @@ class Sparse:
         self.values: Any = None if values is None else _array(values)
         self._on_host: tuple[Any, Any] | None = None
         """This is an `indptr` that lies on a device, and a copy of it which the host can read."""
-        if not rise_to(self.indptr, len(indices), _NOT_RISING):
+        if not _are_offsets(self.indptr, len(indices)):
             raise ArgumentError(
                 f"indptr must be whole numbers that rise from 0 to the {len(indices)} indices, "
                 f"not {as_array(self.indptr)}"
@@ -277,6 +276,15 @@ def from_foreign(matrix: Any) -> Sparse | None:
     order = np.argsort(row, kind="stable")
     indptr = np.searchsorted(row[order], np.arange((rows[0] if rows else 1) + 1))
     return unchecked_sparse(indptr, axes[-1][order], values[order], dim)
+
+
+def _are_offsets(indptr: Any, total: int) -> bool:
+    if getattr(indptr, "is_cpu", True):
+        return are_offsets(as_array(indptr), total)
+    if indptr.ndim != 1 or not len(indptr) or indptr.is_floating_point():
+        return False
+    fault = (indptr[0] != 0) | (indptr[-1] != total) | (indptr[1:] < indptr[:-1]).any()
+    return not is_found(fault, "the indptr of a Sparse must rise from 0 to the number of ids")
 
 
 def _array(values: Any) -> Any:

@@ -320,7 +320,6 @@ def test_padding_and_attributes_do_not_wait_for_the_device(device, request):
     assert batch["b"].pad()[1].shape == (3, 2, 3) and batch["b"][0].pad()[0].shape == (2, 2)
     assert batch["a"][2].shape == (2,) and batch["a"].lengths.shape == batch.valid.shape == (3,)
     assert (batch.num_rows, batch.loss_scale) == (3, 1.0)
-    assert len(rf.Ragged(2 * batch["b"].values, batch["b"].offsets)) == 3
     with pytest.raises(rf.ArgumentError, match="does not fit int64"):
         batch["a"].pad(0.5)
 
