@@ -50,6 +50,8 @@ class LoaderConfig:
     """Whether `start` returns a client that exists already, which the loader must close."""
     prefetches_next_epoch: bool = False
     """Whether readers may start on the second epoch before the loop asks for it."""
+    reads_in_place: bool = False
+    """Whether threads read the user's own arrays, which may change between two loops."""
     is_at_step: Callable[[Position], bool | None] = lambda position: None
     """It tells whether a position's row agrees with its step, or None if only reading can tell."""
     is_outdated: Callable[[], bool] = lambda: False
@@ -101,7 +103,8 @@ def _private_config(
 ) -> LoaderConfig:
     program, budget = compile_recipe(recipe), budget_for(prefetch_bytes)
     if pool_config is None:
-        return _config(recipe, partial(LocalHost, program, budget), Fingerprint.of(recipe))
+        config = _config(recipe, partial(LocalHost, program, budget), Fingerprint.of(recipe))
+        return replace(config, reads_in_place=True)
     if pool_config.size == 0:
         return _config(recipe, host_starter(program, pool_config, budget), Fingerprint.of(recipe))
     readers = _OwnReaders(program, pool_config, budget)

@@ -86,6 +86,16 @@ def test_resize_stats_and_close():
     assert not gatherers()
 
 
+def test_each_loop_sees_the_arrays_as_they_are_when_it_starts():
+    x = np.zeros(1000, int)
+    feed = rf.from_arrays({"x": x, "n": np.arange(1000)}).shuffle()
+    for each in (feed, rf.mix([feed, feed], [1, 1])):
+        with each.batch(10).loader() as loader:
+            for _ in range(5):
+                assert all(np.array_equal(batch["x"], x[batch["n"]]) for batch in loader)
+                x[::97] += 1
+
+
 def test_a_stuck_gather_times_out_and_the_loader_goes_on(monkeypatch):
     feed, take, free = numbers(20).batch(5), Arrays.take, threading.Event()
     expected = epochs(feed)
