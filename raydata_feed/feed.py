@@ -703,7 +703,8 @@ class Feed:
 
         Args:
             num_workers: The number of readers. With 0 the work runs in this process, with no Ray.
-                None starts up to 8, and more while those are all busy and there are CPUs.
+                With None, threads of this process gather a feed that only copies rows. Any other
+                feed gets up to 8 readers, and more while those are all busy and there are CPUs.
             framework: The form of a batch's columns: "numpy" arrays, "torch" tensors or "arrow"
                 arrays.
             device: The torch device to copy each batch to, which needs `framework="torch"`. A list

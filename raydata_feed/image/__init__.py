@@ -5,7 +5,7 @@ from the named field, and leaves an RGB array of uint8 with the shape (height, w
 Sizes and crops mean what torchvision's mean. On reading, a file that is cut, damaged or too large
 raises an `rf.DataError` that names its row.
 
-They need the extra `raydata-feed[image]`, and set OpenCV to one thread in this process.
+They need the extra `raydata-feed[image]`.
 """
 
 import importlib

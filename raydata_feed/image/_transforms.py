@@ -1,6 +1,7 @@
 """The work of each function of `rf.image` on one image, with torchvision's sizes and crops."""
 
 import math
+import os
 from typing import Any
 
 import cv2
@@ -10,8 +11,9 @@ from cykooz_resizer import FilterType, ImageData, PixelType, ResizeAlg, ResizeOp
 from raydata_feed.columns.types import Array
 from raydata_feed.image._decoding import as_rgb, check_size
 
-# Readers already work side by side, and OpenCV would start a thread for each core in each of them.
-cv2.setNumThreads(1)
+# Ray sets this in each reader, where OpenCV would ignore it and start a thread for each core.
+if os.environ.get("OMP_NUM_THREADS") == "1":
+    cv2.setNumThreads(1)
 
 Size = tuple[int, int]
 """This is a height and a width."""

@@ -392,9 +392,8 @@ class Loader(Preparable):
         if not self._has_run:
             watch(self._epoch_reader, {**self._tags, "rank": str(self.rank)})
         # A loader that is read once, as for a test set, must not start on a second epoch.
-        steps = self._epoch_reader.epoch(
-            self._position, endless or self._has_run or self._prefetches_next_epoch
-        )
+        repeats = (self._has_run or self._prefetches_next_epoch) and not self._config.reads_in_place
+        steps = self._epoch_reader.epoch(self._position, endless or repeats)
         self._has_run = True
         return steps
 

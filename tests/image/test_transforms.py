@@ -7,7 +7,6 @@ import runpy
 import sys
 from pathlib import Path
 
-import cv2
 import numpy as np
 import pytest
 from PIL import Image
@@ -108,16 +107,19 @@ def test_the_promises_hold_from_shards_of_pixels_and_files_give_the_same(tmp_pat
     )
     stored = rf.read_recordio(tmp_path / "shards")
 
-    def with_threads(sample):
-        return {**sample, "threads": sys.modules["cv2"].getNumThreads()}
-
-    records = check_promises(augmented(stored.shuffle()).map(with_threads).batch(4), rows=10)
-    assert {row["threads"] for *_, rows in records for row in rows} == {cv2.getNumThreads()} == {1}
+    check_promises(augmented(stored.shuffle()).batch(4), rows=10)
     first, again, later = (
         augmented(feed).batch(10).batch_at(0, epoch)["data"]
         for feed, epoch in ((files, 0), (stored, 0), (stored, 1))
     )
     assert np.array_equal(first, again) and not np.array_equal(first, later)
+
+
+def test_opencv_has_one_thread_in_a_reader():
+    def threads(batch):
+        return sys.modules["cv2"].getNumThreads()
+
+    assert list(augmented(three_images()).batch(3).loader(1, collate=threads)) == [1]
 
 
 def three_images():
@@ -190,7 +192,7 @@ def test_mistakes_are_named():
 
 def test_the_libraries_are_imported_only_for_a_function_and_their_lack_is_explained():
     code = """if True:
-        import sys
+        import os, sys
         from raydata_feed import *
         print({"cv2", "PIL", "simplejpeg", "cykooz_resizer"} & set(sys.modules))
         sys.modules["cv2"] = None
@@ -198,8 +200,15 @@ def test_the_libraries_are_imported_only_for_a_function_and_their_lack_is_explai
             image.decode("data")
         except ResourceError as error:
             print(error)
+        del sys.modules["cv2"]
+        os.environ.pop("OMP_NUM_THREADS", None)
+        import cv2
+        cv2.setNumThreads(3)
+        image.decode("data")
+        print(cv2.getNumThreads())
     """
-    assert re.match(r"set\(\)\n.*'raydata-feed\[image\]'.*cv2", run_python("-c", code).stdout)
+    output = run_python("-c", code).stdout
+    assert re.fullmatch(r"set\(\)\n.*'raydata-feed\[image\]'.*cv2.*\n3\n", output)
 
 
 def test_the_example_learns_and_scores_each_view_once(tmp_path, monkeypatch, capsys):

@@ -18,6 +18,7 @@ from raydata_feed.plan.runs import Run, split_runs
 from raydata_feed.plan.weights import BatchCut, bucket_span_rows, cut_buckets, cut_in_order
 from raydata_feed.scheduler.cursor import Cursor
 from raydata_feed.scheduler.jobs import BEFORE_ALL_EPOCHS, Job, inputs_of, priority_of
+from raydata_feed.scheduler.pools import ThreadPool
 from raydata_feed.scheduler.prefetch import (
     EpochEnd,
     PendingResult,
@@ -91,6 +92,8 @@ class _BatchPlanner:
         assert cursor.recipe.batching is not None
         self._cursor, self._batching, self._collate = cursor, cursor.recipe.batching, collate
         self._buffer = RowBuffer(cursor, upstream)
+        # Threads make no block ahead of an epoch, so its first ones should come soon.
+        self._starts_small = isinstance(cursor.queue.readers, ThreadPool)
         self._sizer = cursor.batch_sizer(1 if cursor.recipe.weigher else self._batching.size)
 
     def by_count(self) -> Planner:
@@ -102,6 +105,8 @@ class _BatchPlanner:
             while buffer.rows >= size or (buffer.rows and buffer.end and not batching.drop_last):
                 is_skipped, whole = step < cursor.first_step, buffer.rows // size
                 steps = max(1, min(self._sizer.rows // size, cursor.most_block_steps))
+                if self._starts_small:
+                    steps = min(steps, max(steps // 8, step, 1))
                 if whole <= min(steps + steps // _REST, cursor.most_block_steps):
                     steps = max(1, whole)
                 steps = cursor.first_step - step if is_skipped else steps
