@@ -173,7 +173,7 @@ class Ragged:
         return rows
 
     def to(self, device: Any, non_blocking: bool = False) -> "Ragged":
-        """Return the same sequences, which must be torch tensors, on a device.
+        """Return the same sequences as torch tensors on a device.
 
         Args:
             device: A torch device, or its name.
@@ -182,7 +182,9 @@ class Ragged:
         Returns:
             A new `Ragged`.
         """
-        return map_arrays(self, lambda tensor: tensor.to(device, non_blocking=non_blocking))
+        import torch
+
+        return map_arrays(self, lambda a: torch.as_tensor(a).to(device, non_blocking=non_blocking))
 
     def pad(
         self, value: Any = 0, *, multiple: int = 1, length: int | None = None, side: Side = "right"
@@ -324,6 +326,8 @@ def _pad_with_torch(
     """Pad on the values' device. The host knows each level's width, and so need not wait for it."""
     import torch
 
+    if not (values.is_floating_point() or values.is_complex()):  # Torch would round or wrap it.
+        value = padding_value(value, np.dtype(str(values.dtype).removeprefix("torch."))).item()
     # Each level's entries are numbered from 1, and number 0 stands for padding.
     device = values.device
     index = torch.arange(1, len(levels[0]), device=device)

@@ -20,6 +20,7 @@ from raydata_feed.plan.weights import BatchCut, bucket_span_rows, cut_buckets, c
 from raydata_feed.scheduler.block_sizer import BlockSizer
 from raydata_feed.scheduler.cursor import Cursor
 from raydata_feed.scheduler.jobs import BEFORE_ALL_EPOCHS, Job, inputs_of, priority_of
+from raydata_feed.scheduler.pools import ThreadPool
 from raydata_feed.scheduler.prefetch import (
     EpochEnd,
     PendingResult,
@@ -102,6 +103,8 @@ class BatchPlanner:
         assert cursor.recipe.batching is not None
         self._cursor, self._batching, self._collate = cursor, cursor.recipe.batching, collate
         self._buffer = RowBuffer(cursor, upstream)
+        # Threads make no block ahead of an epoch, so its first ones should come soon.
+        self._starts_small = isinstance(cursor.queue.readers, ThreadPool)
         self._sizer = self._new_sizer()
         self._ledger = cursor.ledger and replace(cursor.ledger, steps_to_skip=0)
         """Its counts are those of all steps that have been planned."""
@@ -135,6 +138,8 @@ class BatchPlanner:
             while buffer.rows >= size or (buffer.rows and buffer.end and not batching.drop_last):
                 is_skipped, whole = step < cursor.first_step, buffer.rows // size
                 steps = max(1, min(self._sizer.rows // size, cursor.most_block_steps))
+                if self._starts_small:
+                    steps = min(steps, max(steps // 8, step, 1))
                 if whole <= min(steps + steps // _REST, cursor.most_block_steps):
                     steps = max(1, whole)
                 steps = cursor.first_step - step if is_skipped else steps
