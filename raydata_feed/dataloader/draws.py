@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from raydata_feed.plan.keys import KeyPurpose, key_of
-from raydata_feed.usercode.seeding import States, get_states, seed_each, set_states
+from raydata_feed.usercode.seeding import seed_each
 from raydata_feed.usercode.threads import own_turn
 
 LIBRARIES = ("random", "numpy", "torch")
@@ -51,41 +51,62 @@ def _draw_from(generator: torch.Generator | None) -> int:
     return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
 
 
+class GlobalStates:
+    """The states of the global generators now. With no workers, each batch takes this time."""
+
+    def __init__(self) -> None:
+        self._random, self._torch = random.getstate(), torch.default_generator.get_state()
+        self._numpy: Any = np.random.get_state(legacy=False)
+        if self._numpy["bit_generator"] == "MT19937":
+            # NumPy reads the key item by item, which is 20 times faster from a list.
+            self._numpy["state"]["key"] = self._numpy["state"]["key"].tolist()
+
+    def restore(self) -> None:
+        random.setstate(self._random)
+        np.random.set_state(self._numpy)
+        torch.default_generator.set_state(self._torch)
+
+
 class OwnGenerator(NamedTuple):
-    """A generator that a sampler holds, of whichever library."""
+    """A generator that a sampler or a data set holds, of whichever library."""
 
     get: Callable[[], Any]
     set: Callable[[Any], Any]
-    jump: Callable[[], Any]
-    """It seeds the generator with a draw of its own."""
+    seed: Callable[[int], Any]
+    draw: Callable[[], int]
 
     @classmethod
     def of(cls, held: Any) -> "OwnGenerator | None":
-        """Return None if `held` is no generator whose state can be saved."""
-        if isinstance(held, torch.Generator) and held is not torch.default_generator:
+        """Return None if `held` is a global generator, or none whose state can be saved."""
+        kind = type(held)
+        if issubclass(kind, torch.Generator) and held is not torch.default_generator:
             return cls(
                 lambda: held.get_state().numpy(),
                 lambda state: held.set_state(torch.as_tensor(state, dtype=torch.uint8)),
-                lambda: held.manual_seed(_draw_from(held)),
+                held.manual_seed,
+                lambda: _draw_from(held),
             )
-        if type(held) is random.Random:
+        if kind is random.Random and held.random != random.random:
             return cls(
                 held.getstate,
                 lambda state: held.setstate((state[0], tuple(state[1]), state[2])),
-                lambda: held.seed(held.getrandbits(62)),
+                held.seed,
+                lambda: held.getrandbits(62),
             )
-        if isinstance(held, np.random.RandomState):
+        if issubclass(kind, np.random.RandomState) and held.rand != np.random.rand:
             return cls(
                 lambda: held.get_state(legacy=False),
                 held.set_state,
-                lambda: held.seed(held.randint(2**31, size=4)),
+                lambda key: held.seed(divmod(key, 2**32)),
+                lambda: int(held.randint(2**62, dtype=np.int64)),
             )
-        if isinstance(held, np.random.Generator):
+        if issubclass(kind, np.random.Generator):
             bits = held.bit_generator
             return cls(
                 lambda: bits.state,
                 lambda state: setattr(bits, "state", state),
-                lambda: setattr(bits, "state", type(bits)(held.integers(2**62)).state),
+                lambda key: setattr(bits, "state", type(bits)(key).state),
+                lambda: int(held.integers(2**62)),
             )
         return None
 
@@ -106,28 +127,28 @@ class PrivateStream:
     def __init__(self, keys: dict[str, int], own: Sequence[OwnGenerator] = ()) -> None:
         """`keys` seed the global generators. The `own` ones go on from their present states."""
         self._keys, self._own = keys, own
-        self._global_states: States | None = None
+        self._global_states: GlobalStates | None = None
         self._own_states = [generator.get() for generator in own]
         # If the stream is left unfinished, the next must neither repeat it nor depend on how far
         # it was read ahead.
         for generator in own:
-            generator.jump()
+            generator.seed(generator.draw())
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         with own_turn():
-            outside = get_states()
+            outside = GlobalStates()
             self._swap_own()
             try:
                 if self._global_states is None:
                     seed_each(self._keys)
                 else:
-                    set_states(self._global_states)
+                    self._global_states.restore()
                 yield
             finally:
-                self._global_states = get_states()
+                self._global_states = GlobalStates()
                 self._swap_own()
-                set_states(outside)
+                outside.restore()
 
     def finish(self) -> None:
         """Leave the own generators where the code has left them."""

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from raydata_feed.dataloader.draws import LIBRARIES, PrivateStream, Seeds
-from raydata_feed.dataloader.sampling import SampledSteps, Samplers
+from raydata_feed.dataloader.sampling import RankShare, SampledSteps, Samplers
 from raydata_feed.errors import FeedWarning, StateError
 from raydata_feed.loading.lightning import LookAhead
 from raydata_feed.plan.position import Position
@@ -51,12 +51,16 @@ class Epochs:
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out an epoch under way, whose sampler's iterator cannot be copied."""
-        following = self.number if self.is_restored else self.following
-        return {**vars(self), "following": following, "current": None, "is_restored": False}
+        return {**vars(self), "following": self.upcoming, "current": None, "is_restored": False}
 
     @property
     def number(self) -> int:
         return self.current.position.epoch if self.current else self.following
+
+    @property
+    def upcoming(self) -> int:
+        """The number of the epoch that the next loop yields."""
+        return self.number if self.is_restored else self.following
 
     def choose(self, epoch: int) -> None:
         """Make the next loop begin that epoch, unless it would go on with it."""
@@ -117,7 +121,9 @@ class Epochs:
         seeds, generators = Seeds(order.pop("data"), order), state["generators"]
         if self._seed is not None and is_own and seeds.data != self._seed:
             raise StateError(f"the state is of seed={seeds.data}, and not of seed={self._seed}")
-        is_shared = is_own or samplers.replicas > 1 or self._draws_alike(loader, state)
+        # Ranks that the sampler tells apart cannot get each other's rows, whatever their seeds.
+        is_told_apart = samplers.replicas > 1 or _rank_of(samplers) == "0 of 1"
+        is_shared = is_own or is_told_apart or self._draws_alike(loader, state)
         if not is_shared:
             if self._seed is None or generators:
                 warnings.warn(_OTHER_RANK.format(state["rank"]), FeedWarning, stacklevel=3)
@@ -185,7 +191,8 @@ def _generator_states(samplers: Samplers) -> dict[str, str]:
 
 
 def _rank_of(samplers: Samplers) -> str:
-    if samplers.replicas > 1 and samplers.rank is not None:
+    is_prepared = isinstance(samplers.outermost, RankShare)
+    if (samplers.replicas > 1 or is_prepared) and samplers.rank is not None:
         return f"{samplers.rank} of {samplers.replicas}"
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return f"{torch.distributed.get_rank()} of {torch.distributed.get_world_size()}"

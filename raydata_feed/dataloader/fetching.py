@@ -5,6 +5,7 @@ import pickle
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -14,14 +15,15 @@ from torch.utils.data import default_collate
 from torch.utils.data._utils import worker as torch_worker
 
 from raydata_feed.dataloader.changes import checksum_of
-from raydata_feed.dataloader.draws import PrivateStream, Seeds
+from raydata_feed.dataloader.draws import GlobalStates, OwnGenerator, PrivateStream, Seeds
+from raydata_feed.dataloader.held import held_generators
 from raydata_feed.dataloader.sending import SentValue
 from raydata_feed.plan.keys import KeyPurpose, key_of
 from raydata_feed.primitives.timing import TRANSFER, meter
 from raydata_feed.sources.value_sample import sample_of_value
 from raydata_feed.usercode.function import blame
 from raydata_feed.usercode.pickling import CarriedError, PickledValue
-from raydata_feed.usercode.seeding import seed_all, states_kept
+from raydata_feed.usercode.seeding import seed_all
 from raydata_feed.usercode.threads import own_turn
 from raydata_feed.worker.context import ProbeResult
 from raydata_feed.worker.worker import Summary, Task, Worker
@@ -114,6 +116,15 @@ class _WorkerState:
 
     def __post_init__(self) -> None:
         self.label = str(self.fetching)
+
+    @cached_property
+    def held(self) -> dict[int, OwnGenerator]:
+        """The generators of the user's code, as they are after `worker_init_fn`."""
+        return held_generators(dataset=self.fetching.dataset, collate_fn=self.fetching.collate_fn)
+
+    @cached_property
+    def key(self) -> int:
+        return key_of(KeyPurpose.CODE, self.setup.seeds.data)
 
     @contextmanager
     def seen_as(self, info: Any) -> Iterator[None]:
@@ -229,18 +240,28 @@ class LookUp(FetchTask):
 
     def _fetch(self, state: _WorkerState) -> Fetched:
         steps = pickle.loads(self.steps) if isinstance(self.steps, bytes) else self.steps
-        fetched, key = Fetched([], []), key_of(KeyPurpose.CODE, self.setup.seeds.data)
-        with own_turn(), states_kept():
-            for step, (indices, checksum) in enumerate(steps, self.first):
-                # With the checksum, ranks draw alike only if they have the same rows.
-                seed_all(key_of(key, self.setup.epoch, step, checksum))
-                try:
-                    batch = state.collated(state.looked_up(indices))
-                except Exception as error:
-                    batch = state.failure(error, f"indices {repr(indices)[:400]}, at step {step}")
-                fetched.batches.append(batch)
-                fetched.rows.append(len(indices) if state.fetching.is_batched else 1)
+        fetched = Fetched([], [])
+        with own_turn():
+            outside, held = GlobalStates(), [(each, each.get()) for each in state.held.values()]
+            try:
+                for step, (indices, checksum) in enumerate(steps, self.first):
+                    # With the checksum, ranks draw alike only if they have the same rows.
+                    seed_all(key := key_of(state.key, self.setup.epoch, step, checksum))
+                    for way, generator in state.held.items():
+                        generator.seed(key_of(key, way))
+                    fetched.batches.append(self._batch(state, indices, step))
+                    fetched.rows.append(len(indices) if state.fetching.is_batched else 1)
+            finally:
+                outside.restore()
+                for generator, before in held:
+                    generator.set(before)
         return fetched
+
+    def _batch(self, state: _WorkerState, indices: Any, step: int) -> Any:
+        try:
+            return state.collated(state.looked_up(indices))
+        except Exception as error:
+            return state.failure(error, f"indices {repr(indices)[:400]}, at step {step}")
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from raydata_feed.dataloader.epochs import Epoch, Epochs, samplers_of
 from raydata_feed.dataloader.fetching import Fetching
 from raydata_feed.dataloader.turns import Loop
-from raydata_feed.dataloader.workers import Workers
+from raydata_feed.dataloader.workers import InProcess, Readers, Workers
 from raydata_feed.errors import ReaderError
 from raydata_feed.loading.loaded_steps import LoadedStep
 
@@ -59,7 +59,8 @@ class WorkerSets:
         is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         rank = torch.distributed.get_rank() if is_distributed else 0
         tags = {"feed": type(loader.dataset).__name__, "rank": str(rank)}
-        self._users[workers := Workers(loader.num_workers, tags, self.device)] = None
+        kind = Readers if loader.num_workers else InProcess
+        self._users[workers := kind(loader.num_workers, tags, self.device)] = None
         return workers
 
 
@@ -120,6 +121,12 @@ class BatchIterator:
         counters.rows += step.rows
         self._advance(epoch, step)
         return step.value
+
+    def is_at_end(self) -> bool:
+        """Tell whether the latest batch of a map-style data set was the last of its epoch."""
+        assert self._epoch and self._epoch.sampled
+        self._epoch.sampled.read_to(self._epoch.position.step + 1)
+        return self._epoch.sampled.stop <= self._epoch.position.step
 
     def _begin(self) -> tuple[Epoch, Workers]:
         loader, epochs = self._loader, self._epochs

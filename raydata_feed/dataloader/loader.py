@@ -2,20 +2,22 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import torch
 import torch.utils.data
 from torch.utils.data import IterDataPipe, MapDataPipe
 
+from raydata_feed.dataloader.accelerate import Prepared, prepare
 from raydata_feed.dataloader.epochs import Epochs, samplers_of
 from raydata_feed.dataloader.iterator import BatchIterator, WorkerSets
 from raydata_feed.dataloader.trainers import (
     EpochSetter,
-    check_rebuilding,
     loop_that_sets_epoch,
+    preparing,
     refuse_hugging_face_trainer,
+    refuse_rebuilding,
 )
 from raydata_feed.errors import ArgumentError, ArgumentTypeError
 from raydata_feed.loading.device import find_device
@@ -30,7 +32,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     Beyond torch's, it resumes from `state_dict`, survives the death of a worker and has `stats`. A
     map-style data set gives the same batches and random augmentations for any `num_workers`. Like
-    torch's, it divides the rows among ranks only through a sampler such as `DistributedSampler`.
+    torch's, it divides the rows among ranks only through a sampler such as `DistributedSampler`, or
+    after `accelerator.prepare`.
 
     Args:
         dataset: A map-style data set, or a `torch.utils.data.IterableDataset`.
@@ -45,8 +48,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         pin_memory: Whether to put tensors into pinned memory, for a quick copy to a CUDA device.
         drop_last: Whether to leave out a last batch that is too small.
         timeout: The seconds after which the wait for a block is a `TimeoutError`, or 0 for none.
-        worker_init_fn: Each worker calls it with its id. Seeding the global generators there has no
-            effect on a map-style data set, since they are seeded for each batch.
+        worker_init_fn: Each worker calls it with its id. Seeding generators there has no effect on
+            a map-style data set, since they are seeded for each batch.
         multiprocessing_context: It is checked, and has no effect.
         generator: The seed and the order of `shuffle` are drawn from it.
         prefetch_factor: The number of blocks that each worker makes ahead, 2 by default. A block is
@@ -57,7 +60,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         in_order: It has no effect, since batches always come in order.
         seed: With the epoch's number, it decides the order of `shuffle` and all that samplers, the
             data set and `collate_fn` draw from the global generators of `random`, NumPy and torch.
-            With None, the first loop draws it from `generator` or from torch's global generator.
+            It also seeds the generators that a map-style data set or its `collate_fn` holds. With
+            None, the first loop draws it from `generator` or from torch's global generator.
         device: A torch device to which each batch is copied, while the one before is in use.
 
     Raises:
@@ -124,15 +128,19 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.in_order, self.seed, self.device = in_order, seed, device
         self.__epochs = Epochs(None if seed is None else whole_number("seed", seed))
         self.__worker_sets = WorkerSets(None if device is None else find_device(device))
+        self.__prepared: Prepared | None = None
 
     if not TYPE_CHECKING:
 
         def __getattribute__(self, name):
+            if name == "_is_accelerate_prepared" and (found := preparing(sys._getframe(1))):
+                self.__prepared = prepare(self, self.__epochs, *found)
+                return True  # Accelerate then returns this loader as it is.
             value = super().__getattribute__(name)
             if name == "sampler" and (loop := loop_that_sets_epoch(sys._getframe(1))):
                 return EpochSetter(self, self.__epochs, loop)
             if name == "timeout":  # Accelerate reads it once whenever it copies a loader.
-                check_rebuilding(sys._getframe(1), samplers_of(self))
+                refuse_rebuilding(sys._getframe(1))
             return value
 
     def __enter__(self) -> Self:
@@ -145,7 +153,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         refuse_hugging_face_trainer(sys._getframe(1))
         return super().__len__()
 
-    def __iter__(self) -> BatchIterator:  # type: ignore[override]
+    def __iter__(self) -> Iterator[T_co]:  # type: ignore[override]
         """Return an iterator over the next epoch, or over the rest of an epoch just restored.
 
         An exception of the data set or of `collate_fn` comes from the iterator in place of that
@@ -164,7 +172,11 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             TimeoutError: The `timeout` has passed.
         """
         refuse_hugging_face_trainer(sys._getframe(1))
-        return BatchIterator(self, self.__epochs, self.__worker_sets)
+        batches = BatchIterator(self, self.__epochs, self.__worker_sets)
+        if self.__prepared is None:
+            return batches
+        self.set_epoch(self.__epochs.upcoming)  # Scripts rely on Accelerate to tell the sampler.
+        return self.__prepared.loop(batches)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that the next loop yields, and tell the samplers and the data set.

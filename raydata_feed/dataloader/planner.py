@@ -49,7 +49,7 @@ class EpochPlan:
 
     @property
     def workers(self) -> int:
-        return max(self.setup.num_workers, 1)
+        return self.setup.num_workers
 
     def planner(self, cursor: Cursor) -> Planner:
         planner = _EpochPlanner(self, cursor)
@@ -95,9 +95,8 @@ class _EpochPlanner:
             if not count or (count == left < usual and self._untaken and not has_ended):
                 yield ()
                 continue
-            steps: Any = [tuple(sampled.steps[at]) for at in range(step, step + count)]
-            if plan.setup.num_workers:
-                steps = dumps(steps, "an index from the sampler")
+            indices = [tuple(sampled.steps[at]) for at in range(step, step + count)]
+            steps = dumps(indices, "an index from the sampler")
             yield (self._post(LookUp(plan.setup, self._least_busy(), step, count, steps)),)
             step += count
 
@@ -149,6 +148,6 @@ def _record(
 ) -> None:
     if note_end:
         note_end(task, summary)
-    if isinstance(summary, FetchSummary) and summary.rows and task.setup.num_workers:
+    if isinstance(summary, FetchSummary) and summary.rows:
         seconds = summary.fetching_seconds / _LONGER
         sizer.record(summary.rows, replace(summary, seconds=seconds))

@@ -16,6 +16,26 @@ from raydata_feed.plan.position import Position
 from raydata_feed.sources.value_sample import sample_of_value
 
 
+class RankShare:
+    """One rank's batches of a sampler, as Accelerate divides them."""
+
+    def __init__(self, sampler: Any, rank: int, ranks: int, splits: bool, is_even: bool) -> None:
+        from accelerate.data_loader import BatchSamplerShard
+
+        self.sampler, self.rank, self.num_replicas = sampler, rank, ranks
+        size = getattr(sampler, "batch_size", None)
+        self.batch_size = size // ranks if size and splits else size
+        self.drop_last = getattr(sampler, "drop_last", False)
+        # With one rank, Accelerate's class would fill the last batch up.
+        self._own = BatchSamplerShard(sampler, ranks, rank, splits, is_even) if ranks > 1 else None
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.sampler if self._own is None else self._own)
+
+    def __len__(self) -> int:
+        return len(self.sampler if self._own is None else self._own)
+
+
 class Samplers:
     """The sampler that gives a loader's indices, and those that it wraps."""
 
@@ -33,7 +53,7 @@ class Samplers:
         """Whether they are torch's own or plain lists, so that it is known what they read."""
         return all(
             type(sampler).__module__.startswith("torch.")
-            or isinstance(sampler, list | tuple | range | np.ndarray)
+            or isinstance(sampler, list | tuple | range | np.ndarray | RankShare)
             for sampler in self._all
         )
 

@@ -3,14 +3,12 @@
 They take it for torch's, and have no hook for other loaders. So it looks at who is calling.
 """
 
-import warnings
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 from raydata_feed.dataloader.epochs import Epochs
-from raydata_feed.dataloader.sampling import Samplers
-from raydata_feed.errors import ArgumentError, FeedWarning
+from raydata_feed.errors import ArgumentError
 from raydata_feed.loading.lightning import begin_epoch_anew
 
 
@@ -23,28 +21,21 @@ def refuse_hugging_face_trainer(caller: FrameType) -> None:
         )
 
 
-def check_rebuilding(caller: FrameType, samplers: Samplers) -> None:
-    """Warn or raise if Accelerate is reading the loader's arguments to make torch's loader."""
-    if _module_of(caller) != "accelerate.data_loader":
-        return
-    if caller.f_code.co_qualname.startswith("skip_first_batches"):
+def preparing(caller: FrameType) -> tuple[Any, bool | None] | None:
+    """Return the `Accelerator` that is about to replace a loader, and its `device_placement`."""
+    if caller.f_code.co_qualname != "Accelerator.prepare_data_loader":
+        return None
+    return caller.f_locals["self"], caller.f_locals["device_placement"]
+
+
+def refuse_rebuilding(caller: FrameType) -> None:
+    """Raise if Accelerate is reading the loader's arguments to make torch's loader."""
+    if _module_of(caller) == "accelerate.data_loader":
         raise ArgumentError(
-            "skip_first_batches would make torch's loader of this one, with other rows. Resume "
-            "with load_state_dict, or pass the loader to accelerator.register_for_checkpointing"
+            f"{caller.f_code.co_qualname.partition('.')[0]} would make torch's loader of this one, "
+            "with other rows. Pass it to accelerator.prepare. It resumes by itself, so after "
+            "load_state just loop over it"
         )
-    if samplers.replicas > 1:
-        raise ArgumentError(
-            f"the loader's sampler already divides the rows among {samplers.replicas} ranks, and "
-            "Accelerate would divide them again, so that most are lost. Leave the loader out of "
-            "prepare, and pass it device=accelerator.device"
-        )
-    warnings.warn(
-        "Accelerate replaces an rf.DataLoader with torch's. That shards the rows rightly, but has "
-        "no seed, state_dict or stats, and dies with a worker. To keep this one, leave it out of "
-        "prepare, and pass it a DistributedSampler and device=accelerator.device",
-        FeedWarning,
-        stacklevel=3,
-    )
 
 
 def loop_that_sets_epoch(caller: FrameType) -> Any:

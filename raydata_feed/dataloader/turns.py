@@ -7,7 +7,6 @@ from typing import Any
 
 from raydata_feed.dataloader.draws import Seeds
 from raydata_feed.dataloader.fetching import Failure, Fetched, Fetching
-from raydata_feed.dataloader.planner import ReadyBatches
 from raydata_feed.dataloader.sampling import SampledSteps
 from raydata_feed.errors import DataError
 from raydata_feed.loading.loaded_steps import LoadedStep
@@ -45,12 +44,12 @@ class Turns:
     """This is the position after the blocks so far."""
     consumer: int = -1
 
-    def steps(self, ready: ReadyBatches, results: list[Fetched]) -> Iterator[LoadedStep]:
+    def steps(self, tasks: list[Any], results: list[Fetched]) -> Iterator[LoadedStep]:
         """Return the steps of the next block, each of which is unpickled when it is taken."""
         if sampled := self.loop.sampled:
             made = list(self._in_order(sampled, results[0]))
         else:
-            made = list(self._in_turns(ready, results))
+            made = list(self._in_turns(tasks, results))
         if made:
             self.position = made[-1][0]
         return itertools.starmap(self._loaded, made)
@@ -63,12 +62,12 @@ class Turns:
             yield Position(epoch, step + 1, 0, sampled.steps[step].checksum), batch, rows
 
     def _in_turns(
-        self, ready: ReadyBatches, results: list[Fetched]
+        self, tasks: list[Any], results: list[Fetched]
     ) -> Iterator[tuple[Position, Any, int]]:
-        now, by_worker = self.position, list(zip(ready.tasks, results, strict=True))
+        now, by_worker = self.position, list(zip(tasks, results, strict=True))
         for task, result in by_worker:
             self._require_same_start(task.worker, result.first_batch)
-        for at in range(ready.tasks[0].count):
+        for at in range(tasks[0].count):
             for task, result in by_worker:
                 is_due = (task.first + at, task.worker) >= (now.window, now.place)
                 if is_due and at < len(result.batches):

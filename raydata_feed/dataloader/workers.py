@@ -8,7 +8,7 @@ from typing import IO, Any, cast
 import torch
 
 from raydata_feed.dataloader.changes import checksum_of
-from raydata_feed.dataloader.fetching import EpochSetup
+from raydata_feed.dataloader.fetching import EpochSetup, Iterate, LookUp
 from raydata_feed.dataloader.planner import EpochPlan
 from raydata_feed.dataloader.sending import SentValue, shipment_of, with_library_settings
 from raydata_feed.dataloader.turns import Loop, Turns
@@ -16,8 +16,10 @@ from raydata_feed.loading.device import DeviceCopier
 from raydata_feed.loading.epoch_reader import EpochReader
 from raydata_feed.loading.loaded_steps import Group, LoadedStep
 from raydata_feed.loading.monitor import watch
+from raydata_feed.loading.stats.counters import BLOCKS, CUTTING, DEVICE
 from raydata_feed.plan.batches import Share
 from raydata_feed.plan.position import Position
+from raydata_feed.primitives.timing import GATHERING, TRANSFER, Spent
 from raydata_feed.recipe.recipe import Recipe
 from raydata_feed.runtime.cluster.resources import PoolConfig, Resources
 from raydata_feed.runtime.launch import host_starter
@@ -26,41 +28,129 @@ from raydata_feed.scheduler.client import SchedulerClient
 from raydata_feed.scheduler.hosts import Host
 from raydata_feed.scheduler.jobs import BEFORE_ALL_EPOCHS, Job
 from raydata_feed.scheduler.scheduler import DEFAULT_BUDGET, PlannerChain
+from raydata_feed.scheduler.stats import StatsReport
 from raydata_feed.shipping.settings import Settings
 from raydata_feed.sources.arrays import RowNumbers
-from raydata_feed.worker.compiler import compile_recipe
-from raydata_feed.worker.worker import Task
+from raydata_feed.worker.compiler import Program, compile_recipe
+from raydata_feed.worker.worker import Task, Worker
 
 _BLOCK_BYTES, _MOST_BLOCK_BATCHES = 32 * 2**20, 1024
 _STANDARD_STEPS = 256
 """Torch's own samplers are read this far ahead at least, since each reading costs time."""
+_ADVICE = {
+    TRANSFER: "return fewer bytes, such as uint8 images that the model converts, and a few large "
+    "tensors in place of many small objects. Cheap samples may come faster with num_workers=0",
+    CUTTING: "raise batch_size, or let collate_fn return a few large tensors",
+    GATHERING: "raise batch_size",
+    DEVICE: "let collate_fn return only what the model uses, in narrower types",
+}
 _numbers = itertools.count()
 
 
 class Workers(EpochReader):
-    """It serves one loop at a time, and keeps its readers from loop to loop."""
+    """It serves one loop at a time."""
 
     _loop: Loop
-    _plan: EpochPlan
     _turns: Turns
 
     def __init__(self, size: int, tags: dict[str, str], device: torch.device | None) -> None:
         copier = None if device is None else DeviceCopier([device], False, False)
         super().__init__(partial(_start_host, size), Share(), str, copier=copier)
         self.size = size
+        watch(self, {**tags, "loader": f"DataLoader {next(_numbers)}"})
+
+    def begin(self, loop: Loop, epoch: int) -> None:
+        raise NotImplementedError
+
+    def steps(self, start: Position) -> Iterator[LoadedStep]:
+        """Yield the loop's steps from there on. A step's `info` is a `Failure`, or else False."""
+        raise NotImplementedError
+
+    def figures(self, fresh: bool = False) -> dict[str, Any]:
+        """Return a feed's figures, with advice that names only this loader's arguments."""
+        figures = super().figures(fresh)
+        stage, verdict = figures["bottleneck"], figures["verdict"]
+        if stage in _ADVICE and verdict.startswith("The limit is"):
+            verdict = f"The limit is {stage}: {_ADVICE[stage]}."
+        verdict = verdict.replace("prefetch_bytes or prefetch_steps", "prefetch_factor")
+        return figures | {"verdict": verdict.replace("The feed", "The loader")}
+
+    def _read_sampler_to(self, needed: int, block: int = 1) -> None:
+        if (sampled := self._loop.sampled) and sampled.stop < needed:
+            least = _STANDARD_STEPS * self._loop.has_standard_sampler
+            sampled.read_to(needed + max(block - 1, least))
+
+
+class InProcess(Workers):
+    """It runs the tasks on the trainer's thread, one batch when that is asked for.
+
+    As in torch, nothing is made ahead. So there is nothing to schedule, which would cost more than
+    a cheap batch does.
+    """
+
+    def __init__(self, size: int, tags: dict[str, str], device: torch.device | None) -> None:
+        self._worker, self._spent = Worker(_no_rows()), Spent()
+        self._task: Task = Task()
+        super().__init__(size, tags, device)
+
+    def begin(self, loop: Loop, epoch: int) -> None:
+        self._loop, self._epoch = loop, epoch
+        self._setup = EpochSetup(epoch, loop.seeds, 0, False, next(_numbers), 0)
+
+    def steps(self, start: Position) -> Iterator[LoadedStep]:
+        groups = self._groups(self._loop, start)
+        if self._copier:
+            return self._copier.steps(groups, self.counters)
+        return itertools.chain.from_iterable(groups)
+
+    def figures(self, fresh: bool = False) -> dict[str, Any]:
+        seconds = dict(self._spent.seconds)
+        self.report = StatsReport(seconds=seconds, active_seconds=sum(seconds.values()))
+        return super().figures(fresh)
+
+    def activity(self) -> str:
+        if self.counters.part == DEVICE:
+            return "it is being copied to the device"
+        return f"this process is {self._task}"
+
+    def close(self) -> None:
+        super().close()
+        self._worker.cache.instances.clear()
+
+    def _groups(self, loop: Loop, start: Position) -> Iterator[Group]:
+        turns, sampled = Turns(loop, start), loop.sampled
+        for number in itertools.count(start.step if sampled else start.window):
+            with self.counters.timed(BLOCKS):
+                self._read_sampler_to(number + 1)
+                if sampled is None:
+                    self._task = Iterate(self._setup, 0, number, 1)
+                elif number < sampled.stop:
+                    self._task = LookUp(self._setup, 0, number, 1, [sampled.steps[number]])
+                else:
+                    return
+                result, summary = self._worker.run(self._task, [loop.fetching])
+            self._spent.add(summary.spent)
+            yield turns.steps([self._task], [result])
+            if not summary.rows:
+                return
+
+
+class Readers(Workers):
+    """It keeps its readers from loop to loop."""
+
+    _plan: EpochPlan
+
+    def __init__(self, size: int, tags: dict[str, str], device: torch.device | None) -> None:
         self._sizer = BlockSizer(1, _MOST_BLOCK_BATCHES, _BLOCK_BYTES)
         self._sent = Job(Task(), BEFORE_ALL_EPOCHS)
         self._checksum: str | None = None
         self._settings = Settings()
         self._file: IO[bytes] | None = None
-        watch(self, {**tags, "loader": f"DataLoader {next(_numbers)}"})
+        super().__init__(size, tags, device)
 
     def begin(self, loop: Loop, epoch: int) -> None:
         """Send the data set as it is now, unless the readers have it already."""
-        if self.size:
-            self._send(loop)
-        else:
-            self._sent = Job(Task(), BEFORE_ALL_EPOCHS, handle=loop.fetching, done=True)
+        self._send(loop)
         setup = EpochSetup(
             epoch, loop.seeds, self.size, loop.is_persistent, next(_numbers), self._sent.number
         )
@@ -68,7 +158,6 @@ class Workers(EpochReader):
         self._plan = EpochPlan(setup, self._sent, loop.sampled, self._sizer, loop.prefetch_factor)
 
     def steps(self, start: Position) -> Iterator[LoadedStep]:
-        """Yield the loop's steps from there on. A step's `info` is a `Failure`, or else False."""
         self._resting_at, self._turns = None, Turns(self._loop, start)
         self._read_sampler()
         for step in self.epoch(start, repeats=False):
@@ -98,13 +187,9 @@ class Workers(EpochReader):
         self._checksum, self._settings, self._file = checksum, shipment.settings, file
 
     def _read_sampler(self) -> None:
-        """Keep the sampler ahead of the planner. With no reader, a user's is not read ahead."""
-        if (sampled := self._loop.sampled) is None:
-            return
-        block, least = self._sizer.rows, _STANDARD_STEPS * self._loop.has_standard_sampler
-        needed = self._turns.position.step + (self._loop.prefetch_factor * self.size + 1) * block
-        if sampled.stop < needed:
-            sampled.read_to(needed + max(block - 1, least))
+        """Keep the sampler ahead of the planner."""
+        block, blocks = self._sizer.rows, self._loop.prefetch_factor * self.size + 1
+        self._read_sampler_to(self._turns.position.step + blocks * block, block)
 
     def _open(self, start: Position, first_step: int) -> int:
         (host := cast(Host, self.host())).leave(self._consumer)
@@ -122,7 +207,7 @@ class Workers(EpochReader):
         self.counters.fetched_rows += sum(sum(result.rows) for result in results)
         self.counters.fetched_bytes += ready.nbytes
         # The prefetching thread may come with a block of a loop that has been left.
-        steps = turns.steps(ready, results) if turns.consumer == ready.consumer else iter(())
+        steps = turns.steps(ready.tasks, results) if turns.consumer == ready.consumer else iter(())
         if self._copier:  # It asks for the next block before the trainer has had this one.
             self._read_sampler()
         return iter([steps])
@@ -130,10 +215,11 @@ class Workers(EpochReader):
 
 def _start_host(size: int) -> Host:
     """Start readers that hold no CPU and run on this node, like the workers of torch's loader."""
-    labels = {}
-    if size:
-        from raydata_feed.runtime.session import connect
+    from raydata_feed.runtime.session import connect
 
-        labels["ray.io/node-id"] = connect().cluster.node_id
-    pool_config = PoolConfig(size, Resources({"CPU": 0}, labels))
-    return host_starter(compile_recipe(Recipe(RowNumbers(0))), pool_config, DEFAULT_BUDGET)()
+    resources = Resources({"CPU": 0}, {"ray.io/node-id": connect().cluster.node_id})
+    return host_starter(_no_rows(), PoolConfig(size, resources), DEFAULT_BUDGET)()
+
+
+def _no_rows() -> Program:
+    return compile_recipe(Recipe(RowNumbers(0)))

@@ -42,9 +42,6 @@ def _prepare(loader: Any, accelerator: Any, beside: tuple[Any, ...]) -> None:
     """Check that the loader is sharded as Accelerate would shard it, and join its checkpoints."""
     from torch.optim.lr_scheduler import LRScheduler
 
-    known = _prepared.setdefault(accelerator, [])
-    if any(each() is loader for each in known):
-        return
     config = accelerator.parallelism_config
     ranks = accelerator.num_processes // (config.non_data_parallel_size if config else 1)
     if loader.world_size != ranks:
@@ -56,12 +53,21 @@ def _prepare(loader: Any, accelerator: Any, beside: tuple[Any, ...]) -> None:
     steps_for_each_rank = (
         accelerator.step_scheduler_with_optimizer and not accelerator.split_batches
     )
-    if ranks > 1 and steps_for_each_rank and any(LRScheduler in type(x).__mro__ for x in beside):
+    has_scheduler = accelerator._schedulers or any(LRScheduler in type(x).__mro__ for x in beside)
+    if ranks > 1 and steps_for_each_rank and has_scheduler:
         raise ArgumentError(
             f"the prepared scheduler would take {ranks} steps for each batch, but len(loader) does "
             "not shrink in prepare, since a feed's batch is the global one; say so with "
             "Accelerator(dataloader_config=DataLoaderConfiguration(split_batches=True))"
         )
+    join_checkpoints(loader, accelerator)
+
+
+def join_checkpoints(loader: Any, accelerator: Any) -> None:
+    """Make `save_state` and `load_state` keep the loader's state."""
+    known = _prepared.setdefault(accelerator, [])
+    if any(each() is loader for each in known):
+        return
     checkpoint = _Checkpoint(loader, accelerator, f"raydata_feed_{len(known)}.json")
     known.append(weakref.ref(loader))
     accelerator.register_save_state_pre_hook(checkpoint.save)
@@ -88,6 +94,13 @@ class _Checkpoint:
         if not path.exists():
             raise StateError(
                 f"{path} is missing, so the checkpoint has no position for a loader that was "
-                "prepared; to start that loader anew, leave it out of accelerator.prepare"
+                "prepared; to start that loader anew, prepare it after load_state"
             )
-        loader.load_state_dict(json.loads(path.read_text()))
+        try:
+            loader.load_state_dict(json.loads(path.read_text()))
+        except StateError as error:
+            error.add_note(
+                f"That state is from {path}. Prepare the loaders in the order of the run that saved "
+                "it. To start a loader anew, prepare it after load_state."
+            )
+            raise

@@ -6,6 +6,7 @@ import itertools
 import os
 import pickle
 import random
+import re
 import sys
 import threading
 
@@ -15,6 +16,8 @@ import torch
 from torch.utils import data
 
 import raydata_feed as rf
+from raydata_feed.dataloader.workers import Readers
+from raydata_feed.scheduler.stats import StatsReport
 from tests.dataloader.data_sets import (
     SAMPLES,
     UNSTACKABLE,
@@ -25,6 +28,7 @@ from tests.dataloader.data_sets import (
     plain,
     transposed,
 )
+from tests.processes import run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 SCALE = 1
@@ -276,6 +280,26 @@ def test_device_and_stats():
     figures = loader.stats(show=False)
     assert (figures["steps"], figures["rows"]) == (3, 10)
     assert {"dataset(Augmented)", "collate_fn"} <= figures["reader_seconds"].keys()
+
+
+@pytest.mark.parametrize("stage", ["transfer", "gathering", "dataset(Rows)", "collate_fn"])
+@pytest.mark.parametrize("wait", ["waiting for blocks", "transfer", "device copy", "the rest"])
+def test_the_advice_names_only_its_own_arguments(stage, wait):
+    workers = Readers(2, {"feed": "Rows", "rank": "0"}, None)
+    workers.report = StatsReport(seconds={stage: 1.0}, active_seconds=9.0, readers=2)
+    workers.counters.steps, workers.counters.wait_seconds = 9, 9.0
+    workers.counters.parts |= {} if wait == "the rest" else {wait: 9.0}
+    verdict = workers.figures()["verdict"]
+    workers.close()
+    known = {*inspect.signature(rf.DataLoader).parameters, "__getitems__"}
+    assert verdict.startswith("The limit is") and "select" not in verdict
+    assert set(re.findall(r"\w+_\w+", verdict)) <= known
+
+
+def test_all_names_can_be_imported_without_torch():
+    code = "import sys; sys.modules['torch'] = None; from raydata_feed import *; Feed"
+    run_python("-c", code)
+    assert "DataLoader" in rf.__all__
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a CUDA device")

@@ -35,6 +35,56 @@ def test_the_draws_do_not_depend_on_the_workers(two_workers):
     assert run(two_workers) == run(rf.DataLoader)
 
 
+MODULE_RNG = np.random.default_rng()
+
+
+class Flip:
+    """Like a transform of Albumentations or MONAI, it holds generators that nobody has seeded."""
+
+    shared = np.random.RandomState()
+
+    def __init__(self):
+        self.rng, self.draw = np.random.default_rng(), random.Random().random
+
+    def __call__(self):
+        return [self.rng.random(), self.draw(), self.shared.rand(), MODULE_RNG.random()]
+
+
+class Holding(Rows):
+    def __init__(self, rows):
+        self.rows, self.transforms, self.rng = rows, {"train": [Flip()]}, torch.Generator()
+
+    def __getitem__(self, index):
+        own = torch.rand((), generator=self.rng).item()
+        return [own, *self.transforms["train"][0](), random.random()]
+
+
+def seed_by_worker(worker):
+    data.get_worker_info().dataset.datasets[0].rng = torch.Generator().manual_seed(worker)
+
+
+@pytest.mark.slow
+def test_the_generators_that_user_code_holds_do_not_depend_on_the_workers(two_workers):
+    def loader_of(make):
+        rng = random.Random()
+
+        def collate(rows):
+            return [rng.random(), *(number for row in rows for number in row)]
+
+        dataset = data.ConcatDataset([Holding(20), *[Holding(2)] * 300])
+        return make(dataset, 8, True, collate_fn=collate, worker_init_fn=seed_by_worker, seed=1)
+
+    loader, before = loader_of(rf.DataLoader), MODULE_RNG.bit_generator.state
+    first, state, second = steps(loader, 30), loader.state_dict(), list(loader)
+    assert MODULE_RNG.bit_generator.state == before
+    numbers = [number for batch in second for number in batch[:2] + batch[2:7]]
+    assert len(set(numbers)) == len(numbers)
+    other = loader_of(two_workers)
+    assert (steps(other, 30), list(other)) == (first, second)
+    (resumed := loader_of(rf.DataLoader)).load_state_dict(state)
+    assert len(list(resumed)) == len(second) - 30 and list(resumed) == second
+
+
 def test_draws_differ_by_sample_epoch_rank_and_seed_and_leave_the_programs_alone():
     def drawn(seed, rank):
         sampler = data.DistributedSampler(range(20), 2, rank)
@@ -143,6 +193,9 @@ def test_one_ranks_state_resumes_other_ranks_and_never_gives_them_its_rows():
         (loader := sharded(rank, 3)).load_state_dict(state)
         seen += rows_of(loader)
     assert sorted(seen) == list(range(24))
+    torch.seed()
+    (alone := sharded(0, 1)).load_state_dict(state)
+    assert sorted(rows_of(alone)) == sorted(seen[6:])
 
 
 def test_ranks_that_differ_only_in_their_seeds_keep_them(monkeypatch):

@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils import data
 
 import raydata_feed as rf
-from tests.dataloader.data_sets import Augmented, AugmentedStream
+from tests.dataloader.data_sets import Augmented, AugmentedStream, plain
 from tests.processes import run_python
 
 pytestmark = pytest.mark.filterwarnings(
@@ -102,29 +102,61 @@ def test_lightning_shards_it_and_resumes_all_ranks(tmp_path):
     run_python("-c", code, tmp_path, cwd=EXAMPLE.parents[1], env=environment)
 
 
-def test_accelerate_shards_it_once_or_refuses(tmp_path):
-    from accelerate import Accelerator, skip_first_batches
+@pytest.fixture
+def accelerator():
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState, GradientState
+
+    yield Accelerator(cpu=True, gradient_accumulation_steps=3)
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+
+
+def test_a_prepared_loader_stays_ours_ends_accumulation_and_resumes(accelerator, tmp_path):
+    """`tests/huggingface/runs.py` prepares it on two processes."""
+
+    class Rotated:
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            return ((row + self.epoch) % 9 for row in range(9))
+
+    def prepared():
+        loader = rf.DataLoader(Augmented(9), 2, sampler=Rotated())
+        assert accelerator.prepare(loader) is loader is accelerator.prepare(loader)
+        return loader
+
+    loader, batches, syncs = prepared(), [], []
+    for _ in range(3):
+        for batch in loader:
+            batches.append(plain(batch))
+            with accelerator.accumulate():
+                syncs.append(accelerator.sync_gradients)
+            if len(batches) == 7:
+                accelerator.save_state(tmp_path)
+    assert syncs == [False, False, True, False, True] * 3
+    assert batch[0].tolist() == [1] and not accelerator.gradient_state.in_dataloader
+    accelerator.load_state(tmp_path)
+    assert loader.state_dict()["epoch"] == 1
+    assert [plain(batch) for _ in range(2) for batch in loader] == batches[7:]
+
+
+def test_accelerate_is_refused_what_would_lose_rows(accelerator):
     from accelerate.data_loader import prepare_data_loader
 
-    rows = []
-    for rank in range(2):
-        torch.manual_seed(0)
-        loader = rf.DataLoader(range(12), 2, shuffle=True)
-        with pytest.warns(rf.FeedWarning, match="Accelerate replaces"):
-            rows += prepare_data_loader(loader, num_processes=2, process_index=rank)
-    assert sorted(torch.cat(rows).tolist()) == list(range(12))
     sharded = rf.DataLoader(range(12), sampler=data.DistributedSampler(range(12), 2, 0))
-    with pytest.raises(rf.ArgumentError, match="divide them again"):
-        Accelerator(cpu=True).prepare(sharded)
-    with pytest.raises(rf.ArgumentError, match="load_state_dict"):
-        skip_first_batches(sharded, 1)
-
-    (accelerator := Accelerator(cpu=True)).register_for_checkpointing(sharded)
-    next(batches := iter(sharded))
-    accelerator.save_state(tmp_path)
-    rest = torch.cat(list(batches))
-    accelerator.load_state(tmp_path)
-    assert torch.equal(torch.cat(list(sharded)), rest) and len(rest) == 5
+    next(iter(restored := rf.DataLoader(range(12))))
+    restored.load_state_dict(restored.state_dict())
+    for call, loader, message in [
+        (accelerator.prepare, sharded, "divide them again"),
+        (accelerator.prepare, rf.DataLoader(AugmentedStream(4)), "iterable data set"),
+        (accelerator.prepare, restored, "load its state after prepare"),
+        (accelerator.skip_first_batches, sharded, "skip_first_batches.*resumes by itself"),
+        (prepare_data_loader, sharded, "Pass it to accelerator.prepare"),
+    ]:
+        with pytest.raises(rf.ArgumentError, match=message):
+            call(loader)
 
 
 def test_hugging_faces_trainer_is_refused(tmp_path):
@@ -151,8 +183,8 @@ def test_the_example_changes_only_its_import(tmp_path, monkeypatch, capsys):
         assert float(re.findall(r"accuracy ([\d.]+)%", output)[-1]) >= 90
         return output
 
-    plain = EXAMPLE.read_text().replace("from raydata_feed import", "from torch.utils.data import")
-    assert "raydata_feed" not in plain
-    (tmp_path / "plain.py").write_text(plain)
+    torchs = EXAMPLE.read_text().replace("from raydata_feed import", "from torch.utils.data import")
+    assert "raydata_feed" not in torchs
+    (tmp_path / "plain.py").write_text(torchs)
     run(tmp_path / "plain.py", 0)
     run(EXAMPLE, 2)
