@@ -90,8 +90,9 @@ def test_ddp_shares_one_cluster_and_resumes_on_one_rank_after_a_kill(tmp_path, u
 
 
 def test_the_ranks_of_a_model_parallel_group_get_the_same_rows():
-    command = torchrun(4, "model_parallel.py", "--tensor=2", "--readers=0")
-    lines = run_python(*command, env=os.environ | ON_LOOPBACK).stdout.splitlines()
+    example = TRAINERS / "model_parallel.py", "--tensor=2", "--readers=0"
+    options = {"env": os.environ | ON_LOOPBACK, "cwd": TRAINERS.parents[1]}
+    lines = run_python("-m", "tests.forked_ranks", 4, *example, **options).stdout.splitlines()
     first, beside_first, second, beside_second = (
         json.loads(line)["rows"] for line in lines if line.startswith("{")
     )

@@ -13,6 +13,7 @@ from raydata_feed.dataloader.draws import LIBRARIES, PrivateStream, Seeds
 from raydata_feed.dataloader.sampling import RankShare, SampledSteps, Samplers
 from raydata_feed.errors import FeedWarning, StateError
 from raydata_feed.loading.lightning import LookAhead
+from raydata_feed.loading.ranks import global_rank
 from raydata_feed.plan.position import Position
 from raydata_feed.recipe.recipe import digest
 from raydata_feed.usercode.seeding import states_kept
@@ -194,9 +195,7 @@ def _rank_of(samplers: Samplers) -> str:
     is_prepared = isinstance(samplers.outermost, RankShare)
     if (samplers.replicas > 1 or is_prepared) and samplers.rank is not None:
         return f"{samplers.rank} of {samplers.replicas}"
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return f"{torch.distributed.get_rank()} of {torch.distributed.get_world_size()}"
-    return "0 of 1"
+    return "{} of {}".format(*global_rank())
 
 
 def _settings_of(loader: DataLoader[Any]) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import inspect
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
@@ -18,7 +19,7 @@ from raydata_feed.usercode.objects import attributes_of, is_users
 _PLAIN = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor)
 _LONG = 256
 """A longer list or dict is taken for rows, unless its first item holds a generator."""
-_MOST_OBJECTS = 100_000
+_MOST_OBJECTS = 50_000
 
 
 def held_generators(**roots: Any) -> dict[int, OwnGenerator]:
@@ -26,17 +27,23 @@ def held_generators(**roots: Any) -> dict[int, OwnGenerator]:
 
     That way is the same in each copy of them, also if `worker_init_fn` replaces a generator.
     """
-    found, seen = {}, {}
+    found: dict[int, OwnGenerator] = {}
+    seen: dict[int, Any] = {}
     queue = deque(roots.items())
     while queue and len(seen) < _MOST_OBJECTS:
         path, value = queue.popleft()
-        if issubclass(type(value), _PLAIN) or id(value) in seen:
+        if id(value) in seen:
             continue
         seen[id(value)] = value  # Otherwise another object could get its id.
         if generator := OwnGenerator.of(value):
             found[key_of_name(path)] = generator
-        else:
-            queue += ((f"{path}.{name}", inner) for name, inner in _inside(value))
+            continue
+        with suppress(Exception):  # A proxy or a lazy object may raise for any attribute.
+            queue += [
+                (f"{path}.{name}", inner)
+                for name, inner in _inside(value)
+                if not issubclass(type(inner), _PLAIN)
+            ]
     return found
 
 
@@ -61,23 +68,27 @@ def _inside(value: Any) -> Iterable[tuple[Any, Any]]:
     if issubclass(kind, ModuleType):
         return ()
     attributes = [*attributes_of(value).items(), ("class", kind)]
-    if not issubclass(kind, list | tuple | dict):
-        return attributes
-    items = dict.values(value) if issubclass(kind, dict) else value
-    is_rows = len(items) > _LONG and not _first_draws(next(iter(items)))
-    return attributes if is_rows else [*attributes, *enumerate(items)]
+    first = list(islice(_items_of(value), _LONG + 1))
+    is_rows = len(first) > _LONG and not _holds_generator(first[0])
+    return attributes if is_rows else [*attributes, *enumerate(_items_of(value))]
 
 
-def _first_draws(item: Any) -> bool:
+def _items_of(value: Any) -> Iterable[Any]:
+    """Return what a container holds. No method of a subclass runs, since it may load rows."""
+    for base, items in ((list, list.__iter__), (tuple, tuple.__iter__), (dict, dict.values)):
+        if issubclass(type(value), base):
+            return items(value)
+    return ()
+
+
+def _holds_generator(item: Any) -> bool:
     """Tell whether an item is or holds a generator, a few objects deep."""
     near = [item]
     for value in islice(near, _LONG):
         if OwnGenerator.of(value):
             return True
-        if type(value) in (list, tuple, dict):
-            near += islice(value.values() if type(value) is dict else value, _LONG)
-        elif not issubclass(type(value), (*_PLAIN, type, ModuleType)):
-            near += attributes_of(value).values()
+        if not issubclass(type(value), (*_PLAIN, type, ModuleType)):
+            near += [*islice(_items_of(value), _LONG), *attributes_of(value).values()]
     return False
 
 
@@ -85,14 +96,12 @@ def _read_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
     """Yield a function's defaults, its closure and the globals that it names."""
     yield from [("defaults", function.__defaults__), ("keywords", function.__kwdefaults__)]
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
+        with suppress(ValueError):  # The variable may have no value yet.
             yield name, cell.cell_contents
-        except ValueError:  # The variable has no value yet.
-            continue
     names = list(_names_in(function.__code__))
     for name in filter(function.__globals__.__contains__, names):
         yield name, (value := function.__globals__[name])
-        if inspect.ismodule(value) and is_users(value):
+        if issubclass(type(value), ModuleType) and is_users(value):
             yield from ((f"{name}.{inner}", vars(value).get(inner)) for inner in names)
 
 

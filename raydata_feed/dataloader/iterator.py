@@ -17,6 +17,7 @@ from raydata_feed.dataloader.turns import Loop
 from raydata_feed.dataloader.workers import InProcess, Readers, Workers
 from raydata_feed.errors import ReaderError
 from raydata_feed.loading.loaded_steps import LoadedStep
+from raydata_feed.loading.ranks import global_rank
 
 
 class WorkerSets:
@@ -56,9 +57,7 @@ class WorkerSets:
         _close_all(self._users)
 
     def _add(self, loader: DataLoader[Any]) -> Workers:
-        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        rank = torch.distributed.get_rank() if is_distributed else 0
-        tags = {"feed": type(loader.dataset).__name__, "rank": str(rank)}
+        tags = {"feed": type(loader.dataset).__name__, "rank": str(global_rank()[0])}
         kind = Readers if loader.num_workers else InProcess
         self._users[workers := kind(loader.num_workers, tags, self.device)] = None
         return workers

@@ -30,7 +30,7 @@ class RankShare:
         self._own = BatchSamplerShard(sampler, ranks, rank, splits, is_even) if ranks > 1 else None
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.sampler if self._own is None else self._own)
+        yield from self.sampler if self._own is None else self._own
 
     def __len__(self) -> int:
         return len(self.sampler if self._own is None else self._own)

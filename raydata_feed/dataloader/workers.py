@@ -1,4 +1,4 @@
-"""A `DataLoader`'s workers, which are the readers of a feed that has no rows of its own."""
+"""A `DataLoader`'s workers: the readers of a feed with no rows of its own, or this process."""
 
 import itertools
 from collections.abc import Iterator

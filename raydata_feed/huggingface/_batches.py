@@ -1,13 +1,21 @@
 """`Batches`, which stands where a `Trainer` expects a DataLoader."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from raydata_feed.columns.batch import BatchInfo
 from raydata_feed.errors import UnknownLengthError
 from raydata_feed.feed import Feed
 from raydata_feed.huggingface._collating import Collate
+
+
+def before_batching(feed: Feed, change: Callable[[Feed], Feed]) -> Feed:
+    """Return the changed feed, which ends in the same `batch` if it has one."""
+    recipe = feed._recipe
+    changed = change(Feed(replace(recipe, batching=None, weigher=None)))._recipe
+    return Feed(replace(changed, batching=recipe.batching, weigher=recipe.weigher))
 
 
 class Inputs(dict[str, Any]):

@@ -35,6 +35,7 @@ def lm_inputs(
 
     Args:
         batch: A batch of NumPy arrays or torch tensors, with ragged, padded or packed rows.
+            Padded rows need an `attention_mask`, or the mask that a loader's `pad` adds.
         field: The name of the field that holds the tokens. By default it is `input_ids`, or `ids`,
             or the only field that can hold them.
         mask: The name of a field that is true for the tokens to learn, such as an answer's, and
@@ -67,10 +68,13 @@ def lm_inputs(
     masks = () if mask is None else field_names("mask", mask)
     require_fields([field, *masks], batch, "lm_inputs", "the batch")
     ids, is_item = _padded(batch, field)
+    is_padded = not isinstance(batch[field], Ragged)
 
     def of_tokens(name: str) -> Tensor:
         values, has_value = _padded(batch, name)
-        if not torch.equal(has_value, is_item):
+        if has_value.shape != is_item.shape or not (
+            torch.equal(has_value, is_item) or (has_value.all() and is_padded)
+        ):
             raise SchemaError(
                 f"lm_inputs needs a value of {name!r} for each token of {field!r}, but their rows "
                 "differ in length"
@@ -123,7 +127,8 @@ def _token_field(batch: Mapping[str, Any]) -> str:
     names = [
         name
         for name, column in batch.items()
-        if name not in (*PACK_FIELDS, "labels", "attention_mask")
+        if name not in (*PACK_FIELDS, "labels")
+        and not name.endswith("_mask")
         and (isinstance(column, Ragged) or getattr(column, "ndim", 0) == 2)
     ]
     if len(names) != 1:
@@ -141,6 +146,8 @@ def _padded(batch: Mapping[str, Any], name: str) -> tuple[Tensor, Tensor]:
     column, is_item = batch[name], None
     if isinstance(column, Ragged) and hasattr(column.values, "dtype"):
         column, is_item = column.pad()
+    elif _is_mask_of(column, beside := batch.get(f"{name}_mask")):
+        is_item = beside  # A loader's `pad` has added it.
     values = torch.as_tensor(column) if getattr(column, "ndim", 0) == 2 else None
     if values is None or (values.is_floating_point() and not values.frac().eq(0).all()):
         raise SchemaError(
@@ -149,6 +156,11 @@ def _padded(batch: Mapping[str, Any], name: str) -> tuple[Tensor, Tensor]:
         )
     filled = torch.ones_like(values, dtype=torch.bool) if is_item is None else is_item
     return values.long(), torch.as_tensor(filled)
+
+
+def _is_mask_of(column: Any, mask: Any) -> bool:
+    is_bool = str(getattr(mask, "dtype", "")).endswith("bool")
+    return is_bool and tuple(mask.shape) == tuple(getattr(column, "shape", ()))
 
 
 def _boundaries(is_first: Tensor) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from datasets import Dataset
 from raydata_feed.columns.types import sequence
 from raydata_feed.errors import ArgumentError
 from raydata_feed.feed import Feed
+from raydata_feed.huggingface._batches import before_batching
 from raydata_feed.huggingface._collating import fields_before_teacher, samples_of
 from raydata_feed.huggingface._sft_rows import Tokenize
 from raydata_feed.huggingface._trainer import FeedTrainer, refuse_loader
@@ -74,13 +75,14 @@ class SFTFeedTrainer(FeedTrainer):
             rest = processing_class, args, packing, formatting_func, dataset_name
             return super()._prepare_dataset(dataset, *rest)
         stand_in = dataset if isinstance(dataset, _StandIn) else _StandIn(dataset)
-        recipe, names = stand_in.feed._recipe, stand_in.column_names
-        feed = Feed(replace(recipe, batching=None, weigher=None))
-        if args.shuffle_dataset and not any(part.shuffle for part in recipe.family()):
-            feed = feed.shuffle(args.seed)
-        if not (recipe.has_packed_rows or "segment_ids" in names):
-            feed = self._prepared(feed, names, args, packing, formatting_func)
-        return Feed(replace(feed._recipe, batching=recipe.batching, weigher=recipe.weigher))
+        feed, names = stand_in.feed, stand_in.column_names
+        if args.shuffle_dataset and not any(part.shuffle for part in feed._recipe.family()):
+            feed = before_batching(feed, lambda rows: rows.shuffle(args.seed))
+        if feed._recipe.has_packed_rows or "segment_ids" in names:
+            return feed
+        return before_batching(
+            feed, lambda rows: self._prepared(rows, names, args, packing, formatting_func)
+        )
 
     def _prepared(
         self, feed: Feed, names: list[str], args: Any, packing: bool, formatting_func: Any

@@ -18,7 +18,7 @@ from transformers import Trainer, TrainerCallback
 from raydata_feed.columns.ragged import Ragged
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, StateError
 from raydata_feed.feed import Feed
-from raydata_feed.huggingface._batches import Batches, Inputs
+from raydata_feed.huggingface._batches import Batches, Inputs, before_batching
 from raydata_feed.huggingface._collating import Collate, fields_before_teacher
 from raydata_feed.huggingface._evaluation import Evaluation
 from raydata_feed.huggingface._weighting import weighted_loss, without_labels
@@ -54,9 +54,9 @@ class FeedTrainer(Trainer):  # type: ignore[misc]
     def get_train_dataloader(self) -> Any:
         if not isinstance(feed := self.train_dataset, Feed):
             return super().get_train_dataloader()
-        is_shuffled = any(part.shuffle for part in feed._recipe.family())
-        if not is_shuffled and self.args.train_sampling_strategy != "sequential":
-            _log.warning("The feed has no shuffle(), so each epoch trains on it in the same order.")
+        if self.args.train_sampling_strategy != "sequential":
+            seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+            feed = _shuffled(feed, seed)
         passes, drop_last = self.args.gradient_accumulation_steps, self.args.dataloader_drop_last
         return self._batches_of(feed, self._train_batch_size, passes, drop_last)
 
@@ -289,6 +289,21 @@ class _Progress(TrainerCallback):  # type: ignore[misc]
             self._batches.set_epoch(self._epoch + 1)  # A callback may have cut the epoch short.
             state.epoch = float(self._epoch + 1)
             self.record(state)
+
+
+def _shuffled(feed: Feed, seed: int) -> Feed:
+    """Add a shuffle where the feed has none, as `Trainer` does for any data set but a stream."""
+    family = feed._recipe.family()
+    in_order = [part.source for part in family if not (part.parts or part.shuffle)]
+    if streams := [source for source in in_order if source.is_sequential]:
+        _log.warning(
+            "%s can only be read in order, so Trainer does not shuffle the feed. Add shuffle() to "
+            'it, or set train_sampling_strategy="sequential".',
+            streams[0],
+        )
+    if streams or not in_order:
+        return feed
+    return before_batching(feed, lambda rows: rows.shuffle(seed))
 
 
 def refuse_loader(dataset: Any) -> Any:

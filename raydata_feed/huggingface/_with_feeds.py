@@ -18,8 +18,9 @@ def with_feeds(trainer_class: type[_Trainer]) -> type[_Trainer]:
     position lies in each checkpoint, and evaluation counts each row once.
 
     The training arguments give the batch size and the number of readers. If the feed ends in
-    `batch`, each of its batches is one forward pass of all processes. The feed gives the order, so
-    add `shuffle` to it. If only reading can tell its length, set `max_steps`.
+    `batch`, each of its batches is one forward pass of all processes. A feed with no `shuffle` gets
+    one, unless it is a stream or `train_sampling_strategy` is "sequential". If only reading can
+    tell the feed's length, set `max_steps`.
 
     A trainer's `feed_loader` is the `Loader` of its latest `train`. Set its `same_feed` to True to
     resume as `Loader.load_state_dict` does with that argument.

@@ -8,6 +8,7 @@ where a loader looks for Accelerate among its callers, as it does for Lightning.
 import json
 import sys
 import weakref
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +27,7 @@ class Preparable:
         def __class__(self):
             caller = sys._getframe().f_back
             if caller and caller.f_code.co_qualname == "Accelerator.prepare":
-                _prepare(self, caller.f_locals["self"], caller.f_locals["args"])
+                _prepare(self, caller.f_locals["self"])
             return type(self)
 
         def __getattr__(self, name):
@@ -38,10 +39,8 @@ class Preparable:
             return object.__getattribute__(self, name)
 
 
-def _prepare(loader: Any, accelerator: Any, beside: tuple[Any, ...]) -> None:
+def _prepare(loader: Any, accelerator: Any) -> None:
     """Check that the loader is sharded as Accelerate would shard it, and join its checkpoints."""
-    from torch.optim.lr_scheduler import LRScheduler
-
     config = accelerator.parallelism_config
     ranks = accelerator.num_processes // (config.non_data_parallel_size if config else 1)
     if loader.world_size != ranks:
@@ -50,17 +49,19 @@ def _prepare(loader: Any, accelerator: Any, beside: tuple[Any, ...]) -> None:
             f"{loader.world_size}, but there are {ranks} data parallel ranks; give it their group= "
             "or their rank= and world_size=, or leave it out of prepare"
         )
-    steps_for_each_rank = (
-        accelerator.step_scheduler_with_optimizer and not accelerator.split_batches
-    )
-    has_scheduler = accelerator._schedulers or any(LRScheduler in type(x).__mro__ for x in beside)
-    if ranks > 1 and steps_for_each_rank and has_scheduler:
-        raise ArgumentError(
-            f"the prepared scheduler would take {ranks} steps for each batch, but len(loader) does "
-            "not shrink in prepare, since a feed's batch is the global one; say so with "
-            "Accelerator(dataloader_config=DataLoaderConfiguration(split_batches=True))"
-        )
+    if ranks > 1:  # A scheduler may be prepared after the loader.
+        loader._ranks.check_loop = partial(_check_schedulers, weakref.ref(accelerator), ranks)
     join_checkpoints(loader, accelerator)
+
+
+def _check_schedulers(accelerator: "weakref.ref[Any]", ranks: int) -> None:
+    for scheduler in getattr(accelerator(), "_schedulers", ()):
+        if getattr(scheduler, "step_with_optimizer", False) and not scheduler.split_batches:
+            raise ArgumentError(
+                f"the prepared scheduler would take {ranks} steps for each batch, but len(loader) "
+                "does not shrink in prepare, since a feed's batch is the global one; say so with "
+                "Accelerator(dataloader_config=DataLoaderConfiguration(split_batches=True))"
+            )
 
 
 def join_checkpoints(loader: Any, accelerator: Any) -> None:
@@ -100,7 +101,7 @@ class _Checkpoint:
             loader.load_state_dict(json.loads(path.read_text()))
         except StateError as error:
             error.add_note(
-                f"That state is from {path}. Prepare the loaders in the order of the run that saved "
-                "it. To start a loader anew, prepare it after load_state."
+                f"That state is from {path}. Prepare the loaders in the order of the run that "
+                "saved it. To start a loader anew, prepare it after load_state."
             )
             raise

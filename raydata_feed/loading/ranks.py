@@ -6,6 +6,7 @@ import secrets
 import socket
 import sys
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 from raydata_feed.errors import ArgumentError
@@ -30,6 +31,8 @@ class RankFinder:
         self._given = rank, world_size, group
         self.known: tuple[int, int] | None = None
         """The rank and world size are kept here once nothing can change them."""
+        self.check_loop: Callable[[], None] = lambda: None
+        """It raises if the trainer would take the loader's steps for those of one rank."""
         if self._is_settled() or group is not None or not _launcher():
             self.find()
         else:
@@ -54,6 +57,7 @@ class RankFinder:
     def for_loop(self) -> tuple[int, int]:
         """Return what `find` does, or raise if the caller would lose rows or repeat them."""
         rank, world_size = self.find()
+        self.check_loop()
         data = sys.modules.get("torch.utils.data")
         worker = data and data.get_worker_info()
         fix = (
@@ -144,6 +148,12 @@ def job_name() -> str:
         "shared=True finds the other ranks through torch.distributed or torchrun, but neither is "
         "in use; call feed.serve in one process, and rf.connect in each rank"
     )
+
+
+def global_rank() -> tuple[int, int]:
+    """Return this process's rank and the world size in `torch.distributed`, or else 0 and 1."""
+    distributed = _distributed()
+    return (distributed.get_rank(), distributed.get_world_size()) if distributed else (0, 1)
 
 
 def _distributed() -> Any:

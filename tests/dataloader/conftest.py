@@ -15,17 +15,20 @@ def one_thread():
 
 
 @pytest.fixture(scope="package")
-def two_workers():
-    """It makes loaders that share two readers, since each reader takes seconds to import torch."""
-    worker_sets = WorkerSets()
+def worker_sets():
+    """Loaders share two readers through this, since each reader takes seconds to import torch."""
+    yield (shared := WorkerSets())
+    shared.close()
 
+
+@pytest.fixture(scope="package")
+def two_workers(worker_sets):
     def make(*arguments, **options):
         loader = rf.DataLoader(*arguments, **options, num_workers=2)
         loader._DataLoader__worker_sets = worker_sets
         return loader
 
-    yield make
-    worker_sets.close()
+    return make
 
 
 @pytest.fixture(params=[0, pytest.param(2, marks=pytest.mark.slow)], ids="{} workers".format)

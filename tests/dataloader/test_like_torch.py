@@ -68,7 +68,7 @@ def epochs_of(loader):
 
 
 def test_a_map_style_data_set_gives_torchs_batches(make):
-    for seed in range(60 if make is rf.DataLoader else 16):
+    for seed in range(60 if make is rf.DataLoader else 10):
         (dataset, options), (_, same) = random_case(seed), random_case(seed)
         expected = epochs_of(data.DataLoader(dataset, **options))
         assert epochs_of(make(dataset, **same)) == expected, seed

@@ -2,6 +2,7 @@
 
 import json
 import random
+import weakref
 from itertools import islice
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import torch
 from torch.utils import data
 
 import raydata_feed as rf
+from raydata_feed.dataloader.held import held_generators
 from tests.dataloader.data_sets import Augmented, AugmentedStream, KillOnce, Rows, plain
 
 
@@ -77,12 +79,23 @@ def test_the_generators_that_user_code_holds_do_not_depend_on_the_workers(two_wo
     loader, before = loader_of(rf.DataLoader), MODULE_RNG.bit_generator.state
     first, state, second = steps(loader, 30), loader.state_dict(), list(loader)
     assert MODULE_RNG.bit_generator.state == before
-    numbers = [number for batch in second for number in batch[:2] + batch[2:7]]
+    numbers = [number for batch in second for number in batch]
     assert len(set(numbers)) == len(numbers)
     other = loader_of(two_workers)
     assert (steps(other, 30), list(other)) == (first, second)
     (resumed := loader_of(rf.DataLoader)).load_state_dict(state)
     assert len(list(resumed)) == len(second) - 30 and list(resumed) == second
+
+
+def test_looking_for_generators_loads_no_row_and_survives_any_attribute():
+    class Lazy(list):
+        def __iter__(self):
+            pytest.fail("a row was loaded")
+
+    dataset = Holding(1)
+    dataset.odd = [Lazy([dataset]), weakref.proxy(Rows(1)), random.random, np.random.rand]
+    dataset.odd += [torch.default_generator, [{"rng": None}] * 300 + [random.Random()]]
+    assert len(held_generators(dataset=dataset)) == 5
 
 
 def test_draws_differ_by_sample_epoch_rank_and_seed_and_leave_the_programs_alone():

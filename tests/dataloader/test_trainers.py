@@ -14,6 +14,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils import data
 
 import raydata_feed as rf
+from raydata_feed.dataloader.iterator import WorkerSets
 from tests.dataloader.data_sets import Augmented, AugmentedStream, plain
 from tests.processes import run_python
 
@@ -173,7 +174,10 @@ def test_hugging_faces_trainer_is_refused(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_example_changes_only_its_import(tmp_path, monkeypatch, capsys):
+def test_the_example_changes_only_its_import(tmp_path, monkeypatch, capsys, worker_sets):
+    made = iter([worker_sets, WorkerSets()])  # The training loader gets readers that are running.
+    monkeypatch.setattr("raydata_feed.dataloader.loader.WorkerSets", lambda device: next(made))
+
     def run(script, workers):
         monkeypatch.setattr(
             sys, "argv", ["", str(tmp_path / "shapes"), f"--workers={workers}", "--epochs=3"]

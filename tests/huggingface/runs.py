@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -100,6 +101,21 @@ def in_one_tensor_parallel_group(folder):
     return trainer.model.seen, len(trainer.predict(tiny.points(6)).predictions)
 
 
+def with_a_prepared_dataloader(folder, size):
+    """Return the rows that all ranks have in each step of two epochs, or after the checkpoint."""
+    accelerator, steps = Accelerator(cpu=True), []
+    torch.manual_seed(accelerator.process_index + size)  # Each rank alone would draw another order.
+    loader = accelerator.prepare(rf.DataLoader(range(11), size, shuffle=True))
+    if folder.exists():
+        accelerator.load_state(folder)
+    for epoch in range(loader.state_dict()["epoch"], 2):
+        for batch in loader:
+            steps.append(accelerator.gather_for_metrics(batch).tolist())
+            if (epoch, len(steps)) == (0, 1) and accelerator.num_processes > 1:
+                accelerator.save_state(folder)
+    return steps
+
+
 def refuse_to_shard_twice(folder):
     feed = tiny.points(8).select(["x", "n", "label"]).batch(4)
 
@@ -120,8 +136,14 @@ def refuse_to_shard_twice(folder):
         accelerator.prepare(feed.loader(0, world_size=1))
     optimizer = torch.optim.SGD(tiny.Regression().parameters())
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    assert len(list(loader := accelerator.prepare(feed.loader(0)))) == 2
+    accelerator.prepare(optimizer, scheduler)
     with pytest.raises(rf.ArgumentError, match="split_batches=True"):
-        accelerator.prepare(optimizer, feed.loader(0), scheduler)
+        list(loader)
+    own_seed = rf.DataLoader(range(4), shuffle=True, seed=accelerator.process_index)
+    is_first = accelerator.is_main_process
+    with nullcontext() if is_first else pytest.raises(rf.ArgumentError, match="one seed"):
+        accelerator.prepare(own_seed)
 
 
 if __name__ == "__main__":
@@ -132,6 +154,7 @@ if __name__ == "__main__":
     results = {run.__name__: outcome(run, folder, 2, 3) for run in RUNS}
     results["teacher"] = with_a_teacher(folder)
     results["tensor parallel"] = in_one_tensor_parallel_group(folder)
+    results["DataLoader"] = with_a_prepared_dataloader(folder / "DataLoader", 2)
     refuse_to_shard_twice(folder)
     accelerate_loop.main([str(folder / "accelerate"), "--readers=0", "--stop-at=30"])
     torch.save(results, folder / f"rank{os.environ['RANK']}.pt")

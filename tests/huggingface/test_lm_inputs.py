@@ -47,6 +47,9 @@ def test_a_batchs_loss_is_that_of_its_documents_scored_alone(make, mask):
                 batch["ids"][batch["ids"] < 0] = 0  # Nothing tells this padding from a token.
             inputs = lm_inputs(batch, mask=mask, flatten=flatten).to("cpu")
             torch.testing.assert_close(model(**inputs).loss, alone)
+    for framework, names in [("numpy", ["ids"]), ("torch", ["ids", "answer"])]:
+        (padded,) = ROWS.batch(100).loader(0, framework=framework, pad=dict.fromkeys(names, 1))
+        torch.testing.assert_close(model(**lm_inputs(padded, mask=mask)).loss, alone)
     joined = lm_inputs(only_batch(packed), mask=mask)
     assert abs(model(joined["input_ids"], labels=joined["labels"]).loss - alone) > 1e-3
 

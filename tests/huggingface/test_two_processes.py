@@ -37,7 +37,14 @@ def test_trainers_and_accelerate_end_as_on_one_process(tmp_path, monkeypatch, sa
 
     (teachers, own), (others, other) = first["teacher"], second["teacher"]
     assert teachers == others and len(teachers - {own, other}) == len(teachers) == 1
-    assert first["tensor parallel"] == second["tensor parallel"] == ([[0, 1, 2, 3], [4, 5]], 6)
+    steps = [batch["n"].tolist() for batch in tiny.points(6).shuffle(42).batch(4).loader(0)]
+    assert first["tensor parallel"] == second["tensor parallel"] == (steps, 6)
+
+    steps = first["DataLoader"]
+    epochs = [[row for step in steps[at : at + 3] for row in step] for at in (0, 3)]
+    assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(11)) and epochs[0] != epochs[1]
+    assert steps == second["DataLoader"] and len(steps) == 6
+    assert runs.with_a_prepared_dataloader(two / "DataLoader", 4) == steps[1:]
 
     monkeypatch.syspath_prepend(TRAINERS)
     import accelerate_loop

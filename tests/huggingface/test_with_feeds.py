@@ -39,6 +39,26 @@ def test_a_feed_trains_as_a_data_set_does_and_a_data_set_as_before(tmp_path):
         )
 
 
+def test_a_feed_is_shuffled_as_a_data_set_would_be(tmp_path, caplog):
+    def order(feed, **options):
+        passes = trained(tmp_path, feed, max_steps=4, **options).model.seen
+        return [row for rows in passes for row in rows]
+
+    def epochs(feed):
+        loader = feed.batch(12).loader(0)
+        return [row for _ in range(2) for batch in loader for row in batch["n"].tolist()]
+
+    feed = tiny.points(12)
+    assert order(feed) == order(feed.batch(2)) == epochs(feed.shuffle(42)) != epochs(feed)
+    assert order(feed, data_seed=0) == epochs(feed.shuffle(0))
+    assert order(feed.shuffle(7), data_seed=0) == epochs(feed.shuffle(7))
+    halves = [feed.subset(range(6)).shuffle(7), feed.subset(range(6, 12))]
+    assert order(mixed := rf.mix(halves, [1, 1])) == epochs(mixed.shuffle(42))
+    assert "does not shuffle" not in caplog.text
+    stream = rf.from_generator(lambda: ({"x": [0.0] * 3, "n": n, "label": 0.0} for n in range(12)))
+    assert order(stream) == epochs(feed) and "does not shuffle" in caplog.text
+
+
 FEEDS = {
     "rows": (lambda feed: feed, {"num_train_epochs": 3}),
     "no len": (lambda feed: feed.filter(lambda row: row["n"] != 4), {"max_steps": 7}),
