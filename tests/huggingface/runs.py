@@ -136,7 +136,8 @@ def refuse_to_shard_twice(folder):
         accelerator.prepare(feed.loader(0, world_size=1))
     optimizer = torch.optim.SGD(tiny.Regression().parameters())
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
-    assert len(list(loader := accelerator.prepare(feed.loader(0)))) == 2
+    loader = accelerator.prepare(feed.loader(0))
+    assert len(list(loader)) == 2
     accelerator.prepare(optimizer, scheduler)
     with pytest.raises(rf.ArgumentError, match="split_batches=True"):
         list(loader)
