@@ -12,7 +12,8 @@ Example:
 """
 
 import gc
-import importlib
+import importlib.util
+import sys
 from typing import TYPE_CHECKING
 
 # New classes set off a collection of all objects, which after `import torch` takes nearly as long
@@ -153,6 +154,9 @@ else:
         "Teacher": "teachers.teacher",
         "TopK": "teachers.topk",
     }
+
+    if not (sys.modules.get("torch") or importlib.util.find_spec("torch")):
+        __all__.remove("DataLoader")  # `import *` must work without torch.
 
     def __dir__():
         return sorted({*globals(), *__all__})
