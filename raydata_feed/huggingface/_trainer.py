@@ -32,7 +32,7 @@ _KEY = "raydata_feed"
 class FeedTrainer(Trainer):  # type: ignore[misc]
     """It comes before the user's class, to which it leaves every data set that is no feed."""
 
-    same_feed = False
+    same_feed = allow_changes = False
     feed_loader: Loader | None = None
     _feed_batches: Batches | None = None
     _kept_batches: list[Batches] | None = None
@@ -184,12 +184,14 @@ class FeedTrainer(Trainer):  # type: ignore[misc]
             raise StateError(f"the checkpoint is of a run with no feed, so has no position; {anew}")
         else:
             try:
-                loader.load_state_dict(saved, same_feed=self.same_feed)
+                loader.load_state_dict(
+                    saved, same_feed=self.same_feed, allow_changes=self.allow_changes
+                )
             except StateError as error:
                 error.add_note(
                     "In a Trainer, the batch's size is the batch size of a device, times the "
-                    "accumulation steps, times the processes. trainer.same_feed = True passes "
-                    f"same_feed, and {anew}."
+                    "accumulation steps, times the processes. trainer.same_feed = True and "
+                    f"trainer.allow_changes = True pass those arguments, and {anew}."
                 )
                 raise
 

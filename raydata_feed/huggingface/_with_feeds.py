@@ -22,8 +22,8 @@ def with_feeds(trainer_class: type[_Trainer]) -> type[_Trainer]:
     one, unless it is a stream or `train_sampling_strategy` is "sequential". If only reading can
     tell the feed's length, set `max_steps`.
 
-    A trainer's `feed_loader` is the `Loader` of its latest `train`. Set its `same_feed` to True to
-    resume as `Loader.load_state_dict` does with that argument.
+    A trainer's `feed_loader` is the `Loader` of its latest `train`. Set the trainer's `same_feed`
+    or `allow_changes` to True to resume as `Loader.load_state_dict` does with that argument.
 
     Args:
         trainer_class: `Trainer`, `Seq2SeqTrainer`, TRL's `SFTTrainer`, or your own subclass of one.

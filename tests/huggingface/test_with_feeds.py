@@ -1,6 +1,7 @@
 """`with_feeds` in one process. `test_two_processes.py` has what needs several."""
 
 import json
+from itertools import chain
 
 import datasets
 import pytest
@@ -136,6 +137,12 @@ def test_a_checkpoint_that_does_not_fit_is_refused_with_a_way_on(tmp_path):
         trained(tmp_path, feed, resume=checkpoint, per_device_train_batch_size=3)
     again = trained(tmp_path, feed, resume=checkpoint, ignore_data_skip=True)
     assert again.model.seen[0] == whole.model.seen[7]
+    larger = tiny.arguments(tmp_path / "larger", **SPLIT | {"per_device_train_batch_size": 3})
+    steered = FeedTrainer(tiny.Regression(), larger, None, feed)
+    steered.allow_changes = True
+    steered.train(str(checkpoint))
+    rows, rest = [*chain(*steered.model.seen)], [*chain(*whole.model.seen[10:])]
+    assert len(steered.model.seen[0]) == 3 and rows[: len(rest)] == rest[: len(rows)]
 
     columns = dict(tiny.points(13).batch(13).batch_at(0))
     other = rf.from_arrays(columns | {"unused": ["tent"] * 13}).shuffle()
