@@ -13,7 +13,8 @@ from raydata_feed.columns.types import Array
 from raydata_feed.plan.runs import Run, coalesced, draw_numbers_of
 from raydata_feed.sources.protocol import Indexed
 from raydata_feed.worker.context import ProbeResult
-from raydata_feed.worker.operations import apply_all
+from raydata_feed.worker.operations import Operation, RowOperation, apply_all
+from raydata_feed.worker.picked_rows import large_fields, pick
 from raydata_feed.worker.placed_rows import Rows
 from raydata_feed.worker.worker import Worker
 
@@ -53,16 +54,43 @@ class Gather:
 
     def take(self, indices: Array, worker: Worker, inputs: Sequence[Block]) -> Block:
         """Return those rows, in that order."""
-        sizes = [np.diff(run.offsets) for run in self.runs if run.offsets is not None]
-        if len(sizes) < max(len(self.runs), 2) or not len(indices):
+        if len(self.runs) < 2 or not (self._is_loaded and len(indices)):
             return self._joined(list(self._takers(worker, inputs)), indices)
         # A gather from all blocks at once copies each row once, in whatever order they are wanted.
+        return gather(inputs, *self._located(indices))
+
+    def take_for(
+        self, steps: Sequence[Operation], indices: Array, worker: Worker, inputs: Sequence[Block]
+    ) -> Block:
+        """Return those rows for these operations only. The result may be a `PickedBlock`."""
+        first, recipe, run = next(iter(steps), None), worker.program.recipe, self.runs[0]
+        if isinstance(first, RowOperation) and first.output != "input" and len(indices):
+            if self._is_loaded:
+                return pick(inputs[: self.num_inputs], *self._located(indices))
+            columns = recipe.source.columns if recipe.source.only_copies else None
+            is_direct = len(self.runs) == 1 and run.offsets is None and run.builder is None
+            if is_direct and columns and large_fields([columns]):
+                whole = Block(columns, np.arange(len(next(iter(columns.values())))))
+                ids = recipe.selection.at(run.stored_indices(indices))
+                return pick([whole], offsets_of([len(whole)]), ids)
+        return self.take(indices, worker, inputs)
+
+    @property
+    def _is_loaded(self) -> bool:
+        """Whether all rows lie in the inputs as they are."""
+        return all(run.offsets is not None and run.builder is None for run in self.runs)
+
+    def _located(self, indices: Array) -> tuple[Array, Array]:
+        """Return the offsets of the inputs in their join, and where those rows are in it."""
+        if len(self.runs) == 1:
+            return cast(Array, self.runs[0].offsets), self.runs[0].stored_indices(indices)
+        sizes = [np.diff(cast(Array, run.offsets)) for run in self.runs]
         targets, parts = by_part(offsets_of(list(map(len, self.runs))), indices)
         firsts, sources = offsets_of([own.sum() for own in sizes]), np.empty_like(indices)
         sources[targets] = np.concatenate(
             [firsts[n] + self.runs[n].stored_indices(own) for n, own in parts]
         )
-        return gather(inputs, offsets_of(np.concatenate(sizes)), sources)
+        return offsets_of(np.concatenate(sizes)), sources
 
     def finish(self, indices: Array, worker: Worker, inputs: Sequence[Block]) -> Block:
         """Return those rows after the program's last step. The runs may be of several epochs."""

@@ -50,7 +50,8 @@ class RowLoop:
         self._writer = writer
         self._block, self._ids, self._context = rows.block, rows.block.ids.tolist(), context
         room = _CACHED_BYTES * max(len(rows.block.columns), 1)
-        self._inputs_at_once = max(room * len(rows) // max(rows.block.nbytes, 1), 1)
+        nbytes = sum(column.nbytes for column in rows.block.columns.values())
+        self._inputs_at_once = max(room * len(rows) // (nbytes + rows.block.ids.nbytes + 1), 1)
         self._code_indices = [index for index, _ in steps]
         numbers = context.draw_numbers(rows)
         self._calls: list[_Call] = [

@@ -197,7 +197,8 @@ class Transform(Task):
         if phase.weigher and phase.weighs_in_place:
             ids = program.recipe.selection.at(run.stored_indices(indices))
             return None, _weighed_in_place(phase.weigher, ids, context)
-        rows = given = Rows.of_run(self.gather.take(indices, worker, inputs), run, indices)
+        taken = self.gather.take_for(phase.operations, indices, worker, inputs)
+        rows = given = Rows.of_run(taken, run, indices)
         operations, context.span = phase.operations, self.span
         if (remote := phase.remote) and worker.is_remote and len(given):
             if self.has_responses:
@@ -298,7 +299,8 @@ class Assemble(Task):
         program, layout = worker.program, self.layout
         context = worker.context(self.gather.probe, self.gather.epoch)
         indices = layout.rows() if self.rows is None else self.rows
-        block = given = self.gather.take(indices, worker, inputs[: self.gather.num_inputs])
+        blocks = inputs[: self.gather.num_inputs]
+        block = given = self.gather.take_for(program.assemble, indices, worker, blocks)
         if program.assemble:
             block = apply_all(program.assemble, self.gather.placed(given, indices), context).block
         is_packed = program.recipe.has_packed_rows

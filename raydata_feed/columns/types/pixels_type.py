@@ -78,6 +78,13 @@ class Pixels(CompoundType):
             for (start, stop), (height, width) in zip(bounds, parts["size"].tolist(), strict=True)
         ]
 
+    def view_of(self, column: Compound, row: int) -> Array:
+        """Return one image, which shares the column's memory."""
+        parts: dict[str, Any] = column.parts
+        start, stop = parts["rgb"].offsets[row : row + 2].tolist()
+        image: Array = parts["rgb"].items[start:stop]
+        return image.reshape(*parts["size"][row].tolist(), 3)
+
     def weights(self, column: Compound, rows: Array) -> Array:
         """An image weighs its number of pixels."""
         sizes: Any = column.parts["size"]
