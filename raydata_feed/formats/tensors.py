@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -96,7 +97,8 @@ class _Reader:
         self.number(_U32, 0, "LoD version")
         lod = [self._level() for _ in range(self.number(_U64, MOST_LEVELS, "number of LoD levels"))]
         self.number(_U32, 0, "version")
-        dtype, shape = self._description()
+        length = self.number(_U32, _LONGEST_DESC, "description's length")
+        dtype, shape = _description(bytes(self.bytes(length)))
         array = np.frombuffer(self.bytes(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
         if fault := lod_fault(array, lod):
             raise Damage(f"a tensor's {fault}")
@@ -108,15 +110,17 @@ class _Reader:
             raise Damage(f"a tensor's LoD level has {size:,} bytes, which is no multiple of 8")
         return np.frombuffer(self.bytes(size), "<i8").copy()
 
-    def _description(self) -> tuple[np.dtype, tuple[int, ...]]:
-        data = self.bytes(self.number(_U32, _LONGEST_DESC, "description's length"))
-        try:
-            desc = TensorDesc.FromString(bytes(data))
-        except DecodeError:
-            raise Damage("a tensor's description cannot be parsed") from None
-        if not desc.HasField("data_type") or desc.data_type not in DTYPES:
-            raise Damage(f"a tensor has no type, or one with the unknown code {desc.data_type}")
-        shape = tuple(desc.dims)
-        if are_impossible(shape):
-            raise Damage(f"a tensor has the impossible dims {list(shape[:MOST_DIMS])}")
-        return DTYPES[desc.data_type], shape
+
+@lru_cache(maxsize=1024)
+def _description(data: bytes) -> tuple[np.dtype, tuple[int, ...]]:
+    """Return a tensor's dtype and shape. Most chunks of a data set repeat a few descriptions."""
+    try:
+        desc = TensorDesc.FromString(data)
+    except DecodeError:
+        raise Damage("a tensor's description cannot be parsed") from None
+    if not desc.HasField("data_type") or desc.data_type not in DTYPES:
+        raise Damage(f"a tensor has no type, or one with the unknown code {desc.data_type}")
+    shape = tuple(desc.dims)
+    if are_impossible(shape):
+        raise Damage(f"a tensor has the impossible dims {list(shape[:MOST_DIMS])}")
+    return DTYPES[desc.data_type], shape

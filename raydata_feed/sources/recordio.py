@@ -5,6 +5,8 @@ import hashlib
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, groupby
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,8 @@ from raydata_feed.sources.recordio_catalog import Listed, Scanned, orphan_proble
 from raydata_feed.sources.recordio_foreign import Foreign
 from raydata_feed.storage.changes import watch
 from raydata_feed.storage.file import File, each_of
+
+_GROUP_BYTES = 2**24
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,10 +83,25 @@ class RecordFile:
         self, handle: Any, number: int, wanted: Schema, fills: dict[str, Any] | None = None
     ) -> tuple[Block, Extent, int]:
         """Return a chunk's rows with ids from 0, its true extent, and the size of its records."""
-        *where, expected, _ = self.chunks[number].tolist()
-        records, extent = read_chunk(self.file, handle, self.dialect, Extent(*where))
-        records = images_among(records, extent.offset, extent.size, self.images)
-        blocks, rows = [], 0
+        records, extent = self.records(handle, number)
+        return self.parse(records, extent, number, wanted, fills), extent, sum(map(len, records))
+
+    def records(self, handle: Any, number: int) -> tuple[list[memoryview], Extent]:
+        """Return the verified records that hold a chunk's rows, and its true extent."""
+        where = Extent(*self.chunks[number, :4].tolist())
+        records, extent = read_chunk(self.file, handle, self.dialect, where)
+        return images_among(records, extent.offset, extent.size, self.images), extent
+
+    def parse(
+        self,
+        records: list[memoryview],
+        extent: Extent,
+        number: int,
+        wanted: Schema,
+        fills: dict[str, Any] | None,
+    ) -> Block:
+        """Return the rows in a chunk's records, with ids from 0."""
+        blocks, rows, expected = [], 0, int(self.chunks[number, 4])
 
         def name_row(row: int) -> str:
             return f"row {rows + row} of the chunk at offset {extent.offset} of {self.file.path}"
@@ -101,7 +120,7 @@ class RecordFile:
                 ) from None
             if expected not in (UNKNOWN, rows):
                 raise Damage(f"the chunk has {rows:,} rows, where {expected:,} are expected")
-        return join(blocks), extent, sum(map(len, records))
+        return join(blocks)
 
 
 class RecordIO(Chunked):
@@ -183,7 +202,25 @@ class RecordIO(Chunked):
         # A shuffled window's chunks lie scattered, where the kernel cannot guess the next one.
         for part, number in map(self._locate, chunks[1:]):
             part.file.read_ahead(*part.chunks[number, :2].tolist())
-        return super().read_each(chunks)
+        if self.files[0].is_remote:
+            return super().read_each(chunks)
+        numbers = np.array(chunks, np.int64)
+        groups = self.chunks.nbytes[numbers].cumsum() // _GROUP_BYTES
+        cut = np.split(numbers, np.flatnonzero(np.diff(groups)) + 1)
+        return chain.from_iterable(self._read_together(group.tolist()) for group in cut)
+
+    def _read_together(self, chunks: list[int]) -> Iterator[Block]:
+        """Read all these chunks before parsing any.
+
+        Each read empties the processor's cache, after which Python code is several times slower.
+        """
+        homes, read = list(map(self._locate, chunks)), []
+        for part, own in groupby(homes, itemgetter(0)):
+            with part.file.open() as handle:
+                read += [part.records(handle, number) for _, number in own]
+        for chunk, (part, number), (records, extent) in zip(chunks, homes, read, strict=True):
+            block = part.parse(records, extent, number, self.schema, self._fills)
+            yield Block(block.columns, block.ids + self.chunks.first_ids[chunk])
 
     def _locate(self, chunk: int) -> tuple[RecordFile, int]:
         number = int(np.searchsorted(self._first_chunks, chunk, "right")) - 1
