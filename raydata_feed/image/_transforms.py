@@ -1,6 +1,7 @@
 """The work of each function of `rf.image` on one image, with torchvision's sizes and crops."""
 
 import math
+import threading
 from typing import Any
 
 import cv2
@@ -18,6 +19,16 @@ Size = tuple[int, int]
 
 _BILINEAR = ResizeOptions(ResizeAlg.convolution(FilterType.bilinear))
 _CROP_ATTEMPTS = 10
+
+
+class _Tools(threading.local):
+    """A resizer keeps its working memory for the next image, so each thread has one."""
+
+    def __init__(self) -> None:
+        self.resizer = Resizer()
+
+
+_tools = _Tools()
 
 
 def decode(value: Any, max_side: int | None, upright: bool, max_pixels: int) -> Array:
@@ -105,5 +116,5 @@ def _scaled(image: Array, size: Size) -> Array:
         # OpenCV is twice as fast, but does not antialias, which only shrinking needs.
         return cv2.resize(image, size[::-1], interpolation=cv2.INTER_LINEAR)
     scaled = ImageData(size[1], size[0], PixelType.U8x3)
-    Resizer().resize(ImageData(width, height, PixelType.U8x3, image.tobytes()), scaled, _BILINEAR)
+    _tools.resizer.resize(ImageData(width, height, PixelType.U8x3, image.tobytes()), scaled, _BILINEAR)
     return np.frombuffer(scaled.get_buffer(), np.uint8).reshape(*size, 3).copy()
