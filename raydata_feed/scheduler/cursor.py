@@ -27,7 +27,7 @@ _WIDEST_BLOCK = 32 * 2**20
 _MOST_BLOCK_ROWS = 2**18
 _PART_BLOCK_BYTES = 2**18
 """A feed of a mix has blocks of this size before it has several under way."""
-_LEAST_DEPTH = 3
+_LEAST_DEPTH = _MOST_WINDOWS_AHEAD = 3
 _AFTER_ALL_WINDOWS = 2**63
 
 
@@ -100,6 +100,18 @@ class Cursor:
     def rank_budget(self) -> int:
         """The bytes that a rank's own blocks may have under way."""
         return self.budget // self.served_ranks
+
+    @property
+    def windows_ahead(self) -> int:
+        """How many shuffled windows of chunks load side by side, within a third of the budget.
+
+        Each load costs a service's scheduler some work for each rank. With several windows under
+        way, fewer and larger loads keep as many readers busy.
+        """
+        shuffle, is_served = self.recipe.shuffle, self.served_ranks > 1 and not self.state.path
+        if not (shuffle and is_served and self.recipe.source.chunks is not None):
+            return 1
+        return min(max(self.budget // (3 * shuffle.window_bytes), 1), _MOST_WINDOWS_AHEAD)
 
     @property
     def span(self) -> int:

@@ -33,7 +33,7 @@ class PendingResult:
     result: Callable[[], Any]
     """It is called once the jobs are done, and returns what the next planner gets."""
     is_window: bool = False
-    """A whole shuffled window has an allowance of its own: one in use, and one being loaded."""
+    """A whole shuffled window has an allowance of its own: one in use, and those being loaded."""
 
 
 Planner = Iterator[PendingResult | EpochEnd | None]
@@ -57,10 +57,14 @@ class PrefetchQueue:
         depth: Callable[[], int],
         budget: Callable[[], int],
         on_demand: bool = False,
+        windows: int = 1,
     ) -> None:
-        """A planner that posts no job runs `on_demand`, or it would only hold blocks longer."""
+        """A planner that posts no job runs `on_demand`, or it would only hold blocks longer.
+
+        Up to `windows` shuffled windows are under way at once.
+        """
         self._planner, self._depth, self._budget = planner, depth, budget
-        self.on_demand = on_demand
+        self.on_demand, self._windows = on_demand, windows
         self._queue: deque[PendingResult | EpochEnd | PlanFailure] = deque()
 
     @property
@@ -79,7 +83,7 @@ class PrefetchQueue:
             return True
         next_bytes = sum(job.nbytes for job in pending[-1].jobs)
         is_full = len(pending) >= self._depth() or self.nbytes + next_bytes > self._budget()
-        return not is_full and not pending[-1].is_window
+        return not is_full and sum(item.is_window for item in pending) < self._windows
 
     def fill(self) -> None:
         """Run the planner until the queue is full or the planner must wait."""

@@ -182,7 +182,8 @@ def _start(cursor: Cursor, chain: PlannerChain) -> None:
     is_composed = chain.first is plan_source and bool(cursor.program.parts)
     of_readers = partial(_depth, [cursor.queue.readers])
     of_all = partial(_depth, cursor.queue.pools.values())
-    queues.append(PrefetchQueue(chain.first(cursor), of_readers, budget, on_demand=is_composed))
+    first, windows = chain.first(cursor), cursor.windows_ahead
+    queues.append(PrefetchQueue(first, of_readers, budget, is_composed, windows))
     phases = list(enumerate(cursor.program.phases))
     for number, phase in phases[chain.first_phase : chain.stop_phase]:
         depth = of_all if phase.remote else partial(_phase_depth, cursor)

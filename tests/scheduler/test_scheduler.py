@@ -99,6 +99,38 @@ def test_ranks_that_keep_up_run_user_code_once_for_each_row():
     assert sorted(seen) == list(range(ROWS))
 
 
+@pytest.mark.filterwarnings("ignore:the shuffle's window")
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_a_served_block_takes_several_windows_unless_they_load_slowly(
+    is_slow, parquet, monkeypatch
+):
+    monkeypatch.setattr("raydata_feed.scheduler.planners.batch._LOAD_SECONDS", 0 if is_slow else 99)
+    monkeypatch.setattr("raydata_feed.scheduler.block_sizer._BLOCK_SECONDS", 1e9)
+    feed = parquet.shuffle(window_bytes=200).batch(4)
+    bench = Bench(feed, ranks=2)
+    ranks = [bench.steps(bench.open(rank=rank, world_size=2)) for rank in range(2)]
+    got = [first + second for (first, _), (second, _) in zip(*ranks, strict=True)]
+    assert [got] == ids_by_epoch(feed, 1)
+    widest = max(len(task.gather.runs) for task in bench.pool.started if isinstance(task, Assemble))
+    assert widest <= 2 if is_slow else widest > 4
+
+
+@pytest.mark.parametrize(
+    ("ranks", "budget", "loads"), [(1, 2**30, 4), (2, 2**24, 4), (2, 2**30, 2)]
+)
+def test_a_service_loads_windows_side_by_side_if_its_budget_allows(ranks, budget, loads, tmp_path):
+    rf.from_arrays({"x": np.zeros((24, 2**19), "uint8")}).write_recordio(
+        tmp_path, num_workers=0, rows_per_shard=1
+    )
+    feed = rf.read_recordio(tmp_path).shuffle(window_bytes=2**22 + 2**12).batch(4)
+    bench = Bench(feed, readers=4, ranks=ranks, budget=budget)
+    cursor = bench.open()
+    bench.scheduler.dispatch()
+    first_windows = [job.priority[1] for job in bench.pool.running]
+    assert first_windows == [number // loads for number in range(4)]
+    assert [bench.ids(cursor)] == ids_by_epoch(feed, 1)
+
+
 def test_a_rank_that_comes_late_finds_the_chunks_decoded(parquet):
     bench = Bench(parquet.batch(10), ranks=2)
     bench.ids(bench.open(rank=0, world_size=2))

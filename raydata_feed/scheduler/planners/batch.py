@@ -32,6 +32,8 @@ from raydata_feed.worker.tasks import Assemble, SendCollate
 
 _REST = 8
 """A block may be an eighth longer than planned, if it then takes all rows that are waiting."""
+_LOAD_SECONDS = 1.0
+"""A block waits for no further window once those that it has took the readers this long."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,8 @@ class _BatchPlanner:
                 is_skipped, whole = step < cursor.first_step, buffer.rows // size
                 steps = max(1, min(self._sizer.rows // size, cursor.most_block_steps))
                 if whole <= min(steps + steps // _REST, cursor.most_block_steps):
+                    if whole < steps and not is_skipped and self._awaits_window():
+                        break
                     steps = max(1, whole)
                 steps = cursor.first_step - step if is_skipped else steps
                 rows = min(steps * size, whole * size or buffer.rows)
@@ -116,6 +120,18 @@ class _BatchPlanner:
                 buffer.take(buffer.rows)
                 yield EpochEnd(buffer.next_epoch().epoch, step)
                 step = 0
+
+    def _awaits_window(self) -> bool:
+        """Tell whether a block that is not full should also take rows of the next window.
+
+        In a service, a rank's part of one window is small, and each block costs the one scheduler
+        some milliseconds. Windows that are slow to load are passed on at once.
+        """
+        cursor, buffer = self._cursor, self._buffer
+        is_loaded = cursor.recipe.source.chunks is not None and not cursor.program.phases
+        if cursor.served_ranks == 1 or buffer.end or not is_loaded:
+            return False
+        return sum(job.summary.seconds for job in inputs_of(buffer.runs)) < _LOAD_SECONDS
 
     def by_weight(self) -> Planner:
         """Plan batches that are cut, bucketed or shared by their rows' weights."""

@@ -36,7 +36,8 @@ def _loaded(cursor: Cursor, epoch: int, number: int, jobs: tuple[Job, ...]) -> R
 def _chunk_plan(cursor: Cursor) -> ChunkPlan:
     state, recipe = cursor.state, cursor.recipe
     if state.chunk_plan is None:
-        state.chunk_plan = ChunkPlan(recipe, cursor.probe.stop, cursor.num_readers)
+        readers, ahead = cursor.num_readers, cursor.windows_ahead
+        state.chunk_plan = ChunkPlan(recipe, cursor.probe.stop, readers, ahead)
         if recipe.limits:  # Only now is it known which chunks the `take` leaves.
             cursor.stats.warn(mixing_warning(recipe, state.chunk_plan))
     return state.chunk_plan
