@@ -116,5 +116,7 @@ def _scaled(image: Array, size: Size) -> Array:
         # OpenCV is twice as fast, but does not antialias, which only shrinking needs.
         return cv2.resize(image, size[::-1], interpolation=cv2.INTER_LINEAR)
     scaled = ImageData(size[1], size[0], PixelType.U8x3)
-    _tools.resizer.resize(ImageData(width, height, PixelType.U8x3, image.tobytes()), scaled, _BILINEAR)
+    _tools.resizer.resize(
+        ImageData(width, height, PixelType.U8x3, image.tobytes()), scaled, _BILINEAR
+    )
     return np.frombuffer(scaled.get_buffer(), np.uint8).reshape(*size, 3).copy()
