@@ -33,7 +33,11 @@ class ChunkPlan:
     `numbers`, `rows` and `nbytes` give each chunk's number, and about what is selected of it.
     """
 
-    def __init__(self, recipe: Recipe, stop: int = NO_STOP, readers: int = 1) -> None:
+    def __init__(
+        self, recipe: Recipe, stop: int = NO_STOP, readers: int = 1, ahead: int = 1
+    ) -> None:
+        """The `readers` load `ahead` windows side by side."""
+        self._ahead = ahead
         source, self._shuffle = cast(Chunked, recipe.source), recipe.shuffle
         self._loads_wanted = min(max(readers, 2), _SHARING_A_WINDOW) if recipe.shuffle else 1
         chunks, rows = source.chunks, source.selected_rows(recipe.selection.before(stop))
@@ -64,9 +68,9 @@ class ChunkPlan:
         # Small chunks are loaded together, since each block costs every task that gathers from it.
         # Unshuffled windows are small, and several of them are loaded side by side.
         total = int(nbytes.sum())
-        load_bytes = max(
-            -(-total // max(self._loads_wanted, -(-total // _LOAD_BYTES))), _LEAST_LOAD_BYTES
-        )
+        count = max(self._loads_wanted, -(-total // _LOAD_BYTES))
+        count = -(-count // min(self._ahead, len(windows)))
+        load_bytes = max(-(-total // count), _LEAST_LOAD_BYTES)
         if cached:
             load_bytes = 0 if shuffled and len(windows) > 1 else total // CACHE_BLOCKS
         loads = (np.cumsum(nbytes) - nbytes) // load_bytes if load_bytes else chunks
