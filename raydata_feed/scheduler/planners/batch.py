@@ -37,6 +37,8 @@ _REST = 8
 """A block may be an eighth longer than planned, if it then takes all rows that are waiting."""
 _CHANGED_SPAN_ROWS = 2**16
 """A changed run has shorter spans of buckets, since its state lists the used rows of two."""
+_LOAD_SECONDS = 1.0
+"""A block waits for no further window once those that it has took the readers this long."""
 
 
 @dataclass(frozen=True)
@@ -141,6 +143,8 @@ class BatchPlanner:
                 if self._starts_small:
                     steps = min(steps, max(steps // 8, step, 1))
                 if whole <= min(steps + steps // _REST, cursor.most_block_steps):
+                    if whole < steps and not is_skipped and self._awaits_window():
+                        break
                     steps = max(1, whole)
                 steps = cursor.first_step - step if is_skipped else steps
                 rows = min(steps * size, whole * size or buffer.rows)
@@ -155,6 +159,18 @@ class BatchPlanner:
                 buffer.take(buffer.rows)
                 yield EpochEnd(buffer.next_epoch().epoch, step)
                 step = 0
+
+    def _awaits_window(self) -> bool:
+        """Tell whether a block that is not full should also take rows of the next window.
+
+        In a service, a rank's part of one window is small, and each block costs the one scheduler
+        some milliseconds. Windows that are slow to load are passed on at once.
+        """
+        cursor, buffer = self._cursor, self._buffer
+        is_loaded = cursor.recipe.source.chunks is not None and not cursor.program.phases
+        if cursor.served_ranks == 1 or buffer.end or not is_loaded:
+            return False
+        return sum(job.summary.seconds for job in inputs_of(buffer.runs)) < _LOAD_SECONDS
 
     def by_weight(self) -> Planner:
         """Plan batches that are cut, bucketed or shared by their rows' weights."""

@@ -46,7 +46,7 @@ def _loaded(cursor: Cursor, run: Callable[[tuple[Job, ...]], Run], jobs: tuple[J
 def _chunk_plan(cursor: Cursor) -> ChunkPlan:
     state, recipe = cursor.state, cursor.recipe
     if (plan := state.chunk_plans.get(recipe.shuffle)) is None:
-        plan = ChunkPlan(recipe, cursor.probe.stop, cursor.num_readers)
+        plan = ChunkPlan(recipe, cursor.probe.stop, cursor.num_readers, cursor.windows_ahead)
         state.chunk_plans[recipe.shuffle] = plan
         if recipe.limits:  # Only now is it known which chunks the `take` leaves.
             cursor.stats.warn(mixing_warning(recipe, plan))
