@@ -788,7 +788,7 @@ class Feed:
             prefetch_bytes: The memory for blocks that are made ahead: by default 256 MiB for each
                 rank that shares the readers and 128 MiB for each reader beyond two, but at most a
                 quarter of Ray's object store. A shuffle also holds two windows of rows, each of up
-                to its `window_bytes`.
+                to its `window_bytes`. Shared readers may spend `prefetch_bytes` on further ones.
             prefetch_steps: The most steps to assemble and collate ahead. By default only
                 `prefetch_bytes` limits them. A small number makes the loader slow.
             reader_cpus: The CPUs that Ray reserves for each reader: by default 1, or 0 on an
