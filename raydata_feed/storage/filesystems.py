@@ -76,7 +76,11 @@ def infos_in(filesystem: Any, folder: str, recursive: bool = False) -> list[Any]
     from pyarrow import fs
 
     selector = fs.FileSelector(folder or "/", allow_not_found=True, recursive=recursive)
-    return list(_looked_up(filesystem, folder, selector))
+    try:
+        return list(_looked_up(filesystem, folder, selector))
+    except FileNotFoundError:
+        # pyarrow raises this if the folder was missing, but had been made when it looked again.
+        return list(_looked_up(filesystem, folder, selector))
 
 
 def open_remote(filesystem: Any, path: str) -> Any:

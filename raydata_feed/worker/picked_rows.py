@@ -56,14 +56,16 @@ def large_fields(parts: Sequence[Columns]) -> dict[str, int]:
 
 def pick(blocks: Sequence[Block], offsets: Array, rows: Array) -> Block:
     """Return what `gather` does, as a `PickedBlock` if any field is large."""
-    if not (large := large_fields([block.columns for block in blocks])):
+    owners = offsets.searchsorted(rows, "right") - 1
+    # A block that holds none of the rows may lack the columns.
+    used = [blocks[number].columns for number in np.unique(owners).tolist()]
+    if not (large := large_fields(used)):
         return gather(blocks, offsets, rows)
     rest = [Block({n: c for n, c in b.columns.items() if n not in large}, b.ids) for b in blocks]
     small, numbers = gather(rest, offsets, rows), np.arange(len(rows))
-    owners = offsets.searchsorted(rows, "right") - 1
     where = list(zip(owners.tolist(), (rows - offsets[owners]).tolist(), strict=True))
     return PickedBlock(
-        {name: small.columns.get(name, numbers) for name in blocks[0].columns},
+        {name: small.columns.get(name, numbers) for name in used[0]},
         small.ids,
         {name: [_view(blocks[n].columns[name], row) for n, row in where] for name in large},
         sum(large.values()),

@@ -1,8 +1,10 @@
 """What a folder or a glob passes over, and the data whose name only looks like that."""
 
 import pytest
+from pyarrow.fs import LocalFileSystem
 
 import raydata_feed as rf
+from raydata_feed.storage.filesystems import infos_in
 from tests.promises import read, write_parquet
 
 
@@ -55,3 +57,18 @@ def test_a_pattern_gets_what_it_names(tmp_path):
         assert read(rf.read_files(tmp_path / pattern))["path"] == ["a/README.md", "b/README.md"]
     assert read(rf.read_csv(tmp_path / "*/.c*/*.csv"))["n"] == [2]
     assert read(rf.read_csv(tmp_path / "*/_temporary/*"))["n"] == [3]
+
+
+def test_a_folder_may_be_made_while_it_is_listed(tmp_path):
+    class Racing:
+        """It fails once, as pyarrow does when another process makes the folder meanwhile."""
+
+        type_name = "local"
+
+        def get_file_info(self, selector):
+            if not (folder := tmp_path / "new").exists():
+                (folder / "inner").mkdir(parents=True)
+                raise FileNotFoundError(2, "Cannot list directory")
+            return LocalFileSystem().get_file_info(selector)
+
+    assert [info.base_name for info in infos_in(Racing(), str(tmp_path / "new"))] == ["inner"]

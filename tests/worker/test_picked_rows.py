@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import raydata_feed as rf
+from raydata_feed.columns.block import Block
+from raydata_feed.worker.picked_rows import pick
 from tests.worker.test_large_rows import ROW_BYTES, peak_rows
 
 ROWS = 24
@@ -69,3 +71,11 @@ def test_large_rows_are_not_gathered_for_a_function():
     with feed.map(lambda row: {"y": row["x"][0]}).batch(ROWS).loader(0) as loader:
         list(loader)
         assert peak_rows(lambda: list(loader)) < 4
+
+
+def test_a_block_that_holds_no_wanted_row_needs_no_columns():
+    large = np.random.default_rng(0).random((3, 2**13))
+    blocks = [Block({}, np.arange(2)), Block({"x": large}, np.arange(2, 5))]
+    picked = pick(blocks, np.array([0, 2, 5]), np.array([4, 2]))
+    assert picked.ids.tolist() == [4, 2]
+    assert np.array_equal([sample["x"] for sample in picked.samples()], large[[2, 0]])
