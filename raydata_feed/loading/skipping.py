@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from raydata_feed.errors import ArgumentError, OutOfRangeError
-from raydata_feed.plan.ledger import ledger_of
+from raydata_feed.plan.ledger import change_of, ledger_of
 from raydata_feed.plan.position import Position
 from raydata_feed.scheduler.planners.skip import Skipped
 
@@ -30,13 +30,12 @@ def skipped(start: Position, steps: int, ask: Callable[[Position], Any]) -> Posi
 
 def epoch_start(at: Position, epoch: int) -> Position:
     """Return the first position of that epoch that the run can still reach."""
-    change = at.history and at.history.base.change
-    return at.start_of(epoch) if change else Position(epoch)
+    return at.start_of(epoch) if change_of(at) else Position(epoch)
 
 
 def require_since_change(at: Position, epoch: int, step: int | None = None) -> None:
     """Raise if that epoch, or that step of it, lies before the run's last change."""
-    if (change := at.history.base.change if at.history else None) is None:
+    if (change := change_of(at)) is None:
         return
     if epoch < change.at.epoch or (step is not None and (epoch, step) < change.at[:2]):
         raise OutOfRangeError(

@@ -178,3 +178,8 @@ def _start_of(history: Ledger | Trace | _EpochStart, now: Position, start: Posit
         step, rewinds = history.step, rewinds or history.rewinds
         history = history.earlier
     return start._replace(history=_EpochStart(history, step, start, rewinds))
+
+
+def change_of(position: Position) -> Change | None:
+    """Return the last change of the position's run, if it has had one."""
+    return position.history.base.change if position.history else None

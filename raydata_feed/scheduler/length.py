@@ -1,6 +1,7 @@
 """The number of steps in an epoch, for `len(loader)`."""
 
 from raydata_feed.plan.batches import Share
+from raydata_feed.plan.ledger import change_of
 from raydata_feed.plan.position import Position
 from raydata_feed.plan.selection import NO_STOP
 from raydata_feed.recipe.recipe import Recipe
@@ -22,7 +23,7 @@ class StepCounter:
     def steps(self, start: Position) -> int:
         """Return the steps of the epoch that starts there, or raise `UnknownLengthError`."""
         recipe, rows, epoch = self._recipe, self._recipe.num_rows, start.epoch
-        change = start.history.base.change if start.history else None
+        change = change_of(start)
         assert recipe.batching is not None
         if rows is not None and recipe.batching.size:
             if change and rows:

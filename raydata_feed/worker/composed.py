@@ -144,7 +144,7 @@ class PackBuilder:
         )
         source = cast(Indexed, recipe.source)
         if self.pieces.starts.any():
-            stored = self._stored_indices(wanted)
+            stored = self.sequences.stored_indices(wanted)
             if not part.program.phases[-1].weighs_in_place:
                 return self._cut_blocks(replace(pieces, sequences=stored), inputs, source)
             ids, names = recipe.selection.at(stored), recipe.plain_schema() or ()
@@ -159,16 +159,6 @@ class PackBuilder:
         block = self.sequences.finish(wanted, part, inputs)
         pieces = replace(pieces, sequences=numbers)
         return self.packing.cut(block.columns, pieces, block.ids[numbers], source.name_row)
-
-    def _stored_indices(self, sequences: Array) -> Array:
-        """Return where the sequences are in all input blocks joined, or among the selected rows."""
-        runs, stored = self.sequences.runs, np.empty_like(sequences)
-        firsts = offsets_of([0 if run.offsets is None else run.offsets[-1] for run in runs])
-        targets, parts = by_part(offsets_of(list(map(len, runs))), sequences)
-        stored[targets] = np.concatenate(
-            [firsts[n] + runs[n].stored_indices(at) for n, at in parts]
-        )
-        return stored
 
     def _cut_blocks(self, pieces: Pieces, blocks: Sequence[Block], source: Source) -> Block:
         """Cut pieces whose `sequences` are row numbers in these blocks, joined."""

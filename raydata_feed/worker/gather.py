@@ -85,12 +85,17 @@ class Gather:
         if len(self.runs) == 1:
             return cast(Array, self.runs[0].offsets), self.runs[0].stored_indices(indices)
         sizes = [np.diff(cast(Array, run.offsets)) for run in self.runs]
-        targets, parts = by_part(offsets_of(list(map(len, self.runs))), indices)
-        firsts, sources = offsets_of([own.sum() for own in sizes]), np.empty_like(indices)
-        sources[targets] = np.concatenate(
-            [firsts[n] + self.runs[n].stored_indices(own) for n, own in parts]
+        return offsets_of(np.concatenate(sizes)), self.stored_indices(indices)
+
+    def stored_indices(self, indices: Array) -> Array:
+        """Return where those rows are in all the inputs joined, or among the selected rows."""
+        runs, stored = self.runs, np.empty_like(indices)
+        firsts = offsets_of([0 if run.offsets is None else run.offsets[-1] for run in runs])
+        targets, parts = by_part(offsets_of(list(map(len, runs))), indices)
+        stored[targets] = np.concatenate(
+            [firsts[n] + runs[n].stored_indices(own) for n, own in parts]
         )
-        return offsets_of(np.concatenate(sizes)), sources
+        return stored
 
     def finish(self, indices: Array, worker: Worker, inputs: Sequence[Block]) -> Block:
         """Return those rows after the program's last step. The runs may be of several epochs."""
