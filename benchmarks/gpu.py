@@ -1,6 +1,6 @@
-"""Five measures on a GPU, each a ratio to a yardstick that takes turns with it.
+"""Seven measures on a GPU, each a ratio to a yardstick that takes turns with it.
 
-It needs no network, since the data is made from seeds and ResNet-50 has random weights. Each turn
+It needs no network, since the data is made from seeds and the models have random weights. Each turn
 begins with untimed batches, which use up what was prefetched, and ends once the device is idle.
 `--device cpu --small` only shows that it runs.
 """
@@ -28,6 +28,13 @@ import raydata_feed as rf
 WARM_UP, TURN, JPEG_TURN = (0, 0.01, 0.01) if IS_SMALL else (1.5, 1.5, 5)
 TUNED_WORKERS, MANY_READERS = ((0,), 2) if IS_SMALL else ((0, 4), 14)
 TINY_RESNET = {"embedding_size": 4, "hidden_sizes": [8], "depths": [1]}
+TINY_TEACHER = {"vocab_size": 128, "hidden_size": 16, "intermediate_size": 16}
+TINY_TEACHER |= {"num_hidden_layers": 1, "num_attention_heads": 2}
+HALF_BILLION = {"vocab_size": 151_936, "hidden_size": 896, "intermediate_size": 4864}
+HALF_BILLION |= {"num_hidden_layers": 24, "num_attention_heads": 14}
+"""These are the sizes of Qwen2.5-0.5B."""
+TEACHER_ROWS, TEACHER_TURN, TEACHER_READERS = (32, 0.01, 0) if IS_SMALL else (65_536, 20, None)
+"""A turn is long, since a teacher's rows arrive 16 calls' worth at a time."""
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 """It is a batch's x, and a tensor with an item for each row."""
@@ -84,6 +91,62 @@ class Bench:
             title = f"Decoding JPEG with {MANY_READERS} readers"
             return self._compare(title, many, {"One reader": one}, JPEG_TURN)
 
+    def language_model(self) -> Row:
+        """Both ways take the top 64 of 16 rows of 512 tokens, but only ours leave the device."""
+        from transformers import Qwen2Config, Qwen2ForCausalLM
+
+        sizes = TINY_TEACHER if IS_SMALL else HALF_BILLION
+        config = Qwen2Config(**sizes, num_key_value_heads=2, tie_word_embeddings=True)
+        model = Qwen2ForCausalLM(config).to(self.device, torch.bfloat16).eval()
+        model.save_pretrained(folder := self.folder / "language-model")
+        teacher = rf.Teacher(
+            rf.huggingface.causal_lm(folder, dtype="bfloat16"),
+            ["ids"],
+            version=1,
+            outputs={"logits": rf.TopK(64)},
+            batch_size=16,
+            num_gpus=int(self.is_cuda),
+        )
+
+        def score(ids: torch.Tensor, mask: torch.Tensor) -> object:
+            logits = model(ids, use_cache=False).logits
+            return logits.log_softmax(-1, dtype=torch.float32).topk(64)
+
+        rows = _token_rows(np.full(TEACHER_ROWS, 8 if IS_SMALL else 512), config.vocab_size)
+        return self._teach("Top-64 of a 0.5B teacher", rows, 16, teacher, score)
+
+    def classifier(self) -> Row:
+        """The rows have a median of 48 tokens, and the loop pads each 32 to their longest."""
+        from transformers import BertConfig, BertForSequenceClassification
+
+        config = BertConfig(**(TINY_TEACHER if IS_SMALL else {}))  # The default is BERT-base's.
+        model = BertForSequenceClassification(config).to(self.device).eval()
+        model.save_pretrained(folder := self.folder / "classifier")
+        load = rf.huggingface.classifier(folder)
+        teacher = rf.Teacher(load, ["ids"], version=1, num_gpus=int(self.is_cuda))
+        lengths = np.random.default_rng(0).lognormal(np.log(48), 0.6, TEACHER_ROWS)
+        rows = _token_rows(lengths.clip(4, 512).astype(int), config.vocab_size)
+        return self._teach("BERT-base as a teacher", rows, 32, teacher, model)
+
+    def _teach(
+        self, title: str, rows: rf.Feed, size: int, teacher: rf.Teacher, score: Callable
+    ) -> Row:
+        """Each turn has its own loader, so that no replica works ahead in the yardstick's turn."""
+
+        def rate(feed: rf.Feed, readers: int | None, step: Callable) -> float:
+            options = {"framework": "torch", "device": self.device}
+            with feed.batch(size).loader(readers, **options) as loader, torch.inference_mode():
+                batches = ((step(batch), batch.row_ids) for batch in loader.cycle())
+                self._rate(batches, 0)  # It loads the teacher.
+                return self._turn(batches, TEACHER_TURN)
+
+        ways = (
+            (rows.distill(teacher), TEACHER_READERS, len),
+            (rows, 0, lambda batch: score(*batch["ids"].pad())),
+        )
+        rounds = [[rate(*way) for way in ways] for _ in range(self.rounds)]
+        return _row(title, ["The same model in the loop"], rounds)
+
     def _loader(self, workload: str, **options: object) -> rf.Loader:
         rows = source(workload, self.folder)
         return loader_of(workload, rows.shuffle(), **options)
@@ -114,17 +177,12 @@ class Bench:
     def _compare(
         self, title: str, ours: Iterator, yardsticks: dict[str, Iterator], seconds: float = TURN
     ) -> Row:
-        """Compare with the fastest yardstick, round by round."""
         ways = [ours, *yardsticks.values()]
         for batches in ways:
             self._rate(batches, 0)  # It starts the workers.
         self._rate(ours, 2 * (seconds - TURN))  # A pool of readers takes a while to grow.
         rounds = [[self._turn(batches, seconds) for batches in ways] for _ in range(self.rounds)]
-        own, *others = np.array(rounds).T
-        name, best = max(zip(yardsticks, others, strict=True), key=lambda way: np.median(way[1]))
-        ratios = own / best
-        spread = f"{statistics.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})"
-        return [title, name, rounded(np.median(own)), rounded(np.median(best)), spread]
+        return _row(title, yardsticks, rounds)
 
     def _turn(self, batches: Iterator[Pair], seconds: float) -> float:
         self._rate(batches, WARM_UP)
@@ -141,6 +199,20 @@ class Bench:
         return rows / (time.perf_counter() - began)
 
 
+def _row(title: str, yardsticks: Iterable[str], rounds: list[list[float]]) -> Row:
+    """Compare each round's first rate with that of the fastest yardstick."""
+    own, *others = np.array(rounds).T
+    name, best = max(zip(yardsticks, others, strict=True), key=lambda way: np.median(way[1]))
+    ratios = own / best
+    spread = f"{statistics.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})"
+    return [title, name, rounded(np.median(own)), rounded(np.median(best)), spread]
+
+
+def _token_rows(lengths: np.ndarray, vocabulary: int) -> rf.Feed:
+    ids = np.random.default_rng(0).integers(1, vocabulary, lengths.sum(), "int32")
+    return rf.from_arrays({"ids": rf.Ragged(ids, np.append(0, lengths.cumsum()))}).shuffle()
+
+
 def _pairs(loader: rf.Loader) -> Iterator[Pair]:
     for batch in loader.cycle():
         yield (batch["x"], batch["y"]) if "x" in batch else (batch["data"], batch["label"])
@@ -153,6 +225,8 @@ def rows_of(bench: Bench) -> Iterator[Row]:
     yield bench.mlp()
     yield bench.resnet()
     yield bench.readers()
+    yield bench.language_model()
+    yield bench.classifier()
 
 
 def main() -> None:
