@@ -72,9 +72,11 @@ __all__ = [
     "Graph",
     "GraphBatch",
     "Loader",
+    "NextToken",
     "Ragged",
     "ReaderError",
     "ResourceError",
+    "Sampled",
     "SchemaError",
     "Service",
     "Serving",
@@ -130,6 +132,8 @@ if TYPE_CHECKING:
     from raydata_feed.inputs.tables import read_csv, read_parquet
     from raydata_feed.inputs.token_files import read_tokens
     from raydata_feed.maintenance import Verified, index_recordio, verify_recordio
+    from raydata_feed.teachers.next_token import NextToken
+    from raydata_feed.teachers.sampled import Sampled
     from raydata_feed.teachers.teacher import Serving, Teacher
     from raydata_feed.teachers.topk import TopK
 else:
@@ -152,6 +156,8 @@ else:
         "verify_recordio": "maintenance",
         "Serving": "teachers.teacher",
         "Teacher": "teachers.teacher",
+        "NextToken": "teachers.next_token",
+        "Sampled": "teachers.sampled",
         "TopK": "teachers.topk",
     }
 

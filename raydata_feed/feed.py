@@ -838,6 +838,7 @@ class Feed:
             pool_config.size != 0,
             prefetch_steps,
             pad,
+            recipe.teacher_labels(),
         )
         if pad and (schema := recipe.plain_schema()):
             require_paddable(schema, pad)

@@ -7,20 +7,23 @@ unknown one is tried on a few made-up rows, and then run in the quickest way tha
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
 from raydata_feed.columns.types import Array
-from raydata_feed.errors import SchemaError
+from raydata_feed.errors import ArgumentError, SchemaError
 from raydata_feed.huggingface._architectures import (
     ignores_padding,
     most_tokens,
     short_rows,
     vocabulary_size,
 )
+from raydata_feed.huggingface._output_layer import OutputLayer, output_layer_of
 from raydata_feed.huggingface._tokens import SpecialIds
+from raydata_feed.teachers.logits import on_device_of
 
 Grouping = Callable[[Array], Array]
 """A grouping maps the rows' lengths to group numbers. The rows of a group share a forward pass."""
@@ -57,26 +60,42 @@ class Runner:
                 self._require_causal(name)
             self._grouping = self._quickest_grouping()
 
-    def logits(self, ids: Array, types: Array | None, lengths: Array) -> torch.Tensor:
+    @cached_property
+    def output_layer(self) -> OutputLayer | ArgumentError:
+        """A causal model's output layer, or the error that says why it has none of its own."""
+        try:
+            return output_layer_of(self._model)
+        except ArgumentError as error:
+            return error
+
+    def run(
+        self, ids: Array, types: Array | None, lengths: Array, row_ids: Array, hidden: bool
+    ) -> torch.Tensor:
         """Return the logits of each row, or a causal model's for all tokens in order.
 
-        `ids` and `types` have the shape (rows, width), with each row's tokens at its start.
+        `ids` and `types` have the shape (rows, width), with each row's tokens at its start. With
+        `hidden`, it returns the inputs of the output layer instead, and makes no logits.
         """
-        tokens = ids[np.arange(ids.shape[1]) < lengths[:, None]]
-        if tokens.size and not 0 <= tokens.min() <= tokens.max() < self._vocabulary:
+        is_token = np.arange(ids.shape[1]) < lengths[:, None]
+        if (unknown := np.argwhere(is_token & ((ids < 0) | (ids >= self._vocabulary)))).size:
             raise SchemaError(
-                f"the token ids run from {tokens.min()} to {tokens.max()}, but the model has a "
-                f"vocabulary of {self._vocabulary}; use its own tokenizer"
+                f"row {row_ids[unknown[0, 0]]} has the token id {ids[*unknown[0]]}, but the model "
+                f"has a vocabulary of {self._vocabulary}; use its own tokenizer"
             )
         if lengths.max(initial=0) > self.most_tokens:
             raise SchemaError(
-                f"a row has {lengths.max()} tokens, but the model takes {self.most_tokens}; cut "
-                "it in a map"
+                f"row {row_ids[lengths.argmax()]} has {lengths.max()} tokens, but the model takes "
+                f"{self.most_tokens}; cut it in a map"
             )
-        return self._in_groups(ids, types, lengths, self._grouping)
+        return self._in_groups(ids, types, lengths, self._grouping, hidden)
 
     def _in_groups(
-        self, ids: Array, types: Array | None, lengths: Array, grouping: Grouping
+        self,
+        ids: Array,
+        types: Array | None,
+        lengths: Array,
+        grouping: Grouping,
+        hidden: bool = False,
     ) -> torch.Tensor:
         is_token = np.arange(ids.shape[1]) < lengths[:, None]
         traits = [grouping(lengths), lengths > self._short]
@@ -84,7 +103,7 @@ class Runner:
             traits.append((np.isin(ids, list(self.special.end)) & is_token).sum(axis=1))
         groups = np.unique(traits, axis=1, return_inverse=True)[1].reshape(-1)
         parts = [
-            self._forward(ids[rows], None if types is None else types[rows], lengths[rows])
+            self._forward(ids[rows], None if types is None else types[rows], lengths[rows], hidden)
             for rows in (groups == group for group in range(groups.max(initial=0) + 1))
         ]
         if len(parts) == 1:
@@ -92,7 +111,9 @@ class Runner:
         order = np.argsort(groups.repeat(lengths) if self._is_causal else groups, kind="stable")
         return torch.cat(parts)[np.argsort(order)]
 
-    def _forward(self, ids: Array, types: Array | None, lengths: Array) -> torch.Tensor:
+    def _forward(
+        self, ids: Array, types: Array | None, lengths: Array, hidden: bool = False
+    ) -> torch.Tensor:
         # No model runs on nothing, so an empty row is scored as one token of padding.
         rows, width = max(len(ids), 1), int(lengths.max(initial=1))
         counts = np.pad(lengths, (0, rows - len(ids)))
@@ -111,16 +132,28 @@ class Runner:
             if hasattr(base := self._model.base_model, "set_attention_type"):
                 # BigBird switches to full attention for a short row, and does not switch back.
                 base.set_attention_type(self._attention)
-            logits: torch.Tensor = self._model(**tensors, **self._options).logits
+            made = self._hidden_states(tensors) if hidden else self._logits(tensors)
         if not self._is_causal:
-            return logits[: len(ids)]
+            return made[: len(ids)]
         if is_token.all():
-            return logits.flatten(0, 1)
-        return logits[torch.from_numpy(is_token).to(logits.device)]
+            return made.flatten(0, 1)
+        return made.flatten(0, 1)[on_device_of(made, np.flatnonzero(is_token))]
 
-    @property
-    def _options(self) -> dict[str, Any]:
-        return {"use_cache": False} if self._is_causal else {}
+    def _logits(self, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+        options = {"use_cache": False} if self._is_causal else {}
+        return self._model(**inputs, **options).logits  # type: ignore[no-any-return]
+
+    def _hidden_states(self, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+        """Return what the output layer is given, and let it compute only one token's logits."""
+
+        def keep(_: Any, given: tuple[torch.Tensor, ...]) -> torch.Tensor:
+            kept.append(given[0])
+            return given[0][:1, :1]
+
+        kept: list[torch.Tensor] = []
+        with self._model.get_output_embeddings().register_forward_pre_hook(keep):
+            self._logits(inputs)
+        return kept[0]
 
     @contextmanager
     def _filler(self, last_ids: Array, rows: int) -> Iterator[int]:

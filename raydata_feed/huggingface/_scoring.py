@@ -1,5 +1,6 @@
 """`Scorer` turns a batch of text or token ids into a model's logits, laid out as the ids are."""
 
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
@@ -7,19 +8,21 @@ import numpy as np
 import torch
 import transformers
 
+from raydata_feed.columns.arrays import as_array
 from raydata_feed.columns.batch import Batch
 from raydata_feed.columns.column import offsets_of
 from raydata_feed.columns.ragged import Ragged
 from raydata_feed.columns.types import Array
-from raydata_feed.errors import SchemaError
+from raydata_feed.errors import ArgumentError, SchemaError
+from raydata_feed.huggingface._output_layer import OutputLayer
 from raydata_feed.huggingface._running import Runner
 from raydata_feed.huggingface._tokens import Tokens, is_text, tokens_of, wrong_inputs
+from raydata_feed.huggingface._vocabulary import tokenizer_of
+from raydata_feed.teachers.logits import Layout, Logits
+from raydata_feed.teachers.spec import ReadyModel
 
-_FOR_THE_TOKENIZER = {"cache_dir", "local_files_only", "revision", "subfolder", "token"}
-_FOR_THE_TOKENIZER |= {"trust_remote_code"}
 
-
-class Scorer:
+class Scorer(ReadyModel):
     def __init__(
         self, name: str, is_causal: bool, max_length: int | None, options: dict[str, Any]
     ) -> None:
@@ -35,34 +38,48 @@ class Scorer:
             )
         if options.get("device_map") is None and torch.cuda.is_available():
             model = model.to("cuda")
-        self._runner = Runner(model.eval(), name, is_causal)
+        self._runner = Runner(model.eval().requires_grad_(False), name, is_causal)
 
     def __call__(self, batch: Batch) -> dict[str, Any]:
+        made = self.outputs((), batch)
+        return made | {"logits": made["logits"].whole()} if self._is_causal else made
+
+    def outputs(self, names: Collection[str], batch: Batch) -> dict[str, Any]:
         if is_text(batch):
             tokens = self._tokenized(batch)
         else:
             tokens = tokens_of(batch, self._runner.special, self._is_causal)
-        is_token = tokens.is_token
+        is_token, layer = tokens.is_token, self._output_layer(names)
         # Each row's tokens move to its start, so that their positions count from 0.
         order = np.argsort(~is_token, axis=1, kind="stable")
         ids = np.take_along_axis(tokens.ids, order, axis=1)
         types = None if tokens.types is None else np.take_along_axis(tokens.types, order, axis=1)
-        logits = self._runner.logits(ids, types, is_token.sum(axis=1))
+        row_ids = as_array(getattr(batch, "row_ids", np.arange(len(ids))))
+        states = self._runner.run(ids, types, is_token.sum(axis=1), row_ids, layer is not None)
         if not self._is_causal:
-            return {"logits": logits}
+            return {"logits": states}
         if tokens.is_given is None:
-            spread = _spread(logits, is_token.reshape(-1))
-            return {"logits": spread.reshape(*is_token.shape, logits.shape[-1])}
-        offsets = offsets_of(tokens.is_given.sum(axis=1))
-        made = {"logits": Ragged(_spread(logits, is_token[tokens.is_given]), offsets)}
+            layout = Layout(is_token.shape, (), is_token.reshape(-1))
+        else:
+            offsets = offsets_of(tokens.is_given.sum(axis=1))
+            layout = Layout((int(offsets[-1]),), [offsets], is_token[tokens.is_given])
+        made = {"logits": Logits(states, layout, layer, tokens.ids[is_token])}
         if is_text(batch):
-            made["token_ids"] = Ragged(tokens.ids[is_token].astype(np.int32), offsets)
-        return made
+            made["token_ids"] = layout.arranged(tokens.ids[is_token].astype(np.int32))
+        return made | {"hidden": layout.arranged(states)} if "hidden" in names else made
+
+    def _output_layer(self, names: Collection[str]) -> OutputLayer | None:
+        """Return the layer that makes the logits in pieces, or None if the model makes them."""
+        layer = self._runner.output_layer if self._is_causal and names else None
+        if not isinstance(layer, ArgumentError):
+            return layer
+        if "hidden" in names:
+            raise SchemaError(f"{self._name} has no output 'hidden', since {layer}")
+        return None
 
     @cached_property
     def _tokenizer(self) -> Any:
-        options = {n: value for n, value in self._options.items() if n in _FOR_THE_TOKENIZER}
-        return transformers.AutoTokenizer.from_pretrained(self._name, **options)
+        return tokenizer_of(self._name, self._options)
 
     def _tokenized(self, batch: Batch) -> Tokens:
         if len(batch) > 2:
@@ -77,12 +94,3 @@ class Scorer:
 def _padded(rows: list[list[int]]) -> tuple[Array, Array]:
     values = np.array([item for row in rows for item in row], np.int64)
     return Ragged(values, offsets_of(list(map(len, rows)))).pad()
-
-
-def _spread(logits: torch.Tensor, is_token: Array) -> torch.Tensor:
-    """Put the tokens' logits at their places, with zeros on padding."""
-    if is_token.all():
-        return logits
-    spread = logits.new_zeros((len(is_token), *logits.shape[1:]))
-    spread[torch.from_numpy(is_token).to(logits.device)] = logits
-    return spread

@@ -11,9 +11,9 @@ from raydata_feed.columns.arrays import as_array
 from raydata_feed.columns.ragged import Ragged
 from raydata_feed.columns.types import Array
 from raydata_feed.errors import SchemaError
+from raydata_feed.teachers.next_token import ATTENTION_MASK
 
 _TYPES = "token_type_ids"
-_MASK = re.compile(r"(.*_)?(attention|attn|input)_mask|mask")
 _NO_MASK = re.compile(r".*(loss|label|completion|assistant|prompt|special|position|segment|type).*")
 _SEND_MASK = 'send their attention mask as a second input, named "attention_mask"'
 
@@ -53,7 +53,9 @@ def is_text(batch: Mapping[str, Any]) -> bool:
 
 
 def tokens_of(batch: Mapping[str, Any], special: SpecialIds, is_causal: bool) -> Tokens:
-    names = sorted((n for n in batch if n != _TYPES), key=lambda name: bool(_MASK.fullmatch(name)))
+    names = sorted(
+        (n for n in batch if n != _TYPES), key=lambda name: bool(ATTENTION_MASK.fullmatch(name))
+    )
     if not 0 < len(names) < 3 or any(isinstance(column, list) for column in batch.values()):
         raise wrong_inputs(batch)
     ids, is_given = _padded(batch[names[0]])
@@ -100,7 +102,7 @@ def _checked_mask(mask: Array, names: list[str], ids: Array, present: Array) -> 
     is_token: Array = mask != 0
     if not np.isin(mask, (0, 1)).all():
         raise _not_a_mask(name, ids_name, "it has values other than 0 and 1")
-    if not _MASK.fullmatch(name):
+    if not ATTENTION_MASK.fullmatch(name):
         fix = 'if it is one, name it "attention_mask"'
         if _NO_MASK.fullmatch(name):
             raise _not_a_mask(name, ids_name, f"its name says that it is something else ({fix})")

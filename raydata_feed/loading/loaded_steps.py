@@ -52,6 +52,8 @@ class BatchForm:
     by_device: bool = False
     pad: PadValues = field(default_factory=dict)
     memory: BatchMemory = field(default_factory=BatchMemory)
+    teachers: dict[str, str] = field(default_factory=dict)
+    """If the feed has teachers, each batch gets this attribute, so that a loss can name them."""
 
 
 def groups_of(
@@ -78,6 +80,8 @@ def groups_of(
             pairs: Iterator[tuple[Any, Any]] = zip(values, infos, strict=True)
         else:
             made = batches_of(result, own, form.framework, name_row, form.pad, form.memory)
+            if form.teachers:
+                made = map(partial(_with_teachers, form.teachers), made)
             pairs = ((batch, batch) for batch in made)
         if form.by_device or share.micro_batch_size:
             pairs = _nested(pairs, own, share, form.by_device)
@@ -88,6 +92,11 @@ def groups_of(
     firsts = layout.steps.searchsorted(bounds).tolist()
     for steps, batches in zip(pairwise(bounds), pairwise(firsts), strict=True):
         yield group(slice(*steps), slice(*batches))
+
+
+def _with_teachers(teachers: dict[str, str], batch: Any) -> Any:
+    batch.teachers = teachers
+    return batch
 
 
 def _group_bounds(

@@ -40,6 +40,7 @@ class BatchOptions:
         is_remote: bool,
         prefetch_steps: Any = None,
         pad: Any = None,
+        teachers: dict[str, str] | None = None,
     ) -> "BatchOptions":
         is_torch = one_of("framework", framework, FRAMEWORKS) == "torch"
         if is_torch and not importlib.util.find_spec("torch"):
@@ -51,8 +52,9 @@ class BatchOptions:
         if collate is not None:
             function = CollateFunction(UserCode(collate, "collate"), framework, pad=pad)
         copier = _device_copier(device, framework, micro_batch_size is not None, bool(function))
+        memory = copier.memory if copier else BatchMemory()
         return cls(
-            BatchForm(framework, by_device, pad, copier.memory if copier else BatchMemory()),
+            BatchForm(framework, by_device, pad, memory, teachers or {}),
             len(device) if by_device else 0,
             copier,
             function.shipped() if function and is_remote else function,

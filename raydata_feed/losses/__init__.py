@@ -22,14 +22,15 @@ from raydata_feed.columns.ragged import Ragged
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, SchemaError
 from raydata_feed.losses._targets import Targets, require_output
 from raydata_feed.primitives.arguments import one_of
-from raydata_feed.teachers.topk import SUFFIXES, TEMPERATURE
+from raydata_feed.teachers.reduction import TEMPERATURE
+from raydata_feed.teachers.topk import TopK
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 __all__ = ["kl_loss", "topk_kl_loss"]
 
-_FORMS = {"kl_loss": "", "topk_kl_loss": SUFFIXES[1]}
+_FORMS = {"kl_loss": "", "topk_kl_loss": TopK.suffixes[1]}
 """This maps each loss to the suffix of a field that shows an output to be in that loss's form."""
 
 
@@ -157,8 +158,8 @@ def topk_kl_loss(
     _require_temperature(scale)
     if isinstance(batch := ids, Mapping):
         name = require_output(batch, logprobs, "topk_kl_loss", _FORMS)
-        targets = Targets(student_logits, batch, name + SUFFIXES[1], mask)
-        ids, logprobs, tail = (targets.field(name + suffix) for suffix in SUFFIXES)
+        targets = Targets(student_logits, batch, name + TopK.suffixes[1], mask)
+        ids, logprobs, tail = (targets.field(name + suffix) for suffix in TopK.suffixes)
         student_logits, mask = targets.student, targets.mask()
         scale = targets.temperature(name + TEMPERATURE, temperature)
     logits, chosen, top, rest = _tensors(

@@ -80,13 +80,11 @@ class Targets:
     def temperature(self, name: str, given: float | None) -> Tensor | float:
         """Return each place's temperature, from a field that has one for each row or segment.
 
-        The result of calling a teacher has no such field, but has the attribute `temperatures`.
+        The result of calling a teacher has no such field, but has the attribute `details`.
         """
         import torch
 
-        if (
-            column := self._batch.get(name, getattr(self._batch, "temperatures", {}).get(name))
-        ) is None:
+        if (column := self._batch.get(name, getattr(self._batch, "details", {}).get(name))) is None:
             if given is None:
                 raise SchemaError(
                     f"the batch has no field {name!r}, which tells the temperature of the TopK; "

@@ -29,6 +29,7 @@ class KeyPurpose(enum.IntEnum):
     SIBLINGS = 10
     PIECES = 11
     DRAWS = 12
+    CLASSES = 13
 
 
 def key_of(*parts: int) -> int:

@@ -75,6 +75,11 @@ class Recipe:
         """The feeds of which the source is made."""
         return self.composed.parts if self.composed else ()
 
+    def teacher_labels(self) -> dict[str, str]:
+        """Return the teacher that makes each output, among its own steps and its parts'."""
+        found = (each.teacher_labels() for each in (*self.parts, *self.steps))
+        return {name: label for labels in found for name, label in labels.items()}
+
     def family(self) -> Iterator["Recipe"]:
         """Yield this recipe, and then all that it is made of, at any depth."""
         yield self

@@ -104,6 +104,10 @@ class Step:
         """Return a label for each model that it uses, which tells two of one version apart."""
         return []
 
+    def teacher_labels(self) -> dict[str, str]:
+        """Return the teacher that makes each output, by the start of that output's name."""
+        return {}
+
     def model_values(self) -> list[dict[str, Any]]:
         """Return the plain values that the code of each of its models has bound."""
         return []

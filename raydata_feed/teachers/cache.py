@@ -24,6 +24,7 @@ from raydata_feed.storage.filesystems import infos_in
 from raydata_feed.storage.folder import Folder
 from raydata_feed.storage.listing import naming_failures
 from raydata_feed.teachers.fingerprint import ModelFingerprint
+from raydata_feed.teachers.reduction import Distribution
 from raydata_feed.teachers.spec import Spec
 from raydata_feed.teachers.store import KnowledgeStore, Warn, hash_of
 
@@ -109,7 +110,9 @@ class KnowledgeCache:
 
     def _store(self, name: str) -> KnowledgeStore:
         folder = Folder(self._root.filesystem, self._root / name)
-        return KnowledgeStore(folder, self._teacher, str(self._spec), self._copy_bytes)
+        forms = [each.form for each in self._spec.wanted]
+        compresses = any(isinstance(form, Distribution) and form._is_compact for form in forms)
+        return KnowledgeStore(folder, self._teacher, str(self._spec), self._copy_bytes, compresses)
 
     def _model_in(self, name: str, warn: Warn) -> ModelFingerprint | None:
         store = self._store(name)

@@ -16,7 +16,7 @@ from raydata_feed.storage.disk import DEFAULT_CACHE_BYTES
 from raydata_feed.storage.folder import Folder
 from raydata_feed.teachers.backend import TeacherBackend
 from raydata_feed.teachers.calls import plan_calls, span_for
-from raydata_feed.teachers.knowledge import temperatures_of
+from raydata_feed.teachers.knowledge import details_of
 from raydata_feed.teachers.merge import RULES, merged, require_rules
 from raydata_feed.teachers.model import joined_response
 from raydata_feed.teachers.packed import PackedLayout, Segments, layout_of
@@ -125,6 +125,13 @@ class Distill(RemoteStep):
     def model_labels(self) -> list[str]:
         return [spec.model.label for spec in self._specs]
 
+    def teacher_labels(self) -> dict[str, str]:
+        labels: dict[str, str] = {}
+        for prefix, spec in zip(self.prefixes, self._specs, strict=True):
+            for name, label in spec.labels(prefix).items():
+                labels[name] = f"{labels[name]} or {label}" if name in labels else label
+        return labels
+
     def model_values(self) -> list[dict[str, Any]]:
         return [spec.bound for spec in self._specs]
 
@@ -224,7 +231,7 @@ class Distill(RemoteStep):
                 count("cached_rows", len(note.sources) - asked)
                 count("uncached_rows", asked)
             columns, known = _knowledge_for(block, join(parts), note, spec)
-            columns |= temperatures_of(spec, len(block))
+            columns |= details_of(spec, columns, len(block))
             columns = {prefix + name: column for name, column in columns.items()}
             _require_new(columns, block.columns, spec)
             emitted.append((spec, columns))

@@ -1,6 +1,7 @@
 """The conversion of a model's result into columns, in the forms that its teacher asks for."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,42 +14,53 @@ from raydata_feed.columns.field_type import type_of
 from raydata_feed.columns.fit import as_columns, fit_inferred
 from raydata_feed.columns.mismatch import Mismatch
 from raydata_feed.columns.nulls import first_null
-from raydata_feed.columns.ragged import Ragged, unchecked
+from raydata_feed.columns.ragged import unchecked
 from raydata_feed.columns.types import Array, Dense, FieldType, Schema, Sequence
 from raydata_feed.errors import SchemaError
 from raydata_feed.primitives.arguments import require_fields
-from raydata_feed.teachers.spec import Form, Spec
-from raydata_feed.teachers.topk import SUFFIXES, TEMPERATURE, TopK, top_k
+from raydata_feed.teachers.forms import Form, Wanted
+from raydata_feed.teachers.logits import Logits, Reduced, is_tensor
+from raydata_feed.teachers.reduction import CLASSES, TEMPERATURE, Distribution, Reduction, reduced
+from raydata_feed.teachers.spec import Spec
 
 _EARLIER = "earlier rows of this version had"
 _UNPAD = "return outputs for each token as rf.Ragged.from_padded(output, mask)"
 
 
-def knowledge_of(made: Any, ids: Array, spec: Spec, schema: Schema | None) -> Block:
-    """Return the model's result for these rows as a copy, since it may reuse its arrays."""
+def knowledge_of(made: Any, rows: Block, spec: Spec, schema: Schema | None) -> Block:
+    """Return the model's result for these inputs as a copy, since it may reuse its arrays."""
     if not isinstance(made, Mapping) or not made:
         kind = "no field" if isinstance(made, Mapping) else f"a {type(made).__name__}"
         raise SchemaError(
             f"{spec} returned {kind}; it must return a dict of columns, such as "
             '{"logits": logits}'
         )
-    forms = spec.outputs or dict.fromkeys(made)
-    if not forms.keys() <= made.keys():
-        require_fields(forms, made, "outputs=", f"the result of {spec}")
-    if schema and forms.keys() == schema.keys() and (plain := _as_they_are(made, ids, schema)):
+    names, ids = (spec.outputs or made).keys(), rows.ids
+    if not names <= made.keys():
+        require_fields(names, made, "outputs=", f"the result of {spec}")
+    is_plain = schema and names == schema.keys() and not spec.renames
+    if schema and is_plain and (plain := _as_they_are(made, ids, schema)):
         return Block(plain, ids)
-    columns = _in_forms(made, forms, ids, spec)
-    block = Block(conformed(columns, schema, ids, spec) if schema else columns, ids)
-    return block.take(np.arange(len(ids)))
+    columns = _in_forms(made, rows, spec)
+    if schema:
+        # A cache of format version 1 has no place for the number of classes.
+        kept = {n: c for n, c in columns.items() if n in schema or n not in spec.details}
+        columns = conformed(kept, schema, ids, spec)
+    return Block(columns, ids).take(np.arange(len(ids)))
 
 
-def temperatures_of(spec: Spec, rows: int) -> Columns:
-    """Return the field that carries the temperature of each output in top-k form."""
-    return {
-        name + TEMPERATURE: np.full(rows, form.temperature, np.float32)
-        for name, form in (spec.outputs or {}).items()
-        if isinstance(form, TopK)
-    }
+def details_of(spec: Spec, knowledge: Columns, rows: int) -> Columns:
+    """Return the fields that tell the losses each distribution's temperature and classes."""
+    details: Columns = {}
+    for _, name, form in spec.wanted:
+        if isinstance(form, Distribution):
+            details[name + TEMPERATURE] = np.full(rows, form.temperature, np.float32)
+            details[name + CLASSES] = knowledge.get(name + CLASSES, np.zeros(rows, np.int32))
+    return details
+
+
+def without_details(spec: Spec, knowledge: Columns) -> Columns:
+    return {name: column for name, column in knowledge.items() if name not in spec.details}
 
 
 def _as_they_are(made: Mapping[str, Any], ids: Array, schema: Schema) -> Columns | None:
@@ -65,22 +77,26 @@ def _as_they_are(made: Mapping[str, Any], ids: Array, schema: Schema) -> Columns
     return columns
 
 
-def _in_forms(made: Mapping[str, Any], forms: dict[str, Form], ids: Array, spec: Spec) -> Columns:
+def _in_forms(made: Mapping[str, Any], rows: Block, spec: Spec) -> Columns:
     columns: dict[str, Any] = {}
-    for name, form in forms.items():
-        values = _joined(made[name], form, f"output {name!r} of {spec}")
-        if isinstance(form, TopK):
-            columns |= _top_k(name, values, form, spec)
+    forms: dict[str, Form] = {}
+    ids, reductions = rows.ids, {}
+    for wanted in spec.wanted or [Wanted(name, name, None) for name in made]:
+        output, name, form = wanted
+        if isinstance(form, Reduction):
+            if output not in reductions:
+                reductions[output] = _reduced(made, output, rows, spec)
+            columns.update(zip(wanted.fields(), reductions[output].fields[form], strict=True))
+            if wanted.details():
+                columns[name + CLASSES] = np.full(len(ids), reductions[output].classes, np.int32)
+        elif isinstance(values := made[output], Logits):
+            columns[name], forms[name] = values.whole(), form
         else:
-            columns[name] = values
+            columns[name], forms[name] = _joined(values, form, f"output {output!r} of {spec}"), form
     knowledge: Columns = {}
     for name, values in columns.items():
         given = as_columns({name: values}, f"the result of {spec}")
-        if (rows := len(next(iter(given.values())))) != len(ids):
-            raise SchemaError(
-                f"{spec} returned {rows} rows of {name!r} for {len(ids)}; it must return one for "
-                f"each row, in order, and {_UNPAD}"
-            )
+        _require_rows(len(next(iter(given.values()))), name, ids, spec)
         made = fit_inferred(given, str(spec), lambda row: f"row {ids[row]} from {spec}")
         for field, column in made.items():
             if (row := first_null(column)) is not None:
@@ -88,6 +104,33 @@ def _in_forms(made: Mapping[str, Any], forms: dict[str, Form], ids: Array, spec:
         knowledge |= made
     schema = {name: _formed(type_of(column), forms.get(name)) for name, column in knowledge.items()}
     return conformed(knowledge, schema, ids, spec, "outputs= asks for")
+
+
+def _reduced(made: Mapping[str, Any], output: str, rows: Block, spec: Spec) -> Reduced:
+    """Return the output in all the reduced forms that are asked for."""
+    forms = [form for form in spec.outputs[output] if isinstance(form, Reduction)]
+    what, logits = f"output {output!r} of {spec}", made[output]
+    if isinstance(logits, Reduced):
+        return logits
+    if not isinstance(logits, Logits):
+        if (logits := Logits.of(_joined(logits, None, what))) is None:
+            raise SchemaError(
+                f"{forms[0]} needs numbers with an axis of classes, which {what} lacks"
+            )
+        _require_rows(len(logits.layout.bounds) - 1, output, rows.ids, spec)
+        # A model that takes text says which tokens it has made of it.
+        tokens = getattr(_joined(made.get("token_ids"), None, what), "values", None)
+        if getattr(tokens, "shape", None) == logits.layout.shape:
+            logits = replace(logits, token_ids=as_array(tokens))
+    return reduced(logits, forms, rows, what)
+
+
+def _require_rows(rows: int, name: str, ids: Array, spec: Spec) -> None:
+    if rows != len(ids):
+        raise SchemaError(
+            f"{spec} returned {rows} rows of {name!r} for {len(ids)}; it must return one for each "
+            f"row, in order, and {_UNPAD}"
+        )
 
 
 def refuse_padding(knowledge: Block, rows: Block, spec: Spec) -> None:
@@ -147,7 +190,7 @@ def _formed(have: FieldType, form: Form) -> FieldType:
         if isinstance(have, Sequence):
             return Sequence(_formed(have.item, form))
         return Dense(form.dtype, have.shape if isinstance(have, Dense) else ())
-    return have if form is None or isinstance(form, TopK) else form
+    return form if isinstance(form, FieldType) else have
 
 
 def _joined(values: Any, form: Form, what: str) -> Any:
@@ -161,17 +204,8 @@ def _joined(values: Any, form: Form, what: str) -> Any:
         )
     offsets = offsets_of(list(map(len, values)))
     rows = [row for row in values if len(row)] or values[:1]
-    if hasattr(rows[0], "topk"):
+    if is_tensor(rows[0]):
         import torch
 
         return unchecked(torch.cat(rows), [offsets])
     return unchecked(np.concatenate(rows), [offsets])
-
-
-def _top_k(name: str, values: Any, form: TopK, spec: Spec) -> dict[str, Any]:
-    is_ragged = isinstance(values, Ragged)
-    parts = top_k(values.values if is_ragged else values, form, f"output {name!r} of {spec}")
-    return {
-        name + suffix: unchecked(part, values.offsets) if is_ragged else part
-        for suffix, part in zip(SUFFIXES, parts, strict=True)
-    }

@@ -11,21 +11,19 @@ from raydata_feed.columns.fit import NameRow
 from raydata_feed.errors import SchemaError
 from raydata_feed.primitives.arguments import require_fields
 from raydata_feed.teachers.spec import Spec
-from raydata_feed.teachers.topk import SUFFIXES, TopK
 
 RULES = ("mean", "sum")
 
 
 def require_rules(emitted: Iterable[tuple[Spec, Iterable[str]]], rules: Mapping[str, str]) -> None:
-    """Raise if two teachers emit a field that has no rule, or if a top-k field would be merged."""
+    """Raise if two teachers emit a field that has no rule, or would merge chosen classes."""
     first: dict[str, Spec] = {}
     for spec, names in emitted:
-        small = [name for name, form in (spec.outputs or {}).items() if isinstance(form, TopK)]
+        small = {name: w.form for w in spec.wanted if w.details() for name in w.fields()}
         for name in names:
-            is_small = any(name == base + suffix for base in small for suffix in SUFFIXES)
-            if is_small and (name in first or name in rules):
+            if name in small and (name in first or name in rules):
                 raise SchemaError(
-                    f"{name!r} of {spec} is in top-k form, which cannot be merged"
+                    f"{name!r} of {spec} is in the form {small[name]}, which cannot be merged"
                     + (f" with that of {first[name]}" if name in first else "")
                     + '; keep the teachers apart, as in distill({"a": one, "b": other})'
                 )

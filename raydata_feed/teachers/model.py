@@ -22,7 +22,7 @@ from raydata_feed.teachers.fingerprint import modules_named_by
 from raydata_feed.teachers.knowledge import conformed, knowledge_of, refuse_padding
 from raydata_feed.teachers.packed import WHOLE_ROWS
 from raydata_feed.teachers.segment_calls import SegmentCalls
-from raydata_feed.teachers.spec import Spec
+from raydata_feed.teachers.spec import ReadyModel, Spec
 from raydata_feed.usercode.draw_detector import DrawDetector
 from raydata_feed.usercode.function import UserCode, blame
 from raydata_feed.usercode.seeding import Seed, seed_all
@@ -69,7 +69,8 @@ class ModelRunner:
                 f"load of {self._spec} must return the function that scores a batch, but returned "
                 f"{repr(score)[:60]}"
             )
-        self._score = score
+        is_ready = isinstance(score, ReadyModel)
+        self._score = partial(score.outputs, self._spec.outputs) if is_ready else score
 
     def answer(self, request: Request, after_call: Callable[[], None]) -> Block:
         """Return the knowledge of the request's rows. `after_call` runs after each call."""
@@ -88,11 +89,11 @@ class ModelRunner:
         spec, schema, blocks = self._spec, request.schema, []
         slicer = batch_slicer(request.rows, spec.framework)
         for start, stop in pairwise(request.calls.tolist()):
-            ids = request.rows.ids[start:stop]
-            made = self._call(request, slicer(BatchSlice.alone(start, stop)), ids, start)
-            blocks.append(knowledge_of(made, ids, spec, schema))
+            rows = request.rows.cut(start, stop)
+            made = self._call(request, slicer(BatchSlice.alone(start, stop)), rows.ids, start)
+            blocks.append(knowledge_of(made, rows, spec, schema))
             if request.schema is None:
-                refuse_padding(blocks[-1], request.rows.cut(start, stop), spec)
+                refuse_padding(blocks[-1], rows, spec)
                 schema = blocks[0].schema
             del made
             after_call()

@@ -184,9 +184,17 @@ class Segments:
         return {
             name: self._padded(name, column)
             if name in per_token
+            else self._of_rows(column)
+            if name in self._spec.details
             else Nested("sequence", self._offsets, column)
             for name, column in knowledge.items()
         }
+
+    def _of_rows(self, column: Any) -> Array:
+        """Return one value for each packed row, from a column whose segments all have the same."""
+        values = np.zeros(len(self._block), column.dtype)
+        values[self.owners] = column
+        return values
 
     def _padded(self, name: str, column: Any) -> Column:
         ids, rows = self._block.ids[self.owners], len(self._block)

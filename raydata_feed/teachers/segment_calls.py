@@ -18,7 +18,6 @@ from raydata_feed.columns.ragged import unchecked
 from raydata_feed.columns.types import Array, Schema, Sequence
 from raydata_feed.teachers.knowledge import knowledge_of, refuse_padding
 from raydata_feed.teachers.spec import Spec
-from raydata_feed.teachers.topk import SUFFIXES, TopK
 from raydata_feed.worker.remote_step import Request
 
 Call = Callable[[Any, Array], Any]
@@ -43,7 +42,7 @@ class SegmentCalls:
             while start < stop:
                 call = partial(call_at, start=start)
                 rows, made = self._score(request, request.rows.cut(start, stop), call, schema)
-                blocks.append(knowledge_of(made, rows.ids, self._spec, schema))
+                blocks.append(knowledge_of(made, rows, self._spec, schema))
                 if request.schema is None:
                     refuse_padding(blocks[-1], rows, self._spec)
                     schema = blocks[0].schema
@@ -101,8 +100,8 @@ class SegmentCalls:
         return slicer(BatchSlice.alone(0, len(rows)))
 
     def _is_sequence_in(self, schema: Schema, name: str) -> bool:
-        is_top_k = isinstance((self._spec.outputs or {}).get(name), TopK)
-        return isinstance(schema.get(name + SUFFIXES[0] * is_top_k), Sequence)
+        fields = (each.fields()[0] for each in self._spec.wanted if each.output == name)
+        return isinstance(schema.get(next(fields, name)), Sequence)
 
 
 def _lengths(rows: Block, names: tuple[str, ...]) -> Array:

@@ -17,8 +17,9 @@ from raydata_feed.columns.ragged import Ragged
 from raydata_feed.columns.sparse import Sparse
 from raydata_feed.columns.types import Array
 from raydata_feed.errors import SchemaError
-from raydata_feed.teachers.spec import Form, Spec
-from raydata_feed.teachers.topk import TopK
+from raydata_feed.teachers.forms import Form
+from raydata_feed.teachers.reduction import Reduction
+from raydata_feed.teachers.spec import Spec
 from raydata_feed.wire.client import Client
 
 MOST_ROWS = 2**20
@@ -37,7 +38,7 @@ def answer_slots(
             "inputs), and sequences as padded arrays"
         ) from error
     batch = batch_slicer(knowledge, "numpy")(BatchSlice.alone(0, len(knowledge)))
-    return [_slot_of(column, name) for name, column in batch.items()]
+    return [_slot_of(column, name) for name, column in batch.items() if name not in spec.details]
 
 
 def _rows_of(slots: list[Array], spec: Spec, texts: Collection[str]) -> Block:
@@ -88,7 +89,7 @@ def _text_of(slot: Array, name: str) -> Column:
 class RemoteModel:
     """The model of `Teacher.remote`, which sends each call to a Propeller server as one request."""
 
-    def __init__(self, address: str, forms: dict[str, Form], timeout: float) -> None:
+    def __init__(self, address: str, forms: dict[str, list[Form]], timeout: float) -> None:
         self._address, self._forms, self._client = address, forms, Client(address, timeout)
 
     def __call__(self, batch: Batch) -> dict[str, Any]:
@@ -100,18 +101,18 @@ class RemoteModel:
             )
         sent = [column for column in batch.values() if isinstance(column, Ragged)]
         return {
-            name: _unpadded(slot, name, sent) if _is_per_token(form, slot, sent) else slot
-            for (name, form), slot in zip(self._forms.items(), slots, strict=True)
+            name: _unpadded(slot, name, sent) if _is_per_token(forms, slot, sent) else slot
+            for (name, forms), slot in zip(self._forms.items(), slots, strict=True)
         }
 
 
-def _is_per_token(form: Form, slot: Array, sent: Sequence[Ragged]) -> bool:
+def _is_per_token(forms: list[Form], slot: Array, sent: Sequence[Ragged]) -> bool:
     """Tell whether an output has an item for each token, and so has padding to remove.
 
     If no sequence was sent, as with the segments of packed rows, no reply has padding.
     """
-    is_top_k = isinstance(form, TopK) and slot.ndim > 2
-    return bool(sent) and (isinstance(form, types.Sequence) or is_top_k)
+    kinds = types.Sequence | Reduction if slot.ndim > 2 else types.Sequence
+    return bool(sent) and any(isinstance(form, kinds) for form in forms)
 
 
 def _unpadded(slot: Array, name: str, sent: Sequence[Ragged]) -> Ragged:

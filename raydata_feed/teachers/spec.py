@@ -1,22 +1,17 @@
 """`Spec`, which describes a teacher without its code, and so is all that a student needs."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Protocol
 
 from raydata_feed.columns.advice import require_no_nulls
 from raydata_feed.columns.block import Block
-from raydata_feed.columns.types import Array, FieldType, dense
-from raydata_feed.errors import ArgumentError, ArgumentTypeError
+from raydata_feed.columns.types import Array
+from raydata_feed.errors import ArgumentTypeError
 from raydata_feed.primitives.arguments import field_names, one_of, require_fields, whole_number
 from raydata_feed.teachers.fingerprint import ModelFingerprint, labels_of
-from raydata_feed.teachers.topk import SUFFIXES, TEMPERATURE, TopK
-
-Form = FieldType | TopK | None
-"""The form says how an output is kept.
-
-A dtype is held as a dense type with no shape, and leaves the output's shape and nesting alone.
-"""
+from raydata_feed.teachers.forms import Form, Wanted, wanted_of
 
 
 class Audit(Protocol):
@@ -47,6 +42,14 @@ class ReadyLoad:
         raise NotImplementedError
 
 
+class ReadyModel:
+    """The model of a `ReadyLoad`. Called by a user's code, it gives all its outputs whole."""
+
+    def outputs(self, names: Collection[str], batch: Any) -> Mapping[str, Any]:
+        """Return the outputs for a teacher that asks for these by name. They may be `Logits`."""
+        raise NotImplementedError
+
+
 @dataclass(frozen=True)
 class Spec:
     """A teacher's name, version, fields and batch limits, and its model's fingerprint."""
@@ -54,7 +57,8 @@ class Spec:
     name: str
     version: str | int
     inputs: tuple[str, ...] | None
-    outputs: dict[str, Form] | None
+    wanted: tuple[Wanted, ...]
+    """It is empty if all outputs are kept as they are."""
     batch_size: int
     budget: int | None
     framework: str
@@ -85,7 +89,7 @@ class Spec:
             name,
             version,
             None if inputs is None else field_names("inputs", inputs),
-            None if outputs is None else _forms(outputs),
+            () if outputs is None else wanted_of(outputs),
             whole_number("batch_size", batch_size, 1),
             None if budget is None else whole_number("budget", budget, 1),
             one_of("framework", framework, ("numpy", "torch")),
@@ -102,16 +106,36 @@ class Spec:
 
     def identity(self) -> dict[str, Any]:
         """Return what decides its knowledge of a row, as JSON data. Caches are keyed on it."""
-        forms = self.outputs and [[name, repr(form)] for name, form in self.outputs.items()]
-        return {"version": str(self.version), "inputs": self.inputs, "outputs": forms}
+        forms = [
+            [name, repr(form), *[output] * (output != name)] for output, name, form in self.wanted
+        ]
+        return {"version": str(self.version), "inputs": self.inputs, "outputs": forms or None}
+
+    @cached_property
+    def outputs(self) -> dict[str, list[Form]]:
+        """The forms of each of the model's outputs that is asked for by name."""
+        forms: dict[str, list[Form]] = {}
+        for each in self.wanted:
+            forms.setdefault(each.output, []).append(each.form)
+        return forms
+
+    @cached_property
+    def renames(self) -> bool:
+        """Whether any of its fields has another name than the output that it comes from."""
+        return any(each.fields() != [each.output] for each in self.wanted)
 
     def fields(self) -> list[str]:
         """Return the names of the fields that it is known to add."""
-        return [
-            name + suffix
-            for name, form in (self.outputs or {}).items()
-            for suffix in ((*SUFFIXES, TEMPERATURE) if isinstance(form, TopK) else [""])
-        ]
+        return [name for each in self.wanted for name in each.fields() + each.details()]
+
+    @cached_property
+    def details(self) -> list[str]:
+        """The names of those among its fields that are there for the losses."""
+        return [name for each in self.wanted for name in each.details()]
+
+    def labels(self, prefix: str = "") -> dict[str, str]:
+        """Return its label by the name of each output, or by the prefix if it names none."""
+        return {prefix + name: str(self) for name in [each.name for each in self.wanted] or [""]}
 
     def require_inputs(self, fields: Mapping[str, Any], holder: str) -> None:
         require_fields(self.inputs or (), fields, f"inputs= of {self}", holder)
@@ -123,23 +147,3 @@ class Spec:
         taker = f"{self}" if self.inputs else f"{self}, whose inputs= is every field by default,"
         require_no_nulls(inputs, lambda row: f"row {block.ids[row]}", taker)
         return Block(inputs, block.ids)
-
-
-def _forms(outputs: Any) -> dict[str, Form]:
-    forms: dict[str, Form] = dict.fromkeys(field_names("outputs", outputs))
-    for name, form in outputs.items() if isinstance(outputs, Mapping) else ():
-        try:
-            is_dtype = not isinstance(form, FieldType | TopK | None)
-            is_torch = type(form).__module__ == "torch"
-            forms[name] = (
-                dense(str(form).removeprefix("torch.") if is_torch else form) if is_dtype else form
-            )
-        except ArgumentTypeError:
-            raise ArgumentTypeError(
-                f"the form of output {name!r} must be None, a NumPy dtype such as 'float16', a "
-                f"field type or an rf.TopK, not {form!r}"
-            ) from None
-        for suffix in (*SUFFIXES, TEMPERATURE) if isinstance(form, TopK) else ():
-            if name + suffix in forms:
-                raise ArgumentError(f"outputs names {name + suffix!r}, which {form} makes too")
-    return forms

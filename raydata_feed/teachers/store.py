@@ -16,7 +16,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import cramjam
 import numpy as np
+import pyarrow as pa
 import xxhash
 
 from raydata_feed.columns.block import Block
@@ -36,7 +38,8 @@ from raydata_feed.teachers.remote_segment import RemoteSegment
 
 Warn = Callable[[str], None]
 
-VERSION = 1
+_PLAIN, _COMPRESSED = 1, 2
+"""These are the format versions. In the second, each entry's value is a Zstandard frame."""
 _FORMAT = "raydata_feed knowledge"
 _TYPES = "knowledge.json"
 _LARGEST_TYPES = 2**24
@@ -51,7 +54,9 @@ _MOST_LISTINGS = 5
 class KnowledgeStore:
     """The reader and writer of one folder of cache segments."""
 
-    def __init__(self, folder: Folder, teacher: dict[str, Any], name: str, copy_bytes: int) -> None:
+    def __init__(
+        self, folder: Folder, teacher: dict[str, Any], name: str, copy_bytes: int, compresses: bool
+    ) -> None:
         """Take `teacher`, which is stored for people who look into the folder, and its `name`.
 
         `copy_bytes` is the limit on this node's copies of remote cache segments.
@@ -60,7 +65,7 @@ class KnowledgeStore:
         self._copies = Copies(folder, copy_bytes, _CACHE_SEGMENT) if folder.is_remote else None
         self._mapper = self._copies or Mapper()
         self._cache_segments: dict[str, Segment] = {}
-        self._salt = 0
+        self._salt, self._version = 0, _COMPRESSED if compresses else _PLAIN
 
     def schema(self, warn: Warn) -> Schema | None:
         """Return the types of the knowledge, if some is stored."""
@@ -69,7 +74,7 @@ class KnowledgeStore:
         try:
             document = json.loads(file.read() if file.size < _LARGEST_TYPES else "")
             check_seal(document)
-            if (document["format"], document["version"]) == (_FORMAT, VERSION):
+            if (document["format"], document["version"]) == (_FORMAT, self._version):
                 return fields_from_json(document["fields"])
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             self._on_damage(_TYPES, warn)
@@ -77,7 +82,7 @@ class KnowledgeStore:
             return None
         raise DataError(
             f"{file.path} has format version {document['version']!r}, but this release reads "
-            f"version {VERSION}; upgrade raydata_feed"
+            f"version {self._version}; upgrade raydata_feed"
         )
 
     def get(self, keys: Array, schema: Schema, warn: Warn) -> tuple[Array, Columns]:
@@ -109,6 +114,8 @@ class KnowledgeStore:
             self._on_damage(name, warn)
             with suppress(StorageError):  # A cache that cannot be written may still serve.
                 self._merge([name], warn)
+        if self._version == _COMPRESSED:
+            values = [bytes(cramjam.zstd.decompress(value)) for value in values]
         return np.concatenate(hits), decode_rows(values, schema)
 
     def put(self, keys: Array, knowledge: Block, warn: Warn, records: Mapping[str, bytes]) -> None:
@@ -122,9 +129,12 @@ class KnowledgeStore:
         for name in records.keys() - files.keys():
             self.folder.put(name, records[name])
         if _TYPES not in files:
-            about = {"format": _FORMAT, "version": VERSION, "teacher": self._teacher}
+            about = {"format": _FORMAT, "version": self._version, "teacher": self._teacher}
             self.folder.put(_TYPES, sealed(about | {"fields": fields_to_json(knowledge.schema)}))
-        piece = segments.piece_of(keys, encode_rows(knowledge.columns), self._salt)
+        values = encode_rows(knowledge.columns)
+        if self._version == _COMPRESSED:
+            values = [pa.compress(value, "zstd", asbytes=True) for value in values]
+        piece = segments.piece_of(keys, values, self._salt)
         self._write(f"{time.time_ns():020}-{secrets.token_hex(8)}.segment", lambda: [piece])
         self._refresh(knowledge.schema, warn)
         while names := self._crowded():

@@ -9,14 +9,12 @@ from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from raydata_feed.columns.arrays import as_array
 from raydata_feed.columns.batch import Batch
 from raydata_feed.columns.block import Block
 from raydata_feed.columns.fit import as_columns, fit_inferred
 from raydata_feed.columns.output import BatchSlice, batch_slicer
-from raydata_feed.columns.types import FieldType
 from raydata_feed.errors import ArgumentTypeError
 from raydata_feed.primitives.arguments import (
     amount,
@@ -30,11 +28,11 @@ from raydata_feed.primitives.interfaces import SupportsArrowStream
 from raydata_feed.runtime.cluster.resources import ReplicaConfig, Resources
 from raydata_feed.teachers.backend import ConnectedBackend, OwnBackend, Release, TeacherBackend
 from raydata_feed.teachers.fingerprint import ModelFingerprint
-from raydata_feed.teachers.knowledge import temperatures_of
+from raydata_feed.teachers.forms import GivenForms
+from raydata_feed.teachers.knowledge import details_of, without_details
 from raydata_feed.teachers.packed import Segments, layout_of
 from raydata_feed.teachers.packing_signs import checked_packed
 from raydata_feed.teachers.spec import ReadyLoad, Spec
-from raydata_feed.teachers.topk import TopK
 from raydata_feed.teachers.wrapped_loads import audit_of
 from raydata_feed.usercode.function import UserCode
 from raydata_feed.wire import MOST_REQUEST_BYTES
@@ -94,8 +92,9 @@ class Teacher:
         version: A name for the model's weights and code, on which caches and saved state are keyed.
             Change it when either changes.
         outputs: The names of the outputs to keep, or a dict of name to form. A form is None to keep
-            the output as it is, a dtype such as `"float16"`, a field type, or a `TopK`. By default
-            all outputs are kept.
+            the output as it is, a dtype such as `"float16"`, a field type, a `TopK`, a `Sampled`
+            or a `NextToken`. For several forms of one output, give a list, or a dict of new name to
+            form. By default all outputs are kept.
         replicas: The number of replicas.
         num_gpus: The GPUs that Ray reserves for each replica.
         batch_size: The most rows in one call of the model.
@@ -136,10 +135,7 @@ class Teacher:
         inputs: str | Iterable[str] | None,
         *,
         version: str | int,
-        outputs: str
-        | Iterable[str]
-        | Mapping[str, TopK | FieldType | DTypeLike | None]
-        | None = None,
+        outputs: str | Iterable[str] | Mapping[str, GivenForms] | None = None,
         replicas: int = 1,
         num_gpus: float = 0,
         batch_size: int = 32,
@@ -211,7 +207,7 @@ class Teacher:
         cls,
         address: str,
         inputs: str | Iterable[str],
-        outputs: str | Iterable[str] | Mapping[str, TopK | FieldType | DTypeLike | None],
+        outputs: str | Iterable[str] | Mapping[str, GivenForms],
         *,
         version: str | int,
         replicas: int = 1,
@@ -229,8 +225,8 @@ class Teacher:
             address: The server's address, as `tcp://host:port`. A cache knows the model by it, so a
                 server that has moved needs `same_as`.
             inputs: The fields to send, in order.
-            outputs: A name for each array of the reply, in order, or a dict of name to form. A form
-                is None to keep the array as it is, a dtype, a field type, or a `TopK`.
+            outputs: A name for each array of the reply, in order, or a dict of name to form. The
+                forms are those of `Teacher`.
             version: A name for the model's weights and code, on which caches and saved state are
                 keyed.
             replicas: The number of Ray actors that send a loader's requests, each one at a time.
@@ -259,7 +255,7 @@ class Teacher:
         model = ModelFingerprint.of(address, {}, {})
         spec = Spec.of(address, version, inputs, outputs, batch_size, budget, "numpy", model)
         spec = spec.same_as(same_as)
-        if spec.outputs is None or (limit := _seconds("timeout", timeout)) is None:
+        if not spec.wanted or (limit := _seconds("timeout", timeout)) is None:
             raise ArgumentTypeError("a remote teacher needs outputs and a timeout, not None")
         code = UserCode(partial(RemoteModel, address, spec.outputs, limit), "Teacher")
         count = whole_number("replicas", replicas, 1)
@@ -325,8 +321,10 @@ class Teacher:
             knowledge = segments.packed(scored.columns, segments.per_token(scored.columns))
         else:
             knowledge = self._backend.score(spec.sees(block, "the batch")).columns
-        made = batch_slicer(Block(knowledge, ids), spec.framework)(BatchSlice.alone(0, rows))
-        made.temperatures = temperatures_of(spec, rows)
+        outputs = Block(without_details(spec, knowledge), ids)
+        made = batch_slicer(outputs, spec.framework)(BatchSlice.alone(0, rows))
+        made.details = details_of(spec, knowledge, rows)
+        made.teachers = spec.labels()
         return made  # type: ignore[no-any-return]
 
     @property

@@ -266,7 +266,8 @@ def test_the_stored_sample_of_version_1(cache):
     rows = read(compound_feed(never_loads, cache))
     assert all(rows[f"again_{name}"] == rows[name] for name in sparse_and_graphs().schema)
     expected = json.loads((cache / "expected.json").read_text())
-    assert read(sample_feed(never_loads, cache)) == expected | {"logits_temperature": [2.0] * 3}
+    details = {"logits_temperature": [2.0] * 3, "logits_classes": [0] * 3}
+    assert read(sample_feed(never_loads, cache)) == expected | details
     (types,) = cache.glob("v-1-*/knowledge.json")
     document = json.loads(types.read_text())
     del document["checksum"]

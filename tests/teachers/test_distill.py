@@ -333,7 +333,7 @@ def test_a_deadline_holds_in_this_process_too(phase):
         (lambda: numbers(1).distill([constant(1, n, outputs="logits") for n in "ab"]), "both emit"),
         (
             lambda: numbers(1).distill([constant(1, n, outputs={"y": rf.TopK(1)}) for n in "ab"]),
-            "top-k form, which cannot be merged",
+            "TopK.*, which cannot be merged",
         ),
         (
             lambda: numbers(1).distill(constant(1), "c").distill({"b": constant(2)}, "c"),

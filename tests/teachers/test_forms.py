@@ -68,7 +68,7 @@ def test_float16_keeps_infinities_and_catches_overflow(form):
 @pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])
 @pytest.mark.parametrize("seed", range(6))
 def test_top_k_is_the_head_and_the_tail_of_the_softmax(seed, wrap, monkeypatch):
-    monkeypatch.setattr("raydata_feed.teachers.topk._LOGITS_AT_ONCE", 100)
+    monkeypatch.setattr("raydata_feed.teachers.logits._LOGITS_AT_ONCE", 100)
     rng = np.random.default_rng(seed)
     k, temperature = [1, 5, 20][seed % 3], [1.0, 2.5][seed % 2]
     logits = (rng.normal(size=(7, 3, 20)) * [1, 30][seed // 3]).astype("float32")

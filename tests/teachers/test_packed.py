@@ -76,6 +76,7 @@ def test_the_knowledge_is_laid_out_as_if_it_had_been_packed():
         read(rows.distill(teacher).pack("ids", 8)),
     )
     assert set(after.pop("logits_temperature")) == {1} and before.pop("logits_temperature")
+    assert set(after.pop("logits_classes")) == {5} and before.pop("logits_classes")[0] == [5]
     assert after == before
 
 
