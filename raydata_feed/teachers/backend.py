@@ -1,10 +1,12 @@
 """A teacher's backend, which runs its model on replicas while held, and else in this process."""
 
+import os
 import pickle
 import secrets
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -24,14 +26,18 @@ from raydata_feed.worker.remote_step import PendingResponse, Request
 
 if TYPE_CHECKING:
     from raydata_feed.runtime.replicas.handle import RouterHandle
+    from raydata_feed.teachers.submitted import SubmittedCalls, Work
 
 Release = Callable[[], None]
+_backends: "weakref.WeakSet[TeacherBackend]" = weakref.WeakSet()
 
 
 class TeacherBackend:
     """The connection from a teacher to wherever its model runs.
 
-    A `with` block, a loader and a server each hold it. The last to release it stops the replicas.
+    A `with` block, a loader, a server and the first submitted call each hold it. The last to
+    release it stops the replicas. Its lock is held while Ray starts, so `hold` and `submit`, which
+    must return at once, do without it.
     """
 
     def __init__(self, spec: Spec, key: str | None) -> None:
@@ -39,6 +45,8 @@ class TeacherBackend:
         self._lock = threading.RLock()
         self._holds: dict[object, Release | None] = {}
         self._handle: RouterHandle | None = None
+        self._submitted: SubmittedCalls | None = None
+        _backends.add(self)
 
     def hold(self, on_release: Release | None = None) -> Release:
         """Hold the backend without starting it, and return the function that releases the hold."""
@@ -51,8 +59,7 @@ class TeacherBackend:
                     self._stop()
 
         token = object()
-        with self._lock:
-            self._holds[token] = on_release
+        self._holds[token] = on_release
         return release
 
     def acquire(self, warm: bool, wait: bool = False) -> tuple["RouterHandle", Release]:
@@ -94,6 +101,16 @@ class TeacherBackend:
         response = joined_response((ask or self.ask)(request)(), request, self.spec)
         return response.take(np.argsort(order))
 
+    def submit(self, work: "Work") -> Future[Any]:
+        """Run the work in the background, on replicas that are then held until `close`."""
+        from raydata_feed.teachers.submitted import SubmittedCalls
+
+        calls = self._submitted
+        if calls is None or calls not in self._holds:
+            calls = self._submitted = SubmittedCalls(self.label, self._handle_for)
+            self._holds[calls] = calls.close
+        return calls.add(work)
+
     @property
     def replicas(self) -> int:
         return self.handle().replicas()
@@ -103,12 +120,18 @@ class TeacherBackend:
 
     def close(self) -> None:
         """End all holds, and stop the replicas."""
-        with self._lock:
-            holds, self._holds = self._holds, {}
+        holds, self._holds = self._holds, {}
         for end in filter(None, holds.values()):
             end()
         with self._lock:
             self._stop()
+
+    def _handle_for(self, holder: object) -> "RouterHandle":
+        """Return the router's handle, but start none for a holder whose hold `close` has ended."""
+        with self._lock:
+            if holder not in self._holds:
+                raise TeacherError(f"{self.label} was closed before it had answered this call")
+            return self.handle()
 
     def _start(self) -> "RouterHandle":
         raise NotImplementedError
@@ -164,9 +187,12 @@ class OwnBackend(TeacherBackend):
         return super().replicas if self._handle else self._replica_config.replicas
 
     def resize(self, replicas: int) -> None:
-        if self._handle:
+        with self._lock:  # A router that is just starting has taken the former number.
+            if not (is_started := self._handle is not None):
+                self._replica_config = replace(self._replica_config, replicas=replicas)
+        if is_started:
             super().resize(replicas)
-        self._replica_config = replace(self._replica_config, replicas=replicas)
+            self._replica_config = replace(self._replica_config, replicas=replicas)
 
     def close(self) -> None:
         super().close()
@@ -230,3 +256,14 @@ class ConnectedBackend(TeacherBackend):
                 "other fields; connect again to use that"
             )
         return handle
+
+
+def _after_fork() -> None:
+    """Forget the parent's threads, which may have held a lock or been busy with submitted calls."""
+    for backend in _backends:
+        backend._lock = threading.RLock()
+        backend._holds.pop(backend._submitted, None)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self
 
-import numpy as np
 from numpy.typing import DTypeLike
 
-from raydata_feed.columns.arrays import as_array
 from raydata_feed.columns.batch import Batch
-from raydata_feed.columns.block import Block
-from raydata_feed.columns.fit import as_columns, fit_inferred
-from raydata_feed.columns.output import BatchSlice, batch_slicer
 from raydata_feed.columns.types import FieldType
 from raydata_feed.errors import ArgumentTypeError
 from raydata_feed.primitives.arguments import (
@@ -29,10 +25,8 @@ from raydata_feed.primitives.constructors import private_constructor
 from raydata_feed.primitives.interfaces import SupportsArrowStream
 from raydata_feed.runtime.cluster.resources import ReplicaConfig, Resources
 from raydata_feed.teachers.backend import ConnectedBackend, OwnBackend, Release, TeacherBackend
+from raydata_feed.teachers.direct_call import DirectCall
 from raydata_feed.teachers.fingerprint import ModelFingerprint
-from raydata_feed.teachers.knowledge import temperatures_of
-from raydata_feed.teachers.packed import Segments, layout_of
-from raydata_feed.teachers.packing_signs import checked_packed
 from raydata_feed.teachers.spec import ReadyLoad, Spec
 from raydata_feed.teachers.topk import TopK
 from raydata_feed.teachers.wrapped_loads import audit_of
@@ -84,7 +78,8 @@ class Teacher:
 
     Making one loads nothing. A loader with readers runs the model on replicas, which are Ray actors
     that start when they are first needed and stop when the loader closes. Anything else runs it in
-    this process. Inside `with teacher:`, or after `start`, all uses share one set of replicas.
+    this process. Inside `with teacher:`, or after `start` or `submit`, all uses share one set of
+    replicas.
 
     Args:
         load: A function with no arguments that loads the model, once in each replica. It returns a
@@ -308,26 +303,43 @@ class Teacher:
             >>> rf.Teacher(load, ["text"], version=1)({"text": ["a", "abc"]})["length"]
             array([1, 3])
         """
-        spec, ids = self._backend.spec, getattr(batch, "row_ids", None)
-        if isinstance(batch, Mapping):
-            spec.require_inputs(batch, "the batch")
-            batch = {name: batch[name] for name in _with_marks(spec.inputs, batch)}
-        given = as_columns(batch, "the batch")
-        spec.require_inputs(given, "the batch")
-        given = {name: given[name] for name in _with_marks(spec.inputs, given)}
-        columns = fit_inferred(given, "the batch", "row {}".format)
-        rows = len(next(iter(columns.values())))
-        ids = as_array(ids) if ids is not None and len(ids) == rows else np.arange(rows)
-        block = Block(columns, ids)
-        if layout := layout_of(block, spec, "the batch", None, checked_packed(packed))[0]:
-            segments = Segments(block, layout, spec)
-            scored = self._backend.score(segments.rows(), arrays=layout.arrays)
-            knowledge = segments.packed(scored.columns, segments.per_token(scored.columns))
-        else:
-            knowledge = self._backend.score(spec.sees(block, "the batch")).columns
-        made = batch_slicer(Block(knowledge, ids), spec.framework)(BatchSlice.alone(0, rows))
-        made.temperatures = temperatures_of(spec, rows)
-        return made  # type: ignore[no-any-return]
+        return DirectCall(self._backend, batch, packed).run()
+
+    def submit(
+        self, batch: Mapping[str, Any] | SupportsArrowStream, *, packed: bool | None = None
+    ) -> Future[Batch]:
+        """Begin `teacher(batch)` on the replicas, and return a future of its result at once.
+
+        The first call starts the replicas in the background, and they run until `close`. The inputs
+        are copied, so the batch may be changed or reused as soon as this returns.
+
+        Args:
+            batch: A `Batch`, a dict of columns, an Arrow table or a data frame that has the
+                teacher's inputs. Its tensors may be on any device, and may require gradients.
+            packed: Whether each row holds several sequences. By default its fields must show that.
+
+        Returns:
+            A `concurrent.futures.Future`, whose `result()` returns or raises what `teacher(batch)`
+            would. It raises a `TeacherError` if the teacher is closed first. Until it is done, it
+            can be cancelled.
+
+        Example:
+            >>> def load():
+            ...     return lambda batch: {"length": [len(text) for text in batch["text"]]}
+            >>> with rf.Teacher(load, ["text"], version=1) as teacher:
+            ...     future = teacher.submit({"text": ["a", "abc"]})
+            ...     future.result()["length"]
+            array([1, 3])
+        """
+        try:
+            call = DirectCall(self._backend, batch, packed)
+            call.copy_inputs()
+        except Exception as error:
+            error.add_note(f"The batch was submitted to {self._backend.spec}.")
+            failed: Future[Batch] = Future()
+            failed.set_exception(error)
+            return failed
+        return self._backend.submit(call.run)
 
     @property
     def version(self) -> str | int:
@@ -374,7 +386,8 @@ class Teacher:
     def close(self) -> None:
         """Stop the teacher's replicas and servers, and free the model.
 
-        Loaders that are using the replicas get a `TeacherError`. The teacher can be used again.
+        Loaders that are using the replicas get a `TeacherError`, as do the submitted calls that have
+        no result yet. The teacher can be used again.
         """
         self._backend.close()
 
@@ -450,11 +463,6 @@ class Teacher:
         finally:
             release()
         return _when_loaded(serving, backend)
-
-
-def _with_marks(inputs: tuple[str, ...] | None, fields: Mapping[str, Any]) -> list[str]:
-    """Return the names of the inputs, and of the fields that tell whether the rows are packed."""
-    return [*(inputs or fields), *(name for name in ("segment_ids", "positions") if name in fields)]
 
 
 def _when_loaded(serving: Serving, backend: TeacherBackend) -> Serving:

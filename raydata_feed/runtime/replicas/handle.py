@@ -75,15 +75,18 @@ class RouterHandle:
         is_gone = self._has_died or self.router.silence or not self.router.session.is_alive
         return not is_gone and self.router.session is current()
 
-    def ask(self, request: Request) -> PendingResponse:
-        """Send the request, and return a function that waits for its response."""
+    def ask(self, request: Request, student: str = "", key: str = "") -> PendingResponse:
+        """Send the request, and return a function that waits for its response.
+
+        The requests of one `student` are taken in order, and `withdraw` knows each by its `key`.
+        """
 
         def send() -> Any:
-            requests: Any = RequestSet({"": request})
+            requests: Any = RequestSet({key: request})
             if request.rows.nbytes > _INLINE_BYTES:
                 requests = self.router.session.put(requests)
             calls = len(request.calls) - 1
-            return self.router.call("ask", student, [requests], "", calls, returns=2)
+            return self.router.call("ask", student, [requests], key, calls, returns=2)
 
         def attempt() -> Iterator[list[Block]]:
             response = self.router.answer(sent[0])
@@ -98,10 +101,10 @@ class RouterHandle:
             try:
                 return next(retrying_lost_blocks(attempt, resend))
             except KeyboardInterrupt:
-                self.withdraw(student)
+                self.withdraw(student, key)
                 raise
 
-        student = secrets.token_hex(8)
+        student = student or secrets.token_hex(8)
         with self._translating_errors():
             sent: list[Any] = send()
         return wait
@@ -119,8 +122,8 @@ class RouterHandle:
     def replicas(self) -> int:
         return self._ask("replicas")  # type: ignore[no-any-return]
 
-    def withdraw(self, student: str) -> None:
-        self.router.tell("withdraw", student)
+    def withdraw(self, student: str, key: str | None = None) -> None:
+        self.router.tell("withdraw", student, key)
 
     def stop(self) -> None:
         """Kill the router. Its replicas end with it, since it owns them."""

@@ -62,11 +62,12 @@ class RequestQueue:
         if not self._students[request.student]:
             del self._students[request.student]
 
-    def fail(self, error: CarriedError, student: str | None = None) -> None:
-        """End one student's requests with the error, or those of all students."""
+    def fail(self, error: CarriedError, student: str | None = None, key: str | None = None) -> None:
+        """End all requests with the error, or only those of that student and with that key."""
         for name, requests in self._students.items():
             for request in requests if student in (None, name) else ():
-                request.end(error)
+                if key in (None, request.key):
+                    request.end(error)
 
     def assign(self, replicas: int) -> Assignment | None:
         """Return the next work for one of that many replicas, or None if there is none."""

@@ -119,9 +119,9 @@ class ReplicaRouter:
     async def replicas(self) -> int:
         return self._wanted
 
-    async def withdraw(self, student: str) -> None:
-        """Drop the requests of a student that no longer waits for them."""
-        self._queue.fail(CarriedError.of(TeacherError("the student has left"), ""), student)
+    async def withdraw(self, student: str, key: str | None = None) -> None:
+        """Drop the requests that a student no longer waits for: all, or those with that key."""
+        self._queue.fail(CarriedError.of(TeacherError("the student has left"), ""), student, key)
 
     async def heartbeat(self, number: int) -> None:
         """Restart the timeout of a replica that has finished one call of a long assignment."""
