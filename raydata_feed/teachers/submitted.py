@@ -117,12 +117,14 @@ class SubmittedCalls:
                 finally:
                     unanswered.clear()
 
+            def withdraw(_: object) -> None:
+                for router in unanswered:
+                    router.withdraw(self._student, key)
+
             handle, key = self._started(), secrets.token_hex(8)
             response, unanswered = handle.ask(request, self._student, key), [handle]
+            future.add_done_callback(withdraw)
             end_turn()
-            future.add_done_callback(
-                lambda _: [each.withdraw(self._student, key) for each in unanswered]
-            )
             return wait
 
         if future.done():

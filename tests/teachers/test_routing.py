@@ -162,7 +162,7 @@ def test_saved_state_knows_the_route():
         assert [batch["y"].tolist() for batch in loader] == [[-1]]
 
 
-def language_model(classes, temperature):
+def language_model(classes, temperature, dtype="float16"):
     """A token's logits depend on the tokens before it, so a wrong segment would show."""
     table = np.random.default_rng(classes).normal(size=(7, classes)).astype(np.float32)
 
@@ -171,7 +171,7 @@ def language_model(classes, temperature):
         return {"logits": [table[np.cumsum(row) % 7] for row in ids]}
 
     forms = {
-        "top": rf.TopK(3, temperature, dtype="float16"),
+        "top": rf.TopK(3, temperature, dtype=dtype),
         "drawn": rf.Sampled(4, temperature),
         "next": rf.NextToken(),
     }
@@ -218,7 +218,7 @@ def test_reduced_forms_are_those_of_each_sequences_own_teacher(way, cache):
 
 
 def test_the_loss_takes_each_segments_own_temperature():
-    teachers = [language_model(9, temperature) for temperature in TEMPERATURES]
+    teachers = [language_model(9, temperature, "float32") for temperature in TEMPERATURES]
     rows = rf.from_arrays({"ids": [[1, 2], [3, 4, 5]], "by": [0, 1]})
     student = torch.nn.Embedding(9, 9)
 

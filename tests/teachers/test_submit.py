@@ -1,5 +1,6 @@
 """`Teacher.submit`, on real replicas."""
 
+import pickle
 import random
 import sys
 from concurrent.futures import CancelledError, Future, wait
@@ -78,7 +79,9 @@ def test_the_result_is_that_of_a_call_and_the_students_draws_are_its_own(tmp_pat
     assert drawn == [draws() for _ in drawn]
 
 
-def test_calls_use_all_replicas_in_order_and_can_fail_be_cancelled_or_be_closed(spy, tmp_path):
+def test_calls_use_all_replicas_in_order_and_can_fail_be_cancelled_or_be_closed(spy, tmp_path, monkeypatch):
+    monkeypatch.setattr("raydata_feed.teachers.submitted._MOST_AT_ONCE", 8)
+
     def waits(batch):
         if (n := batch["n"][0]) < 0:
             (tmp_path / f"began{n}").touch()
@@ -90,14 +93,19 @@ def test_calls_use_all_replicas_in_order_and_can_fail_be_cancelled_or_be_closed(
         wait_until(lambda: all((tmp_path / f"began{n}").exists() for n in numbers))
         return futures
 
+    def queue(n):
+        future, calls = teacher.submit({"n": [n, n + 1]}), teacher._backend._submitted
+        wait_until(lambda: not calls._waiting and not calls._turn.locked())
+        assert teacher.replicas == 2  # The router has got the call when it answers this.
+        return future
+
     with spy.teacher(waits, replicas=2, batch_size=1) as teacher:
         first, second = occupy(-1, -2)
-        queued = [teacher.submit({"n": [n, n + 1]}) for n in (2, 4, 6, 8)]
+        queued = list(map(queue, (2, 4, 6)))
         assert queued[1].cancel() and wait(queued[1:2], 60).done
         with pytest.raises(CancelledError):
             queued[1].result()
-        # The router answers this after it has got what was sent to it before.
-        wait_until(lambda: not teacher._backend._submitted._waiting and teacher.replicas == 2)
+        queued.append(queue(8))
         (tmp_path / "end-2").touch()
         assert queued[3].result()["echo"].tolist() == [[8, -8], [9, -9]]
         assert second.result()["echo"].tolist() == [[-2, 2]] and not first.done()
@@ -107,8 +115,8 @@ def test_calls_use_all_replicas_in_order_and_can_fail_be_cancelled_or_be_closed(
             teacher.submit({"n": [12, 13]}).result()
         with pytest.raises(rf.SchemaError, match=r"inputs= of teacher load_echo .* names 'n'"):
             raise teacher.submit({"m": [1]}).exception()
-        many = [teacher.submit({"n": [n]}) for n in range(100, 400)]
-        assert [future.result()["echo"][0, 0] for future in many] == list(range(100, 400))
+        many = [teacher.submit({"n": [n]}) for n in range(100, 130)]
+        assert [future.result()["echo"][0, 0] for future in many] == list(range(100, 130))
 
         with teacher.serve("submitted"):
             student = rf.Teacher.connect("submitted")
@@ -129,7 +137,8 @@ def test_calls_use_all_replicas_in_order_and_can_fail_be_cancelled_or_be_closed(
 def test_a_model_that_cannot_be_sent_fails_each_future():
     teacher = teacher_of(lambda batch, unsendable=(n for n in ()): batch)
     for future in [teacher.submit({"n": [n]}) for n in range(3)]:
-        assert "teacher T" in str(future.exception(60))
+        with pytest.raises(pickle.PicklingError, match="cannot pickle 'generator'"):
+            future.result(60)
     teacher.close()
 
 
