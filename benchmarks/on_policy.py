@@ -16,8 +16,8 @@ from measuring import IS_SMALL, parser_of, print_table, with_spread
 import raydata_feed as rf
 
 CLASSES, WIDTH, TOKENS, K = 8192, 512, 128, 50
-ROWS = [1] if IS_SMALL else [2, 8]
-STEPS = 2 if IS_SMALL else 12
+ROWS = [1] if IS_SMALL else [2, 4]
+STEPS = 2 if IS_SMALL else 8
 
 
 def layers(count: int) -> torch.nn.Module:
@@ -52,7 +52,7 @@ def step_as_long_as(call: Callable[[], object], rows: int) -> Callable[[], None]
         for _ in range(passes):
             student(inputs).square().mean().backward()
 
-    ratios = [seconds_of(call) / seconds_of(partial(step, 30)) for _ in range(2 if IS_SMALL else 7)]
+    ratios = [seconds_of(call) / seconds_of(partial(step, 30)) for _ in range(2 if IS_SMALL else 5)]
     return partial(step, round(30 * statistics.median(ratios)))
 
 

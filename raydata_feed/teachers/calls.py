@@ -19,14 +19,15 @@ _SPAN_BYTES = 32 * 2**20
 _SPAN_ROWS = 8192
 
 
-def span_for(specs: Iterable[Spec], rows: Block) -> tuple[int, int]:
+def span_for(specs: Iterable[Spec], rows: Block, shares: int) -> tuple[int, int]:
     """Return how many rows like these to sort by length together, and how many to hold at most.
 
-    Sorting more rows wastes less on padding, but delays the first batch.
+    Sorting more rows wastes less on padding, but delays the first batch. The rows are divided into
+    that many `shares`, which go to different teachers.
     """
     most = _SPAN_BYTES * len(rows) // rows.nbytes
     size = max(spec.batch_size for spec in specs)
-    return size * max(1, min(_SORTED_CALLS, min(most, _SPAN_ROWS) // size)), most
+    return size * max(1, min(_SORTED_CALLS * shares, min(most, _SPAN_ROWS) // size)), most
 
 
 def plan_calls(rows: Block, spans: Array, spec: Spec, name_row: NameRow) -> tuple[Array, Array]:

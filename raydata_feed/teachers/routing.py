@@ -38,7 +38,7 @@ class Choices:
     is_by_segment: bool
 
     def rows_of(self, teacher: int, rows: int) -> Array:
-        """Return a bool for each row of the block, which says whether the teacher gets any of it."""
+        """Return a bool for each row of the block, which is True if the teacher gets any of it."""
         return np.bincount(self.owners[self.teachers == teacher], minlength=rows) > 0
 
     def of_segments(self, owners: Array | None, block: Block, name_row: NameRow) -> "Choices":
@@ -51,7 +51,7 @@ class Choices:
         if owners is None:
             return self
         if not self.is_by_segment:
-            return Choices(self.field, self.teachers[owners], owners, True)
+            return Choices(self.field, self.teachers[owners], owners, is_by_segment=True)
         have, wanted = (np.bincount(each, minlength=len(block)) for each in (self.owners, owners))
         if (wrong := np.flatnonzero(have != wanted)).size:
             raise SchemaError(
@@ -99,8 +99,8 @@ class Route:
             values, index = values_of(column), np.arange(len(column))
         else:
             raise SchemaError(
-                f"route={self.field!r} needs a text or a number for each row or packed segment, but "
-                f"that field is {type_of(block.columns[self.field])!r}"
+                f"route={self.field!r} needs a text or a number for each row or packed segment, "
+                f"but that field is {type_of(block.columns[self.field])!r}"
             )
         teachers = np.array([self.teachers.get(value, -1) for value in values], np.int64)[index]
         if (wrong := np.flatnonzero(teachers < 0)).size:
@@ -111,7 +111,7 @@ class Route:
     def _unknown(self, value: str, row: str) -> SchemaError:
         return SchemaError(
             f"route={self.field!r} has {value} in {row}, which names no teacher; the choices are "
-            f"{list(self.teachers)}. Add a teacher for it, or change or drop such rows before distill"
+            f"{list(self.teachers)}. Add a teacher for it, or change or drop such rows first"
         )
 
 
@@ -133,9 +133,10 @@ def require_alike(specs: Sequence[Spec]) -> None:
 
 
 def interleaved(parts: Sequence[tuple[Spec, Block]], choices: Array) -> Block:
-    """Return a block whose row i is the next row of part `choices[i]`, with the details added.
+    """Return the teachers' knowledge in the order of the rows, with the details added.
 
-    All parts must have the fields and types of the first.
+    `choices` has each row's teacher, and the parts that have rows are in the order of those
+    numbers. All parts must have the fields and types of the first.
     """
     blocks = [_in_shared_form(spec, block) for spec, block in parts]
     first, schema = parts[0][0], blocks[0].schema

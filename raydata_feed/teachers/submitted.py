@@ -73,9 +73,7 @@ class SubmittedCalls:
     They reach the router in order and as one student, so the earliest is answered first.
     """
 
-    def __init__(
-        self, label: str, handle: Callable[["SubmittedCalls"], RouterHandle]
-    ) -> None:
+    def __init__(self, label: str, handle: Callable[["SubmittedCalls"], RouterHandle]) -> None:
         """`handle` starts the teacher's router, unless the calls that it is given are closed."""
         self._label, self._handle = label, handle
         self._student = secrets.token_hex(8)

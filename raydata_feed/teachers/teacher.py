@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self
 
-
 from raydata_feed.columns.batch import Batch
 from raydata_feed.errors import ArgumentTypeError
 from raydata_feed.primitives.arguments import (
@@ -382,8 +381,8 @@ class Teacher:
     def close(self) -> None:
         """Stop the teacher's replicas and servers, and free the model.
 
-        Loaders that are using the replicas get a `TeacherError`, as do the submitted calls that have
-        no result yet. The teacher can be used again.
+        Loaders that are using the replicas get a `TeacherError`, as do the submitted calls that
+        have no result yet. The teacher can be used again.
         """
         self._backend.close()
 

@@ -51,7 +51,13 @@ def test_the_result_is_that_of_a_call_and_the_students_draws_are_its_own(tmp_pat
     teacher = rf.Teacher(load, ["ids", "x"], version=1, outputs=outputs, framework="torch")
     packed = {"ids": [[1, 2, 3]], "x": [1.0], "segment_ids": np.array([[2, 2, 1]])}
     expected = [*(teacher(batch_of(number)) for number in range(3)), teacher(packed, packed=True)]
-    assert list(expected[0]) == ["logits_ids", "logits_logprobs", "logits_tail", "logits_logprob", "y"]
+    assert list(expected[0]) == [
+        "logits_ids",
+        "logits_logprobs",
+        "logits_tail",
+        "logits_logprob",
+        "y",
+    ]
     assert contents(expected[0])[1] == {"logits_temperature": [2] * 3, "logits_classes": [9] * 3}
 
     (tmp_path / "closed").touch()
@@ -79,7 +85,9 @@ def test_the_result_is_that_of_a_call_and_the_students_draws_are_its_own(tmp_pat
     assert drawn == [draws() for _ in drawn]
 
 
-def test_calls_use_all_replicas_in_order_and_can_fail_be_cancelled_or_be_closed(spy, tmp_path, monkeypatch):
+def test_calls_use_all_replicas_in_order_and_can_fail_be_cancelled_or_be_closed(
+    spy, tmp_path, monkeypatch
+):
     monkeypatch.setattr("raydata_feed.teachers.submitted._MOST_AT_ONCE", 8)
 
     def waits(batch):
@@ -168,7 +176,8 @@ def test_ctrl_c_a_fork_and_the_programs_end_with_calls_pending(tmp_path, same_cl
             try:
                 future.result()
             except rf.TeacherError as error:
-                print("forked" in str(error), teacher({"n": [0]})["pid"][0] == os.getpid(), flush=True)
+                (pid,) = teacher({"n": [0]})["pid"]
+                print("forked" in str(error), pid == os.getpid(), flush=True)
             os._exit(0)
         os.wait()
         open("go1", "w").close()
