@@ -77,7 +77,7 @@ class Recipe:
 
     def teacher_labels(self) -> dict[str, str]:
         """Return the teacher that makes each output, among its own steps and its parts'."""
-        found = (each.teacher_labels() for each in (*self.parts, *self.steps))
+        found = (step.teacher_labels() for recipe in self.family() for step in recipe.steps)
         return {name: label for labels in found for name, label in labels.items()}
 
     def family(self) -> Iterator["Recipe"]:

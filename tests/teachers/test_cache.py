@@ -271,8 +271,8 @@ def test_the_stored_sample_of_version_1(cache):
     (types,) = cache.glob("v-1-*/knowledge.json")
     document = json.loads(types.read_text())
     del document["checksum"]
-    types.write_bytes(sealed(document | {"version": 2}))
-    with pytest.raises(rf.DataError, match=r"format version 2, .* upgrade"):
+    types.write_bytes(sealed(document | {"version": 3}))
+    with pytest.raises(rf.DataError, match=r"format version 3, .* upgrade"):
         read(sample_feed(never_loads, cache))
 
 
