@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from raydata_feed.columns.batch import BatchInfo
 from raydata_feed.columns.device_checks import is_found
@@ -11,25 +14,39 @@ from raydata_feed.columns.ragged import Ragged, unchecked
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, SchemaError
 from raydata_feed.primitives.arguments import require_fields
 
-if TYPE_CHECKING:
-    from torch import Tensor
+FULL, TOP_K, SAMPLED = "", "_logprobs", "_counts"
+"""A form of output goes by the suffix of a field that only it has."""
+_LOSSES = {FULL: "kl_loss", TOP_K: "topk_kl_loss", SAMPLED: "sampled_kl_loss"}
 
 
-def require_output(batch: Mapping[str, Any], name: Any, loss: str, forms: Mapping[str, str]) -> str:
-    """Return the output's name, or raise if the batch lacks that output in the form for this loss.
-
-    `forms` maps each loss to the suffix of a field that only its form of output has.
-    """
+def form_of(batch: Mapping[str, Any], name: Any, loss: str, forms: Sequence[str]) -> str:
+    """Return the first of a loss's forms in which the batch has the output, or raise if none."""
     if not isinstance(name, str):
         raise ArgumentTypeError(
             f'after a batch comes the name of an output, as in {loss}(student, batch, "logits")'
         )
-    if name + forms[loss] not in batch:
-        for other, suffix in forms.items():
-            if name + suffix in batch:
-                raise SchemaError(f"the output {name!r} is not in the form for {loss}; use {other}")
-        require_fields([name + forms[loss]], batch, loss, "the batch")
-    return name
+    form = next((each for each in (*forms, *_LOSSES) if name + each in batch), forms[0])
+    if form not in forms:
+        raise SchemaError(f"the output {name!r} is not in the form for {loss}; use {_LOSSES[form]}")
+    require_fields([name + form], batch, loss, "the batch")
+    return form
+
+
+def require_tensors(**given: Any) -> None:
+    for name, value in given.items():
+        if not isinstance(value, Tensor):
+            fix = "its .pad() with the mask" if hasattr(value, "pad") else "one"
+            fix += ", or else the batch and the output's name"
+            raise ArgumentTypeError(f"{name} is a {type(value).__name__}, not a tensor; pass {fix}")
+
+
+def with_values(layout: Any, values: Any) -> Any:
+    """Return the values in the rows of `layout`, if that is a `Ragged`."""
+    if not isinstance(layout, Ragged):
+        return values
+    ragged = unchecked(values, layout.offsets)
+    ragged._host_offsets = layout._host_offsets  # With these, no device is waited for.
+    return ragged
 
 
 class Targets:
@@ -38,11 +55,17 @@ class Targets:
     A place is whatever has one set of logits: a row, a token or a segment.
     """
 
-    def __init__(self, student: Any, batch: Mapping[str, Any], field: str, mask: Any) -> None:
-        """Take the teacher's layout from `field`, which must have the classes on its last axis."""
-        self._batch, self._name, self._column = batch, field, batch[field]
+    def __init__(
+        self, student: Any, batch: Mapping[str, Any], field: str, mask: Any, column: Any = None
+    ) -> None:
+        """Take the teacher's layout from `field`, which must have the classes on its last axis.
+
+        If `column` is given, it stands for that field.
+        """
+        self._batch, self._name = batch, field
+        self._column = batch[field] if column is None else column
         self.student: Tensor = student.values if isinstance(student, Ragged) else student
-        if not hasattr(self.student, "log_softmax"):
+        if not isinstance(self.student, Tensor):
             raise ArgumentTypeError(
                 f"student_logits is a {type(self.student).__name__}, not a tensor; pass one"
             )
@@ -58,8 +81,48 @@ class Targets:
 
     def field(self, name: str) -> Tensor:
         require_fields([name], self._batch, "the loss", "the batch")
-        column = self._batch[name]
-        return self._laid_out(column.values) if self._is_ragged else self._tensor(column)
+        column = self._column if name == self._name else self._batch[name]
+        values = column.values if self._is_ragged else column
+        if str(values.dtype).endswith("uint16"):  # Torch can do little with these but convert them.
+            values = values.long() if isinstance(values, Tensor) else values.astype("int64")
+        return self._laid_out(values) if self._is_ragged else self._tensor(values)
+
+    def origin(self, output: str) -> tuple[str, Any]:
+        """Return what an error calls the output's teacher, and the rows' ids if they are known."""
+        label = getattr(self._batch, "teachers", {}).get(output, f"the teacher of {output!r}")
+        return label, getattr(self._batch, "row_ids", None)
+
+    def rows(self) -> Tensor:
+        """Return the index of each place's row."""
+        return self._of_rows(torch.arange(len(self._column), device=self.student.device))
+
+    def sequences(self) -> Tensor | None:
+        """Return the index of each place's sequence, if the sequences lie end to end."""
+        if not self._is_ragged or self._is_padded:
+            return None
+        offsets = self._column.offsets[-1]
+        return self._repeated(torch.arange(len(offsets) - 1, device=self.student.device), [offsets])
+
+    def segments(self, given: Any) -> Tensor | None:
+        """Return each place's segment id, as the caller or else the batch has it."""
+        if given is not None:
+            return self._per_place(given, "segment_ids")
+        return None if self._is_ragged else self._of_tokens("segment_ids")
+
+    def classes(self, output: str) -> tuple[Tensor, Tensor] | None:
+        """Return the teacher's number of classes for each row or segment, and each one's row.
+
+        They stay where they are, since the host can name a fault in them and a device cannot.
+        """
+        column = self._detail(f"{output}_classes")
+        sizes = column.values if isinstance(column, Ragged) else column
+        if sizes is None or not len(sizes):
+            return None
+        sizes = torch.as_tensor(sizes)
+        rows = torch.arange(len(sizes), device=sizes.device)
+        if isinstance(column, Ragged):
+            rows = torch.searchsorted(torch.as_tensor(column.offsets[0]), rows, right=True) - 1
+        return sizes, rows
 
     def mask(self, logits: Tensor | None = None) -> Tensor:
         """Return the places that count. `logits` are the teacher's, whose padding is all zeros."""
@@ -77,31 +140,24 @@ class Targets:
             counted = counted if mask is None else counted & mask.bool()
         return counted
 
-    def temperature(self, name: str, given: float | None) -> Tensor | float:
-        """Return each place's temperature, from a field that has one for each row or segment.
-
-        The result of calling a teacher has no such field, but has the attribute `temperatures`.
-        """
-        import torch
-
-        if (
-            column := self._batch.get(name, getattr(self._batch, "temperatures", {}).get(name))
-        ) is None:
+    def temperature(self, output: str, given: float | None, form: str) -> Tensor | float:
+        """Return each place's temperature, from a field that has one for each row or segment."""
+        if (column := self._detail(name := f"{output}_temperature")) is None:
             if given is None:
                 raise SchemaError(
-                    f"the batch has no field {name!r}, which tells the temperature of the TopK; "
+                    f"the batch has no field {name!r}, which tells the {form}'s temperature; "
                     "keep it through each select and map, or pass that temperature as temperature="
                 )
             return given
         values = torch.as_tensor(column.values if isinstance(column, Ragged) else column)
         if given is not None and is_found(
             values != torch.tensor(given, dtype=values.dtype),
-            "temperature= is not that of the TopK",
+            f"temperature= is not that of the {form}",
         ):
             own = ", ".join(f"{value:g}" for value in sorted(set(values.tolist())))
             raise ArgumentError(
-                f"temperature={given!r} is not that of the TopK, which is {own}; leave it out, or "
-                f"give the teacher rf.TopK(k, temperature={given!r})"
+                f"temperature={given!r} is not that of the {form}, which is {own}; leave it out, or "
+                f"give the teacher rf.{form}(..., temperature={given!r})"
             )
         values = self._tensor(values)
         if not isinstance(column, Ragged):
@@ -111,6 +167,11 @@ class Targets:
         else:
             each = self._of_segments(values, self._tensor(column.offsets[0]), name)
         return each.masked_fill(each == 0, 1)
+
+    def _detail(self, name: str) -> Any:
+        """Return a field that describes an output. A teacher's result has it as an attribute."""
+        details = getattr(self._batch, "details", None) or getattr(self._batch, "temperatures", {})
+        return self._batch.get(name, details.get(name))
 
     def _require_places(self, student: Any) -> None:
         column = self._column
@@ -138,15 +199,18 @@ class Targets:
                     "both the same tokens"
                 )
 
-    def _own_mask(self, mask: Any) -> Tensor:
-        """Take the user's mask, which also tells where the tokens lie if it is a padding mask."""
-        own = self._laid_out(mask.values) if isinstance(mask, Ragged) else self._tensor(mask)
+    def _per_place(self, given: Any, name: str) -> Tensor:
+        own = self._laid_out(given.values) if isinstance(given, Ragged) else self._tensor(given)
         if own.shape != self._places:
             raise SchemaError(
-                f"the student has logits for places of shape {tuple(self._places)}, but mask is "
+                f"the student has logits for places of shape {tuple(self._places)}, but {name} is "
                 f"for {tuple(own.shape)}"
             )
-        own = own.bool()
+        return own
+
+    def _own_mask(self, mask: Any) -> Tensor:
+        """Take the user's mask, which also tells where the tokens lie if it is a padding mask."""
+        own = self._per_place(mask, "mask").bool()
         if self._is_item is not None:
             self._follow(own, self._is_item)
         return own
@@ -156,8 +220,6 @@ class Targets:
 
         That is decided on the device, since a branch would make the host wait for it.
         """
-        import torch
-
         is_moved = (mask & ~is_item).any() & ~mask.all()
         text = "mask is set past the end of a row"
         if is_found(is_moved & (mask.sum(-1) != is_item.sum(-1)), text):
@@ -170,17 +232,13 @@ class Targets:
         self._sources = ((mask | ~is_moved).cumsum(-1) - 1).clamp(min=0)
 
     def _tensor(self, values: Any) -> Tensor:
-        import torch
-
         tensor, device = torch.as_tensor(values), self.student.device
         if tensor.is_cpu and device.type == "cuda":  # Any other copy makes the host wait.
             return tensor.contiguous().pin_memory().to(device, non_blocking=True)
         return tensor.to(device)
 
     def _padded(self, values: Any) -> tuple[Any, Any]:
-        # A copy keeps the lengths that the column holds on the host, so no device is waited for.
-        ragged = unchecked(values, self._column.offsets)
-        ragged._host_offsets = self._column._host_offsets
+        ragged: Ragged = with_values(self._column, values)
         return ragged.pad(length=self._places[-1])
 
     def _laid_out(self, values: Any) -> Tensor:
@@ -228,8 +286,6 @@ class Targets:
 
     def _valid_rows(self) -> Tensor:
         """Return which rows are real. A padding row only copies one so that every rank has work."""
-        import torch
-
         batch: Any = self._batch
         if isinstance(batch, BatchInfo) and (hasattr(batch, "row_ids") or "valid" not in batch):  # type: ignore[operator]
             return self._tensor(batch.valid)
