@@ -8,16 +8,17 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 
 import torch
-from measuring import IS_SMALL, parser_of, print_table, with_spread
+from measuring import IS_SMALL, parser_of, print_table, rounded, with_spread
 
 import raydata_feed as rf
 
 CLASSES, WIDTH, TOKENS, K = 8192, 512, 128, 50
-ROWS = [1] if IS_SMALL else [2, 4]
-STEPS = 2 if IS_SMALL else 8
+ROWS = [1] if IS_SMALL else [2, 8]
+STEPS = 2 if IS_SMALL else 6
 
 
 def layers(count: int) -> torch.nn.Module:
@@ -38,62 +39,65 @@ def teacher_of() -> rf.Teacher:
     )
 
 
-def seconds_of(work: Callable[[], object]) -> float:
+def seconds_of(work: Callable[[], object], repeats: int = 1) -> float:
     began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
+    for _ in range(repeats):
+        work()
+    return (time.perf_counter() - began) / repeats
 
 
-def step_as_long_as(call: Callable[[], object], rows: int) -> Callable[[], None]:
-    """Return a step of as many forward and backward passes as take the time of that call."""
+def step_as_long_as(call: Callable[[], object], rows: int) -> tuple[Callable[[], None], float]:
+    """Return a step of as many backward passes as take the time of that call, and that time."""
     student, inputs = layers(1), torch.randn(rows * TOKENS // 2, WIDTH)
 
-    def step(passes: int) -> None:
-        for _ in range(passes):
-            student(inputs).square().mean().backward()
+    def one_pass() -> None:
+        student(inputs).square().mean().backward()
 
-    ratios = [seconds_of(call) / seconds_of(partial(step, 30)) for _ in range(2 if IS_SMALL else 5)]
-    return partial(step, round(30 * statistics.median(ratios)))
+    one_pass()
+    pairs = [(seconds_of(call), seconds_of(one_pass, 30)) for _ in range(1 if IS_SMALL else 3)]
+    seconds, pass_seconds = map(statistics.median, zip(*pairs, strict=True))
+
+    def step() -> None:
+        for _ in range(round(seconds / pass_seconds)):
+            one_pass()
+
+    return step, seconds
 
 
-def loop(step: Callable[[], None], submit: Callable[[], object], ahead: int) -> float:
-    """Return the seconds of the steps, each of which uses a batch from `ahead` steps earlier."""
-    futures = deque(submit() for _ in range(ahead))
-    for number in range(-ahead, STEPS):
-        if number == 0:  # The first steps only fill the queue.
-            began = time.perf_counter()
+def overlapped(step: Callable[[], None], submit: Callable[[], Future]) -> float:
+    """Return the seconds of a step in a loop that submits each batch one step before its use."""
+    futures = deque([submit()])
+
+    def iteration() -> None:
         futures.append(submit())
         futures.popleft().result()
         step()
-    seconds = time.perf_counter() - began
-    futures[-1].result()
+
+    iteration()  # The first call has no step to overlap with.
+    seconds = seconds_of(iteration, STEPS)
+    futures.pop().result()
     return seconds
 
 
 def compare(teacher: rf.Teacher, local: rf.Teacher, rows: int, rounds: int) -> list[str]:
     batch = {"ids": torch.randint(CLASSES, (rows, TOKENS))}
-    call, submit = partial(local, batch), partial(teacher.submit, batch)
-    call(), submit().result()
-    step = step_as_long_as(call, rows)
-    ways = (
-        lambda: seconds_of(lambda: [step() for _ in range(STEPS)]),
-        lambda: seconds_of(lambda: [call() for _ in range(STEPS // 2)]) * 2,
-        lambda: seconds_of(lambda: [(teacher(batch), step()) for _ in range(STEPS // 2)]) * 2,
-        partial(loop, step, submit, 1),
-        partial(loop, step, submit, 2),
-    )
-    runs = [[way() for way in ways] for _ in range(rounds)]
-    steps, calls, *others = zip(*runs, strict=True)
-    times = (f"{statistics.median(each) / STEPS * 1000:.0f}" for each in (steps, calls))
-    ratios = ([alone / own for alone, own in zip(steps, each, strict=True)] for each in others)
+
+    def one_round() -> tuple[float, ...]:
+        step, call = step_as_long_as(partial(local, batch), rows)
+        alone, blocking = seconds_of(step, 3), seconds_of(lambda: (teacher(batch), step()))
+        submitted = overlapped(step, partial(teacher.submit, batch))
+        return alone * 1000, call * 1000, alone / blocking, alone / submitted
+
+    teacher(batch), local(batch)
+    steps, calls, *ratios = zip(*(one_round() for _ in range(rounds)), strict=True)
+    times = (rounded(statistics.median(each)) for each in (steps, calls))
     return [f"{rows} of {TOKENS} tokens", *times, *map(with_spread, ratios)]
 
 
 def main() -> None:
     args = parser_of(__doc__).parse_args()
     torch.set_num_threads(1)
-    heads = ["Rows", "Step, ms", "Teacher, ms", "Ratio, `teacher(batch)`"]
-    heads += ["Ratio, `submit` 1 step ahead", "Ratio, 2 steps ahead"]
+    heads = ["Rows", "Step, ms", "Teacher, ms", "Ratio, `teacher(batch)`", "Ratio, `submit`"]
     with teacher_of() as teacher:
         print_table(heads, (compare(teacher, teacher_of(), rows, args.rounds) for rows in ROWS))
 

@@ -241,3 +241,23 @@ def test_packed_rows_need_a_value_for_each_segment_and_teachers_of_segments():
         read(shortened.distill([teacher], route="by"))
     with pytest.raises(rf.SchemaError, match=r"teacher B.* whole packed rows, but teacher A"):
         read(packed.distill([teacher, whole], route="by"))
+
+
+def test_without_a_route_only_the_log_probabilities_of_next_tokens_can_be_merged():
+    rows = rf.from_arrays({"ids": [[1, 2, 3], [4]]})
+
+    def teachers(form):
+        def score(scale, batch):
+            return {"x": [np.outer(row, np.arange(5) * scale) for row in batch["ids"]]}
+
+        return [teacher_of(partial(score, n), "ids", outputs={"x": form}) for n in (0.1, 0.3)]
+
+    scorers = teachers(rf.NextToken())
+    total = sum(teacher({"ids": [[1, 2, 3]]})["x_logprob"][0] for teacher in scorers)
+    for rule, count in (("sum", 1), ("mean", 2)):
+        first, second = read(rows.distill(scorers, merge={"x_logprob": rule}))["x_logprob"]
+        assert first == pytest.approx(total / count) and first[0] < 0 and second == [0]
+    for form, field in ((rf.TopK(2), "x_logprobs"), (rf.Sampled(2), "x_counts")):
+        for merge in (None, {field: "sum"}, {"x_ids": "mean", field: "sum"}):
+            with pytest.raises(rf.SchemaError, match="cannot be merged"):
+                rows.distill(teachers(form), merge=merge)
