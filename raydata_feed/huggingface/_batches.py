@@ -24,6 +24,9 @@ class Inputs(dict[str, Any]):
     info: BatchInfo
     weight: float = 1.0
     """A mean loss is multiplied by this, so that each row of the optimizer step counts alike."""
+    teachers: dict[str, str]
+    row_ids: Any
+    """By these two, a loss's error names the teacher and the row."""
 
     @property
     def is_padding(self) -> bool:
@@ -50,6 +53,7 @@ class Batches:
     ) -> None:
         ranks: int = args.world_size // replicas
         self.feed, self._ranks = feed, ranks
+        self._teachers = feed._recipe.teacher_labels()
         self._size = None if feed._recipe.batching else size
         self.passes = passes if self._size else 1
         """This is the number of forward passes in a full step of the loader."""
@@ -84,7 +88,7 @@ class Batches:
             last = self.loader.last
             for value, info in zip(step, last, strict=True) if self._size else [(step, last)]:
                 inputs = Inputs(self._collate(value) if self._collate else value)
-                inputs.info = info
+                inputs.info, inputs.row_ids, inputs.teachers = info, info.row_ids, self._teachers
                 yield inputs
 
     def set_epoch(self, epoch: int) -> None:

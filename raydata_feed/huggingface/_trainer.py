@@ -230,9 +230,12 @@ class FeedTrainer(Trainer):  # type: ignore[misc]
             return super().training_step(model, inputs, num_items_in_batch)
 
     def _prepare_input(self, data: Any) -> Any:
-        return (
-            data.to(self.args.device) if isinstance(data, Ragged) else super()._prepare_input(data)
-        )
+        if isinstance(data, Ragged):
+            return data.to(self.args.device)
+        prepared = super()._prepare_input(data)
+        if isinstance(data, Inputs) and hasattr(data, "teachers"):
+            prepared.teachers, prepared.row_ids = data.teachers, data.row_ids
+        return prepared
 
     def evaluation_loop(
         self,
