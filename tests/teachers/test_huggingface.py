@@ -1,6 +1,7 @@
 """The loaders against the same models, called on one row at a time. They are downloaded once."""
 
 import re
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -85,9 +86,10 @@ def test_a_small_cut_of_the_sst2_example(classifier, sst2, tmp_path):
     assert float(re.search(r"with the teacher: dev accuracy ([\d.]+)", output)[1]) > 52
 
 
-def test_the_gpt2_example_learns_from_its_cache(language_model, sst2, tmp_path):
-    flags = "--rows 48 --num-workers 0"
-    output = run_python(EXAMPLES / "gpt2_topk.py", sst2[0], *flags.split(), cwd=tmp_path).stdout
-    losses = list(map(float, re.findall(r"KL ([\d.]+)", output)))
-    assert len(losses) == 3 and losses == sorted(losses, reverse=True)
-    assert "48 rows were scored" in output
+def test_the_gpt2_example_stores_small_targets(language_model, sst2, tmp_path, capsys):
+    sentences = rf.read_csv(sst2[1]).batch(28).batch_at(0)["text"]
+    (text := tmp_path / "text.txt").write_text("".join(sentences), "utf-8")
+    flags = f"--cache {tmp_path} --ways top-k sampled --seeds 1 --epochs 1 --rates 0.01"
+    runpy.run_path(str(EXAMPLES / "distill_lm.py"))["main"]([str(text), *flags.split()])
+    top, drawn = map(float, re.findall(r"([\d.]+) bytes a token", capsys.readouterr().out))
+    assert 100 < top <= 210 and 20 < drawn <= 100
