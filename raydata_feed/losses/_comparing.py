@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, SchemaError
-from raydata_feed.losses._formulas import chosen_and_rest, divergence, log_softmax
+from raydata_feed.losses._formulas import NOTHING, chosen_and_rest, divergence, log_softmax
 from raydata_feed.losses._layers import layer_of
 from raydata_feed.losses._pieces import Logits, in_pieces
 from raydata_feed.losses._targets import FULL, SAMPLED, TOP_K, Targets, form_of, require_tensors
@@ -72,7 +72,7 @@ class Call:
                 vocabulary.require_no_mass(lacking, on_host, rows)
             teacher = log_softmax(_first(teacher, shared), temperature)
             if shared < own:
-                teacher = torch.nn.functional.pad(teacher, (0, own - shared), value=-math.inf)
+                teacher = torch.nn.functional.pad(teacher, (0, own - shared), value=NOTHING)
             student = log_softmax(_first(student, own), temperature)
             return divergence(student, teacher, beta) * temperature**2
 
@@ -95,7 +95,7 @@ class Call:
         ) -> Tensor:
             student = log_softmax(_first(student, classes), temperature[:, None])
             # Rounded probabilities no longer sum to 1, which would bias the loss.
-            teacher = teacher.to(student.dtype).log_softmax(-1)
+            teacher = log_softmax(teacher.to(student.dtype))
             parts = chosen_and_rest(student, ids, is_shared)
             return divergence(parts, teacher, beta) * temperature**2
 
@@ -110,13 +110,12 @@ class Call:
         counts = counts * is_shared
         # Even a padding class is drawn now and then, so a few draws prove nothing.
         places.require_no_mass((draws - counts.sum(-1) - 3) / draws.clamp(min=1))
-        classes = places.vocabulary.classes
+        places.counted, classes = counts.any(-1), places.vocabulary.classes
 
         def formula(student: Tensor, ids: Tensor, counts: Tensor, temperature: Tensor) -> Tensor:
             student = log_softmax(_first(student, classes), temperature[:, None])
-            counts = counts.to(student.dtype)
-            shares = counts / counts.sum(-1, keepdim=True).clamp(min=1e-30)
-            return divergence(student.gather(-1, ids), shares.log(), 0) * temperature**2
+            shares = log_softmax(counts.to(student.dtype).log())
+            return divergence(student.gather(-1, ids), shares, 0) * temperature**2
 
         return places.reduced(formula, [ids, counts, places.temperatures])
 

@@ -7,29 +7,32 @@ import math
 import torch
 from torch import Tensor
 
-_NOTHING = -1e30
-"""This stands for the log of 0 in a sum of probabilities, whose gradient would else be NaN."""
+NOTHING = -1e20
+"""This stands for the log of 0. With it, a class of no probability needs no case of its own."""
 _LEAST = math.log(2.0**-149)
 """This is the log of the least probability that float32 holds."""
 
 
-def log_softmax(logits: Tensor, temperature: float | Tensor) -> Tensor:
-    is_one = not isinstance(temperature, Tensor) and temperature == 1
-    return (logits if is_one else logits / temperature).log_softmax(-1)
+def log_softmax(logits: Tensor, temperature: float | Tensor = 1.0) -> Tensor:
+    """Return finite log probabilities, even of logits that are minus infinity."""
+    scaled = logits / temperature
+    scaled.detach().clamp_min_(NOTHING)
+    return scaled.log_softmax(-1)
 
 
 def divergence(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
-    """Return the generalised Jensen-Shannon divergence of two sets of log probabilities.
+    """Return the generalised Jensen-Shannon divergence of two sets of finite log probabilities.
 
     Its ends are defined as in GKD: KL(teacher || student) at 0, and KL(student || teacher) at 1.
     """
     if beta == 0:
         return _kl(teacher, student)
     if beta == 1:
-        return _kl(student, teacher.nan_to_num(nan=math.nan, neginf=_LEAST))
-    teacher = teacher.clamp(min=_NOTHING)
-    mixture = torch.logaddexp(student + math.log1p(-beta), teacher + math.log(beta))
-    return beta * _kl(teacher, mixture) + (1 - beta) * _kl(student, mixture)
+        return _kl(student, torch.threshold(teacher, NOTHING / 2, _LEAST))
+    # These are the two models' parts of the mixture, whose log must be finite too.
+    own, theirs = (1 - beta) * student.exp(), beta * teacher.exp()
+    mixture = (own + theirs + torch.finfo(own.dtype).tiny ** 0.5).log()
+    return (theirs * (teacher - mixture) + own * (student - mixture)).sum(-1)
 
 
 def chosen_and_rest(logprobs: Tensor, ids: Tensor, is_chosen: Tensor) -> Tensor:
@@ -37,12 +40,10 @@ def chosen_and_rest(logprobs: Tensor, ids: Tensor, is_chosen: Tensor) -> Tensor:
 
     The others are summed directly, since one minus the rest rounds to 0 for a confident model.
     """
-    removals = is_chosen.to(logprobs.dtype) * _NOTHING
+    removals = is_chosen.to(logprobs.dtype) * NOTHING
     rest = logprobs.scatter_add(-1, ids, removals).logsumexp(-1, keepdim=True)
-    return torch.cat([logprobs.gather(-1, ids).masked_fill(~is_chosen, -math.inf), rest], -1)
+    return torch.cat([logprobs.gather(-1, ids).masked_fill(~is_chosen, NOTHING), rest], -1)
 
 
 def _kl(first: Tensor, second: Tensor) -> Tensor:
-    """Return KL(first || second), to which a class that has no mass in `first` adds nothing."""
-    mass = first.exp()
-    return (mass * (first - second).masked_fill_(mass == 0, 0)).sum(-1)
+    return (first.exp() * (first - second)).sum(-1)

@@ -28,12 +28,13 @@ def of_next_tokens(
     require_fields([name], batch, "next_token_logprobs", "the batch")
     targets = Targets(student, batch, name, mask, _with_last_axis(batch[name], student, name))
     logits = Logits(targets.student, layer_of(output_layer, "output_layer"), "the student's")
-    is_token, segments = targets.mask(), targets.segments(segment_ids)
-    counted = is_token & _following(is_token)
+    counted, is_token, segments = targets.mask(), targets.real(), targets.segments(segment_ids)
+    if segment_ids is not None and segments is not None:
+        is_token = segments != 0 if is_token is None else is_token & (segments != 0)
+    # Where nothing else tells the end of a row, the mask must.
+    counted = counted & _following(counted if is_token is None else is_token)
     for numbers in (targets.sequences(), segments):
         counted = counted if numbers is None else counted & (numbers == _following(numbers))
-    if segment_ids is not None:
-        counted &= segments != 0
     following = _following(targets.field(name)[..., 0].long()).masked_fill(~counted, 0)
     is_unknown = (following < 0) | (following >= logits.classes)
     if is_found(is_unknown, "a token id is none of the student's classes"):

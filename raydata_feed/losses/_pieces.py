@@ -20,7 +20,7 @@ from raydata_feed.errors import SchemaError
 from raydata_feed.losses._layers import Layer
 
 LOGITS_IN_PIECE = 2**25
-LOGITS_IN_PART = {"cpu": 2**19, "other": 2**23}
+LOGITS_IN_PART = {"cpu": 2**21, "other": 2**23}
 """A CPU's part fits its cache, and a GPU's is large enough to hide the launch of each kernel."""
 
 Gradients = list[Tensor | None]

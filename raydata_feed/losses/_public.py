@@ -347,8 +347,8 @@ def next_token_logprobs(
         ids: The token ids that the student was given, not shifted, as a padded tensor or a
             `Ragged`. Or else a batch, which also tells its padding and its segments.
         name: The name of the field of token ids, if a batch is given.
-        mask: The attention mask, which is True at real tokens. A position counts if both it and
-            the next one are real. To leave out a prompt, multiply the result by another mask.
+        mask: True at the positions that count. If `ids` is a padded tensor and there are no
+            `segment_ids`, it also tells where each row ends, so it must be the attention mask.
         segment_ids: The number of each token's segment in packed rows, and 0 on padding.
         output_layer: The student as a Hugging Face model, or the module or function that turns
             its hidden states into logits. The logits are then made a few positions at a time.

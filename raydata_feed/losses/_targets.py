@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -127,8 +128,16 @@ class Targets:
     def mask(self, logits: Tensor | None = None) -> Tensor:
         """Return the places that count. `logits` are the teacher's, whose padding is all zeros."""
         counted = self._of_rows(self._valid_rows())
-        masks = [self._is_item, self._mask]
-        if not self._is_ragged and len(self._places) > 1:
+        for mask in (self.real(logits), self._mask):
+            counted = counted if mask is None else counted & mask
+        return counted
+
+    def real(self, logits: Tensor | None = None) -> Tensor | None:
+        """Return the places that are no padding of a row, or None if the batch does not tell."""
+        masks = [self._is_item]
+        if self._is_ragged and not self._is_padded:
+            masks += [torch.ones(self._places, dtype=torch.bool, device=self.student.device)]
+        elif not self._is_ragged and len(self._places) > 1:
             is_item = self._of_tokens(f"{self._name}_mask")  # A loader's `pad=` adds this.
             masks += [is_item, self._of_tokens("attention_mask")]
             if (numbers := self._of_tokens("segment_ids")) is not None:
@@ -136,9 +145,8 @@ class Targets:
                 masks.append((numbers != 0) | (numbers[:, :1] == 0))
             elif logits is not None and is_item is None:
                 masks.append(logits.any(-1))
-        for mask in masks:
-            counted = counted if mask is None else counted & mask.bool()
-        return counted
+        known = [mask.bool() for mask in masks if mask is not None]
+        return reduce(torch.logical_and, known) if known else None
 
     def temperature(self, output: str, given: float | None, form: str) -> Tensor | float:
         """Return each place's temperature, from a field that has one for each row or segment."""
@@ -170,8 +178,7 @@ class Targets:
 
     def _detail(self, name: str) -> Any:
         """Return a field that describes an output. A teacher's result has it as an attribute."""
-        details = getattr(self._batch, "details", None) or getattr(self._batch, "temperatures", {})
-        return self._batch.get(name, details.get(name))
+        return self._batch.get(name, getattr(self._batch, "details", {}).get(name))
 
     def _require_places(self, student: Any) -> None:
         column = self._column

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import raydata_feed as rf
-from raydata_feed.losses import kl_loss, topk_kl_loss
+from raydata_feed.losses import js_loss, kl_loss, next_token_logprobs, sampled_kl_loss, topk_kl_loss
 from tests.promises import read
 from tests.teachers.echo import teacher_of
 from tests.teachers.test_packed import documents, stored
@@ -120,6 +120,41 @@ def test_each_row_of_a_mix_has_its_own_temperature(packs):
     student = OF_STUDENT[batch["ids"] if packs else batch["ids"].values]
     wanted = (expected(TOKENS, 1.0).mean() + expected(TOKENS, 4.0).mean()) / 2
     torch.testing.assert_close(topk_kl_loss(student, batch, "small"), wanted)
+
+
+@pytest.mark.parametrize("way", ["sequences", "before pack", "after pack", "called"])
+def test_compact_forms_from_a_teacher_and_its_name_in_errors(way):
+    forms = {"top": rf.TopK(CLASSES - 1, 2.0, dtype="float16"), "drawn": rf.Sampled(5000, 2.0)}
+    own = teacher_of(score, ["ids", "n"], outputs={"dense": forms}, framework="torch")
+    batch = {
+        "sequences": lambda: whole(documents().distill(own)),
+        "before pack": lambda: whole(documents().distill(own).pack("ids", 9)),
+        "after pack": lambda: whole(documents().pack("ids", 9).distill(own)),
+        "called": lambda: own(whole(documents())),
+    }[way]()
+    student = OF_STUDENT[batch["ids"] if "pack" in way else whole(documents())["ids"].pad()[0]]
+    wanted = expected(TOKENS, 2.0).mean()
+    torch.testing.assert_close(sampled_kl_loss(student, batch, "drawn"), wanted, rtol=0.02, atol=0)
+    wanted = js_loss(OF_STUDENT[TOKENS], OF_TEACHER[TOKENS], temperature=2.0)
+    torch.testing.assert_close(js_loss(student, batch, "top"), wanted, rtol=1e-3, atol=0)
+    for loss, name in ((sampled_kl_loss, "drawn"), (topk_kl_loss, "top")):
+        with pytest.raises(rf.SchemaError, match=r"12 classes, but teacher .* has 6 in row \d"):
+            loss(torch.cat([student, student], -1), batch, name)
+
+
+def test_the_students_next_tokens_lie_where_the_teachers_do():
+    table = torch.randn(100, 100)
+
+    def bigrams(batch):
+        return {"x": rf.Ragged(table[batch["ids"].values], batch["ids"].offsets)}
+
+    own = teacher_of(bigrams, ["ids"], outputs={"x": rf.NextToken()}, framework="torch")
+    batch = whole(documents().distill(own))
+    found = next_token_logprobs(table[TOKENS], batch, "ids")
+    torch.testing.assert_close(found, batch["x_logprob"].values)
+    batch = whole(documents().distill(own).pack("ids", 9))
+    found = next_token_logprobs(table[batch["ids"]], batch, "ids")
+    torch.testing.assert_close(found, batch["x_logprob"])
 
 
 def test_a_padding_row_counts_for_nothing():
