@@ -19,8 +19,8 @@ from torch.utils.checkpoint import checkpoint
 from raydata_feed.errors import SchemaError
 from raydata_feed.losses._layers import Layer
 
-LOGITS_IN_PIECE = 2**25
-LOGITS_IN_PART = {"cpu": 2**21, "other": 2**23}
+LOGITS_IN_PIECE = 2**26
+LOGITS_IN_PART = {"cpu": 2**20, "other": 2**23}
 """A CPU's part fits its cache, and a GPU's is large enough to hide the launch of each kernel."""
 
 Gradients = list[Tensor | None]
@@ -74,7 +74,9 @@ def in_pieces(
     if len(counted) <= part:
         losses = plan.whole(others, student.values)
     elif linear is None and student.layer.projection is not None:
-        # Only autograd knows what such a layer depends on, so each piece is computed twice.
+        # Only autograd knows what such a layer depends on, so each piece is computed twice. The
+        # formula then gets whole pieces, so they are smaller.
+        piece = -(-piece // 2)
         pieces = zip(_slices(len(counted), piece), student.values.split(piece), strict=True)
         each = [
             checkpoint(partial(plan.whole, _cut(others, rows)), values, use_reentrant=False)
@@ -122,7 +124,8 @@ class _Plan:
             dtype = self.dtype_of(weight)
             weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
             buffer = weight.new_empty(min(self.piece, len(values)), len(weight))
-        losses = []
+        # Small results that were kept one by one would fragment the heap, and double its size.
+        losses = values.new_empty(len(values), dtype=_wide(values if weight is None else weight))
         for rows in _slices(len(values), self.piece):
             logits = _masked(values[rows], others[0][rows])
             if weight is not None:
@@ -130,14 +133,14 @@ class _Plan:
                 product = torch.mm if bias is None else partial(torch.addmm, bias)
                 product(hidden, weight.T, out=logits)
             weights = None if upstream is None else upstream[rows]
-            losses += self._of_piece(logits, _cut(others, rows), any(needs), weights)
+            losses[rows] = self._of_piece(logits, _cut(others, rows), any(needs), weights)
             if gradients[0] is not None:
                 gradients[0][rows] = logits if weight is None else logits @ weight
             if gradients[1] is not None:
                 _add_product(gradients[1], logits.T, hidden)
             if gradients[2] is not None:
                 gradients[2] += logits.sum(0, dtype=gradients[2].dtype)
-        return torch.cat(losses), gradients
+        return losses, gradients
 
     def dtype_of(self, weight: Tensor) -> torch.dtype:
         """Return the type in which an output layer of that weight would compute."""
@@ -146,11 +149,11 @@ class _Plan:
 
     def _of_piece(
         self, logits: Tensor, others: list[Tensor], is_derived: bool, weights: Tensor | None
-    ) -> list[Tensor]:
-        """Return the losses of each part. If `is_derived`, the logits become their gradient."""
+    ) -> Tensor:
+        """Return a piece's losses. If `is_derived`, the logits become their gradient."""
         with self.autocast():
             others = self._projected(others)
-        losses = []
+        losses = logits.new_empty(len(logits), dtype=_wide(logits))
         # The caller's hooks, such as those of a checkpoint, must not see these brief graphs.
         kept = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
         with torch.set_grad_enabled(is_derived), kept:
@@ -160,7 +163,7 @@ class _Plan:
                 if is_derived:
                     upstream = torch.ones_like(each) if weights is None else weights[rows]
                     logits[rows] = torch.autograd.grad(each, part, upstream)[0]
-                losses.append(each.detach())
+                losses[rows] = each.detach()
         return losses
 
     def _projected(self, others: list[Tensor]) -> list[Tensor]:
