@@ -56,7 +56,7 @@ class TopK(Distribution):
         super().__post_init__()
         name = str(getattr(self.dtype, "__name__", self.dtype)).removeprefix("torch.")
         object.__setattr__(self, "k", whole_number("k", self.k, 1))
-        object.__setattr__(self, "dtype", one_of("dtype", name, ("float32", "float16")))
+        object.__setattr__(self, "dtype", one_of("TopK dtype", name, ("float32", "float16")))
 
     def __repr__(self) -> str:
         """Name the dtype only if it is not the default, since caches are keyed on this."""
