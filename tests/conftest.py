@@ -2,6 +2,7 @@ import gc
 import os
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,8 @@ if os.environ.get("PYTEST_XDIST_WORKER"):  # Threads that spin would only hinder
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 SHARED = Path(__file__).parents[2] / "shared"
+REUSING_READERS = {"columns", "image", "loading", "sources", "steps", "storage", "writing"}
+"""The tests in these folders are about what readers make, and not about how they start or end."""
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -38,12 +41,21 @@ def private_ray(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_wait_for_the_disk():
+    """A flush matters only if the machine dies. Actors and scripts still make theirs."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)
+        yield
+
+
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="skip what is slow or starts a process")
-    parser.addoption("--all-readers", action="store_true", help="start a reader for every case")
+    parser.addoption("--all-readers", action="store_true", help="start a new reader for each case")
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "new_readers: each pool starts readers of its own")
     if config.getoption("quick"):
         from tests import promises
 
@@ -79,6 +91,28 @@ def reader_for_the_first_case(request):
     case = getattr(request.node, "callspec", None)
     is_later = case and any(case.indices.values()) and not request.config.getoption("all_readers")
     promises.DEFAULT_READERS = () if is_later else (1,)
+
+
+@pytest.fixture(scope="module")
+def spare_readers():
+    """Each file starts with none, so its first program is loaded by a new process."""
+    from tests.reused_readers import SpareReaders
+
+    with closing(SpareReaders()) as spares:
+        yield spares
+
+
+@pytest.fixture
+def reused_readers(spare_readers):
+    with spare_readers.in_use():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def reused_readers_by_folder(request):
+    needs_new = request.node.get_closest_marker("new_readers") or request.config.option.all_readers
+    if request.path.parent.name in REUSING_READERS and not needs_new:
+        request.getfixturevalue("reused_readers")
 
 
 @pytest.fixture(autouse=True)

@@ -115,6 +115,7 @@ def test_the_promises_hold_from_shards_of_pixels_and_files_give_the_same(tmp_pat
     assert np.array_equal(first, again) and not np.array_equal(first, later)
 
 
+@pytest.mark.new_readers
 def test_opencv_has_one_thread_in_a_reader():
     def threads(batch):
         return sys.modules["cv2"].getNumThreads()

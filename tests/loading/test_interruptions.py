@@ -12,7 +12,7 @@ from raydata_feed.loading import loader as loader_module
 from tests.processes import run_python
 from tests.promises import epochs, numbers, record
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.new_readers]
 
 
 @pytest.mark.parametrize("at", range(6))

@@ -58,6 +58,7 @@ class Picky(Exception):
 
 
 @pytest.mark.parametrize("readers", [0, 1])
+@pytest.mark.usefixtures("reused_readers")
 def test_an_exception_arrives_as_itself_with_its_row_and_traceback(readers):
     class Local(KeyError):
         pass
@@ -86,6 +87,7 @@ def test_an_exception_arrives_as_itself_with_its_row_and_traceback(readers):
 
 @pytest.mark.parametrize("readers", [0, 1])
 @pytest.mark.parametrize("step", ["map", "map_batches", "collate"])
+@pytest.mark.usefixtures("reused_readers")
 def test_stop_iteration_in_user_code_is_no_short_epoch(readers, step):
     def stops(value):
         return next(iter([value] * int(np.max(value["n"]) < 300)))
@@ -96,6 +98,7 @@ def test_stop_iteration_in_user_code_is_no_short_epoch(readers, step):
         epochs(feed.batch(10), 1, readers, **options)
 
 
+@pytest.mark.usefixtures("reused_readers")
 def test_a_loader_goes_on_after_an_error(tmp_path):
     def flaky(row):
         if row["n"] == 50 and not (tmp_path / "mended").exists():
@@ -111,6 +114,7 @@ def test_a_loader_goes_on_after_an_error(tmp_path):
         assert [batch.step for batch in loader] == list(range(done, 10))
 
 
+@pytest.mark.usefixtures("reused_readers")
 def test_what_cannot_be_pickled_is_named():
     lock = threading.Lock()
 
@@ -147,6 +151,7 @@ def test_closing_or_dropping_a_loader_frees_its_readers(ending, tmp_path):
     assert not [t for t in set(threading.enumerate()) - threads if "scheduler" in t.name]
 
 
+@pytest.mark.usefixtures("reused_readers")
 def test_a_paused_consumer_pauses_the_readers(tmp_path):
     """The feed has 2 GB of rows, and a budget of 8 MB."""
     made, row_bytes, budget = CallCounter(tmp_path / "made"), 100_000, 8_000_000
@@ -162,6 +167,7 @@ def test_a_paused_consumer_pauses_the_readers(tmp_path):
         assert (len(made.values()) - 432) * row_bytes <= 1.2 * budget
 
 
+@pytest.mark.usefixtures("reused_readers")
 def test_a_paused_consumer_holds_two_windows(tmp_path):
     opened = CallCounter(tmp_path / "opened")
     feed = rf.from_generator(lambda n: opened.add(n) or [{"x": np.zeros(1000)}], range(2000))

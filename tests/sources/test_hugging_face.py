@@ -51,6 +51,7 @@ def test_it_keeps_the_promises_and_the_order_of_arrays(stored):
     assert records == epochs(rf.from_arrays(dataset[:]).shuffle(4).batch(6), 2)
 
 
+@pytest.mark.new_readers
 def test_a_reader_maps_the_files_and_does_not_import_datasets(tmp_path):
     columns = {"n": range(3000), "x": np.ones((3000, 8, 16), "f4")}
     features = Features({"n": Value("int64"), "x": Array2D((8, 16), "float32")})
