@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -13,6 +14,12 @@ import pytest
 def missing(reason):
     """Skip on a user's machine. In CI every test must run."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def importing_tests():
+    """An environment in which a script can import the modules in `tests`."""
+    paths = [str(Path(__file__).parents[1]), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
 def write_script(folder, text, name="script.py"):

@@ -74,10 +74,10 @@ PRIVATE_DISKS = """
 
 
 @pytest.mark.timeout(600)
-def test_one_script_runs_under_python_ray_submit_and_ray_job_submit(tmp_path):
+def test_one_script_runs_under_python_ray_submit_and_ray_job_submit(tmp_path, same_cluster):
     require_machines()
-    alone = run_python(CLUSTER / "job.py", tmp_path / "alone", "--readers", "1").stdout
-    result = alone.splitlines()[-1]
+    alone = run_python(CLUSTER / "job.py", tmp_path / "alone", "--readers", "1", env=same_cluster)
+    result = alone.stdout.splitlines()[-1]
     assert int(re.fullmatch(r"the student has (\d+) of 2000 held-out rows right", result)[1]) > 1800
     with ExitStack() as stack:
         laptop, head, worker = (

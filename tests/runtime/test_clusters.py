@@ -12,7 +12,7 @@ import pytest
 import raydata_feed as rf
 from raydata_feed.primitives.waiting import in_thread
 from raydata_feed.runtime.cluster import startup
-from tests.processes import is_running, run_python, wait_until, write_script
+from tests.processes import importing_tests, is_running, run_python, wait_until, write_script
 
 
 def test_the_embedded_cluster_is_quiet_private_and_gone_at_exit(tmp_path):
@@ -69,22 +69,6 @@ def test_the_embedded_cluster_is_quiet_private_and_gone_at_exit(tmp_path):
     assert not any(map(is_running, seen["pids"]))
 
 
-def test_functions_typed_into_a_notebook_and_a_cluster_started_from_a_thread():
-    cell = """if True:
-        import threading, time
-        import raydata_feed as rf
-        OFFSET = 10
-        class Add:
-            def __call__(self, row):
-                return {"n": row["n"] + OFFSET}
-        loader = rf.from_arrays({"n": [1, 2]}).map(Add).batch(2).loader(1)
-        thread = threading.Thread(target=list, args=(loader,))
-        thread.start(); thread.join(); time.sleep(1)
-        print(next(iter(loader))["n"].tolist())
-    """
-    assert run_python("-c", cell).stdout.strip() == "[11, 12]"
-
-
 def test_a_module_beside_the_script_reaches_a_reader_that_cannot_see_the_file(
     tmp_path, same_cluster
 ):
@@ -115,6 +99,19 @@ def test_a_module_beside_the_script_reaches_a_reader_that_cannot_see_the_file(
 
 
 def test_a_killed_driver_leaves_nothing_and_a_rerun_works(tmp_path):
+    """The rerun is typed as into a notebook, and its cluster is started by a thread that ends."""
+    cell = """if True:
+        import threading, time
+        import raydata_feed as rf
+        OFFSET = 10
+        class Add:
+            def __call__(self, row):
+                return {"n": row["n"] + OFFSET}
+        loader = rf.from_arrays({"n": [1, 2]}).map(Add).batch(2).loader(1)
+        thread = threading.Thread(target=list, args=(loader,))
+        thread.start(); thread.join(); time.sleep(1)
+        print(next(iter(loader))["n"].tolist())
+    """
     script = write_script(
         tmp_path,
         """
@@ -138,7 +135,7 @@ def test_a_killed_driver_leaves_nothing_and_a_rerun_works(tmp_path):
     wait_until(lambda: not any(is_running(p.pid) for p in family), 30)
     assert segments
     assert not any(map(os.path.exists, segments))
-    assert run_python(script, input="").stdout == "10\n"
+    assert run_python("-c", cell).stdout == "[11, 12]\n"
 
 
 def test_on_the_programs_own_cluster(tmp_path):
@@ -163,11 +160,13 @@ def test_on_the_programs_own_cluster(tmp_path):
     script = write_script(
         tmp_path,
         """
-        import os, subprocess, sys
+        import os, subprocess, sys, time
         import pytest, ray
         import raydata_feed as rf
+        from raydata_feed.runtime.ray_internals import no_usage_report
 
-        context = ray.init(address="local", num_cpus=2, include_dashboard=False)
+        with no_usage_report():
+            context = ray.init(address="local", num_cpus=2, include_dashboard=False)
         feed = rf.from_arrays({"n": list(range(100))}).batch(1)
         for _ in range(2):  # A closed loader gives its CPUs back.
             with feed.loader(2) as loader:
@@ -180,7 +179,7 @@ def test_on_the_programs_own_cluster(tmp_path):
         trainer = ray.util.placement_group([{"CPU": 2}])
         ray.get(trainer.ready())
         while ray.available_resources().get("CPU"):
-            pass
+            time.sleep(0.05)
         from raydata_feed.runtime.cluster import placement
         placement._RETURN_SECONDS = 0.5
         with pytest.raises(rf.ResourceError, match=r"need 2 CPU.* 0 of its 2 free.*reader_cpus=0"):
@@ -214,33 +213,48 @@ def test_an_address_where_no_cluster_listens_is_an_error(server, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="several nodes on one machine need Linux")
-def test_blocks_that_die_with_their_node_are_made_again(tmp_path):
+def test_a_loaders_blocks_and_a_writers_rows_that_die_with_their_node_are_made_again(tmp_path):
     script = write_script(
         tmp_path,
         """
-        import os
-        os.environ["RAY_health_check_period_ms"] = "500"
-        os.environ["RAY_health_check_initial_delay_ms"] = "0"
+        import os, time
+        from concurrent.futures import ThreadPoolExecutor
         import numpy as np, pyarrow as pa, pyarrow.parquet as pq
-        from ray.cluster_utils import Cluster
         import raydata_feed as rf
+        from tests.nodes import cluster_for_kills
+
+        def rows():
+            for n in range(24):
+                while n == 14 and not os.path.exists("replaced"):
+                    open("reached", "w").close()
+                    time.sleep(0.05)
+                yield {"x": np.full((1, 2**22), n, "u1")}
 
         pq.write_table(pa.table({"n": np.arange(400_000)}), "a.parquet", row_group_size=10_000)
         feed = rf.read_parquet("a.parquet").shuffle(window_bytes=800_000).batch(20_000)
-        head = {"num_cpus": 0, "include_dashboard": False}
-        cluster = Cluster(initialize_head=True, head_node_args=head)
-        try:
-            doomed = cluster.add_node(num_cpus=2)
+        write = rf.from_generator(rows, batched=True).write_recordio
+        with cluster_for_kills(num_cpus=0) as cluster:
+            doomed = cluster.add_node(num_cpus=3, object_store_memory=300 * 2**20)
             os.environ["RAY_ADDRESS"] = cluster.address
-            with feed.loader(2) as loader:
+            # With the default budget, all blocks would have left the node before it dies.
+            with feed.loader(2, prefetch_bytes=1) as loader:
                 for expected, batch in zip(feed.loader(0), loader, strict=True):
                     assert np.array_equal(batch["n"], expected["n"])
                     if batch.step == 1:
-                        cluster.add_node(num_cpus=2)
+                        job = ThreadPoolExecutor().submit(
+                            write, "out", num_workers=1, rows_per_shard=8
+                        )
+                        while not os.path.exists("reached") and not job.done():
+                            time.sleep(0.05)
+                        cluster.add_node(num_cpus=3)
                         cluster.remove_node(doomed, allow_graceful=False)
-            print("steps", loader.stats(show=False)["steps"])
-        finally:
-            cluster.shutdown()
+                        open("replaced", "w").close()
+                job.result()
+            figures = loader.stats(show=False)
+            print("steps", figures["steps"], figures["reader_deaths"] > 0)
         """,
     )
-    assert "steps 20" in run_python(script, cwd=tmp_path).stdout
+    assert "steps 20 True" in run_python(script, cwd=tmp_path, env=importing_tests()).stdout
+    with rf.read_recordio(tmp_path / "out").batch(1).loader(0) as loader:
+        assert [int(batch["x"][0, -1]) for batch in loader] == list(range(24))
+    assert len(os.listdir(tmp_path / "out")) == 4

@@ -9,25 +9,20 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from tests.processes import is_running, run_python, wait_until, write_script
+from tests.processes import importing_tests, is_running, run_python, wait_until, write_script
 from tests.promises import epochs, numbers, record
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="several nodes need Linux")
 
 NODES = """
     import sys
-    from ray.cluster_utils import Cluster
-    from raydata_feed.runtime.ray_internals import no_usage_report
+    from tests.nodes import cluster_with_head
 
-    cluster = Cluster()
-    with no_usage_report():
-        head = {"labels": {"role": "trainer"}, "include_dashboard": False}
-        cluster.add_node(num_cpus=0, num_gpus=1, **head)
-    cluster.add_node(num_cpus=2, labels={"role": "reader"}, resources={"disk": 1}, wait=False)
-    cluster.add_node(num_cpus=2, num_gpus=1, labels={"role": "teacher"})
-    print(cluster.address, flush=True)
-    sys.stdin.read()
-    cluster.shutdown()
+    with cluster_with_head(num_cpus=0, num_gpus=1, labels={"role": "trainer"}) as cluster:
+        cluster.add_node(num_cpus=2, labels={"role": "reader"}, resources={"disk": 1}, wait=False)
+        cluster.add_node(num_cpus=2, num_gpus=1, labels={"role": "teacher"})
+        print(cluster.address, flush=True)
+        sys.stdin.read()
 """
 
 PLACING = """
@@ -141,7 +136,7 @@ def actors_of(cluster):
 
 def test_placement_then_a_killed_driver_then_the_clusters_death(tmp_path):
     """In one test, since the nodes take long to start."""
-    with started(tmp_path, "nodes.py", NODES) as (cluster, address):
+    with started(tmp_path, "nodes.py", NODES, env=importing_tests()) as (cluster, address):
         job = {"cwd": tmp_path, "env": os.environ | {"RAY_ADDRESS": address}}
         run_python(write_script(tmp_path, PLACING), **job)
         wait_until(lambda: not actors_of(cluster))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import raydata_feed as rf
-from tests.processes import is_running, run_python, wait_until, write_script
+from tests.processes import importing_tests, is_running, run_python, wait_until, write_script
 from tests.promises import epochs, numbers, record
 from tests.teachers.echo import assert_aligned
 
@@ -46,6 +46,7 @@ def test_replicas_are_added_killed_and_removed_in_mid_epoch(spy):
     wait_until(lambda: not any(map(is_running, spy.loads.values())))
 
 
+@pytest.mark.usefixtures("reused_readers")
 def test_faults_of_a_started_teacher_name_it_and_leave_it_usable(spy, tmp_path):
     class Planted(Exception):
         def __init__(self, first, second):
@@ -153,11 +154,9 @@ def test_replicas_hold_gpus_and_a_node_dies_with_one_while_readers_fill_the_cach
         tmp_path,
         """
         import os, time
-        os.environ["RAY_health_check_period_ms"] = "500"
-        os.environ["RAY_health_check_initial_delay_ms"] = "0"
         import numpy as np, ray
-        from ray.cluster_utils import Cluster
         import raydata_feed as rf
+        from tests.nodes import cluster_for_kills
 
         def load():
             assert os.environ["CUDA_VISIBLE_DEVICES"] == "0"
@@ -165,9 +164,7 @@ def test_replicas_hold_gpus_and_a_node_dies_with_one_while_readers_fill_the_cach
 
         teacher = rf.Teacher(load, "n", version=1, replicas=2, num_gpus=1)
         feed = rf.from_arrays({"n": np.arange(20_000)}).shuffle().distill(teacher, "cache")
-        head = {"num_cpus": 1, "num_gpus": 1, "include_dashboard": False}
-        cluster = Cluster(initialize_head=True, head_node_args=head)
-        try:
+        with cluster_for_kills(num_cpus=1, num_gpus=1) as cluster:
             doomed = cluster.add_node(num_cpus=1, num_gpus=1)
             ray.init(address=cluster.address)
             for run in range(2):
@@ -181,12 +178,9 @@ def test_replicas_hold_gpus_and_a_node_dies_with_one_while_readers_fill_the_cach
                             cluster.remove_node(doomed, allow_graceful=False)
                     scored = loader.stats(show=False)["scored_rows"]
                     print(sorted(seen) == list(range(20_000)), scored > 0)
-        finally:
-            ray.shutdown()
-            cluster.shutdown()
         """,
     )
-    lines = run_python(script, cwd=tmp_path).stdout.splitlines()
+    lines = run_python(script, cwd=tmp_path, env=importing_tests()).stdout.splitlines()
     assert [line for line in lines if line.startswith(("True", "False"))] == [
         "True True",
         "True False",

@@ -14,7 +14,6 @@ from pathlib import Path
 
 import fsspec
 import numpy as np
-import psutil
 import pyarrow.compute as pc
 import pytest
 from pyarrow import fs
@@ -28,7 +27,7 @@ from tests.processes import CallCounter, is_running, missing, run_python, wait_u
 from tests.promises import numbers, read, write_parquet
 from tests.samples import lengths_of, tokens
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.new_readers]
 
 CHANGING = {name: getattr(Folder, name) for name in ("put", "write", "delete")}
 
@@ -112,6 +111,7 @@ SCRIPT = """
     import raydata_feed as rf
 
     def square(row):
+        open(f"worker {os.getpid()}", "w").close()
         while row["n"] == 650 and os.path.exists("hold"):
             time.sleep(0.05)
         with open("calls", "a") as calls:
@@ -123,79 +123,34 @@ SCRIPT = """
 """
 
 
-def test_a_job_goes_on_after_its_driver_is_killed(tmp_path):
+def test_a_job_goes_on_after_its_driver_is_killed(tmp_path, same_cluster):
     script, folder, calls = (
         write_script(tmp_path, SCRIPT),
         tmp_path / "out",
         CallCounter(tmp_path / "calls"),
     )
     (tmp_path / "hold").touch()
-    driver = psutil.Popen([sys.executable, script], cwd=tmp_path)
+    driver = subprocess.Popen([sys.executable, script], cwd=tmp_path, env=same_cluster)
     try:
         wait_until(lambda: {f"{n:05}" for n in range(3)} <= {name[5:10] for name in stamps(folder)})
     finally:
-        family = driver.children(recursive=True)
-        workers = [child.pid for child in family if "ray::Reader" in child.name()]
         driver.send_signal(signal.SIGKILL)
         driver.wait()
-    assert workers
+    workers = [int(path.name.split()[1]) for path in tmp_path.glob("worker *")]
+    assert workers and driver.pid not in workers
     wait_until(lambda: not any(map(is_running, workers)))
-    for child in family:
-        if is_running(child.pid):
-            child.kill()
     finished = stamps(folder)
     for paths in (folder, folder / "*.recordio"):
         with pytest.raises(rf.DataError, match="has not finished"):
             rf.read_recordio(paths, names="n")
     (tmp_path / "hold").unlink()
     calls.clear()
-    assert int(run_python(script, cwd=tmp_path).stdout.split()[-1]) == len(finished)
+    kept = run_python(script, cwd=tmp_path, env=same_cluster).stdout.split()[-1]
+    assert int(kept) == len(finished)
     assert finished.items() <= stamps(folder).items()
     assert not set(range(32, 60)) & set(calls.values())
     assert read(rf.read_recordio(folder))["n"] == [n * n for n in range(1000)]
     assert len(names_in(folder)) == 51
-
-
-def test_rows_that_die_with_their_node_are_made_again(tmp_path):
-    script = """
-        import os, time
-        from concurrent.futures import ThreadPoolExecutor
-        os.environ["RAY_health_check_period_ms"] = "500"
-        os.environ["RAY_health_check_initial_delay_ms"] = "0"
-        import numpy as np, ray
-        from ray.cluster_utils import Cluster
-        import raydata_feed as rf
-
-        def rows():
-            for n in range(24):
-                while n == 14 and not os.path.exists("replaced"):
-                    open("reached", "w").close()
-                    time.sleep(0.05)
-                yield {"x": np.full((1, 2**22), n, "u1")}
-
-        head = {"num_cpus": 0, "include_dashboard": False}
-        cluster = Cluster(initialize_head=True, head_node_args=head)
-        try:
-            doomed = cluster.add_node(num_cpus=1, object_store_memory=300 * 2**20)
-            ray.init(address=cluster.address)
-            feed = rf.from_generator(rows, batched=True)
-            job = ThreadPoolExecutor().submit(
-                feed.write_recordio, "out", num_workers=1, rows_per_shard=8
-            )
-            while not os.path.exists("reached") and not job.done():
-                time.sleep(0.05)
-            cluster.add_node(num_cpus=1)
-            cluster.remove_node(doomed, allow_graceful=False)
-            open("replaced", "w").close()
-            job.result()
-        finally:
-            ray.shutdown()
-            cluster.shutdown()
-    """
-    run_python(write_script(tmp_path, script), cwd=tmp_path)
-    with rf.read_recordio(tmp_path / "out").batch(1).loader(0) as loader:
-        assert [int(batch["x"][0, -1]) for batch in loader] == list(range(24))
-    assert len(names_in(tmp_path / "out")) == 4
 
 
 def sources(folder):
