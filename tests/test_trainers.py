@@ -57,7 +57,7 @@ def names_of_processes_with(mark):
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             if process.name() == "raylet" and mark in process.environ():
-                found |= {p.pid: p.cmdline()[:1] for p in (process, *process.children(True))}
+                found |= {p.pid: " ".join(p.cmdline()) for p in (process, *process.children(True))}
     return found
 
 
@@ -73,15 +73,15 @@ def test_ddp_shares_one_cluster_and_resumes_on_one_rank_after_a_kill(tmp_path, u
         )
         while job.poll() is None:
             for pid, title in names_of_processes_with(mark).items():
-                seen.setdefault(pid, []).append(str(title))
+                seen.setdefault(pid, set()).add(title)
             time.sleep(0.2)
     output = (tmp_path / "output").read_text()
     assert results[0] in output and "SIGKILL" in output, output
-    kinds = ("raylet/raylet", "ray::ServiceActor", "ray::Reader", "ray::Replica")
+    kinds = ("raylet/raylet ", "ray::ServiceActor", "ray::Reader", "ray::Replica")
     own = [[pid for pid, titles in seen.items() if kind in str(titles)] for kind in kinds]
-    # A child of the raylet has the raylet's title for the moment between its fork and its exec.
-    own[0] = [pid for pid in own[0] if sum(kinds[0] in title for title in seen[pid]) > 2]
-    assert list(map(len, own)) == [1, 1, 2, 1]
+    assert list(map(len, own[1:])) == [1, 2, 1]
+    # Between its fork and its exec, a raylet's child has the same command line, with the node's id.
+    assert len({title for pid in own[0] for title in seen[pid] if kinds[0] in title}) == 1
 
     output = run_python(
         *torchrun(1, "ddp.py", checkpoint, "--readers", 0), env=os.environ | ON_LOOPBACK
