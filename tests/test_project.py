@@ -1,7 +1,9 @@
 """The project as a user meets it: the import, the examples, the manual's code and the installs."""
 
+import gc
 import os
 import re
+import runpy
 import shutil
 import subprocess
 from pathlib import Path
@@ -9,7 +11,8 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from tests.processes import run_python
+from tests.huggingface.conftest import offline_and_alone  # noqa: F401
+from tests.processes import run_python, write_script
 from tests.promises import write_parquet
 
 ROOT = Path(__file__).parents[1]
@@ -37,20 +40,34 @@ def test_the_demo_learns_the_digits(same_cluster):
     assert "to 4 shards" in output and "is the same" in output
 
 
-def test_gin_learns_mutag_from_our_batches(graph_data):
+def run_here(script, *arguments):
+    """Run a script in this process, which has imported torch and attached to Ray already."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("sys.argv", [str(script), *map(str, arguments)])
+        runpy.run_path(str(script), run_name="__main__")
+    gc.collect()  # This closes the loaders that the script has left open.
+
+
+@pytest.mark.slow
+def test_gin_learns_mutag_from_our_batches(graph_data, capsys):
     """Always naming the larger class gives 66%."""
     example = ROOT / "examples" / "mutag_gin.py", graph_data / "gin" / "MUTAG" / "MUTAG.txt"
-    output = run_python(*example, "--epochs", "10", "--loaders", "feed").stdout
+    run_here(*example, "--epochs", "10", "--loaders", "feed")
+    output = capsys.readouterr().out
     assert float(re.findall(r"best epoch \(\d+\) ([\d.]+)%", output)[0]) >= 80
 
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RUN_HERE = {"batching", "diagnosis", "feeds", "graphs", "images", "json", "loading", "objects"}
+RUN_HERE |= {"serving", "shards", "sources", "steering", "trainers"}
+"""These pages need no interpreter of their own."""
 
 
 @pytest.mark.parametrize(
     "page", [str(page.relative_to(ROOT)) for page in PAGES if "```python" in page.read_text()]
 )
-def test_the_manuals_code_runs(page, tmp_path, same_cluster):
+@pytest.mark.usefixtures("reused_readers")
+def test_the_manuals_code_runs(page, tmp_path, same_cluster, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
     write_parquet(
@@ -59,9 +76,12 @@ def test_the_manuals_code_runs(page, tmp_path, same_cluster):
     for folder in ("train/cat", "train/dog", "valid/dog"):
         (tmp_path / folder).mkdir(parents=True)
         Image.new("RGB", (40, 30), "teal").save(tmp_path / folder / "a.jpg")
-    run_python(
-        "-c", "\n".join(blocks), cwd=tmp_path, env=None if page == "README.md" else same_cluster
-    )
+    code = "\n".join(blocks)
+    if Path(page).stem in RUN_HERE:
+        monkeypatch.chdir(tmp_path)
+        run_here(write_script(tmp_path, code))
+    else:
+        run_python("-c", code, cwd=tmp_path, env=None if page == "README.md" else same_cluster)
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])

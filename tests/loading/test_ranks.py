@@ -115,7 +115,9 @@ def test_ranks_come_from_torch_distributed_and_ddp_gets_the_global_gradient(tmp_
             torch.distributed.destroy_process_group()
 
         if __name__ == "__main__":
-            torch.multiprocessing.spawn(work, (sys.argv[1],), nprocs=2)
+            import torch._dynamo  # DDP imports it, and forks need not each do so.
+            how = "fork" if sys.platform == "linux" else "spawn"
+            torch.multiprocessing.start_processes(work, (sys.argv[1],), 2, start_method=how)
         """,
     )
     output = run_python(script, tmp_path / "store").stdout

@@ -175,12 +175,10 @@ def test_shares_of_joined_rows_are_shares_of_tokens():
 @pytest.mark.parametrize("whole", [True, False])
 def test_a_teachers_output_stays_with_its_token_before_and_after_packing(whole, tmp_path):
     feed = sources_of_tokens(tmp_path)["shards"]
-    with (
-        rf.Teacher(echo, ["ids"], version="1", batch_size=4) as before,
-        rf.Teacher(echo_packed, ["ids"], version="1", batch_size=1) as after,
-    ):
-        packed = feed.distill(before).pack("ids", 10, whole=whole).distill(after)
-        records = check_promises(packed.batch(8), (1,) * whole)
+    before = rf.Teacher(echo, ["ids"], version="1", batch_size=4)
+    after = rf.Teacher(echo_packed, ["ids"], version="1", batch_size=1)
+    packed = feed.distill(before).pack("ids", 10, whole=whole).distill(after)
+    records = check_promises(packed.batch(8), (1,) * whole)  # A reader's teachers are replicas.
     for row in rows_in(records) + rows_in(records, 1):
         assert row["echo"] == row["again"] == [-token for token in row["ids"]]
 
