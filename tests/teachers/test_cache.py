@@ -266,12 +266,13 @@ def test_the_stored_sample_of_version_1(cache):
     rows = read(compound_feed(never_loads, cache))
     assert all(rows[f"again_{name}"] == rows[name] for name in sparse_and_graphs().schema)
     expected = json.loads((cache / "expected.json").read_text())
-    assert read(sample_feed(never_loads, cache)) == expected | {"logits_temperature": [2.0] * 3}
+    details = {"logits_temperature": [2.0] * 3, "logits_classes": [0] * 3}
+    assert read(sample_feed(never_loads, cache)) == expected | details
     (types,) = cache.glob("v-1-*/knowledge.json")
     document = json.loads(types.read_text())
     del document["checksum"]
-    types.write_bytes(sealed(document | {"version": 2}))
-    with pytest.raises(rf.DataError, match=r"format version 2, .* upgrade"):
+    types.write_bytes(sealed(document | {"version": 3}))
+    with pytest.raises(rf.DataError, match=r"format version 3, .* upgrade"):
         read(sample_feed(never_loads, cache))
 
 
