@@ -90,8 +90,8 @@ class Route:
             raise self._unknown("a null", name_row(int(block.ids[row])))
         is_by_segment = False
         if isinstance(column, Nested) and column.kind == "sequence":
-            column, owners = column.items, owners.repeat(np.diff(column.offsets))
-            is_by_segment = True
+            owners, is_by_segment = owners.repeat(np.diff(column.offsets)), True
+            column = column.items
         if isinstance(column, np.ndarray) and column.ndim == 1:
             distinct, index = np.unique(column, return_inverse=True)
             values = distinct.tolist()

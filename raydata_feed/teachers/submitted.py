@@ -86,7 +86,7 @@ class SubmittedCalls:
         """Return the future of the work, with no wait for anything."""
         future = _CallFuture(self._label)
         self._pending.add(future)
-        future.add_done_callback(self._pending.discard)  # type: ignore[arg-type]
+        future.add_done_callback(self._pending.discard)
         self._waiting.append((future, work))
         in_thread(self._run_waiting)
         if self._is_closed:  # Another thread has closed the teacher meanwhile.

@@ -75,7 +75,7 @@ def test_the_result_is_that_of_a_call_and_the_students_draws_are_its_own(tmp_pat
             futures[0].result(0.01)
         (tmp_path / "open").touch()
         drawn = [draws()]
-        while wait(futures, 0.002).not_done:
+        while wait(futures, 0.01).not_done:
             drawn.append(draws())
         drawn.append(draws())
         assert [contents(future.result()) for future in futures] == list(map(contents, expected))
