@@ -569,10 +569,11 @@ class Feed:
 
     def distill(
         self,
-        teachers: Teacher | Sequence[Teacher] | Mapping[str, Teacher],
+        teachers: Teacher | Sequence[Teacher] | Mapping[Any, Teacher],
         cache: PathLike | None = None,
         merge: Mapping[str, Literal["mean", "sum"]] | None = None,
         *,
+        route: str | None = None,
         filesystem: FileSystem | None = None,
         packed: bool | None = None,
         cache_bytes: int | None = None,
@@ -586,6 +587,9 @@ class Feed:
                 other jobs ask the same version of a teacher only about new rows.
             merge: For each output that several teachers have, whether to take its "mean" or its
                 "sum".
+            route: A field whose value names each row's only teacher, as a key of the dict or an
+                index into the list. The teachers must then give the same fields, which get no
+                prefix.
             filesystem: The pyarrow file system that holds `cache`, for storage that needs settings
                 or credentials.
             packed: Whether each row holds several sequences, which `segment_ids` tells apart and
@@ -617,7 +621,7 @@ class Feed:
         """
         from raydata_feed.teachers.distill import Distill
 
-        step = Distill.of(teachers, cache, merge, filesystem, packed, cache_bytes)
+        step = Distill.of(teachers, cache, merge, filesystem, packed, cache_bytes, route)
         step.check(self._recipe.steps, self._recipe.plain_schema())
         return self._then(step)
 

@@ -124,7 +124,17 @@ def repeated(k, row):
     return [added(1000 * copy, row) for copy in range((int(row["n"]) + k) % 4)]
 
 
+def routed(feed, k):
+    def adding(amount):
+        return rf.Teacher(lambda: lambda b: {"sum": b["value"] + amount}, "value", version=amount)
+
+    feed = feed.map(lambda row: {**row, "by": is_kept(k, row)})
+    feed = feed.distill([adding(0), adding(k)], route="by")
+    return feed.map(lambda row: {"n": row["n"], "value": row["sum"], "ids": row["ids"]})
+
+
 STEPS = {
+    "route": (routed, lambda row, k: [added(k * is_kept(k, row), row)]),
     "map": (lambda f, k: f.map(partial(added, k)), lambda row, k: [added(k, row)]),
     "filter": (lambda f, k: f.filter(partial(is_kept, k)), lambda row, k: [row] * is_kept(k, row)),
     "skip": (
