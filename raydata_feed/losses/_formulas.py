@@ -30,8 +30,8 @@ def divergence(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
     if beta == 1:
         return _kl(student, torch.threshold(teacher, NOTHING / 2, _LEAST))
     # These are the two models' parts of the mixture, whose log must be finite too.
-    own, theirs = (1 - beta) * student.exp(), beta * teacher.exp()
-    mixture = (own + theirs + torch.finfo(own.dtype).tiny ** 0.5).log()
+    own, theirs = student.exp() * (1 - beta), teacher.exp() * beta
+    mixture = (own + theirs + math.sqrt(torch.finfo(own.dtype).tiny)).log()
     return (theirs * (teacher - mixture) + own * (student - mixture)).sum(-1)
 
 

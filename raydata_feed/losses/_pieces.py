@@ -77,7 +77,7 @@ def in_pieces(
         # Only autograd knows what such a layer depends on, so each piece is computed twice. The
         # formula then gets whole pieces, so they are smaller.
         piece = -(-piece // 2)
-        pieces = zip(_slices(len(counted), piece), student.values.split(piece), strict=True)
+        pieces = zip(_slices(len(counted), piece), torch.split(student.values, piece), strict=True)
         each = [
             checkpoint(partial(plan.whole, _cut(others, rows)), values, use_reentrant=False)
             for rows, values in pieces
@@ -167,7 +167,8 @@ class _Plan:
         return losses
 
     def _projected(self, others: list[Tensor]) -> list[Tensor]:
-        if len(self.layers) == 1:
+        """Apply the teacher's output layer, if there is one."""
+        if len(self.layers) == 1 or self.layers[1].projection is None:
             return others
         counted, teacher, *targets = others
         with torch.no_grad():
@@ -176,6 +177,8 @@ class _Plan:
     def _losses(self, projected: Tensor, others: list[Tensor]) -> Tensor:
         counted, *given = others
         given = [projected, *given]
+        if len(self.layers) > 1 and self.layers[1].projection is None:
+            given[1] = _masked(given[1], counted)  # A copy of only a part is small.
         logits = [layer.finish(each) for layer, each in zip(self.layers, given, strict=False)]
         return self.formula(*logits, *given[len(logits) :]).masked_fill(~counted, 0)
 

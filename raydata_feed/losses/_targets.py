@@ -164,8 +164,8 @@ class Targets:
         ):
             own = ", ".join(f"{value:g}" for value in sorted(set(values.tolist())))
             raise ArgumentError(
-                f"temperature={given!r} is not that of the {form}, which is {own}; leave it out, or "
-                f"give the teacher rf.{form}(..., temperature={given!r})"
+                f"temperature={given!r} is not that of the {form}, which is {own}; leave it out, "
+                f"or give the teacher rf.{form}(..., temperature={given!r})"
             )
         values = self._tensor(values)
         if not isinstance(column, Ragged):

@@ -126,7 +126,7 @@ def test_the_device_is_told_to_refuse_what_the_host_would(cases, monkeypatch):
     reordered = rf.Ragged(flat.values, np.cumsum([0, *batch["ids"].lengths.flip(0)]))
     assert topk_kl_loss(left, batch, "small", mask=mask, temperature=TEMPERATURE) > 0
     for message, use in {
-        "a class that the student lacks": lambda: topk_kl_loss(left[..., :3], batch, "small"),
+        "has another vocabulary": lambda: topk_kl_loss(left[..., :3], batch, "small"),
         "not that of the TopK": lambda: topk_kl_loss(flat, batch, "small", temperature=1),
         "other lengths": lambda: kl_loss(reordered, batch, "dense"),
         "past the end": lambda: kl_loss(left, batch, "dense", mask=~mask),

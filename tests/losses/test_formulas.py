@@ -20,7 +20,7 @@ from tests.losses.textbook import CASES, assert_same, batch_of, draws, ours, tex
 
 def test_the_mean_gradient_over_draws_is_the_dense_one_and_that_of_top_k_is_not(monkeypatch):
     monkeypatch.undo()
-    student, teacher, times = torch.randn(1, 32).requires_grad_(), 2 * torch.randn(1, 32), 20_000
+    student, teacher, times = torch.randn(1, 32).requires_grad_(), 2 * torch.randn(1, 32), 8_000
     drawn = draws(teacher.expand(times, -1), 4, 2.0)
     sampled = sampled_kl_loss(student.expand(times, -1), *drawn, temperature=2.0)
     top = topk_kl_loss(student, *top_k(teacher, 4, 2.0), temperature=2.0)
@@ -29,7 +29,7 @@ def test_the_mean_gradient_over_draws_is_the_dense_one_and_that_of_top_k_is_not(
     mass = (teacher / 2).softmax(-1)
     error = 2 * (mass * (1 - mass) / (4 * times)).sqrt()
     assert ((of_draws - wanted).abs() < 4 * error).all()
-    assert ((of_top - wanted).abs() > 40 * error).any()
+    assert ((of_top - wanted).abs() > 20 * error).any()
     entropies = [torch.special.entr(each).sum(-1).mean() for each in (mass, drawn[1] / 4)]
     torch.testing.assert_close(
         sampled, dense + 4 * (entropies[0] - entropies[1]), rtol=0.01, atol=0

@@ -32,8 +32,9 @@ def model_of(kind):
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_model_and_its_bare_layer_give_its_own_logits(kind):
     model, ids, other = model_of(kind), torch.randint(32, (2, 7)), 3 * torch.randn(2, 7, 32)
-    result = model(ids, labels=ids, output_hidden_states=True)
-    hidden, leaves = result.hidden_states[-1], [*model.parameters()]
+    result = model(ids, labels=ids)
+    hidden = model(ids, output_hidden_states=True, logits_to_keep=1).hidden_states[-1]
+    leaves = [*model.parameters()]
     wanted = kl_loss(result.logits, other)
     is_bare_wrong = (kl_loss(model.lm_head(hidden), other) - wanted).abs() > 0.1
     assert is_bare_wrong == bool(MODELS[kind])

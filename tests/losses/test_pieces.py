@@ -155,7 +155,9 @@ def test_no_product_is_repeated_and_the_whole_logits_never_exist():
     with profile(profile_memory=True) as seen:
         kl_loss(hidden, teacher, output_layer=layer).backward()
         next_token_logprobs(hidden, ids, output_layer=layer).sum().backward()
-    assert 0 < max(each.self_cpu_memory_usage for each in seen.events()) <= teacher.nbytes / 10
+    sizes = [each.self_cpu_memory_usage for each in seen.events()]
+    # Each of the three passes has one buffer for its pieces, and nothing else is as large.
+    assert [size for size in sizes if size >= 5 * 32 * 4] == [5 * 32 * 4] * 3
     in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         kl_loss(hidden, teacher, output_layer=layer).backward()

@@ -43,9 +43,13 @@ def batch_of(logits):
     temperature = torch.full([len(logits)], TEMPERATURE)
     return {
         "full": logits.clone(),
-        **{"top_ids": ids, "top_logprobs": logprobs, "top_tail": tail},
-        **{"drawn_ids": drawn.to(torch.uint16), "drawn_counts": counts},
-        **{"top_temperature": temperature, "drawn_temperature": temperature},
+        "top_ids": ids,
+        "top_logprobs": logprobs,
+        "top_tail": tail,
+        "drawn_ids": drawn.to(torch.uint16),
+        "drawn_counts": counts,
+        "top_temperature": temperature,
+        "drawn_temperature": temperature,
     }
 
 
