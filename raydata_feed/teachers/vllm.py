@@ -4,6 +4,7 @@ The server batches requests itself. With one for each row, a fault names its row
 other row, and replies are parsed while the server works on the rest.
 """
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,14 +26,14 @@ from raydata_feed.teachers.forms import Wanted, wanted_of
 from raydata_feed.teachers.logits import Reduced
 from raydata_feed.teachers.next_token import NextToken
 from raydata_feed.teachers.spec import ReadyLoad
-from raydata_feed.teachers.tokens import SpecialIds, tokens_of
+from raydata_feed.teachers.tokens import SpecialIds, Tokens, tokens_of
 from raydata_feed.teachers.topk import TopK
 from raydata_feed.teachers.vllm_access import Credentials, access_of
 from raydata_feed.teachers.vllm_client import Call, Client, RefusalError
 from raydata_feed.teachers.vllm_replies import BadReplyError, Scores
 
 _OVER_THE_CAP = re.compile(r"logprobs of (\d+), which is greater than max allowed: (\d+)")
-_OVER_THE_CONTEXT = re.compile(r"maximum (context|model) length")
+_OVER_THE_CONTEXT = re.compile(r"context length|maximum model length")
 _MOST_ITEM_BYTES, _MOST_VOCABULARY_BYTES = 2**12, 2**28
 _UNKNOWN_IDS = SpecialIds(None, frozenset(), frozenset())
 
@@ -115,7 +116,7 @@ class VllmModel:
         ks = [form.k for form in forms if isinstance(form, TopK)]
         # Even `NextToken` asks for the likeliest class, which shows if the numbers are logits.
         self._k, self._needs_last = max(ks, default=1), bool(ks)
-        self._classes: int | None = None if ks else 0
+        self._classes: int | None = None
 
     def __call__(self, batch: Batch) -> dict[str, Reduced]:
         if "token_type_ids" in batch or any(isinstance(each, list) for each in batch.values()):
@@ -137,6 +138,7 @@ class VllmModel:
                 first = rows[0][0] if rows else "a row"
                 count = partial(self._count_classes, first, call)
                 (self._classes,) = self._client.together(call, [(first, count)])
+            self._require_known(tokens, [row for row, _ in rows])
             score = partial(self._scores, call=call, may_be_padded=may_be_padded)
             works = [(row, partial(score, row, ids)) for row, ids in rows if ids]
             scores = Scores.joined(self._client.together(call, works), self._k)
@@ -145,6 +147,16 @@ class VllmModel:
         layout = tokens.layout()
         fields = {form: list(map(layout.arranged, self._in(form, scores))) for form in self._forms}
         return {"logits": Reduced(fields, self._classes)}
+
+    def _require_known(self, tokens: Tokens, rows: list[str]) -> None:
+        """Refuse an id that is no class. Some versions of vLLM accept one, and then crash."""
+        is_unknown = (tokens.ids < 0) | (tokens.ids >= (self._classes or math.inf))
+        for row, position in np.argwhere(is_unknown & tokens.is_token)[:1]:
+            size = f" of {self._classes} classes" * bool(self._classes)
+            raise SchemaError(
+                f"{rows[row]} has the token {tokens.ids[row, position]}, which is outside the "
+                f"model's vocabulary{size}; the rows need the teacher's tokenizer"
+            )
 
     def _in(self, form: TopK | NextToken, scores: Scores) -> Sequence[Array]:
         if isinstance(form, NextToken):
@@ -221,4 +233,4 @@ class VllmModel:
                 f"{text}. The row has {length:,} tokens{room}; cut it in a map, or start the "
                 "server with a higher --max-model-len"
             )
-        return (SchemaError if "out of vocabulary" in text else TeacherError)(text)
+        return TeacherError(text)

@@ -1,6 +1,7 @@
 """Requests to a vLLM server, with a bound on how many are in flight, retries and a deadline."""
 
 import random
+import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -91,11 +92,11 @@ class Client:
                 if isinstance(error, SSLError) and "CERTIFICATE" in failure:
                     break
             else:
-                if response.status == 200 and len(reply) <= most_bytes:
+                if (status := _status_of(response, reply)) == 200 and len(reply) <= most_bytes:
                     return reply
-                if response.status not in _TRANSIENT:
+                if status not in _TRANSIENT:
                     raise self._error_for(response, reply, row)
-                failure = f"HTTP {response.status}: {self._message_in(reply)}"
+                failure = f"HTTP {status}: {self._message_in(reply)}"
                 if (asked := response.headers.get("Retry-After", "")).isdecimal():
                     pause = max(pause, float(asked))
             if attempt == self._retries or pause >= call.seconds_left:
@@ -142,7 +143,7 @@ class Client:
         return response, b"".join(parts)
 
     def _error_for(self, response: urllib3.BaseHTTPResponse, reply: bytes, row: str) -> Exception:
-        if (status := response.status) == 200:
+        if (status := _status_of(response, reply)) == 200:
             return TeacherError(f"{self} answered {row} with far more bytes than were asked for")
         if 300 <= status < 400:
             return TeacherError(
@@ -181,3 +182,10 @@ class Client:
     def _shown(self, text: str) -> str:
         text = " ".join(self._credentials.removed_from(text).split(maxsplit=400)[:400])
         return without_credentials(text[:4000])[:400].rstrip(".")
+
+
+def _status_of(response: urllib3.BaseHTTPResponse, reply: bytes) -> int:
+    """Return a reply's status. Some versions of vLLM send errors with 200, and the code inside."""
+    if response.status != 200 or not reply.startswith(b'{"error"'):
+        return response.status
+    return int(code[1]) if (code := re.search(rb'"code": ?([45]\d\d)\b', reply)) else 500

@@ -91,13 +91,14 @@ class Scores:
     def tail(self, k: int) -> Array:
         """Return the log of the probability that the k likeliest classes leave.
 
-        Where 1 minus their sum is lost in rounding, the k-th class stands in for it. So it is
-        finite, as a reverse KL needs, unless the other classes are impossible.
+        Where 1 minus their sum is lost in rounding, it is put at k times the k-th probability,
+        which is the sum if the rest fall with the square of their rank. So it is finite, as a
+        reverse KL needs, unless the other classes are impossible.
         """
         top = self.logprobs[:, :k]
         rest = 1 - np.exp(top).sum(axis=1)
         known = np.log(np.maximum(rest, _ROUNDING))
-        return np.where(rest > _ROUNDING, known, np.minimum(known, top[:, -1]))
+        return np.where(rest > _ROUNDING, known, np.minimum(known, top[:, -1] + math.log(k)))
 
 
 def request_for(model: str, tokens: list[int], k: int) -> dict[str, Any]:

@@ -122,7 +122,7 @@ def test_ties_impossible_classes_and_a_tail_that_rounds_to_nothing(serve):
     assert (np.diff(ids[[0, 3, 4, 5]]) > 0).all()
     np.testing.assert_allclose(np.exp(tail[[0, 3, 4, 5]]), 5 / 8, rtol=1e-6)
     assert logprobs[1, 2] == tail[1] == following[1] == -np.inf
-    assert tail[2] == pytest.approx(-58)  # It is -58.1 in truth.
+    assert tail[2] == pytest.approx(-58 + np.log(3))  # It is -58.1 in truth.
 
 
 def test_the_number_of_classes_is_found_whatever_the_cap(server):
@@ -168,6 +168,14 @@ def test_text_is_refused_before_anything_is_sent(server):
     assert not server.requests
 
 
+def test_an_id_outside_the_vocabulary_is_never_sent(server):
+    teacher = served(server.url, {"logits": rf.NextToken()}, ["ids", "mask"])
+    for token in (CLASSES, -100):
+        with pytest.raises(rf.SchemaError, match=f"row 1 has the token {token}.*teacher table"):
+            teacher({"ids": [[token, 1], [1, token]], "mask": [[0, 1], [1, 1]]})
+    assert not server.prompts
+
+
 def replace_entry(choice, entry):
     choice["prompt_logprobs"][2] = entry
 
@@ -190,6 +198,8 @@ FAULTS = {
     "3 attempt.*HTTP 500: The engine is dead": lambda c: Reply(
         {"error": {"message": "The engine is dead."}}, 500
     ),
+    "3 attempt.*HTTP 503: Busy": lambda c: Reply({"error": {"message": "Busy", "code": 503}}),
+    "HTTP 400: Bad": lambda c: Reply({"error": {"message": "Bad", "code": 400}}),
     "3 attempt.*closed connection": lambda c: Reply(b"", None),
     "3 attempt.*IncompleteRead": lambda c: Reply(b"{", 200, {"Content-Length": 9}),
     "1 attempt.*HTTP 429": lambda c: Reply(b"", 429, {"Retry-After": 3600}),

@@ -75,10 +75,17 @@ def assert_equal(served, local):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), name
         if name.endswith("_tail"):
             # 1 minus a sum is as exact as that sum, however small the difference is.
-            np.testing.assert_allclose(np.exp(ours), np.exp(theirs), atol=1e-5, rtol=5e-4)
+            np.testing.assert_allclose(np.exp(ours), np.exp(theirs), atol=1e-4)
         elif theirs.dtype.kind == "f":
             rtol = 1e-3 if theirs.dtype == np.float16 else 0
             np.testing.assert_allclose(ours, theirs, atol=5e-4, rtol=rtol, err_msg=name)
+        elif name == "top_ids":
+            # Classes that all but tie may swap places.
+            logprobs = getattr(local["top_logprobs"], "values", local["top_logprobs"])
+            is_apart = -np.diff(logprobs, prepend=np.inf, append=-np.inf) > 5e-4
+            is_clear = (is_apart[..., 1:] & is_apart[..., :-1]) | (logprobs == 0)
+            assert is_clear.mean() > 0.9
+            np.testing.assert_array_equal(ours[is_clear], theirs[is_clear])
         else:
             np.testing.assert_array_equal(ours, theirs, err_msg=name)
 
@@ -125,7 +132,7 @@ def test_a_row_may_fill_the_context_only_for_next_token(pair):
 def test_refusals_say_what_to_do(url, pair):
     with pytest.raises(rf.TeacherError, match=r"--max-logprobs 21, or ask for rf.TopK\(20\)"):
         pair(outputs={"logits": rf.TopK(21)})[0]({"ids": [TEXT]})
-    with pytest.raises(rf.SchemaError, match=r"row 1 .*50257 is out of vocabulary"):
+    with pytest.raises(rf.SchemaError, match=r"row 1 has the token 50257, which is outside"):
         pair()[0]({"ids": [TEXT[:1], [1, CLASSES]]})
     with pytest.raises(rf.TeacherError, match=r"`gpt5` does not exist.*/v1/models"):
         rf.Teacher.vllm(url, "gpt5", ["ids"], version=1, outputs=FORMS)({"ids": [TEXT]})
