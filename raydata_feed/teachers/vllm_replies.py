@@ -98,7 +98,9 @@ class Scores:
         top = self.logprobs[:, :k]
         rest = 1 - np.exp(top).sum(axis=1)
         known = np.log(np.maximum(rest, _ROUNDING))
-        return np.where(rest > _ROUNDING, known, np.minimum(known, top[:, -1] + math.log(k)))
+        guess = np.minimum(known, top[:, -1] + math.log(k))
+        tail: Array = np.where(rest > _ROUNDING, known, guess)
+        return tail
 
 
 def request_for(model: str, tokens: list[int], k: int) -> dict[str, Any]:
