@@ -16,7 +16,7 @@ from raydata_feed.columns.output import BatchSlice, batch_slicer
 from raydata_feed.columns.types import Array
 from raydata_feed.errors import SchemaError
 from raydata_feed.huggingface._architectures import DECODERS, NO_LIMIT, ignores_padding, short_rows
-from raydata_feed.huggingface._tokens import SpecialIds, is_text, tokens_of
+from raydata_feed.teachers.tokens import SpecialIds, is_text, tokens_of
 
 
 @dataclass(frozen=True)

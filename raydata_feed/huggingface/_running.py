@@ -22,8 +22,8 @@ from raydata_feed.huggingface._architectures import (
     vocabulary_size,
 )
 from raydata_feed.huggingface._output_layer import OutputLayer, output_layer_of
-from raydata_feed.huggingface._tokens import SpecialIds
 from raydata_feed.teachers.logits import on_device_of
+from raydata_feed.teachers.tokens import SpecialIds
 
 Grouping = Callable[[Array], Array]
 """A grouping maps the rows' lengths to group numbers. The rows of a group share a forward pass."""

@@ -16,10 +16,10 @@ from raydata_feed.columns.types import Array
 from raydata_feed.errors import ArgumentError, SchemaError
 from raydata_feed.huggingface._output_layer import OutputLayer
 from raydata_feed.huggingface._running import Runner
-from raydata_feed.huggingface._tokens import Tokens, is_text, tokens_of, wrong_inputs
 from raydata_feed.huggingface._vocabulary import tokenizer_of
-from raydata_feed.teachers.logits import Layout, Logits
+from raydata_feed.teachers.logits import Logits
 from raydata_feed.teachers.spec import ReadyModel
+from raydata_feed.teachers.tokens import Tokens, is_text, tokens_of, wrong_inputs
 
 
 class Scorer(ReadyModel):
@@ -58,11 +58,7 @@ class Scorer(ReadyModel):
         states = self._runner.run(ids, types, is_token.sum(axis=1), row_ids, layer is not None)
         if not self._is_causal:
             return {"logits": states}
-        if tokens.is_given is None:
-            layout = Layout(is_token.shape, (), is_token.reshape(-1))
-        else:
-            offsets = offsets_of(tokens.is_given.sum(axis=1))
-            layout = Layout((int(offsets[-1]),), [offsets], is_token[tokens.is_given])
+        layout = tokens.layout()
         made = {"logits": Logits(states, layout, layer, tokens.ids[is_token])}
         if is_text(batch):
             made["token_ids"] = layout.arranged(tokens.ids[is_token].astype(np.int32))

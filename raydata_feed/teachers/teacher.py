@@ -258,6 +258,84 @@ class Teacher:
         teacher._backend = OwnBackend(spec, replica_config, code)
         return teacher
 
+    @classmethod
+    def vllm(
+        cls,
+        url: str,
+        model: str,
+        inputs: str | Iterable[str],
+        *,
+        version: str | int,
+        outputs: Mapping[str, GivenForms],
+        api_key: str | None = None,
+        replicas: int = 2,
+        batch_size: int = 32,
+        budget: int | None = None,
+        retries: int = 6,
+        timeout: float = 600.0,
+        framework: Literal["numpy", "torch"] = "numpy",
+        same_as: str | list[str] | tuple[str, ...] | None = None,
+    ) -> Teacher:
+        """Return a teacher that has a vLLM server score token ids, through its completions route.
+
+        It gives the same fields as `rf.huggingface.causal_lm` does for that model. Each row is one
+        request, and at most `replicas` times `batch_size` are in flight. Nothing is sent until the
+        teacher is used.
+
+        Args:
+            url: The server's address, such as `http://127.0.0.1:8000`, with or without `/v1`.
+            model: The name under which the model is served. A cache knows the model by it.
+            inputs: The field with the token ids, and perhaps the one with their attention mask.
+            version: A name for the model's weights, on which caches and saved state are keyed.
+            outputs: A dict from "logits" to a `TopK` with no temperature, a `NextToken`, or a list
+                or dict of those. The server allows a k of up to 20, or its `--max-logprobs`.
+            api_key: The server's key, by default the environment variable `VLLM_API_KEY`. It is
+                never shown or stored, so a pickled copy of the teacher needs that variable.
+            replicas: The number of Ray actors that send a loader's requests.
+            batch_size: The most rows in one call, all of which are sent at once.
+            budget: The most tokens in one call, counted as its rows times its longest row.
+            retries: How often a request is repeated, with growing pauses, if the server cannot be
+                reached, is busy or has failed.
+            timeout: The seconds that one call may take, with all its retries.
+            framework: Whether calling the teacher returns "numpy" arrays or "torch" tensors.
+            same_as: A cache refuses any model but the one that filled it, and its error gives a
+                label for that model. If the two are the same after all, pass the label, or a list
+                of labels.
+
+        Returns:
+            A teacher that is used like any other.
+
+        Raises:
+            ArgumentError: An argument has the wrong type or value, or `outputs` asks for something
+                that the server cannot give.
+            SchemaError: When the teacher is used, an input is not token ids, or a row is over the
+                server's context.
+            TeacherError: When the teacher is used, the server cannot be reached, refuses a request,
+                or answers with something other than the row's scores.
+            TimeoutError: When the teacher is used, a call passes `timeout`.
+
+        Example:
+            >>> forms = {"logits": [rf.TopK(20), rf.NextToken()]}
+            >>> url = "http://127.0.0.1:8000"
+            >>> rf.Teacher.vllm(url, "Qwen/Qwen3-32B", inputs=["ids"], version=1, outputs=forms)
+            <rf.Teacher Qwen/Qwen3-32B (version 1)>
+        """
+        from raydata_feed.teachers.vllm import VllmLoad
+
+        return cls(
+            VllmLoad.of(url, api_key, model, outputs, batch_size, retries, timeout),
+            inputs,
+            version=version,
+            outputs=outputs,
+            replicas=replicas,
+            batch_size=batch_size,
+            budget=budget,
+            framework=framework,
+            timeout=float("inf"),  # The model keeps its own deadline, and can name the row.
+            name=model,
+            same_as=same_as,
+        )
+
     def __repr__(self) -> str:
         return f"<rf.T{str(self._backend.spec)[1:]}>"
 

@@ -48,6 +48,11 @@ def noting_code() -> Iterator[list[Any]]:
         _noted.reset(token)
 
 
+def is_for_own_actors() -> bool:
+    """Return whether what is being pickled goes to the program's actors, and so is not stored."""
+    return _noted.get() is not None
+
+
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """A cloudpickle that also handles tensors and the global generators, and notes code."""
 

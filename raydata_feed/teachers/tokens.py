@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from raydata_feed.columns.arrays import as_array
+from raydata_feed.columns.column import offsets_of
 from raydata_feed.columns.ragged import Ragged
 from raydata_feed.columns.types import Array
 from raydata_feed.errors import SchemaError
+from raydata_feed.teachers.logits import Layout
 from raydata_feed.teachers.next_token import ATTENTION_MASK
 
 _TYPES = "token_type_ids"
@@ -46,6 +48,13 @@ class Tokens:
     is_token: Array
     is_given: Array | None
     """If the ids are a sequence field, this is True at the positions that each row has."""
+
+    def layout(self) -> Layout:
+        """Return where the tokens lie in an output that is laid out as the ids are."""
+        if self.is_given is None:
+            return Layout(self.is_token.shape, (), self.is_token.reshape(-1))
+        offsets = offsets_of(self.is_given.sum(axis=1))
+        return Layout((int(offsets[-1]),), [offsets], self.is_token[self.is_given])
 
 
 def is_text(batch: Mapping[str, Any]) -> bool:
