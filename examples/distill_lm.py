@@ -3,7 +3,7 @@
     python examples/distill_lm.py TEXT.txt --cache distill-cache
 
 The first 70% of the text is for training. The next 10% picks each way's learning rate and each
-run's best epoch, and the loss is reported on the last 20%. The teacher fills one cache for each form
+run's best epoch, and the loss is reported on the last 20%. The teacher fills a cache for each form
 of targets, which all later epochs, seeds and runs read. Dense targets take 100 kB for each token.
 """
 
@@ -25,6 +25,7 @@ WAYS = {
     "dense": ("float16", rf.losses.kl_loss),
     "top-k": (rf.TopK(50, dtype="float16"), rf.losses.topk_kl_loss),
     "sampled": (rf.Sampled(50), rf.losses.sampled_kl_loss),
+    "sampled-100": (rf.Sampled(100), rf.losses.sampled_kl_loss),
 }
 """Each way has a form of the teacher's logits, and the loss for that form."""
 HAS_LABEL = torch.arange(LENGTH) < LENGTH - 1
@@ -90,7 +91,7 @@ class Experiment:
         return rows.distill(teacher, cache=self.args.cache / way)
 
     def train(self, way: str, seed: int, rate: float) -> Run:
-        """The rate is constant and the weights are averaged, so any epoch is a fair place to stop."""
+        """With a constant rate and averaged weights, any epoch is a fair place to stop."""
         torch.manual_seed(seed)
         student, runs = Student(self.counts), []
         averaged = AveragedModel(student, multi_avg_fn=get_ema_multi_avg_fn(0.97))
@@ -136,7 +137,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--cache", type=Path, default="distill-cache", help="one for each text")
     parser.add_argument("--teacher", default="distilbert/distilgpt2")
-    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS)[:4])
     parser.add_argument("--rates", nargs="+", type=float, default=[0.004, 0.012])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--epochs", type=int, default=3)
