@@ -77,10 +77,9 @@ def tokens_of(batch: Mapping[str, Any], special: SpecialIds, is_causal: bool) ->
     if len(names) == 2:
         is_token = _checked_mask(_aligned(batch, names[1], names[0], present), names, ids, present)
     elif is_given is None:
-        is_from_slots = getattr(batch, "is_from_slots", False)
-        is_token = _without_padding(ids, special, is_causal, is_from_slots)
+        is_token = _without_padding(batch, ids, special, is_causal)
     else:
-        is_token = _refuse_padded_sequences(ids, is_given, special, is_causal)
+        is_token = _refuse_padded_sequences(batch, ids, is_given, special, is_causal)
     return Tokens(ids.astype(np.int64), types, is_token, is_given)
 
 
@@ -129,14 +128,14 @@ def _not_a_mask(name: str, ids_name: str, why: str) -> SchemaError:
 
 
 def _without_padding(
-    ids: Array, special: SpecialIds, is_causal: bool, is_from_slots: bool
+    batch: Mapping[str, Any], ids: Array, special: SpecialIds, is_causal: bool
 ) -> Array:
     """Return where the tokens are, in an array that has no mask.
 
     Padding is a run of the model's own id for it at either end. Text may begin or end with other
     ids that people pad with, but not with two of them, so two show that a mask is needed.
     """
-    pad = special.pad
+    pad, is_from_slots = special.pad, getattr(batch, "is_from_slots", False)
     is_token = np.ones(ids.shape, bool)
     if pad is not None and pad not in special.start | special.end:
         is_token &= np.logical_or.accumulate(ids != pad, axis=1)
@@ -149,16 +148,17 @@ def _without_padding(
         on_right = is_filler[:, -1:].any(axis=1) if is_sure else is_filler[:, -2:].sum(axis=1) == 2
         is_padded = (on_left | (on_right & (not is_causal))) & ~is_filler.all(axis=1)
         if is_padded.any():
-            own = "has no id for padding" if pad is None else f"pads with {pad}"
+            own = "has no known id for padding" if pad is None else f"pads with {pad}"
             own = "also takes that id for a token" if filler == pad else own
             raise SchemaError(
-                f"the token ids seem padded with {filler}, but the model {own}; {_SEND_MASK}"
+                f"in {_first_row(batch, is_padded)}, the token ids seem padded with {filler}, but "
+                f"the model {own}; {_SEND_MASK}"
             )
     return is_token
 
 
 def _refuse_padded_sequences(
-    ids: Array, is_given: Array, special: SpecialIds, is_causal: bool
+    batch: Mapping[str, Any], ids: Array, is_given: Array, special: SpecialIds, is_causal: bool
 ) -> Array:
     """Return `is_given`, since all items of a sequence are tokens, unless they plainly are not."""
     if special.pad is not None:
@@ -167,9 +167,15 @@ def _refuse_padded_sequences(
         if not is_causal:
             is_last_two = np.arange(ids.shape[1]) >= is_given.sum(axis=1, keepdims=True) - 2
             is_padded |= (is_pad & is_last_two).sum(axis=1) == 2
-        if (is_padded & (is_pad != is_given).any(axis=1)).any():
+        if (is_padded := is_padded & (is_pad != is_given).any(axis=1)).any():
             raise SchemaError(
-                f"the sequences of token ids seem padded with {special.pad}; take the padding off "
-                f"in a map, or {_SEND_MASK}"
+                f"in {_first_row(batch, is_padded)}, the sequences of token ids seem padded with "
+                f"{special.pad}; take the padding off in a map, or {_SEND_MASK}"
             )
     return is_given
+
+
+def _first_row(batch: Mapping[str, Any], is_chosen: Array) -> str:
+    """Name the first of the chosen rows. A user's code may pass a plain dict, with no row ids."""
+    ids, index = getattr(batch, "row_ids", None), int(is_chosen.argmax())
+    return f"row {index if ids is None else int(ids[index])}"

@@ -15,7 +15,6 @@ import numpy as np
 
 from raydata_feed.columns.arrays import as_array
 from raydata_feed.columns.batch import Batch
-from raydata_feed.columns.block import Block
 from raydata_feed.columns.types import Array
 from raydata_feed.errors import ArgumentError, ArgumentTypeError, SchemaError, TeacherError
 from raydata_feed.primitives.arguments import seconds, whole_number
@@ -31,20 +30,12 @@ from raydata_feed.teachers.topk import TopK
 from raydata_feed.teachers.vllm_access import Credentials, access_of
 from raydata_feed.teachers.vllm_client import Call, Client, RefusalError
 from raydata_feed.teachers.vllm_replies import BadReplyError, Scores
+from raydata_feed.teachers.wrapped_loads import Distrust
 
 _OVER_THE_CAP = re.compile(r"logprobs of (\d+), which is greater than max allowed: (\d+)")
 _OVER_THE_CONTEXT = re.compile(r"context length|maximum model length")
 _MOST_ITEM_BYTES, _MOST_VOCABULARY_BYTES = 2**12, 2**28
 _UNKNOWN_IDS = SpecialIds(None, frozenset(), frozenset())
-
-
-class _NoOlderEntries:
-    """No entry from before models were recorded can be a server's, so this audit passes none."""
-
-    is_sound = False
-
-    def sound_rows(self, rows: Block) -> Array:
-        return np.zeros(len(rows), bool)
 
 
 @dataclass(frozen=True)
@@ -90,8 +81,8 @@ class VllmLoad(ReadyLoad):
     def fingerprint(self) -> ModelFingerprint:
         return ModelFingerprint.of(self.model, self.bound(), {})
 
-    def audit(self) -> _NoOlderEntries:
-        return _NoOlderEntries()
+    def audit(self) -> Distrust:
+        return Distrust()  # No entry from before models were recorded can be a server's.
 
 
 def _served_form(wanted: Wanted) -> TopK | NextToken:
@@ -168,7 +159,9 @@ class VllmModel:
     def _count_classes(self, row: str, call: Call) -> int:
         """Return the width of the model's output layer, or 0 if the server does not tell it.
 
-        No route has it. But asked for all classes, the server says how many that would be.
+        No route has it. But asked for all classes, the server refuses and says how many that would
+        be. One with no such cap sends them, for one position. Asking for a huge number instead
+        would give only the cap, which may be less than the width or more.
         """
         request = {"model": self._name, "prompt": [0, 0], "prompt_logprobs": -1, "max_tokens": 1}
         try:

@@ -29,7 +29,9 @@ class Credentials:
             _headers[self._handle] = header
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Credentials, (self._known() if is_for_own_actors() else None, self._handle)
+        header = self._known()
+        # An empty header is no secret, and keeps a copy from sending the environment's key.
+        return Credentials, (header if is_for_own_actors() or not header else None, self._handle)
 
     @property
     def header(self) -> str:

@@ -1,5 +1,6 @@
 """Requests to a vLLM server, with a bound on how many are in flight, retries and a deadline."""
 
+import os
 import random
 import re
 import time
@@ -51,13 +52,15 @@ class Client:
         self, url: str, credentials: Credentials, connections: int, retries: int, timeout: float
     ) -> None:
         self._url, self._credentials = url, credentials
-        self._retries, self._timeout = retries, timeout
-        self._pool = urllib3.PoolManager(maxsize=connections, block=True, retries=False)
+        self._connections, self._retries, self._timeout = connections, retries, timeout
+        self._pid, self._pool = os.getpid(), self._new_pool()
 
     def __str__(self) -> str:
         return f"the server at {self._url.removesuffix('/v1/completions')}"
 
     def new_call(self) -> Call:
+        if self._pid != os.getpid():  # After a fork, two processes would read one socket's replies.
+            self._pid, self._pool = os.getpid(), self._new_pool()
         return Call(time.monotonic() + self._timeout)
 
     def together(self, call: Call, works: Sequence[tuple[str, Callable[[], T]]]) -> list[T]:
@@ -110,6 +113,9 @@ class Client:
             f"{self} did not score {row} in {attempt + 1} attempt(s); the last failed with "
             f"{failure}. Check that it is running, or raise retries= and timeout= to wait for it"
         )
+
+    def _new_pool(self) -> urllib3.PoolManager:
+        return urllib3.PoolManager(maxsize=self._connections, block=True, retries=False)
 
     def _exchange(
         self, body: bytes, most_bytes: int, call: Call
@@ -173,7 +179,7 @@ class Client:
         """Return an error's message, which vLLM has under "error", or at the top when older."""
         try:
             found = msgspec.json.decode(reply)
-        except (ValueError, RecursionError):
+        except (msgspec.DecodeError, ValueError, RecursionError):
             found = reply.decode(errors="replace")
         for name in ("error", "message"):
             found = found.get(name, found) if isinstance(found, dict) else found

@@ -183,7 +183,7 @@ def _entries_in(reply: bytes, tokens: list[int]) -> tuple[list[dict[int, _Item]]
 def _choice_in(reply: bytes) -> _Choice:
     try:
         choices = _decoder.decode(reply).choices
-    except (ValueError, RecursionError) as error:
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise BadReplyError(f"something that is no completion ({error})") from None
     if len(choices) != 1:
         raise BadReplyError(f"{len(choices)} completions, and not one")

@@ -3,8 +3,10 @@
 import copy
 import json
 import logging
+import os
 import pickle
 import socket
+import sys
 import threading
 import traceback
 from collections import Counter
@@ -176,6 +178,13 @@ def test_an_id_outside_the_vocabulary_is_never_sent(server):
     assert not server.prompts
 
 
+def test_a_row_that_seems_padded_is_named(server):
+    rows = np.array([[1, 2, 3], [4, 5, 6], [0, 0, 7]])
+    feed = rf.from_arrays({"ids": rows}).subset([1, 2]).distill(served(server.url)).batch(2)
+    with pytest.raises(rf.SchemaError, match=r"in row 2, .* padded with 0.*teacher table"):
+        feed.batch_at(0)
+
+
 def replace_entry(choice, entry):
     choice["prompt_logprobs"][2] = entry
 
@@ -322,6 +331,38 @@ def test_a_copy_in_another_process_takes_its_key_from_the_environment(server, mo
     assert "A pickled copy" in error_of(lambda: distilled(pickle.loads(data)))
     monkeypatch.setenv("VLLM_API_KEY", KEY)
     assert_right(distilled(pickle.loads(data)))
+
+
+def test_a_copy_of_a_teacher_that_sends_no_key_sends_none_either(server, monkeypatch):
+    data = pickle.dumps(served(server.url, api_key=""))
+    monkeypatch.setattr(vllm_access, "_headers", {})
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+    assert_right(distilled(pickle.loads(data)))
+    assert server.authorizations == {None}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_process_does_not_share_its_parents_connections(server):
+    teacher = served(server.url, batch_size=1, timeout=60)
+    teacher({"ids": ROWS})
+    if not (child := os.fork()):
+        try:
+            assert_right(teacher({"ids": ROWS}))
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0 and server.connections == 2
+    assert_right(teacher({"ids": ROWS}))
+    assert server.connections == 2
+
+
+def test_a_student_of_another_vocabulary_gets_an_error_with_the_teacher_and_the_row(server):
+    feed = rf.from_arrays({"ids": ROWS}).subset([VICTIM, 3]).distill(served(server.url)).batch(2)
+    (batch,) = feed.loader(0, framework="torch")
+    for classes in (CLASSES - 1, CLASSES + 1):
+        with pytest.raises(rf.SchemaError, match=f"teacher table .* {CLASSES} in row {VICTIM}"):
+            rf.losses.topk_kl_loss(torch.zeros(2, 4, classes), batch, "logits")
 
 
 def test_a_call_gives_the_losses_tensors_and_the_teachers_name(server):
