@@ -237,11 +237,20 @@ def test_the_main_names_have_an_example():
     assert [name for name in main if not examples_of(name).examples] == []
 
 
+class ExampleRunner(doctest.DocTestRunner):
+    """It passes on the skip with which `--quick` stops an example that starts Ray."""
+
+    def report_unexpected_exception(self, out, test, example, exc_info):
+        if isinstance(exc_info[1], pytest.skip.Exception):
+            raise exc_info[1]
+        super().report_unexpected_exception(out, test, example, exc_info)
+
+
 @pytest.mark.parametrize("name", [name for name in API if examples_of(name).examples])
 def test_the_example_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     report = []
-    result = doctest.DocTestRunner(verbose=False).run(examples_of(name), out=report.append)
+    result = ExampleRunner(verbose=False).run(examples_of(name), out=report.append)
     assert not result.failed, "".join(report)
 
 

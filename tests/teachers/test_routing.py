@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 import pytest
-import torch
 
 import raydata_feed as rf
 from tests.promises import check_promises, epochs, read
@@ -218,6 +217,8 @@ def test_reduced_forms_are_those_of_each_sequences_own_teacher(way, cache):
 
 
 def test_the_loss_takes_each_segments_own_temperature():
+    import torch  # At the top, each reader and replica of the other tests would import it too.
+
     teachers = [language_model(9, temperature, "float32") for temperature in TEMPERATURES]
     rows = rf.from_arrays({"ids": [[1, 2], [3, 4, 5]], "by": [0, 1]})
     student = torch.nn.Embedding(9, 9)
