@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from raydata_feed.runtime.replicas.handle import RouterHandle
     from raydata_feed.teachers.submitted import SubmittedCalls, Work
 
+Ask = Callable[[Request], PendingResponse]
+"""It sends a request, and returns a function that waits for the response."""
 Release = Callable[[], None]
 _backends: "weakref.WeakSet[TeacherBackend]" = weakref.WeakSet()
 
@@ -92,9 +94,7 @@ class TeacherBackend:
         """Send a request, and return a function that waits for the response."""
         raise NotImplementedError
 
-    def score(
-        self, rows: Block, ask: Callable[[Request], PendingResponse] | None = None, **details: Any
-    ) -> Block:
+    def score(self, rows: Block, ask: Ask | None = None, **details: Any) -> Block:
         """Return the knowledge of rows that come from no feed. `details` go into the request."""
         order, calls = plan_calls(rows, np.zeros_like(rows.ids), self.spec, "row {}".format)
         request = Request(rows.take(order), calls, **details)

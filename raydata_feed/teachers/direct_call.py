@@ -1,6 +1,6 @@
 """A call of a teacher on a batch that comes from no feed, as `teacher(batch)` and `submit` make."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,14 +12,11 @@ from raydata_feed.columns.column import Columns, take
 from raydata_feed.columns.fit import as_columns, fit_inferred
 from raydata_feed.columns.output import BatchSlice, batch_slicer
 from raydata_feed.errors import TeacherError
-from raydata_feed.teachers.backend import TeacherBackend
-from raydata_feed.teachers.cuda import HostCopies, is_on_cuda
+from raydata_feed.teachers.backend import Ask, TeacherBackend
+from raydata_feed.teachers.host_copies import HostCopies, is_on_cuda
 from raydata_feed.teachers.knowledge import details_of, without_details
 from raydata_feed.teachers.packed import Segments, layout_of
 from raydata_feed.teachers.packing_signs import SIGNS, checked_packed
-from raydata_feed.worker.remote_step import PendingResponse, Request
-
-Ask = Callable[[Request], PendingResponse]
 
 
 class DirectCall:

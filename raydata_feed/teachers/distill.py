@@ -4,25 +4,28 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, cast
 
-import numpy as np
-
 from raydata_feed.columns.block import Block
-from raydata_feed.columns.column import Columns, Nested, offsets_of
-from raydata_feed.columns.nulls import has_nulls
 from raydata_feed.columns.types import Array, Schema
-from raydata_feed.errors import ArgumentError, ArgumentTypeError, SchemaError
+from raydata_feed.errors import ArgumentError, ArgumentTypeError
 from raydata_feed.primitives.arguments import one_of, require_fields, whole_number
 from raydata_feed.storage.disk import DEFAULT_CACHE_BYTES
 from raydata_feed.storage.folder import Folder
 from raydata_feed.teachers.backend import TeacherBackend
 from raydata_feed.teachers.calls import span_for
-from raydata_feed.teachers.knowledge import details_of, without_details
-from raydata_feed.teachers.lookup import Lookup, no_knowledge
+from raydata_feed.teachers.exchange import (
+    TeacherProbe,
+    fields_of,
+    first_look,
+    inputs_of,
+    require_new,
+    routed_fields,
+)
+from raydata_feed.teachers.lookup import Lookup
 from raydata_feed.teachers.merge import RULES, merged, require_rules
 from raydata_feed.teachers.model import joined_response
-from raydata_feed.teachers.packed import PackedLayout, Segments, layout_of
-from raydata_feed.teachers.packing_signs import Verdict, checked_packed
-from raydata_feed.teachers.routing import Choices, Route, interleaved, require_alike
+from raydata_feed.teachers.packed import Segments
+from raydata_feed.teachers.packing_signs import checked_packed
+from raydata_feed.teachers.routing import Choices, Route, require_alike
 from raydata_feed.teachers.spec import Spec
 from raydata_feed.teachers.teacher import Teacher
 from raydata_feed.worker.context import Context, RemoteProbe
@@ -33,24 +36,11 @@ if TYPE_CHECKING:
     from raydata_feed.teachers.cache import KnowledgeCache
 
 
-@dataclass(frozen=True)
-class _TeacherProbe:
-    """What the probe has found out about one teacher."""
-
-    layout: PackedLayout | None
-    """It says how packed rows are taken apart for the teacher, if they are."""
-    verdict: Verdict
-    schema: Schema | None = None
-    """These are the types of its knowledge of one row or segment, unless it has got none."""
-    per_token: frozenset[str] | None = None
-    """If packed rows are taken apart, these outputs have an item for each token."""
-
-
 @dataclass(frozen=True, eq=False)
 class _Notes:
     """What `merge_responses` needs to know of a block's requests."""
 
-    probes: list[_TeacherProbe]
+    probes: list[TeacherProbe]
     lookups: dict[int, Lookup]
     """It has an entry under the number of each teacher that has rows in the block."""
     choices: Choices | None
@@ -177,7 +167,7 @@ class Distill(RemoteStep):
             seen.append(teacher)
         for spec, names in zip(self._specs, self._known_fields(), strict=True) if fields else ():
             spec.require_inputs(fields or {}, "the feed")
-            _require_new(names, fields or {}, spec)
+            require_new(names, fields or {}, spec)
         if fields and self.route:
             require_fields([self.route.field], fields, "route=", "the feed")
 
@@ -186,7 +176,8 @@ class Distill(RemoteStep):
     ) -> RequestSet:
         block, name_row = given.block, context.source.name_row
         choices = self.route.choices(block, name_row) if self.route else None
-        probes = cast(list[_TeacherProbe], known) or self._first_look(block, choices, context)
+        probes = cast(list[TeacherProbe], known)
+        probes = probes or first_look(block, self._specs, choices, context.recipe, self.packed)
         for spec, probe in zip(self._specs, probes, strict=True) if known else ():
             probe.verdict.require_of(block, spec, name_row)
         if choices:
@@ -198,7 +189,7 @@ class Distill(RemoteStep):
             if choices and number not in choices.teachers:
                 continue
             spec, layout = teacher.spec, probe.layout
-            rows, owners = _inputs_of(block, spec, layout, choices, number)
+            rows, owners = inputs_of(block, spec, layout, choices, number)
             schema = probe.schema or context.cache.instances.get((self, number))
             cache = self._cache_of(spec, rows, context)
             lookup = lookups[number] = Lookup.of(rows, spans[owners], spec, schema, cache, context)
@@ -226,74 +217,23 @@ class Distill(RemoteStep):
                 cache = self._cache_of(teacher.spec, request.rows, context)
             found[number] = lookup.knowledge(response, cache, context)
         if notes.choices:
-            added = self._routed(block, found, notes.choices, probes)
+            added = routed_fields(block, self._specs, found, notes.choices, probes)
             # A teacher that the probe has not asked need not be tried out again in each request.
             context.cache.instances.update({(self, n): each.schema for n, each in found.items()})
         else:
-            added = self._merged(block, found, probes, context)
+            emitted = []
+            for number, (spec, prefix) in enumerate(zip(self._specs, self.prefixes, strict=True)):
+                fields, probes[number] = fields_of(block, spec, found[number], probes[number])
+                fields = {prefix + name: column for name, column in fields.items()}
+                require_new(fields, block.columns, spec)
+                emitted.append((spec, fields))
+            name_row = context.source.name_row
+            added = merged(emitted, self.rules, lambda row: name_row(int(block.ids[row])))
         for number, knowledge in found.items():
             probes[number] = replace(probes[number], schema=knowledge.schema)
         made = Block(block.columns | added, block.ids)
         shares = len(self.teachers) if self.route else 1
         return made, RemoteProbe(*span_for(self._specs, made, shares), probes)
-
-    def _first_look(
-        self, block: Block, choices: Choices | None, context: Context
-    ) -> list[_TeacherProbe]:
-        """Return what the first rows show of each teacher before it is asked."""
-        probes = []
-        for number, spec in enumerate(self._specs):
-            rows, names = block, spec.inputs or block.columns
-            if choices and any(has_nulls(c) for name, c in block.columns.items() if name in names):
-                rows = block.where(choices.rows_of(number, len(block)))
-            probes.append(
-                _TeacherProbe(*layout_of(rows, spec, "the feed", context.recipe, self.packed))
-            )
-        by_rows = {p.layout is None: spec for spec, p in zip(self._specs, probes, strict=True)}
-        if choices and len(by_rows) > 1:
-            raise SchemaError(
-                f"{by_rows[True]} gets whole packed rows, but {by_rows[False]} their segments; "
-                "with route=, all teachers must get the same, or else distill before pack"
-            )
-        return probes
-
-    def _merged(
-        self, block: Block, found: dict[int, Block], probes: list[_TeacherProbe], context: Context
-    ) -> Columns:
-        """Return the new fields where each teacher knows every row. It completes `probes`."""
-        emitted = []
-        for number, (spec, prefix) in enumerate(zip(self._specs, self.prefixes, strict=True)):
-            columns, probes[number] = _packed(block, found[number].columns, spec, probes[number])
-            columns = columns | details_of(spec, columns, len(block))
-            columns = {prefix + name: column for name, column in columns.items()}
-            _require_new(columns, block.columns, spec)
-            emitted.append((spec, columns))
-        return merged(emitted, self.rules, lambda row: context.source.name_row(int(block.ids[row])))
-
-    def _routed(
-        self, block: Block, found: dict[int, Block], choices: Choices, probes: list[_TeacherProbe]
-    ) -> Columns:
-        """Return the new fields where each teacher knows its own rows. It completes `probes`."""
-        specs = self._specs
-        parts = [(specs[number], knowledge) for number, knowledge in found.items()]
-        # The teacher that has decided the feed's types goes first, even if it has no row here.
-        first = next((n for n, probe in enumerate(probes) if probe.schema), min(found, default=0))
-        if probes[first].schema or not parts:
-            parts.insert(0, (specs[first], no_knowledge(probes[first].schema or {})))
-        spec, knowledge = specs[first], interleaved(parts, choices.teachers).columns
-        columns = knowledge
-        if probes[first].layout:
-            # The segments of one row may have different teachers, so each keeps its own details.
-            outputs = without_details(spec, knowledge)
-            try:
-                columns, probes[first] = _packed(block, outputs, spec, probes[first])
-            except SchemaError as error:
-                error.add_note(f"With route={choices.field!r}, another teacher may have given it.")
-                raise
-            offsets = offsets_of(np.bincount(choices.owners, minlength=len(block)))
-            columns |= {n: Nested("sequence", offsets, knowledge[n]) for n in spec.details}
-        _require_new(columns, block.columns, spec)
-        return columns
 
     def _known_fields(self) -> list[list[str]]:
         pairs = zip(self.prefixes, self._specs, strict=True)
@@ -306,40 +246,3 @@ class Distill(RemoteStep):
 
         fresh = KnowledgeCache(self.cache, spec, rows.schema, self.copy_bytes)
         return context.cache.instances.setdefault((self, id(spec), fresh.stem), fresh)  # type: ignore[no-any-return]
-
-
-def _inputs_of(
-    block: Block, spec: Spec, layout: PackedLayout | None, choices: Choices | None, number: int
-) -> tuple[Block, Array]:
-    """Return the rows or segments that a teacher gets, and the index of each one's row."""
-    is_own = choices.rows_of(number, len(block)) if choices else np.ones(len(block), bool)
-    block, owners = block.where(is_own), np.flatnonzero(is_own)
-    if not layout:
-        return spec.sees(block, "the feed"), owners
-    segments = Segments(block, layout, spec)
-    rows, owners = segments.rows(), owners[segments.owners]
-    if choices:
-        is_own = choices.teachers[is_own[choices.owners]] == number
-        rows, owners = rows.where(is_own), owners[is_own]
-    return rows, owners
-
-
-def _packed(
-    block: Block, knowledge: Columns, spec: Spec, probe: _TeacherProbe
-) -> tuple[Columns, _TeacherProbe]:
-    """Return the knowledge with a row for each of the block's, and what it shows of all others."""
-    if not probe.layout:
-        return knowledge, probe
-    segments = Segments(block, probe.layout, spec)
-    per_token = segments.per_token(knowledge) if probe.per_token is None else probe.per_token
-    return segments.packed(knowledge, per_token), replace(probe, per_token=per_token)
-
-
-def _require_new(names: Iterable[str], fields: Mapping[str, Any], spec: Spec) -> None:
-    for name in names:
-        if name in fields:
-            raise SchemaError(
-                f"{spec} emits {name!r}, which the feed has already; leave it out of outputs=, "
-                'give its fields a prefix with distill({"teacher": teacher}), or pass all teachers '
-                "to one distill with merge="
-            )

@@ -18,56 +18,17 @@ from raydata_feed.primitives.arguments import (
     seconds,
     whole_number,
 )
-from raydata_feed.primitives.constructors import private_constructor
 from raydata_feed.primitives.interfaces import SupportsArrowStream
 from raydata_feed.runtime.cluster.resources import ReplicaConfig, Resources
-from raydata_feed.teachers.backend import ConnectedBackend, OwnBackend, Release, TeacherBackend
+from raydata_feed.teachers.backend import ConnectedBackend, OwnBackend, TeacherBackend
 from raydata_feed.teachers.direct_call import DirectCall
 from raydata_feed.teachers.fingerprint import ModelFingerprint
 from raydata_feed.teachers.forms import GivenForms
+from raydata_feed.teachers.serving import Serving, serve_by_name, serve_on_port
 from raydata_feed.teachers.spec import ReadyLoad, Spec
 from raydata_feed.teachers.wrapped_loads import audit_of
 from raydata_feed.usercode.function import UserCode
 from raydata_feed.wire import MOST_REQUEST_BYTES
-
-_open: set[Serving] = set()
-"""This keeps each serving alive until it is closed, even if the program drops its reference."""
-
-
-@private_constructor
-class Serving:
-    """A serving is the handle of a teacher that other programs can reach.
-
-    Get one from `Teacher.serve` or `Teacher.listen`, and not by calling this class. It goes on
-    until it or the teacher is closed, its `with` block ends or its program ends.
-
-    Attributes:
-        address: The name to pass to `Teacher.connect`, or the `tcp://host:port` to pass to
-            `Teacher.remote`.
-    """
-
-    address: str
-
-    def __init__(self, address: str, backend: TeacherBackend, end: Release) -> None:
-        def on_release() -> None:
-            _open.discard(self)
-            end()
-
-        self.address, self._release = address, backend.hold(on_release)
-        _open.add(self)
-
-    def __repr__(self) -> str:
-        return f"<Serving at {self.address}{'' if self in _open else ', closed'}>"
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        """Stop serving the teacher, and stop its replicas unless something else is using them."""
-        self._release()
 
 
 class Teacher:
@@ -481,13 +442,7 @@ class Teacher:
             TeacherError: The replicas keep dying.
             TimeoutError: `load` has passed `load_timeout`.
         """
-        backend = self._backend
-        handle, release = backend.acquire(warm=False)
-        try:
-            serving = Serving(name, backend, handle.publish(_name(name), backend.spec))
-        finally:
-            release()
-        return _when_loaded(serving, backend)
+        return serve_by_name(self._backend, _name(name))
 
     def listen(
         self,
@@ -520,31 +475,11 @@ class Teacher:
             TeacherError: The replicas keep dying.
             TimeoutError: `load` has passed `load_timeout`.
         """
-        from raydata_feed.teachers.slotted import answer_slots
-        from raydata_feed.wire.server import Server
-
-        backend, texts = self._backend, field_names("text", text) if text else ()
-        require_fields(texts, backend.spec.inputs or texts, "text=", f"inputs= of {backend.spec}")
+        spec, texts = self._backend.spec, field_names("text", text) if text else ()
+        require_fields(texts, spec.inputs or texts, "text=", f"inputs= of {spec}")
         port = whole_number("port", port, bits=16)
-        most = whole_number("max_request_bytes", max_request_bytes, 1, bits=31)
-        handle, release = backend.acquire(warm=False)
-        score = partial(backend.score, ask=handle.ask, is_from_slots=True)
-        answer = partial(answer_slots, score, backend.spec, texts)
-        try:
-            server = Server(host, port, answer, most)
-            serving = Serving(server.address, backend, server.close)
-        finally:
-            release()
-        return _when_loaded(serving, backend)
-
-
-def _when_loaded(serving: Serving, backend: TeacherBackend) -> Serving:
-    try:
-        backend.handle().prepare(wait=True)
-    except BaseException:
-        serving.close()
-        raise
-    return serving
+        most_bytes = whole_number("max_request_bytes", max_request_bytes, 1, bits=31)
+        return serve_on_port(self._backend, host, port, texts, most_bytes)
 
 
 def _require_no_arguments(load: Any) -> None:

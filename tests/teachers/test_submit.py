@@ -11,7 +11,6 @@ import pytest
 import torch
 
 import raydata_feed as rf
-from raydata_feed.teachers import cuda
 from raydata_feed.teachers.direct_call import DirectCall
 from tests.processes import is_running, run_python, wait_until, write_script
 from tests.promises import plain
@@ -85,6 +84,7 @@ def test_the_result_is_that_of_a_call_and_the_students_draws_are_its_own(tmp_pat
     assert drawn == [draws() for _ in drawn]
 
 
+@pytest.mark.slow
 def test_calls_use_all_replicas_in_order_and_can_fail_be_cancelled_or_be_closed(
     spy, tmp_path, monkeypatch
 ):
@@ -222,7 +222,7 @@ def test_inputs_on_a_gpu_are_read_only_after_their_copies_have_arrived(monkeypat
     batch.row_ids = OnGpu([8, 9], queued)
     call = DirectCall(teacher_of(dict, None)._backend, batch, None)
     with monkeypatch.context() as patch:
-        patch.setattr(cuda, "_cuda", lambda: gpu)
+        patch.setattr(torch, "cuda", gpu)
         call.copy_inputs()
     columns, _, row_ids, _ = contents(call.run())
     assert columns == {"n": [4, 5], "ids": [[1], [2, 3]], "rows": [[6], [6]]} and row_ids == [8, 9]
