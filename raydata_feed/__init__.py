@@ -134,7 +134,8 @@ if TYPE_CHECKING:
     from raydata_feed.maintenance import Verified, index_recordio, verify_recordio
     from raydata_feed.teachers.next_token import NextToken
     from raydata_feed.teachers.sampled import Sampled
-    from raydata_feed.teachers.teacher import Serving, Teacher
+    from raydata_feed.teachers.serving import Serving
+    from raydata_feed.teachers.teacher import Teacher
     from raydata_feed.teachers.topk import TopK
 else:
     _LATE_NAMES = {
@@ -154,7 +155,7 @@ else:
         "Verified": "maintenance",
         "index_recordio": "maintenance",
         "verify_recordio": "maintenance",
-        "Serving": "teachers.teacher",
+        "Serving": "teachers.serving",
         "Teacher": "teachers.teacher",
         "NextToken": "teachers.next_token",
         "Sampled": "teachers.sampled",
