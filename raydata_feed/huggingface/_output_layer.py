@@ -6,7 +6,6 @@ config. So both numbers are measured, by giving that layer's place to known valu
 
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,13 +26,13 @@ class OutputLayer:
     cap: float | None
 
     def __call__(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self.finished(self.linear(hidden))
+        return scaled_and_capped(self.linear(hidden), self.scale, self.cap)
 
-    def finished(self, logits: torch.Tensor) -> torch.Tensor:
-        """Return the logits, given the result of the linear layer."""
-        if self.scale != 1:
-            logits = logits * self.scale
-        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+
+def scaled_and_capped(projected: torch.Tensor, scale: float, cap: float | None) -> torch.Tensor:
+    """Return the logits, given the result of the linear layer."""
+    logits = projected if scale == 1 else projected * scale
+    return logits if cap is None else torch.tanh(logits / cap) * cap
 
 
 def output_layer_of(model: Any) -> OutputLayer:
@@ -41,15 +40,15 @@ def output_layer_of(model: Any) -> OutputLayer:
     while inner := model._modules.get("module") or model._modules.get("_orig_mod"):
         model = inner  # DDP and torch.compile wrap a model under these names.
     linear = model.get_output_embeddings()
-    if model not in _measured and linear is not None:
-        with suppress(AttributeError, IndexError, TypeError, ValueError):
-            _measured[model] = _scale_and_cap(model, linear)
     if model not in _measured:
-        raise ArgumentError(
-            f"the logits of {type(model).__name__} are not just its output layer applied to its "
-            "last hidden states, with a scale or a cap, so they cannot be computed in pieces; use "
-            "its own logits"
-        )
+        try:
+            _measured[model] = _scale_and_cap(model, linear)
+        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
+            raise ArgumentError(
+                f"the logits of {type(model).__name__} are not just its output layer applied to "
+                "its last hidden states, with a scale or a cap, so they cannot be computed in "
+                "pieces; use its own logits"
+            ) from error
     return OutputLayer(linear, *_measured[model])
 
 
@@ -72,7 +71,7 @@ def _scale_and_cap(model: Any, linear: Any) -> tuple[float, float | None]:
     scale, largest = logits[0, 0, 0].item() / _TINY, logits[0, 1, 0].item()
     scale = 1.0 if abs(scale - 1) < 1e-6 else scale
     cap = largest if largest < scale * _HUGE / 2 else None
-    ours = OutputLayer(linear, scale, cap).finished(seen["values"]).to(logits.device)
+    ours = scaled_and_capped(seen["values"], scale, cap).to(logits.device)
     is_last_state = torch.equal(hidden.to(seen["hidden"]), seen["hidden"])
     if not is_last_state or not torch.allclose(ours, logits, rtol=1e-5, atol=1e-7):
         raise ValueError("the model does more before or after the layer")

@@ -61,12 +61,12 @@ class Runner:
             self._grouping = self._quickest_grouping()
 
     @cached_property
-    def output_layer(self) -> OutputLayer | ArgumentError:
-        """A causal model's output layer, or the error that says why it has none of its own."""
+    def output_layer(self) -> OutputLayer | str:
+        """A causal model's output layer, or the reason why its logits cannot be made in pieces."""
         try:
             return output_layer_of(self._model)
         except ArgumentError as error:
-            return error
+            return str(error)
 
     def run(
         self, ids: Array, types: Array | None, lengths: Array, row_ids: Array, hidden: bool

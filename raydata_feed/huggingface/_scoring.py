@@ -13,7 +13,7 @@ from raydata_feed.columns.batch import Batch
 from raydata_feed.columns.column import offsets_of
 from raydata_feed.columns.ragged import Ragged
 from raydata_feed.columns.types import Array
-from raydata_feed.errors import ArgumentError, SchemaError
+from raydata_feed.errors import SchemaError
 from raydata_feed.huggingface._output_layer import OutputLayer
 from raydata_feed.huggingface._running import Runner
 from raydata_feed.huggingface._vocabulary import tokenizer_of
@@ -67,7 +67,7 @@ class Scorer(ReadyModel):
     def _output_layer(self, names: Collection[str]) -> OutputLayer | None:
         """Return the layer that makes the logits in pieces, or None if the model makes them."""
         layer = self._runner.output_layer if self._is_causal and names else None
-        if not isinstance(layer, ArgumentError):
+        if not isinstance(layer, str):
             return layer
         if "hidden" in names:
             raise SchemaError(f"{self._name} has no output 'hidden', since {layer}")

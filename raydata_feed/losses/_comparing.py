@@ -59,24 +59,27 @@ class Call:
         theirs = Logits(teacher, layer_of(layer, "teacher_output_layer"), "the teacher's")
         places.require(teacher_logits=theirs.places)
         vocabulary, size = places.vocabulary, theirs.classes
-        on_host = torch.tensor(size, device="cpu")
-        vocabulary.require_sizes(on_host[None], torch.zeros_like(on_host)[None])
-        beta, temperature = self.beta, self.temperature or 1.0
-        shared = min(vocabulary.classes, size)
+        if size != vocabulary.classes:
+            sizes = torch.tensor([size], device="cpu")
+            places.require_sizes(sizes, torch.zeros_like(sizes))
+        places.set_temperature(self.temperature)
+        beta, shared = self.beta, min(vocabulary.classes, size)
         # The student's own padding classes would make the reverse KL infinite.
         own = shared if beta == 1 else vocabulary.classes
 
-        def formula(student: Tensor, teacher: Tensor, rows: Tensor) -> Tensor:
+        def formula(student: Tensor, teacher: Tensor, temperature: Tensor, *rows: Tensor) -> Tensor:
+            divisor = temperature[:, None]
             if shared < size:
-                lacking = log_softmax(teacher, temperature)[:, shared:].exp().sum(-1)
-                vocabulary.require_no_mass(lacking, on_host, rows)
-            teacher = log_softmax(_first(teacher, shared), temperature)
+                lacking = log_softmax(teacher, divisor)[:, shared:].exp().sum(-1)
+                vocabulary.require_no_mass(lacking, places.size, lambda: rows[0])
+            teacher = log_softmax(_first(teacher, shared), divisor)
             if shared < own:
                 teacher = torch.nn.functional.pad(teacher, (0, own - shared), value=NOTHING)
-            student = log_softmax(_first(student, own), temperature)
+            student = log_softmax(_first(student, own), divisor)
             return divergence(student, teacher, beta) * temperature**2
 
-        return places.reduced(formula, [places.rows], theirs)
+        rows = [places.rows()] if shared < size else []
+        return places.reduced(formula, [places.temperatures, *rows], theirs)
 
     def against_top_k(self, ids: Any, logprobs: Any, tail: Any) -> Tensor:
         places, (ids, top, tail) = self._sparse(TOP_K, ids=ids, logprobs=logprobs, tail=tail)
@@ -133,12 +136,11 @@ class Call:
             kind = "TopK" if form == TOP_K else "Sampled"
             places.set_temperature(targets.temperature(name, self.temperature, kind))
             if (sizes := targets.classes(name)) is not None:
-                places.vocabulary.require_sizes(*sizes)
-                places.size = sizes[0].max()
+                places.require_sizes(*sizes)
         else:
             require_tensors(student_logits=self.student, **given)
             places = _Places(self, self.student, self.mask)
-            places.set_temperature(self.temperature or 1.0)
+            places.set_temperature(self.temperature)
         (_, ids), (second, values), *others = given.items()
         if ids.shape != values.shape:
             raise SchemaError(
@@ -157,11 +159,11 @@ class _Places:
     def __init__(
         self, call: Call, values: Tensor, mask: Any, targets: Targets | None = None, name: str = ""
     ) -> None:
-        self._reduction, device = call.reduction, values.device
+        self._reduction, self._targets = call.reduction, targets
         self._student = Logits(values, layer_of(call.output_layer, "output_layer"), "the student's")
         shape = self._student.places
         if mask is None:
-            mask = torch.ones(shape, dtype=torch.bool, device=device)
+            mask = torch.ones(shape, dtype=torch.bool, device=values.device)
         require_tensors(mask=mask)
         self.require(mask=mask.shape)
         self.counted = self.flat(mask).bool()
@@ -169,10 +171,13 @@ class _Places:
         """This is the teacher's number of classes, or 0 if its form does not tell."""
         known = () if targets is None else targets.origin(name)
         self.vocabulary = Vocabulary(self._student.classes, call.vocab_size, *known)
-        if targets is None:
-            self.rows = torch.arange(shape.numel(), device=device) // max(shape[1:].numel(), 1)
-        else:
-            self.rows = self.flat(targets.rows())
+
+    def rows(self) -> Tensor:
+        """Return the index of each place's row."""
+        if self._targets is not None:
+            return self.flat(self._targets.rows())
+        shape = self._student.places
+        return torch.arange(shape.numel(), device=self.counted.device) // max(shape[1:].numel(), 1)
 
     def require(self, **shapes: torch.Size) -> None:
         for name, shape in shapes.items():
@@ -186,12 +191,18 @@ class _Places:
         shape = self._student.places
         return tensor.reshape(shape.numel(), *tensor.shape[len(shape) :])
 
-    def set_temperature(self, temperature: Tensor | float) -> None:
-        if isinstance(temperature, Tensor):
+    def set_temperature(self, temperature: Tensor | float | None) -> None:
+        """Take a temperature for each place, or else one for all, which may be a learned tensor."""
+        if isinstance(temperature, Tensor) and temperature.numel() != 1:
             self.temperatures = self.flat(temperature)
-        else:
-            dtype = torch.promote_types(self._student.values.dtype, torch.float32)
-            self.temperatures = torch.full_like(self.counted, temperature, dtype=dtype)
+            return
+        dtype = torch.promote_types(self._student.values.dtype, torch.float32)
+        one = temperature.reshape(()) if isinstance(temperature, Tensor) else temperature or 1.0
+        self.temperatures = torch.ones_like(self.counted, dtype=dtype) * one
+
+    def require_sizes(self, sizes: Tensor, rows: Tensor) -> None:
+        self.vocabulary.require_sizes(sizes, lambda: rows)
+        self.size = sizes.max()
 
     def checked(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Return ids that are safe to look up, and which of them the student really has."""

@@ -6,15 +6,16 @@ import gc
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from raydata_feed.errors import ArgumentError, ArgumentTypeError
-from raydata_feed.huggingface._output_layer import OutputLayer, output_layer_of
+from raydata_feed.huggingface._output_layer import OutputLayer, output_layer_of, scaled_and_capped
 
+_Result = TypeVar("_Result")
 _ENDINGS: WeakKeyDictionary[nn.Module, tuple[float, float | None]] = WeakKeyDictionary()
 """This has the scale and the cap of each bare layer whose model has been looked for."""
 
@@ -37,20 +38,33 @@ class Layer:
         return None if any(hooks) or own._backward_pre_hooks or "forward" in vars(own) else own
 
     def project(self, values: Tensor) -> Tensor:
-        if (linear := self.linear) is not None:
-            values = values.to(linear.weight.dtype)
+        weight = getattr(self.projection, "weight", None)
+        if isinstance(weight, Tensor) and weight.is_floating_point() and weight.element_size() > 1:
+            values = values.to(weight.dtype)  # A cache may hold hidden states in another type.
         return values if self.projection is None else self.projection(values)
 
     def finish(self, projected: Tensor) -> Tensor:
         """Return the logits, in 32 bits or more."""
         logits = projected if projected.dtype == torch.float64 else projected.float()
-        return OutputLayer(self.projection, self.scale, self.cap).finished(logits)
+        return scaled_and_capped(logits, self.scale, self.cap)
+
+
+def uncompiled(function: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Call the function, and keep `torch.compile` out of it.
+
+    As a decorator, `torch.compiler.disable` would make every program import the compiler.
+    """
+    if torch.compiler.is_compiling():
+        function = torch.compiler.disable(function)  # type: ignore[no-untyped-call]
+    return function(*arguments)
 
 
 def layer_of(given: Any, argument: str) -> Layer:
     """Return the layer of a callable, a module or a Hugging Face model, or of None for logits."""
-    if given is None:
-        return Layer()
+    return Layer() if given is None else uncompiled(_layer_of, given, argument)
+
+
+def _layer_of(given: Any, argument: str) -> Layer:
     if not callable(given):
         raise ArgumentTypeError(
             f"{argument} is a {type(given).__name__}; pass a Hugging Face model, or the module or "

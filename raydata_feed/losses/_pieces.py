@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from raydata_feed.errors import SchemaError
-from raydata_feed.losses._layers import Layer
+from raydata_feed.losses._layers import Layer, uncompiled
 
 LOGITS_IN_PIECE = 2**26
 LOGITS_IN_PART = {"cpu": 2**20, "other": 2**23}
@@ -59,7 +59,7 @@ def in_pieces(
 ) -> Tensor:
     """Return `formula(*logits of the models, *targets)` for each position, or the sum of those.
 
-    The student is the first model, and only it gets a gradient. All tensors have the positions on
+    The student is the first model, and no other gets a gradient. All tensors have the positions on
     their first axis. A position that is not counted gives 0, and the formula never sees what the
     models have there.
     """
@@ -67,28 +67,33 @@ def in_pieces(
     part = max(LOGITS_IN_PART["cpu" if counted.is_cpu else "other"] // widest, 1)
     has_layer = any(each.layer.projection is not None for each in models)
     piece = _rounded(max(LOGITS_IN_PIECE // widest, 1)) if has_layer else part
-    layers = [each.layer for each in models]
-    plan = _Plan(formula, layers, piece, part, is_summed, _autocast_of(counted))
+    autocast = _autocast_of(counted) if has_layer else nullcontext
+    plan = _Plan(formula, [each.layer for each in models], piece, part, is_summed, autocast)
     others = [counted, *(each.values.detach() for each in models[1:]), *targets]
-    linear = student.layer.linear
-    if len(counted) <= part:
-        losses = plan.whole(others, student.values)
-    elif linear is None and student.layer.projection is not None:
-        # Only autograd knows what such a layer depends on, so each piece is computed twice. The
-        # formula then gets whole pieces, so they are smaller.
-        piece = -(-piece // 2)
-        pieces = zip(_slices(len(counted), piece), torch.split(student.values, piece), strict=True)
-        each = [
-            checkpoint(partial(plan.whole, _cut(others, rows)), values, use_reentrant=False)
-            for rows, values in pieces
+    # The compiler fuses a formula on whole logits, and `torch.func` can follow only autograd.
+    is_fused = torch.compiler.is_compiling() and not has_layer
+    if is_fused or len(counted) <= part or torch._C._are_functorch_transforms_active():
+        return plan.result(plan.whole(others, student.values))
+    return uncompiled(_piece_by_piece, plan, others, student.values)
+
+
+def _piece_by_piece(plan: _Plan, others: list[Tensor], values: Tensor) -> Tensor:
+    linear = plan.layers[0].linear
+    is_opaque = linear is None and plan.layers[0].projection is not None
+    if is_opaque or any(each.requires_grad for each in others):
+        # Only autograd can derive an unknown layer or a learned temperature, so each piece is
+        # computed twice. The formula then gets whole pieces, so they are smaller.
+        piece = -(-plan.piece // 2)
+        pieces = zip(_slices(len(values), piece), torch.split(values, piece), strict=True)
+        losses = [
+            checkpoint(partial(plan.whole, _cut(others, rows)), each, use_reentrant=False)
+            for rows, each in pieces
         ]
-        losses = torch.cat(each)
-    else:
-        own = student.values, *((None, None) if linear is None else (linear.weight, linear.bias))
-        if torch.is_grad_enabled():
-            return _InPieces.apply(plan, others, *own)  # type: ignore[no-any-return,no-untyped-call]
-        losses, _ = plan.run(others, own, (False, False, False))
-    return losses.sum() if is_summed else losses
+        return plan.result(torch.cat(losses))
+    own = values, *((None, None) if linear is None else (linear.weight, linear.bias))
+    if torch.is_grad_enabled():
+        return _InPieces.apply(plan, others, *own)  # type: ignore[no-any-return,no-untyped-call]
+    return plan.result(plan.run(others, own, (False, False, False))[0])
 
 
 @dataclass(frozen=True)
@@ -101,6 +106,9 @@ class _Plan:
     part: int
     is_summed: bool
     autocast: Callable[[], AbstractContextManager[Any]]
+
+    def result(self, losses: Tensor) -> Tensor:
+        return losses.sum() if self.is_summed else losses
 
     def whole(self, others: list[Tensor], values: Tensor) -> Tensor:
         """Return the losses of all these positions at once, and leave the gradients to autograd."""
@@ -209,7 +217,7 @@ class _InPieces(torch.autograd.Function):
                 for each, held in zip((*own, *others), ctx.unsaved, strict=True)
             )
         )
-        return losses.sum() if plan.is_summed else losses
+        return plan.result(losses)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:

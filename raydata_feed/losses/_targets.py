@@ -90,7 +90,11 @@ class Targets:
 
     def origin(self, output: str) -> tuple[str, Any]:
         """Return what an error calls the output's teacher, and the rows' ids if they are known."""
-        label = getattr(self._batch, "teachers", {}).get(output, f"the teacher of {output!r}")
+        labels = getattr(self._batch, "teachers", {})
+        # A teacher that names no outputs is listed under its prefix, which may be empty.
+        prefixes = [name for name in labels if name[-1:] in "_" and output.startswith(name)]
+        name = output if output in labels else max(prefixes, key=len, default=None)
+        label = labels.get(name, f"the teacher of {output!r}")
         return label, getattr(self._batch, "row_ids", None)
 
     def rows(self) -> Tensor:
@@ -108,7 +112,7 @@ class Targets:
         """Return each place's segment id, as the caller or else the batch has it."""
         if given is not None:
             return self._per_place(given, "segment_ids")
-        return None if self._is_ragged else self._of_tokens("segment_ids")
+        return self._of_tokens("segment_ids")
 
     def classes(self, output: str) -> tuple[Tensor, Tensor] | None:
         """Return the teacher's number of classes for each row or segment, and each one's row.
@@ -137,13 +141,15 @@ class Targets:
         masks = [self._is_item]
         if self._is_ragged and not self._is_padded:
             masks += [torch.ones(self._places, dtype=torch.bool, device=self.student.device)]
-        elif not self._is_ragged and len(self._places) > 1:
+        if self._is_ragged or len(self._places) > 1:
             is_item = self._of_tokens(f"{self._name}_mask")  # A loader's `pad=` adds this.
             masks += [is_item, self._of_tokens("attention_mask")]
             if (numbers := self._of_tokens("segment_ids")) is not None:
                 # BERT's token types go by this name too, but they count from 0.
-                masks.append((numbers != 0) | (numbers[:, :1] == 0))
-            elif logits is not None and is_item is None:
+                masks.append((numbers != 0) | (self._first_of_row(numbers) == 0))
+            # A separator that `pack` adds after `distill` lies in a segment, but has no targets.
+            is_unmarked = numbers is not None or (is_item is None and not self._is_ragged)
+            if logits is not None and is_unmarked:
                 masks.append(logits.any(-1))
         known = [mask.bool() for mask in masks if mask is not None]
         return reduce(torch.logical_and, known) if known else None
@@ -277,8 +283,24 @@ class Targets:
     def _of_tokens(self, name: str) -> Tensor | None:
         """Return the field of that name, if it has a value for each place of the rows."""
         column: Any = self._batch.get(name)
-        is_aligned = tuple(getattr(column, "shape", ())) == tuple(self._places[:2])
-        return self._expanded(self._tensor(column)) if is_aligned else None
+        if not self._is_ragged:
+            is_aligned = tuple(getattr(column, "shape", ())) == tuple(self._places[:2])
+            return self._expanded(self._tensor(column)) if is_aligned else None
+        # Files often hold rows that are padded or packed already as sequences.
+        own = self._column
+        if not isinstance(column, Ragged) or len(column) != len(own):
+            return None
+        is_nested = len(column.offsets) > 1 or len(own.offsets) > 1
+        if is_nested or getattr(column.values, "shape", None) != own.values.shape[:-1]:
+            return None
+        fits = (self._tensor(column.offsets[0]) == self._tensor(own.offsets[0])).all()
+        # A branch would make the host wait, and as a mask or a segment id, 1 changes nothing.
+        return torch.where(fits, self._laid_out(column.values).long(), 1)
+
+    def _first_of_row(self, values: Tensor) -> Tensor:
+        if self._is_ragged and not self._is_padded:
+            return values[self._of_rows(self._tensor(self._column.offsets[0][:-1]))]
+        return values[:, :1]
 
     def _of_segments(self, values: Tensor, offsets: Tensor, name: str) -> Tensor:
         """Give each place of packed rows its segment's value."""

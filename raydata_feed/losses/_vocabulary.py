@@ -12,15 +12,17 @@ from raydata_feed.columns.device_checks import is_found
 from raydata_feed.errors import SchemaError
 from raydata_feed.primitives.arguments import whole_number
 
+Rows = Callable[[], Tensor]
+"""This gives the index in the batch of each value's row, which only an error needs."""
 _ADVICE = (
     "they need one vocabulary. If only their last classes differ, pass the number of those that "
-    "they share as vocab_size="
+    "they share as vocab_size=. If you passed hidden states, pass output_layer= too"
 )
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """This has the student's side. In its methods, `rows` has each value's index in the batch."""
+    """A student's number of classes, with the checks that a teacher's targets fit it."""
 
     student: int
     stated: int | None
@@ -39,7 +41,7 @@ class Vocabulary:
         """Return the number of the student's classes that take part."""
         return self.stated or self.student
 
-    def require_sizes(self, sizes: Tensor, rows: Tensor) -> None:
+    def require_sizes(self, sizes: Tensor, rows: Rows) -> None:
         """Refuse a teacher of any of these numbers of classes, unless it fits. 0 is not known."""
         if self.stated is None:
             larger, excess = sizes.clamp(min=self.student), (sizes - self.student).abs()
@@ -55,7 +57,7 @@ class Vocabulary:
             advice,
         )
 
-    def require_ids(self, ids: Tensor, size: Tensor, rows: Tensor) -> None:
+    def require_ids(self, ids: Tensor, size: Tensor, rows: Rows) -> None:
         """Refuse ids that the student lacks, unless they can be the teacher's padding classes."""
         if self.stated is None:
             self._refuse(
@@ -65,7 +67,7 @@ class Vocabulary:
                 lambda at: f"names class {(top := int(ids[at].max()))}, so has {top + 1} or more,",
             )
 
-    def require_no_mass(self, lacking: Tensor, size: Tensor, rows: Tensor) -> None:
+    def require_no_mass(self, lacking: Tensor, size: Tensor, rows: Rows) -> None:
         """Refuse a teacher that uses the classes that the student lacks, so that none are padding.
 
         `lacking` is their probability at each position. An untrained teacher, or a high
@@ -83,14 +85,14 @@ class Vocabulary:
     def _refuse(
         self,
         faults: Tensor,
-        rows: Tensor,
+        rows: Rows,
         brief: str,
         detail: Callable[[int], str],
         advice: str = _ADVICE,
     ) -> None:
         start = f"the student has {self.student} classes, but {self.teacher}"
         if is_found(faults, f"{start} {brief}"):
-            row = int(rows[at := int(faults.nonzero()[0])])
+            row = int(rows()[at := int(faults.nonzero()[0])])
             has_id = self.row_ids is not None and int(self.row_ids[row]) >= 0
             where = f"row {int(self.row_ids[row])}" if has_id else f"row {row} of the batch"
             raise SchemaError(f"{start} {detail(at)} in {where}; {advice}")

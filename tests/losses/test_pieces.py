@@ -10,9 +10,19 @@ from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from raydata_feed.losses import _pieces, kl_loss, next_token_logprobs
+from raydata_feed.losses import _pieces, kl_loss, next_token_logprobs, topk_kl_loss
 from tests.loading.test_no_device_wait import CUDA, no_wait
-from tests.losses.textbook import CASES, TEMPERATURE, assert_same, batch_of, ours, textbook
+from tests.losses.textbook import (
+    CASES,
+    TEMPERATURE,
+    assert_same,
+    batch_of,
+    kl,
+    merged,
+    ours,
+    textbook,
+    top_k,
+)
 
 
 def setting(dtype=torch.float32, places=(2, 7)):
@@ -70,6 +80,42 @@ def test_a_teacher_given_as_hidden_states(case):
         assert_same(loss, wanted, [hidden, *layer.parameters()])
         loss.backward()
     assert theirs.weight.grad is None
+    theirs.register_forward_hook(lambda *_: None)  # As that of a model with a `device_map` has.
+    loss = ours(case, layer(hidden), {"full": states}, teacher_output_layer=theirs)
+    torch.testing.assert_close(loss, wanted)
+
+
+@pytest.mark.parametrize("places", [(1, 2), (2, 7)])
+def test_a_learned_temperature_gets_its_gradient(places):
+    hidden, layer, batch = setting(torch.float64, places)
+    temperature = torch.tensor(1.5, dtype=torch.float64, requires_grad=True)
+    student, teacher = ((x / temperature).log_softmax(-1) for x in (layer(hidden), batch["full"]))
+    top = ids, logprobs, tail = top_k(batch["full"], 4)
+    chosen = torch.cat([logprobs, tail[..., None]], -1), merged(student, ids)
+    for values, own in ((layer(hidden), None), (hidden, layer)):
+        options = {"temperature": temperature, "output_layer": own}
+        for loss, pair in [
+            (kl_loss(values, batch["full"], **options), (teacher, student)),
+            (topk_kl_loss(values, *top, **options), chosen),
+        ]:
+            assert_same(loss, kl(*pair).mean() * temperature**2, [hidden, temperature])
+
+
+def test_torch_func_and_the_compiler_follow_a_loss():
+    hidden, layer, batch = setting()
+    wanted = textbook(CASES[0], layer(hidden), batch).mean()
+
+    def whole(hidden):
+        return kl_loss(layer(hidden), batch["full"], temperature=TEMPERATURE)
+
+    def in_pieces(hidden):
+        return kl_loss(hidden, batch["full"], temperature=TEMPERATURE, output_layer=layer)
+
+    for loss in (whole, in_pieces):
+        compiled = torch.compile(loss, backend="eager", fullgraph=loss is whole)
+        assert_same(compiled(hidden), wanted, [hidden, layer.weight])
+        (gradient,) = torch.autograd.grad(wanted, hidden, retain_graph=True)
+        torch.testing.assert_close(torch.func.grad(loss)(hidden), gradient)
 
 
 @pytest.mark.parametrize("reduction", ["sum", "none"])

@@ -177,6 +177,38 @@ def test_padded_arrays_with_an_attention_mask_and_berts_token_types():
     torch.testing.assert_close(kl_loss(OF_STUDENT[ids], batch, "y"), wanted)
 
 
+def test_a_separator_that_no_teacher_has_scored_does_not_count():
+    batch = whole(documents().distill(teacher()).pack("ids", 9, separator=99))
+    assert_both(OF_STUDENT[batch["ids"]], batch, expected(TOKENS).mean())
+
+
+@pytest.mark.parametrize("is_flat", [True, False])
+def test_rows_that_were_padded_or_packed_and_then_stored_as_sequences(is_flat):
+    ids = rf.Ragged(torch.tensor([0, 1, 2, 3, 4, 5, 0]), [0, 3, 3, 7])
+    marks = rf.Ragged(torch.tensor([0, 1, 1, 1, 1, 2, 0]), ids.offsets)
+    student = OF_STUDENT[ids.values if is_flat else ids.pad()[0]]
+    batch = {"ids": ids, "y": rf.Ragged(OF_TEACHER[ids.values], ids.offsets)}
+    logprobs, losses = OF_STUDENT.log_softmax(-1).diagonal(1), expected(ids.values, 1.0)
+    for name, counted, followed in [
+        ("attention_mask", slice(1, 6), logprobs[[1, 3, 4]]),
+        ("segment_ids", slice(0, 6), logprobs[[1, 3]]),  # A row that starts at 0 has token types.
+    ]:
+        marked = batch | {name: marks}
+        torch.testing.assert_close(kl_loss(student, marked, "y"), losses[counted].mean())
+        found = next_token_logprobs(student, marked, "ids")
+        torch.testing.assert_close(found[found != 0], followed)
+    of_other_tokens = batch | {"attention_mask": rf.Ragged(marks.values, [0, 2, 4, 7])}
+    torch.testing.assert_close(kl_loss(student, of_other_tokens, "y"), losses.mean())
+
+
+def test_an_error_names_a_teacher_that_names_no_outputs():
+    a, b = (teacher_of(score, ["ids", "n"], framework="torch", name=name) for name in "ab")
+    batch = whole(documents().distill(a).distill({"big": b}))
+    for output, name in (("label", "a"), ("big_label", "b")):
+        with pytest.raises(rf.SchemaError, match=f"7 classes, but teacher {name} .* 6 in row 0"):
+            kl_loss(torch.zeros(batch.num_rows, 7), batch, output)
+
+
 def test_tensors_of_packed_rows_need_no_mask():
     batch = whole(documents().pack("ids", 9).distill(teacher()))
     parts = (batch[f"small_{part}"] for part in ("ids", "logprobs", "tail"))
