@@ -14,7 +14,7 @@ from raydata_feed.columns.field_type import type_of
 from raydata_feed.columns.fit import as_columns, fit_inferred
 from raydata_feed.columns.mismatch import Mismatch
 from raydata_feed.columns.nulls import first_null
-from raydata_feed.columns.ragged import unchecked
+from raydata_feed.columns.ragged import Ragged, unchecked
 from raydata_feed.columns.types import Array, Dense, FieldType, Schema, Sequence
 from raydata_feed.errors import SchemaError
 from raydata_feed.primitives.arguments import require_fields
@@ -119,7 +119,8 @@ def _reduced(made: Mapping[str, Any], output: str, rows: Block, spec: Spec) -> R
             )
         _require_rows(len(logits.layout.bounds) - 1, output, rows.ids, spec)
         # A model that takes text says which tokens it has made of it.
-        tokens = getattr(_joined(made.get("token_ids"), None, what), "values", None)
+        tokens = _joined(made.get("token_ids"), None, what)
+        tokens = tokens.values if isinstance(tokens, Ragged) else tokens
         if getattr(tokens, "shape", None) == logits.layout.shape:
             logits = replace(logits, token_ids=as_array(tokens))
     return reduced(logits, forms, rows, what)

@@ -73,7 +73,8 @@ class Logits:
         offsets = list(map(as_array, values.offsets)) if isinstance(values, Ragged) else []
         array = values.values if offsets else values
         array = array if is_tensor(array) else np.asarray(array)
-        if array.ndim < 2 or not (is_tensor(array) or array.dtype.kind in "iuf"):
+        is_numbers = is_tensor(array) or array.dtype.kind in "iuf"
+        if not is_numbers or array.ndim < 2 or not array.shape[-1]:
             return None
         *shape, classes = array.shape
         return cls(array.reshape(math.prod(shape), classes), Layout(tuple(shape), offsets))

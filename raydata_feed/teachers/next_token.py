@@ -58,11 +58,12 @@ class NextToken(Reduction):
 
     def _context(self, logits: Logits, rows: Block, what: str) -> Array:
         """Return the token that follows each position, or `_NONE`."""
-        layout, ids, inputs = logits.layout, logits.token_ids, {}
-        if ids is None:
-            inputs = _per_position(rows, layout)
+        layout, ids = logits.layout, logits.token_ids
+        # A model that marks its padding has read the masks among its inputs itself.
+        inputs = _per_position(rows, layout) if layout.is_position is None else {}
+        if ids is None or self.tokens in inputs:
             ids = inputs[self._input_among(inputs, what)]
-        following = np.roll(ids.astype(np.int64), -1)
+        following = np.roll(ids.astype(np.int64).reshape(-1), -1)
         is_followed = _is_followed(layout, inputs)
         if (wrong := is_followed & ((following < 0) | (following >= logits.classes))).any():
             raise SchemaError(

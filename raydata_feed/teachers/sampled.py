@@ -70,10 +70,8 @@ class Sampled(Distribution):
     def _context(self, logits: Logits, rows: Block, what: str) -> Array:
         """Return a key for each position, from its row's content and its place in that row."""
         contents = segments.keys_of(encode_rows(rows.columns))[:, 0].view(np.int64)
-        keys, bounds = (
-            keys_of(key_of(KeyPurpose.CLASSES, self.seed), contents),
-            logits.layout.bounds,
-        )
+        keys = keys_of(key_of(KeyPurpose.CLASSES, self.seed), contents)
+        bounds = logits.layout.bounds
         lengths = np.diff(bounds)
         return keys_of(keys.repeat(lengths), np.arange(bounds[-1]) - bounds[:-1].repeat(lengths))
 

@@ -138,6 +138,23 @@ def test_next_token_takes_the_tokens_that_a_model_has_made_of_text():
     assert made["y_logprob"][0] == pytest.approx(next_logprobs([17, 18, 19]), abs=1e-6)
 
 
+@pytest.mark.parametrize("wrap", [np.array, list])
+def test_a_models_own_tokens_yield_to_a_named_input_and_to_the_mask(wrap):
+    batch = {"ids": np.array([[3, 1, 4, 0]]), "attention_mask": np.array([[1, 1, 1, 0]])}
+    made = {"y": wrap(TABLE[batch["ids"] + 1]), "token_ids": wrap(batch["ids"] + 1)}
+    for tokens, following in ((None, [2, 5]), ("ids", [1, 4])):
+        teacher = teacher_of(
+            lambda _: made, list(batch), outputs={"y": rf.NextToken(tokens=tokens)}
+        )
+        wanted = [*LOGPROBS[[4, 2], following], 0, 0]
+        assert teacher(batch)["y_logprob"][0] == pytest.approx(wanted, abs=1e-6)
+
+
+def test_logits_of_no_class_are_refused():
+    with pytest.raises(rf.SchemaError, match="needs numbers with an axis of classes"):
+        formed(np.zeros((2, 0)), rf.Sampled(1))
+
+
 @pytest.mark.parametrize("form", [rf.TopK(1), rf.Sampled(1), rf.NextToken()])
 def test_logits_with_no_distribution_name_the_teacher_and_the_row(form, cache):
     def score(batch):
