@@ -1,13 +1,14 @@
 """A training loop whose teacher scores each batch, beside the student's step alone.
 
 The teacher and the step each compute on one thread, and the step is sized to take as long as the
-teacher does in the calling process. The ways take turns in one process, whose replica has loaded.
+teacher does in the calling process. In the last row both only sleep, which leaves the cores as free
+as models on GPUs do. The ways take turns in one process, whose replica has loaded.
 """
 
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
 
@@ -17,8 +18,9 @@ from measuring import IS_SMALL, parser_of, print_table, rounded, with_spread
 import raydata_feed as rf
 
 CLASSES, WIDTH, TOKENS, K = 8192, 512, 128, 50
-ROWS = [1] if IS_SMALL else [2, 8]
-STEPS = 2 if IS_SMALL else 6
+ROWS = [1] if IS_SMALL else [2, 8, 24]
+STEPS = 2 if IS_SMALL else 10
+SLEEP_SECONDS = 0.1
 
 
 def layers(count: int) -> torch.nn.Module:
@@ -32,11 +34,17 @@ def load_teacher():
     return lambda batch: {"logits": model(batch["ids"])}
 
 
-def teacher_of() -> rf.Teacher:
+def load_sleeper():
+    def score(batch):
+        time.sleep(SLEEP_SECONDS)
+        return {"logits": torch.rand(*batch["ids"].shape, K)}
+
+    return score
+
+
+def teacher_of(load: Callable) -> rf.Teacher:
     outputs = {"logits": rf.TopK(K)}
-    return rf.Teacher(
-        load_teacher, "ids", version=1, outputs=outputs, framework="torch", num_cpus=1
-    )
+    return rf.Teacher(load, "ids", version=1, outputs=outputs, framework="torch", num_cpus=1)
 
 
 def seconds_of(work: Callable[[], object], repeats: int = 1) -> float:
@@ -64,6 +72,11 @@ def step_as_long_as(call: Callable[[], object], rows: int) -> tuple[Callable[[],
     return step, seconds
 
 
+def sleep_as_long_as(call: Callable[[], object], rows: int) -> tuple[Callable[[], None], float]:
+    seconds = seconds_of(call, 3)
+    return partial(time.sleep, seconds), seconds
+
+
 def overlapped(step: Callable[[], None], submit: Callable[[], Future]) -> float:
     """Return the seconds of a step in a loop that submits each batch one step before its use."""
     futures = deque([submit()])
@@ -79,11 +92,13 @@ def overlapped(step: Callable[[], None], submit: Callable[[], Future]) -> float:
     return seconds
 
 
-def compare(teacher: rf.Teacher, local: rf.Teacher, rows: int, rounds: int) -> list[str]:
+def compare(teacher: rf.Teacher, load: Callable, rows: int, rounds: int) -> list[str]:
+    local, computes = teacher_of(load), load is load_teacher
+    step_for = step_as_long_as if computes else sleep_as_long_as
     batch = {"ids": torch.randint(CLASSES, (rows, TOKENS))}
 
     def one_round() -> tuple[float, ...]:
-        step, call = step_as_long_as(partial(local, batch), rows)
+        step, call = step_for(partial(local, batch), rows)
         alone, blocking = seconds_of(step, 3), seconds_of(lambda: (teacher(batch), step()))
         submitted = overlapped(step, partial(teacher.submit, batch))
         return alone * 1000, call * 1000, alone / blocking, alone / submitted
@@ -91,15 +106,21 @@ def compare(teacher: rf.Teacher, local: rf.Teacher, rows: int, rounds: int) -> l
     teacher(batch), local(batch)
     steps, calls, *ratios = zip(*(one_round() for _ in range(rounds)), strict=True)
     times = (rounded(statistics.median(each)) for each in (steps, calls))
-    return [f"{rows} of {TOKENS} tokens", *times, *map(with_spread, ratios)]
+    work = f"{'Computing' if computes else 'Sleeping'}, {rows * TOKENS:,} tokens"
+    return [work, *times, *map(with_spread, ratios)]
+
+
+def table_rows(rounds: int) -> Iterator[list[str]]:
+    for load, sizes in ((load_teacher, ROWS), (load_sleeper, ROWS[:1])):
+        with teacher_of(load) as teacher:
+            yield from (compare(teacher, load, rows, rounds) for rows in sizes)
 
 
 def main() -> None:
     args = parser_of(__doc__).parse_args()
     torch.set_num_threads(1)
-    heads = ["Rows", "Step, ms", "Teacher, ms", "Ratio, `teacher(batch)`", "Ratio, `submit`"]
-    with teacher_of() as teacher:
-        print_table(heads, (compare(teacher, teacher_of(), rows, args.rounds) for rows in ROWS))
+    heads = ["Work", "Step, ms", "Teacher, ms", "Ratio, `teacher(batch)`", "Ratio, `submit`"]
+    print_table(heads, table_rows(args.rounds))
 
 
 if __name__ == "__main__":
