@@ -78,6 +78,12 @@ class Targets:
         """Given a mask, this has the index in its row of the item at each place."""
         self._places = self.student.shape[:-1]
         self._require_places(student)
+        tokens = batch.get("attention_mask")
+        if self._is_item is not None and tuple(getattr(tokens, "shape", ())) == self._places:
+            # A collator may have padded on the left. A mask of other lengths is an encoder's.
+            is_token = self._tensor(tokens).bool()
+            fits = (is_token.sum(-1) == self._is_item.sum(-1)).all()
+            self._follow(torch.where(fits, is_token, self._is_item), self._is_item)
         self._mask = None if mask is None else self._own_mask(mask)
 
     def field(self, name: str) -> Tensor:
@@ -224,7 +230,7 @@ class Targets:
     def _own_mask(self, mask: Any) -> Tensor:
         """Take the user's mask, which also tells where the tokens lie if it is a padding mask."""
         own = self._per_place(mask, "mask").bool()
-        if self._is_item is not None:
+        if self._is_item is not None and not isinstance(mask, Ragged):
             self._follow(own, self._is_item)
         return own
 
@@ -242,7 +248,7 @@ class Targets:
                 "rf.Ragged.from_padded(padded, attention_mask)"
             )
         self._is_item = torch.where(is_moved, mask, is_item)
-        self._sources = ((mask | ~is_moved).cumsum(-1) - 1).clamp(min=0)
+        self._sources = (self._is_item.cumsum(-1) - 1).clamp(min=0)
 
     def _tensor(self, values: Any) -> Tensor:
         tensor, device = torch.as_tensor(values), self.student.device
