@@ -3,7 +3,6 @@
 A measure is one forward and backward pass from hidden states of width 896 to the gradients of
 those and of the output layer, at 4,096 tokens and 128,000 classes. The forms take turns, each in a
 fresh process. Memory is the peak above what the hidden states, the weights and the targets take.
-`--losses next_token_logprobs` measures that function too.
 """
 
 import json
@@ -105,7 +104,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", help="such as cuda")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--tokens", type=int, default=TOKENS)
-    parser.add_argument("--losses", nargs="+", default=list(LOSSES)[:-1], choices=list(LOSSES))
+    parser.add_argument("--losses", nargs="+", default=list(LOSSES), choices=list(LOSSES))
     options = parser.parse_args()
     heads = ["Loss", "GB on logits", "GB in pieces", "Ratio"]
     heads += ["Seconds on logits", "Seconds in pieces", "Ratio"]
