@@ -126,8 +126,14 @@ def on_device_of(like: Any, array: Array) -> Any:
 def scaled(logits: Any, temperature: float) -> Any:
     """Return a copy of the logits in 32 bits or more, divided by the temperature."""
     if is_tensor(logits):
-        return (logits if logits.element_size() == 8 else logits.float()) / temperature
-    return logits.astype(np.result_type(logits.dtype, np.float32), copy=False) / temperature
+        import torch
+
+        copy = logits.to(torch.promote_types(logits.dtype, torch.float32), copy=True)
+    else:
+        copy = logits.astype(np.result_type(logits.dtype, np.float32))
+    if temperature != 1:
+        copy /= temperature
+    return copy
 
 
 def largest(logits: Any) -> Any:
@@ -136,9 +142,11 @@ def largest(logits: Any) -> Any:
 
 
 def log_sum_exp(logits: Any) -> Any:
-    if is_tensor(logits):
-        return logits.logsumexp(1)
+    """Return it for each position. This overwrites the logits, to spare a copy of them."""
     shift = largest(logits)
-    shift[np.isinf(shift)] = 0
+    if is_tensor(logits):
+        shift.nan_to_num_(0, 0, 0)
+        return logits.sub_(shift[:, None]).exp_().sum(1).log_() + shift
+    logits -= np.nan_to_num(shift, False, 0, 0, 0)[:, None]
     with np.errstate(divide="ignore"):
-        return np.log(np.exp(logits - shift[:, None]).sum(1)) + shift
+        return np.log(np.exp(logits, out=logits).sum(1)) + shift

@@ -93,7 +93,7 @@ class TopK(Distribution):
 
     def _fields(self, parts: Sequence[Array], classes: int) -> Sequence[Array]:
         ids, top, rest = parts[0], parts[1].astype(np.float64), parts[2].astype(np.float64)
-        total = np.logaddexp(log_sum_exp(top), rest)
+        total = np.logaddexp(log_sum_exp(top.copy()), rest)
         with np.errstate(over="ignore"):
             return (
                 ids.astype(self._id_type(classes)),
