@@ -58,7 +58,7 @@ def test_a_classifier_takes_text_pairs_and_ids(classifier):
         ({"ids": padded["input_ids"], "mask": padded["attention_mask"]}, [TEXTS]),
     ):
         np.testing.assert_allclose(teacher(batch)["logits"], expected(*texts), atol=1e-3)
-    with pytest.raises(rf.SchemaError, match=r"to 50256, .* vocabulary of 30522.*teacher distilb"):
+    with pytest.raises(rf.SchemaError, match=r"row 0 .* 50256, .* of 30522.*teacher distilb"):
         teacher({"ids": [[1, 50256]]})
     with pytest.raises(rf.SchemaError, match="513 tokens, but the model takes 512"):
         teacher({"ids": [[1] * 513]})

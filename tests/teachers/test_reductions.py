@@ -248,3 +248,24 @@ def test_the_stored_sample_of_version_2_opens_and_its_draws_are_made_again(cache
     assert read(sample_feed(cache)) == expected
     fresh = read(sample_feed(None))
     assert (fresh["y_ids"], fresh["y_counts"]) == (expected["y_ids"], expected["y_counts"])
+
+
+@pytest.mark.parametrize("form", [rf.TopK(3), rf.Sampled(300, 2.0), rf.NextToken()])
+def test_a_piece_is_reduced_on_its_device_with_no_wait_for_it(form):
+    """A meta tensor has no values, so any copy to the host would fail."""
+    piece = torch.empty(4, 70, dtype=torch.bfloat16, device="meta")
+    parts = form._of_piece(piece, np.arange(4, dtype=np.uint64 if hasattr(form, "n") else int))
+    tensors = [part for part in parts if torch.is_tensor(part)]
+    assert tensors and all(part.is_meta and len(part) == 4 for part in tensors)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+def test_the_forms_of_logits_on_a_gpu_equal_those_on_the_host():
+    def on_gpu(batch):
+        made = bigrams(batch)["y"]
+        return {"y": rf.Ragged(torch.tensor(made.values, device="cuda"), made.offsets)}
+
+    rows = {"ids": [[3, 1, 4], [], [5, 9]]}
+    ours, theirs = (teacher_of(score, "ids", outputs=ALL)(rows) for score in (on_gpu, bigrams))
+    for name, column in theirs.items():
+        np.testing.assert_allclose(ours[name].values, column.values, rtol=1e-3, atol=1e-5)
