@@ -37,8 +37,6 @@ def scaled_and_capped(projected: torch.Tensor, scale: float, cap: float | None) 
 
 def output_layer_of(model: Any) -> OutputLayer:
     """Return the model's output layer, or raise if its logits are more than such a layer gives."""
-    while inner := model._modules.get("module") or model._modules.get("_orig_mod"):
-        model = inner  # DDP and torch.compile wrap a model under these names.
     linear = model.get_output_embeddings()
     if model not in _measured:
         try:

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 import transformers
 
-from raydata_feed.columns.arrays import as_array
 from raydata_feed.columns.batch import Batch
 from raydata_feed.columns.column import offsets_of
 from raydata_feed.columns.ragged import Ragged
@@ -19,7 +18,7 @@ from raydata_feed.huggingface._running import Runner
 from raydata_feed.huggingface._vocabulary import tokenizer_of
 from raydata_feed.teachers.logits import Logits
 from raydata_feed.teachers.spec import ReadyModel
-from raydata_feed.teachers.tokens import Tokens, is_text, tokens_of, wrong_inputs
+from raydata_feed.teachers.tokens import Tokens, is_text, row_ids_of, tokens_of, wrong_inputs
 
 
 class Scorer(ReadyModel):
@@ -54,7 +53,7 @@ class Scorer(ReadyModel):
         order = np.argsort(~is_token, axis=1, kind="stable")
         ids = np.take_along_axis(tokens.ids, order, axis=1)
         types = None if tokens.types is None else np.take_along_axis(tokens.types, order, axis=1)
-        row_ids = as_array(getattr(batch, "row_ids", np.arange(len(ids))))
+        row_ids = row_ids_of(batch, len(ids))
         states = self._runner.run(ids, types, is_token.sum(axis=1), row_ids, layer is not None)
         if not self._is_causal:
             return {"logits": states}

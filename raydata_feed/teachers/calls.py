@@ -52,6 +52,12 @@ def plan_calls(rows: Block, spans: Array, spec: Spec, name_row: NameRow) -> tupl
     return order, np.array([*(starts or [0]), len(rows)])
 
 
+def listed_rows(ids: Array) -> str:
+    """Describe the rows of a call in a message, by their number and their first ids."""
+    shown = ", ".join(map(str, ids[:8])) + ", ..." * (len(ids) > 8)
+    return f"the {len(ids)} row(s) [{shown}]"
+
+
 def _tokens(rows: Block) -> tuple[Array, bool]:
     """Return each row's token count, and whether those are exact, which they are not for text.
 

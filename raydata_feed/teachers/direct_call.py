@@ -13,6 +13,7 @@ from raydata_feed.columns.fit import as_columns, fit_inferred
 from raydata_feed.columns.output import BatchSlice, batch_slicer
 from raydata_feed.errors import TeacherError
 from raydata_feed.teachers.backend import Ask, TeacherBackend
+from raydata_feed.teachers.calls import listed_rows
 from raydata_feed.teachers.host_copies import HostCopies, is_on_cuda
 from raydata_feed.teachers.knowledge import details_of, without_details
 from raydata_feed.teachers.packed import Segments, layout_of
@@ -52,8 +53,7 @@ class DirectCall:
         try:
             knowledge = self._knowledge_of(Block(columns, ids), ask)
         except (TeacherError, TimeoutError) as error:
-            shown = ", ".join(map(str, ids[:8])) + ", ..." * (rows > 8)
-            error.add_note(f"{spec} was called on a batch with the {rows} row(s) [{shown}].")
+            error.add_note(f"{spec} was called on a batch with {listed_rows(ids)}.")
             raise
         outputs = Block(without_details(spec, knowledge), ids)
         made = batch_slicer(outputs, spec.framework)(BatchSlice.alone(0, rows))

@@ -17,6 +17,7 @@ from raydata_feed.columns.samples import detached
 from raydata_feed.columns.types import Array
 from raydata_feed.errors import ArgumentTypeError, FeedError
 from raydata_feed.plan.keys import KeyPurpose, key_of
+from raydata_feed.teachers.calls import listed_rows
 from raydata_feed.teachers.cuda import seed_cuda
 from raydata_feed.teachers.fingerprint import modules_named_by
 from raydata_feed.teachers.knowledge import conformed, knowledge_of, refuse_padding
@@ -125,8 +126,7 @@ class ModelRunner:
             with _no_gradients():
                 return self._score(batch)
         except Exception as error:
-            shown = ", ".join(map(str, ids[:8])) + ", ..." * (len(ids) > 8)
-            self._blame(error, f"a call with the {len(ids)} row(s) [{shown}]")
+            self._blame(error, f"a call with {listed_rows(ids)}")
             if isinstance(error, TypeError | KeyError | AttributeError):
                 kinds = {name: type(column).__name__ for name, column in batch.items()}
                 error.add_note(f"With framework={self._spec.framework!r}, it got a dict: {kinds}.")

@@ -1,6 +1,5 @@
 """`NextToken` reduces a language model's logits to the log probability of the text itself."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -14,8 +13,8 @@ from raydata_feed.columns.types import Array
 from raydata_feed.errors import ArgumentTypeError, SchemaError
 from raydata_feed.teachers.logits import Layout, Logits, log_sum_exp, on_device_of, scaled
 from raydata_feed.teachers.reduction import Reduction
+from raydata_feed.teachers.tokens import ATTENTION_MASK
 
-ATTENTION_MASK = re.compile(r"(.*_)?(attention|attn|input)_mask|mask")
 _NONE = -1
 
 

@@ -13,9 +13,9 @@ from raydata_feed.columns.ragged import Ragged
 from raydata_feed.columns.types import Array
 from raydata_feed.errors import SchemaError
 from raydata_feed.teachers.logits import Layout
-from raydata_feed.teachers.next_token import ATTENTION_MASK
 
 _TYPES = "token_type_ids"
+ATTENTION_MASK = re.compile(r"(.*_)?(attention|attn|input)_mask|mask")
 _NO_MASK = re.compile(r".*(loss|label|completion|assistant|prompt|special|position|segment|type).*")
 _SEND_MASK = 'send their attention mask as a second input, named "attention_mask"'
 
@@ -175,7 +175,11 @@ def _refuse_padded_sequences(
     return is_given
 
 
+def row_ids_of(batch: Mapping[str, Any], rows: int) -> Array:
+    """Return the ids that name a batch's rows. A user's code may pass a plain dict, with none."""
+    ids = getattr(batch, "row_ids", None)
+    return np.arange(rows) if ids is None else as_array(ids)
+
+
 def _first_row(batch: Mapping[str, Any], is_chosen: Array) -> str:
-    """Name the first of the chosen rows. A user's code may pass a plain dict, with no row ids."""
-    ids, index = getattr(batch, "row_ids", None), int(is_chosen.argmax())
-    return f"row {index if ids is None else int(ids[index])}"
+    return f"row {row_ids_of(batch, len(is_chosen))[is_chosen.argmax()]}"
