@@ -249,8 +249,9 @@ def test_the_verdict_names_slow_cutting(monkeypatch):
 
 
 def test_the_verdict_names_a_slow_device_copy(monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "to", napping("to", PLANTED / 12, torch.Tensor.to))
-    figures = figures_of(rows().batch(8), framework="torch", device="meta")
+    """Each step is sent alone, since whole blocks would all arrive before the clock starts."""
+    monkeypatch.setattr(torch.Tensor, "to", napping("to", PLANTED / 4, torch.Tensor.to))
+    figures = figures_of(rows().batch(6), framework="torch", device="meta", prefetch_steps=1)
     assert_verdict(figures, "device copy", "select")
 
 
