@@ -38,6 +38,8 @@ class ModelRunner:
         self._score: Callable[[Any], Any] | None = None
         self._segment_calls = SegmentCalls(spec)
         self.seeds_cuda = True
+        self.around_seeding: Callable[[], AbstractContextManager[Any]] = nullcontext
+        """The generators are seeded inside this context, which may raise to end the work."""
 
     @property
     def is_loaded(self) -> bool:
@@ -133,9 +135,10 @@ class ModelRunner:
             raise
 
     def _seed(self, key: int) -> None:
-        seed_all(key)
-        if self.seeds_cuda:
-            seed_cuda(key)
+        with self.around_seeding():
+            seed_all(key)
+            if self.seeds_cuda:
+                seed_cuda(key)
 
     def _blame(self, error: Exception, where: str) -> None:
         blame(
