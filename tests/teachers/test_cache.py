@@ -205,7 +205,7 @@ def test_keys_that_share_their_high_half(cache):
 def test_private_memory_does_not_follow_the_size(cache, monkeypatch):
     monkeypatch.setattr(segments, "_MERGED_AT_ONCE", 2**16)
     store, peaks = opened(cache), []
-    for steps in (range(8), range(8, 128)):
+    for steps in (range(8), range(8, 16), range(16, 128)):  # The first also imports modules.
         tracemalloc.start()
         for step in steps:
             put(store, np.arange(400) + 400 * step, width=10)
@@ -213,7 +213,7 @@ def test_private_memory_does_not_follow_the_size(cache, monkeypatch):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert sum(map(os.path.getsize, segments_of(cache))) > 6e6
-    assert peaks[1] < 1.5 * peaks[0] < 3e6
+    assert peaks[2] < 1.5 * peaks[1] < 3e6
 
 
 def test_jobs_that_are_killed_as_they_write_leave_a_sound_cache(spy, cache, tmp_path):
