@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import random
 
 import pytest
 
@@ -11,6 +12,7 @@ from raydata_feed.runtime.cluster.resources import ReplicaConfig, Resources
 from raydata_feed.runtime.replicas.router import ReplicaRouter
 from raydata_feed.scheduler.retry import BlockLostError
 from raydata_feed.usercode.pickling import CarriedError
+from raydata_feed.worker.worker import Summary
 from tests.runtime.virtual_time import in_virtual_time, now
 
 
@@ -20,6 +22,7 @@ class FakeReplica:
     def __init__(self, cluster, number):
         self.cluster, self.number = cluster, number
         self.is_dead, self._pending, self._started = False, [], now()
+        self._turn = asyncio.Lock()
 
     def ping(self):
         return self._start(asyncio.sleep(self._started + self.cluster.start_seconds - now()))
@@ -42,13 +45,17 @@ class FakeReplica:
             task.cancel()
 
     async def _run(self, calls):
-        began = now()
-        for call in calls:
-            if error := await self.cluster.call(self, *call):
-                return error
-            self.cluster.finished.append((self, *call))
-            await self.cluster.router.heartbeat(self.number)
-        return now() - began
+        async with self._turn:
+            began = now()
+            for call in calls:
+                if error := await self.cluster.call(self, *call):
+                    return error
+                self.cluster.finished.append((self, *call))
+                await self.cluster.router.heartbeat(self.number)
+        seconds = now() - began
+        if self.cluster.reply_seconds:
+            await asyncio.sleep(self.cluster.reply_seconds)
+        return seconds
 
     def _start(self, work):
         def on_done(task):
@@ -69,7 +76,7 @@ class FakeReplica:
 class FakeCluster:
     """Loading and each call take a second, unless a test replaces `load` or `call`."""
 
-    room, start_seconds = math.inf, 0
+    room, start_seconds, reply_seconds = math.inf, 0, 0
 
     def __init__(self, replicas=1, timeout=None, load_timeout=None):
         self.started, self.assignments, self.finished = [], [], []
@@ -141,6 +148,77 @@ async def test_quick_calls_are_assigned_together_but_every_replica_gets_some():
     await cluster.ask("long", 128)
     await cluster.ask("short", 10)
     assert list(map(len, cluster.assignments)) == [1, 1, 32, 32, 32, 32, 5, 5]
+
+
+@pytest.mark.parametrize(
+    ("replicas", "seconds", "waits"), [(1, 1 / 8, 1), (1, 1 / 2, 6), (2, 1 / 8, 3)]
+)
+@in_virtual_time
+async def test_only_a_lone_replica_with_brief_work_gets_the_next_early(replicas, seconds, waits):
+    cluster = FakeCluster(replicas)
+    cluster.call, cluster.reply_seconds = lambda *_: asyncio.sleep(seconds), 1 / 64
+    await cluster.ask("first")
+    began = now()
+    await asyncio.gather(*map(cluster.ask, "abcdef"))
+    assert now() - began == 6 / replicas * seconds + waits / 64
+    assert "".join(key for _, key, _ in cluster.finished[1:]) == "abcdef"
+
+
+@in_virtual_time
+async def test_a_request_that_comes_during_brief_work_is_sent_at_once():
+    cluster = FakeCluster()
+    cluster.call = lambda *_: asyncio.sleep(1 / 8)
+    await cluster.ask("first")
+    asked = []
+    for key in "abc":
+        asked.append(asyncio.ensure_future(cluster.ask(key)))
+        await asyncio.sleep(1 / 64)
+    assert cluster.assignments[1:] == [[("a", 0)], [("b", 0)]]
+    await asyncio.gather(*asked)
+
+
+@in_virtual_time
+async def test_an_answer_that_is_lost_as_the_next_rows_kill_the_replica_is_made_again():
+    cluster = FakeCluster()
+    cluster.call = lambda replica, key, _: die(replica) if key == "bad" else asyncio.sleep(1 / 8)
+    cluster.reply_seconds = 1 / 64
+    await cluster.ask("first")
+    good, bad = await asyncio.gather(*map(cluster.ask, ["good", "bad"]), return_exceptions=True)
+    assert good.spent.counts["replica_deaths"] == 1 and "died 4 times" in str(bad)
+
+
+@pytest.mark.parametrize("seed", range(40))
+@in_virtual_time
+async def test_brief_work_fails_only_for_its_own_fault(seed):
+    async def call(replica, key, number):
+        if key.startswith("kills"):
+            await die(replica)
+        await asyncio.sleep(999 if key.startswith("hangs") else 1 / 32)
+
+    def pause():
+        return asyncio.sleep(rng.randrange(256) / 256)  # Rounding would stall the fake clock.
+
+    async def ask(key):
+        await pause()
+        return await cluster.ask(key, rng.randint(1, 3), rng.choice("xy"))
+
+    async def resize():
+        for replicas in (rng.randint(1, 2), 1):
+            await pause()
+            await cluster.router.resize(replicas)
+
+    rng, cluster = random.Random(seed), FakeCluster(timeout=20)
+    cluster.call = call
+    await cluster.ask("first")
+    kinds = rng.choices(["good", "kills", "hangs"], [8, 1, 1], k=20)
+    asked = (ask(f"{kind} {number}") for number, kind in enumerate(kinds))
+    _, *outcomes = await asyncio.gather(resize(), *asked, return_exceptions=True)
+    for kind, outcome in zip(kinds, outcomes, strict=True):
+        wanted = {"good": Summary, "kills": rf.TeacherError, "hangs": TimeoutError}[kind]
+        assert isinstance(outcome, wanted)
+        assert kind != "good" or outcome.spent.counts["replica_deaths"] == 0
+    calls = [(key, number) for _, key, number in cluster.finished]
+    assert len(calls) == len(set(calls))
 
 
 @in_virtual_time

@@ -9,6 +9,8 @@ from raydata_feed.usercode.pickling import CarriedError
 
 _ASSIGNMENT_SECONDS = 0.5
 """A round trip to a replica takes a few milliseconds, so quick calls are assigned together."""
+_BRIEF_SECONDS = 0.25
+"""After a shorter assignment than this, a wait for the next one is a noticeable loss."""
 
 
 @dataclass(eq=False)
@@ -84,6 +86,10 @@ class RequestQueue:
                     request.assigned = min(first + size, request.calls)
                     return Assignment(request, first, request.assigned)
         return None
+
+    def is_brief(self, assignment: Assignment) -> bool:
+        """Tell whether the assignment will end soon, if its calls are as quick as the latest."""
+        return (assignment.stop - assignment.first) * self._call_seconds < _BRIEF_SECONDS
 
     def retry(self, assignment: Assignment) -> None:
         """Have the assignment run again, ahead of all new work."""

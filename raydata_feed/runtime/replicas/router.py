@@ -6,8 +6,9 @@ responses only as references. It uses no Ray itself; `RouterActor` runs it as an
 
 import asyncio
 import itertools
+from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from raydata_feed.errors import FeedTimeoutError, ResourceError, TeacherError
 from raydata_feed.primitives.waiting import Stopwatch
@@ -36,7 +37,10 @@ class ReplicaProcess(Protocol):
         """Start to load the model, and return a future of the error that this raises, if any."""
 
     def answer(self, assignment: Assignment) -> tuple[Any, asyncio.Future[float | CarriedError]]:
-        """Start the calls. Return a reference to their block, and a future of their duration."""
+        """Start the calls. Return a reference to their block, and a future of their duration.
+
+        A process runs one assignment at a time, in the order in which it got them.
+        """
 
     def kill(self) -> None: ...
 
@@ -51,6 +55,14 @@ class ReplicaLauncher(Protocol):
         """Start one of `replicas` processes, which gives `number` in its heartbeats."""
 
 
+class _Given(NamedTuple):
+    """An assignment that a process has been sent, with what its `answer` returned."""
+
+    assignment: Assignment
+    block: Any
+    outcome: asyncio.Future[float | CarriedError]
+
+
 @dataclass(eq=False)
 class _ReplicaState:
     """What the router tracks about one replica. It outlasts a process that is replaced."""
@@ -58,6 +70,12 @@ class _ReplicaState:
     number: int = field(default_factory=itertools.count().__next__)
     loaded: asyncio.Future[CarriedError | None] = field(default_factory=asyncio.Future)
     since_heartbeat: Stopwatch = field(default_factory=Stopwatch)
+    process: ReplicaProcess = field(init=False)
+    given: deque[_Given] = field(default_factory=deque)
+    """The process runs the first of these, and has at most one more waiting."""
+
+    def give(self, assignment: Assignment) -> None:
+        self.given.append(_Given(assignment, *self.process.answer(assignment)))
 
 
 class ReplicaRouter:
@@ -85,6 +103,7 @@ class ReplicaRouter:
         """
         request = QueuedRequest(student, requests[0], key, calls)
         self._queue.add(request)
+        self._give_ahead()
         self._wakeup.set()
         if not self._is_started and (error := await self._scale_up()):
             self._queue.fail(error)
@@ -107,7 +126,7 @@ class ReplicaRouter:
         return next(filter(None, errors), None)
 
     async def resize(self, replicas: int) -> CarriedError | None:
-        """Set the number of replicas. A spare one stops once it has finished its assignment."""
+        """Set the number of replicas. A spare one stops once it has finished its assignments."""
         before, self._wanted, self._warning = self._wanted, replicas, ""
         self._wakeup.set()
         if self._is_started and (error := await self.prepare()):
@@ -193,32 +212,68 @@ class ReplicaRouter:
 
     async def _work(self, replica: _ReplicaState, process: ReplicaProcess) -> None:
         """Give the process assignments until it is spare or times out. Raise if it dies."""
-        while len(self._replicas) <= self._wanted:
-            if (assignment := self._queue.assign(len(self._replicas))) is None:
-                self._wakeup.clear()
-                await self._wakeup.wait()
-                continue
-            was_alive = not assignment.deaths
-            try:
-                # This process may have died together with the one that had the assignment before.
-                # That must not count against the assignment.
-                if not was_alive:
-                    await process.ping()
-                    was_alive = True
-                if not await self._run(replica, process, assignment):
+        given, replica.process = replica.given, process
+        try:
+            while given or len(self._replicas) <= self._wanted:
+                if not given:
+                    await self._give_next(replica)
+                elif not await self._finish_first(replica):
                     return
-            except CallError as death:
-                assignment.deaths += was_alive
-                assignment.request.deaths += 1
-                self._retry(assignment, death)
-                raise
+        finally:
+            while given:
+                self._queue.retry(given.popleft().assignment)
+                self._wakeup.set()
         del self._replicas[replica.number]
 
-    async def _run(
-        self, replica: _ReplicaState, process: ReplicaProcess, assignment: Assignment
+    async def _give_next(self, replica: _ReplicaState) -> None:
+        """Give an idle replica an assignment, or else wait until there may be one."""
+        if (assignment := self._queue.assign(len(self._replicas))) is None:
+            self._wakeup.clear()
+            await self._wakeup.wait()
+            return
+        if assignment.deaths:
+            # This process may have died together with the one that had the assignment before.
+            # That must not count against the assignment.
+            try:
+                await replica.process.ping()
+            except CallError as death:
+                self._retry(assignment, death)
+                raise
+        replica.give(assignment)
+
+    def _give_ahead(self) -> None:
+        """Send a lone replica the work that follows a brief assignment, to spare it a round trip.
+
+        Among several replicas, work waits for whichever is free first. An assignment that has seen
+        a death runs alone, so that another death is surely its own.
+        """
+        if len(self._replicas) == self._wanted == 1:
+            (replica,) = self._replicas.values()
+            running = replica.given[0].assignment if len(replica.given) == 1 else None
+            has_room = running and not running.deaths and self._queue.is_brief(running)
+            if has_room and (assignment := self._queue.assign(1)):
+                replica.give(assignment)
+
+    async def _finish_first(self, replica: _ReplicaState) -> bool:
+        """Await the replica's running assignment, and return False if the process has timed out."""
+        self._give_ahead()
+        assignment = replica.given[0].assignment
+        try:
+            return await self._await_outcome(replica, *replica.given[0])
+        except CallError as death:
+            assignment.deaths += 1
+            self._retry(assignment, death)
+            raise
+        finally:
+            replica.given.popleft()
+
+    async def _await_outcome(
+        self,
+        replica: _ReplicaState,
+        assignment: Assignment,
+        block: Any,
+        outcome: asyncio.Future[float | CarriedError],
     ) -> bool:
-        """Run the assignment, and return False if the process has timed out."""
-        block, outcome = process.answer(assignment)
         replica.since_heartbeat = Stopwatch()
         # A call may begin as late as one interval after the last heartbeat.
         limit = self._timeout + self._heartbeat_seconds
@@ -243,6 +298,7 @@ class ReplicaRouter:
         return True
 
     def _retry(self, assignment: Assignment, death: CallError) -> None:
+        assignment.request.deaths += 1
         if assignment.deaths < MOST_DEATHS:
             self._queue.retry(assignment)
             self._wakeup.set()
