@@ -9,7 +9,7 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
 
 import torch
@@ -77,9 +77,9 @@ def sleep_as_long_as(call: Callable[[], object], rows: int) -> tuple[Callable[[]
     return partial(time.sleep, seconds), seconds
 
 
-def overlapped(step: Callable[[], None], submit: Callable[[], Future]) -> float:
-    """Return the seconds of a step in a loop that submits each batch one step before its use."""
-    futures = deque([submit()])
+def overlapped(step: Callable[[], None], submit: Callable[[], Future], ahead: int) -> float:
+    """Return the seconds of a step in a loop that submits each batch `ahead` steps early."""
+    futures = deque(submit() for _ in range(ahead))
 
     def iteration() -> None:
         futures.append(submit())
@@ -88,7 +88,7 @@ def overlapped(step: Callable[[], None], submit: Callable[[], Future]) -> float:
 
     iteration()  # The first call has no step to overlap with.
     seconds = seconds_of(iteration, STEPS)
-    futures.pop().result()
+    wait(futures)
     return seconds
 
 
@@ -100,8 +100,8 @@ def compare(teacher: rf.Teacher, load: Callable, rows: int, rounds: int) -> list
     def one_round() -> tuple[float, ...]:
         step, call = step_for(partial(local, batch), rows)
         alone, blocking = seconds_of(step, 3), seconds_of(lambda: (teacher(batch), step()))
-        submitted = overlapped(step, partial(teacher.submit, batch))
-        return alone * 1000, call * 1000, alone / blocking, alone / submitted
+        submitted = [overlapped(step, partial(teacher.submit, batch), ahead) for ahead in (1, 2)]
+        return alone * 1000, call * 1000, *(alone / each for each in (blocking, *submitted))
 
     teacher(batch), local(batch)
     steps, calls, *ratios = zip(*(one_round() for _ in range(rounds)), strict=True)
@@ -119,7 +119,8 @@ def table_rows(rounds: int) -> Iterator[list[str]]:
 def main() -> None:
     args = parser_of(__doc__).parse_args()
     torch.set_num_threads(1)
-    heads = ["Work", "Step, ms", "Teacher, ms", "Ratio, `teacher(batch)`", "Ratio, `submit`"]
+    heads = ["Work", "Step, ms", "Teacher, ms", "Ratio, `teacher(batch)`"]
+    heads += ["Ratio, `submit` one step ahead", "Two steps ahead"]
     print_table(heads, table_rows(args.rounds))
 
 
