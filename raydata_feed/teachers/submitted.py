@@ -70,7 +70,7 @@ class _CallFuture(Future[Any]):
 class SubmittedCalls:
     """One teacher's submitted calls, from the first until the teacher is closed.
 
-    They reach the router in order and as one student, so the earliest is answered first.
+    They are sent to the router in order and as one student. Ray may swap those sent together.
     """
 
     def __init__(self, label: str, handle: Callable[["SubmittedCalls"], RouterHandle]) -> None:

@@ -187,6 +187,29 @@ async def test_an_answer_that_is_lost_as_the_next_rows_kill_the_replica_is_made_
     assert good.spent.counts["replica_deaths"] == 1 and "died 4 times" in str(bad)
 
 
+@in_virtual_time
+async def test_rows_that_have_killed_a_replica_run_alone_and_before_later_ones():
+    cluster = FakeCluster()
+    cluster.call = lambda replica, key, _: die(replica) if key == "!" else asyncio.sleep(1 / 8)
+    await cluster.ask("first")
+    await asyncio.gather(*map(cluster.ask, "!xy"), return_exceptions=True)
+    assert "".join(calls[0][0] for calls in cluster.assignments[1:]) == "!x!!!xy"
+    assert len(cluster.started) == 5
+
+
+@in_virtual_time
+async def test_a_spare_replica_finishes_the_work_that_it_got_early():
+    cluster = FakeCluster()
+    cluster.call = lambda replica, key, _: asyncio.sleep(4 if key in "ac" else 1 / 8)
+    await cluster.ask("first")
+    asked = asyncio.gather(*map(cluster.ask, "abc"))
+    await asyncio.sleep(1 / 8)
+    for replicas in (2, 1):
+        await cluster.router.resize(replicas)
+    await asked
+    assert cluster.assignments[1:] == [[(key, 0)] for key in "abc"]
+
+
 @pytest.mark.parametrize("seed", range(40))
 @in_virtual_time
 async def test_brief_work_fails_only_for_its_own_fault(seed):

@@ -1,7 +1,8 @@
 """The requests that wait at a teacher's router, and the order in which replicas get their calls."""
 
 import asyncio
-from collections import deque
+import bisect
+import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,6 +47,7 @@ class Assignment:
     first: int
     stop: int
     deaths: int = 0
+    number: int = field(default_factory=itertools.count().__next__)
 
 
 class RequestQueue:
@@ -53,7 +55,7 @@ class RequestQueue:
 
     def __init__(self) -> None:
         self._students: dict[str, list[QueuedRequest]] = {}
-        self._retries: deque[Assignment] = deque()
+        self._retries: list[Assignment] = []
         self._call_seconds = _ASSIGNMENT_SECONDS
 
     def add(self, request: QueuedRequest) -> None:
@@ -74,7 +76,7 @@ class RequestQueue:
     def assign(self, replicas: int) -> Assignment | None:
         """Return the next work for one of that many replicas, or None if there is none."""
         while self._retries:
-            if not (assignment := self._retries.popleft()).request.ended.done():
+            if not (assignment := self._retries.pop(0)).request.ended.done():
                 return assignment
         for student, requests in self._students.items():
             for request in requests:
@@ -87,13 +89,18 @@ class RequestQueue:
                     return Assignment(request, first, request.assigned)
         return None
 
-    def is_brief(self, assignment: Assignment) -> bool:
-        """Tell whether the assignment will end soon, if its calls are as quick as the latest."""
-        return (assignment.stop - assignment.first) * self._call_seconds < _BRIEF_SECONDS
+    def assign_after(self, running: Assignment) -> Assignment | None:
+        """Return the work to send a lone replica while it runs that, if that should end soon.
+
+        An assignment that has seen a death runs alone, so that another death is surely its own.
+        """
+        is_brief = (running.stop - running.first) * self._call_seconds < _BRIEF_SECONDS
+        has_deaths = any(each.deaths for each in (running, *self._retries))
+        return self.assign(1) if is_brief and not has_deaths else None
 
     def retry(self, assignment: Assignment) -> None:
-        """Have the assignment run again, ahead of all new work."""
-        self._retries.append(assignment)
+        """Have the assignment run again, ahead of all that was assigned after it."""
+        bisect.insort(self._retries, assignment, key=lambda each: each.number)
 
     def record(self, assignment: Assignment, block: Any, seconds: float) -> None:
         """Store an assignment's result, and end its request if that was the last."""

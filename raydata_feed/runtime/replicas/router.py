@@ -244,14 +244,12 @@ class ReplicaRouter:
     def _give_ahead(self) -> None:
         """Send a lone replica the work that follows a brief assignment, to spare it a round trip.
 
-        Among several replicas, work waits for whichever is free first. An assignment that has seen
-        a death runs alone, so that another death is surely its own.
+        Among several replicas, work waits for whichever is free first.
         """
-        if len(self._replicas) == self._wanted == 1:
+        if len(self._replicas) == 1:
             (replica,) = self._replicas.values()
-            running = replica.given[0].assignment if len(replica.given) == 1 else None
-            has_room = running and not running.deaths and self._queue.is_brief(running)
-            if has_room and (assignment := self._queue.assign(1)):
+            given = replica.given
+            if len(given) == 1 and (assignment := self._queue.assign_after(given[0].assignment)):
                 replica.give(assignment)
 
     async def _finish_first(self, replica: _ReplicaState) -> bool:
