@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -161,8 +162,9 @@ class OwnBackend(TeacherBackend):
         with self._lock:
             if self._holds:
                 return self._ask_replicas(request)
-            if self._local is None or self._local.is_stuck:
-                self._local = LocalRunner(self._model(), self._replica_config)
+            if self._local is None:
+                new_model = partial(_model_of, self.spec, self._code)
+                self._local = LocalRunner(new_model, self._replica_config)
             local = self._local
         return local.ask(request)
 
@@ -198,12 +200,8 @@ class OwnBackend(TeacherBackend):
         super().close()
         self._local = None
 
-    def _model(self) -> ModelRunner:
-        code = self._code if isinstance(self._code, UserCode) else pickle.loads(self._code)
-        return ModelRunner(self.spec, code)
-
     def _start(self) -> "RouterHandle":
-        shipment = Shipment.of(self._model(), str(self.spec))
+        shipment = Shipment.of(_model_of(self.spec, self._code), str(self.spec))
         from raydata_feed.runtime.replicas.handle import RouterHandle
 
         self._local = None
@@ -256,6 +254,11 @@ class ConnectedBackend(TeacherBackend):
                 "other fields; connect again to use that"
             )
         return handle
+
+
+def _model_of(spec: Spec, code: Any) -> ModelRunner:
+    """`code` is a `UserCode`, or its pickle."""
+    return ModelRunner(spec, code if isinstance(code, UserCode) else pickle.loads(code))
 
 
 def _after_fork() -> None:

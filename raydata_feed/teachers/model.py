@@ -41,10 +41,6 @@ class ModelRunner:
         self.around_seeding: Callable[[], AbstractContextManager[Any]] = nullcontext
         """The generators are seeded inside this context, which may raise to end the work."""
 
-    @property
-    def is_loaded(self) -> bool:
-        return self._score is not None
-
     def import_framework(self) -> None:
         """Import torch if the model will, since only then can its generators be seeded."""
         if self._spec.framework == "torch":
@@ -54,12 +50,10 @@ class ModelRunner:
                 importlib.import_module("torch")
 
     def load(self) -> None:
-        """Load the model, unless it is loaded.
+        """Load the model.
 
         Every process uses the same seed, so that the replicas of a model with random weights agree.
         """
-        if self.is_loaded:
-            return
         try:
             self.import_framework()
             self._seed(key_of(KeyPurpose.BUILD))

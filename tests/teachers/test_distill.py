@@ -1,9 +1,7 @@
 """Knowledge meets its own row, whatever stands around `distill`."""
 
-import gc
 import pickle
 import random
-import signal
 import threading
 from itertools import islice
 
@@ -12,8 +10,6 @@ import pytest
 import torch
 
 import raydata_feed as rf
-from raydata_feed.usercode.seeding import states_kept
-from tests.processes import wait_until
 from tests.promises import check_promises, epochs, numbers, read, record, write_parquet
 from tests.teachers.echo import assert_aligned, sentences, teacher_of
 
@@ -297,58 +293,6 @@ def fails_on_row_77(batch):
 def test_a_model_at_fault_is_named(score, error, message):
     with pytest.raises(error, match=message):
         read(numbers(128).distill(teacher_of(score)))
-
-
-@pytest.mark.parametrize("phase", ["timeout", "load_timeout"])
-def test_a_deadline_holds_in_this_process_too(phase):
-    free = threading.Event()
-
-    def load():
-        free.wait(0 if phase == "timeout" else 60)
-        return lambda batch: free.wait(60) and {"y": batch["n"]}
-
-    teacher = rf.Teacher(load, "n", version=1, **{phase: 0.2})
-    random.seed(1)
-    with pytest.raises(TimeoutError, match=f"teacher load .* within {phase}=0.2 s"):
-        teacher({"n": [1]})
-    draws = [random.random()]
-    free.set()
-    assert teacher({"n": [1]})["y"] == [1]
-    twin = random.Random(1)
-    assert [*draws, random.random()] == [twin.random(), twin.random()]
-
-
-@pytest.mark.parametrize(("timeout", "error"), [(0.2, TimeoutError), (60, KeyboardInterrupt)])
-def test_a_call_that_is_left_running_seeds_no_generator_afterwards(timeout, error, request):
-    free, calls = threading.Event(), []
-    # This signal stands in for Ctrl-C, which a job in the background ignores.
-    handler = signal.signal(signal.SIGUSR1, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGUSR1, handler))
-
-    def score(batch):
-        calls.append(threading.current_thread())
-        if error is KeyboardInterrupt and len(calls) == 1:
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
-        return free.wait(60) and {"y": batch["n"]}
-
-    def draws():
-        return random.random(), np.random.rand(), torch.rand(1).item()
-
-    def has_ended():
-        gc.collect()  # The error's traceback holds the thread's owner.
-        return not thread.is_alive()
-
-    before = set(threading.enumerate())
-    teacher = rf.Teacher(lambda: score, "n", version=1, batch_size=1, timeout=timeout)
-    with pytest.raises(error):
-        teacher({"n": [1, 2, 3]})
-    (thread,) = (each for each in set(threading.enumerate()) - before if "teacher" in each.name)
-    with states_kept():
-        expected = draws()
-    teacher.close()
-    free.set()
-    wait_until(has_ended)
-    assert draws() == expected and len(calls) <= 1
 
 
 @pytest.mark.parametrize(
