@@ -3,7 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 LOWEST := build/lowest
 LOWEST_TESTS ?= $(addprefix tests/,columns formats plan sources steps scheduler loading \
-  writing/test_shards.py teachers/test_forms.py teachers/test_cache.py teachers/test_endpoint.py)
+  writing/test_shards.py teachers/test_forms.py teachers/test_cache.py teachers/test_endpoint.py \
+  teachers/test_vllm.py)
 
 .PHONY: demo quick test lint lowest bench protos
 
@@ -23,6 +24,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 # Tests the lowest versions that pyproject.toml allows, but for torch, which constraints.txt pins.
+# Current releases of datasets and moto refuse those versions, so their tests are left out.
 lowest:
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(LOWEST)/bin/pip install --quiet uv
@@ -34,7 +36,8 @@ lowest:
 	  fsspec pandas polars psutil pytest pytest-timeout torch-geometric webdataset
 	$(LOWEST)/bin/python -m pytest --ignore tests/formats/test_protos.py \
 	  --ignore-glob '*hugging_face*' --ignore tests/sources/test_items_in_bulk.py \
-	  --ignore tests/sources/test_arrow_files.py $(LOWEST_TESTS)
+	  --ignore tests/sources/test_arrow_files.py --ignore tests/loading/test_stored_state.py \
+	  --deselect tests/sources/test_tokens.py::test_an_object_store_is_read_by_range $(LOWEST_TESTS)
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/publish.py
