@@ -35,14 +35,6 @@ def draws():
     return random.random(), np.random.rand(), torch.rand(1).item()
 
 
-def in_time(teacher, batch):
-    """Return the teacher's answer. A busy machine may miss a short timeout now and then."""
-    for _ in range(20):
-        with suppress(TimeoutError):
-            return teacher(batch)
-    return teacher(batch)
-
-
 @pytest.mark.parametrize("phase", ["timeout", "load_timeout"])
 def test_a_deadline_holds_in_this_process_too(phase, free):
     def load():
@@ -55,7 +47,7 @@ def test_a_deadline_holds_in_this_process_too(phase, free):
         teacher({"n": [1]})
     first = random.random()
     free.set()
-    assert in_time(teacher, {"n": [1]})["y"] == [1]
+    assert teacher({"n": [1]})["y"] == [1]
     twin = random.Random(1)
     assert [first, random.random()] == [twin.random(), twin.random()]
 

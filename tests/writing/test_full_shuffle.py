@@ -103,5 +103,4 @@ def test_memory_does_not_follow_the_size_of_the_data(tmp_path, monkeypatch):
             tracemalloc.stop()
 
     peak(2)  # Its imports would count as memory.
-    small, large = peak(4), peak(28)
-    assert large - small < (28 - 4) * 2**22 / 10 and large < 28 * 2**22 / 3
+    assert peak(40) < 1.3 * peak(4) < 40 * 2**22 / 3
