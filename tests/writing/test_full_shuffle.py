@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import raydata_feed as rf
-from raydata_feed.writing import spilling
+from raydata_feed.writing import job, spilling
 from tests.files import contents, names_in
 from tests.promises import numbers, read, write_parquet
 
@@ -28,12 +28,16 @@ def chi_square(table):
 def test_the_order_is_uniform_for_data_of_many_windows(window, levels, tmp_path, monkeypatch):
     rows, seen, into_partitions = 40_000, set(), spilling.into_partitions
     monkeypatch.setattr("raydata_feed.writing.planner.SHARD_BYTES", 200_000)
-    monkeypatch.setattr(
-        spilling, "into_partitions", lambda n, *a, **k: seen.add(n) or into_partitions(n, *a, **k)
-    )
+
+    def spy(level, *arguments, **options):
+        seen.add(level)
+        return into_partitions(level, *arguments, **options)
+
+    for module in (job, spilling):
+        monkeypatch.setattr(module, "into_partitions", spy)
     source = rf.read_parquet(write_parquet(tmp_path / "a", {"n": np.arange(rows)}, 1000))
     order = stored(source.shuffle(5, window_bytes=window, full=True), tmp_path / "out")["n"]
-    assert bool(seen) == (levels > 1)
+    assert seen == set(range(levels))
     assert (np.sort(order) == np.arange(rows)).all()
     stretch = order * 40 // rows
     by_place = np.histogram2d(stretch, np.arange(rows) * 40 // rows, 40)[0]
